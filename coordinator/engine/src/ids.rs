@@ -1,0 +1,53 @@
+//! A type for each kind of name, so that one cannot be passed for another.
+
+use std::borrow::Borrow;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! names {
+    ($($(#[$doc:meta])* $name:ident),* $(,)?) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(String);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl<T: Into<String> + AsRef<str>> From<T> for $name {
+            fn from(text: T) -> Self {
+                Self(text.into())
+            }
+        }
+
+        impl Borrow<str> for $name {
+            fn borrow(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    )*};
+}
+
+names! {
+    /// Given at enrolment. It outlasts a new name, address, cluster or OS.
+    HostId,
+    NodeName,
+    /// The UID of a Kubernetes object.
+    Uid,
+    ClusterName,
+    RolloutName,
+    /// One attempt at one task on one host. The agent runs each at most once.
+    StepId,
+    /// The right to disrupt one host.
+    LeaseId,
+}

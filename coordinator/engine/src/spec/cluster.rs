@@ -1,0 +1,51 @@
+//! `kind: Cluster`: how to reach a cluster, and how hosts leave and join it.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct ClusterSpec {
+    /// A file on the coordinator.
+    pub kubeconfig: Option<PathBuf>,
+    pub join: JoinSpec,
+    pub rke: Option<RkeSpec>,
+    pub rancher: Option<RancherSpec>,
+    pub custom: Option<CustomSpec>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct JoinSpec {
+    /// Added to the distribution's own join.
+    pub extra_args: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct RkeSpec {
+    /// The `cluster.yml` on the coordinator, with its state file beside it.
+    pub config: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct RancherSpec {
+    pub url: String,
+    /// Holds a Rancher API token.
+    pub credential: Credential,
+}
+
+/// An absolute path names a file on the coordinator; anything else a Secret, as `NAME` or `NAMESPACE/NAME`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Credential(pub String);
+
+/// The hooks, installed on each host, that leave and join.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct CustomSpec {
+    pub leave: String,
+    pub join: String,
+}
