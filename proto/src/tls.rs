@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::WebPkiSupportedAlgorithms;
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Error, Identity};
@@ -23,7 +23,12 @@ pub const KEEPALIVE: Duration = Duration::from_secs(10);
 /// Call first thing in `main`, and in a test that uses TLS.
 pub fn install_provider() {
     // It fails only when one is installed already.
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = provider().install_default();
+}
+
+#[expect(deprecated, reason = "the other provider, aws-lc, needs more than a C compiler to build")]
+fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
 }
 
 /// The coordinator, for a client that has a certificate. All three are PEM.
@@ -41,7 +46,7 @@ pub fn endpoint(
 
 /// The coordinator, for a host that has only a token: the server must show the CA with this fingerprint.
 pub fn pinned_endpoint(address: &Address, authority_sha256: &str) -> Result<Endpoint, Error> {
-    let algorithms = rustls::crypto::ring::default_provider().signature_verification_algorithms;
+    let algorithms = provider().signature_verification_algorithms;
     plain(address)?.tls_config_with_verifier(
         config(),
         Arc::new(Pin { sha256: authority_sha256.to_owned(), algorithms }),
@@ -84,7 +89,7 @@ impl ServerCertVerifier for Pin {
             })?;
         let mut roots = RootCertStore::empty();
         roots.add(authority.clone().into_owned())?;
-        WebPkiServerVerifier::builder(Arc::new(roots))
+        WebPkiServerVerifier::builder_with_provider(Arc::new(roots), Arc::new(provider()))
             .build()
             .map_err(|cause| rustls::Error::General(cause.to_string()))?
             .verify_server_cert(server, &[], name, ocsp, now)
