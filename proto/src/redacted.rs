@@ -19,5 +19,6 @@ redact!(
     v1::File,
     v1::Invitation,
     v1::invitation::Invitation,
-    v1::KubeadmInvitation
+    v1::KubeadmInvitation,
+    v1::RancherInvitation
 );

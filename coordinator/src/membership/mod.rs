@@ -1,5 +1,9 @@
 //! The cluster's half of leaving and joining, a module for each distribution. The agent does the host's half.
 
+mod rancher;
+mod record;
+mod rke;
+
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail};
@@ -61,10 +65,15 @@ pub trait Membership: Sync {
 }
 
 pub fn of(distribution: Distribution) -> Result<&'static dyn Membership> {
-    bail!(
-        "{} nodes cannot leave or join; give the Cluster `custom` hooks",
-        distribution.as_str_name()
-    )
+    match distribution {
+        Distribution::Rke => Ok(&rke::Rke),
+        Distribution::RancherDocker => Ok(&rancher::Registration::Docker),
+        Distribution::RancherSystemAgent => Ok(&rancher::Registration::SystemAgent),
+        _ => bail!(
+            "{} nodes cannot leave or join; give the Cluster `custom` hooks",
+            distribution.as_str_name()
+        ),
+    }
 }
 
 /// Deletes the departing Node, and no successor of the same name.

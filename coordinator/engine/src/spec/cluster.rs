@@ -27,6 +27,8 @@ pub struct JoinSpec {
 pub struct RkeSpec {
     /// The `cluster.yml` on the coordinator, with its state file beside it.
     pub config: PathBuf,
+    /// By default, `rke` on the coordinator's `PATH`.
+    pub program: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +37,8 @@ pub struct RancherSpec {
     pub url: String,
     /// Holds a Rancher API token.
     pub credential: Credential,
+    /// A PEM file on the coordinator, trusted for `url` in place of the system's authorities.
+    pub certificate_authority: Option<PathBuf>,
 }
 
 /// An absolute path names a file on the coordinator; anything else a Secret, as `NAME` or `NAMESPACE/NAME`.

@@ -1,0 +1,246 @@
+//! Rancher's custom clusters: a node leaves through Rancher's API, and joins by registering again.
+
+mod api;
+mod command;
+mod machine;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use async_trait::async_trait;
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+use kube::api::{Api, DeleteParams, ListParams, Patch, PatchParams};
+use noderoll_engine::{HostId, Uid};
+use noderoll_proto::printable;
+use noderoll_proto::v1::{Invitation, RancherInvitation, invitation};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use self::api::Rancher;
+use self::machine::{Machine, Machines};
+use super::{Arrival, Context, Departure, Membership, delete_node, record};
+
+/// Rancher reconciles the whole cluster after a node comes or goes, which takes minutes.
+const RANCHER_DEADLINE: Duration = Duration::from_secs(10 * 60);
+const PAUSE: Duration = Duration::from_secs(1);
+
+const INSTALLER: &str = "/system-agent-install.sh";
+
+/// How a cluster's hosts register with Rancher.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Registration {
+    Docker,
+    SystemAgent,
+}
+
+/// What is known of a node only until Rancher deletes its Node.
+#[derive(Serialize, Deserialize)]
+struct Departed {
+    uid: Uid,
+    machine: Machine,
+    internal_address: Option<String>,
+    /// Set if the host had a second address.
+    external_address: Option<String>,
+}
+
+#[async_trait]
+impl Membership for Registration {
+    async fn check(&self, context: &Context<'_>) -> Result<()> {
+        let rancher = Rancher::connect(context).await?;
+        self.invitation(&rancher).await?;
+        let machines = Machines::list(&rancher, *self).await?;
+        let mut known = false;
+        for node in nodes(context).list(&ListParams::default()).await? {
+            known |= machines.of(&node)?.is_some();
+        }
+        ensure!(known, "the API key sees none of this cluster's machines; it must own the cluster");
+        Ok(())
+    }
+
+    async fn deregister(&self, context: &Context<'_>, departure: &Departure) -> Result<()> {
+        let rancher = Rancher::connect(context).await?;
+        let Departed { machine, .. } = self.departed(context, &rancher, departure).await?;
+        (context.log)(&format!("deleting {} in Rancher", machine.path));
+        rancher.delete(&machine.path).await?;
+        wait_for(context, &format!("Rancher to remove {}", departure.node), || async {
+            Ok(rancher.get(&machine.path).await?.map(|machine| progress(&machine)))
+        })
+        .await?;
+        if *self == Self::Docker {
+            withdraw_cleanup(context, &machine).await?;
+        }
+        // Rancher gives up on the Node if it cannot reach the cluster at that moment.
+        delete_node(context, departure).await
+    }
+
+    async fn invite(&self, context: &Context<'_>, arrival: &Arrival) -> Result<Invitation> {
+        let mut invitation = self.invitation(&Rancher::connect(context).await?).await?;
+        let departed = record::read::<Departed>(&record_path(context, &arrival.host))?;
+        let (internal, external) =
+            departed.map(|was| (was.internal_address, was.external_address)).unwrap_or_default();
+        let internal =
+            internal.filter(|_| !arrival.address_changed).unwrap_or(arrival.address.clone());
+        // A host that finds its own address keeps doing so, which matters under DHCP.
+        if arrival.address_changed || external.is_some() || internal != arrival.address {
+            invitation.address = external.unwrap_or(internal.clone());
+            invitation.internal_address = internal;
+        }
+        Ok(Invitation { invitation: Some(invitation::Invitation::Rancher(invitation)) })
+    }
+
+    /// The registration token is the cluster's own and stays, so there is nothing to withdraw.
+    async fn register(&self, context: &Context<'_>, arrival: &Arrival) -> Result<()> {
+        let rancher = Rancher::connect(context).await?;
+        let name = arrival.node.as_str();
+        wait_for(context, &format!("Rancher to take in {name}"), || async {
+            let Some(node) = nodes(context).get_opt(name).await? else {
+                return Ok(Some("it has no Node yet".into()));
+            };
+            if Machines::list(&rancher, *self).await?.of(&node)?.is_none() {
+                return Ok(Some("its Node has no machine yet".into()));
+            }
+            if *self == Self::SystemAgent {
+                return Ok(None);
+            }
+            let cluster = rancher.get(&format!("/v3/clusters/{}", rancher.cluster)).await?;
+            let cluster = cluster.unwrap_or_default();
+            if cluster["state"] != "active" {
+                return Ok(Some(progress(&cluster)));
+            }
+            lift_again(context, node, &arrival.holding_taint).await.map(|()| None)
+        })
+        .await
+    }
+}
+
+impl Registration {
+    async fn invitation(self, rancher: &Rancher) -> Result<RancherInvitation> {
+        let tokens = rancher.list_own("clusterregistrationtokens").await?;
+        let mut commands = tokens.iter().filter_map(|token| token["nodeCommand"].as_str());
+        let command = commands.find(|command| !command.is_empty()).with_context(|| {
+            format!(
+                "Rancher shows no registration command for {}; the API key must own that cluster",
+                rancher.cluster
+            )
+        })?;
+        let mut invitation =
+            command::parse(command).context("cannot use Rancher's registration command")?;
+        ensure!(
+            invitation.image.is_empty() == (self == Self::SystemAgent),
+            "Rancher's registration command for {} is of another kind than its nodes used",
+            rancher.cluster
+        );
+        if self == Self::SystemAgent {
+            invitation.installer = rancher.download(INSTALLER).await?;
+        }
+        Ok(invitation)
+    }
+
+    async fn departed(
+        self,
+        context: &Context<'_>,
+        rancher: &Rancher,
+        departure: &Departure,
+    ) -> Result<Departed> {
+        let (name, path) = (&departure.node, record_path(context, &departure.host));
+        if let Some(departed) = record::read::<Departed>(&path)?
+            && departed.uid == departure.uid
+        {
+            return Ok(departed);
+        }
+        let node = nodes(context).get_opt(name.as_str()).await?;
+        let node = node.filter(|node| node.uid().as_deref() == Some(departure.uid.as_str()));
+        let node = node.with_context(|| {
+            format!("someone else deleted the Node {name}, so its machine in Rancher is unknown")
+        })?;
+        let machine = Machines::list(rancher, self).await?.of(&node)?;
+        let internal_address = address(&node, "rke.cattle.io/internal-ip", "InternalIP");
+        let external_address = address(&node, "rke.cattle.io/external-ip", "ExternalIP");
+        let departed = Departed {
+            uid: departure.uid.clone(),
+            machine: machine.with_context(|| format!("Rancher has no machine for {name}"))?,
+            external_address: external_address.filter(|it| Some(it) != internal_address.as_ref()),
+            internal_address,
+        };
+        record::write(&path, &departed)?;
+        Ok(departed)
+    }
+}
+
+fn record_path(context: &Context<'_>, host: &HostId) -> PathBuf {
+    context.directory.join("rancher").join(format!("{host}.json"))
+}
+
+fn nodes(context: &Context<'_>) -> Api<Node> {
+    Api::all(context.client.clone())
+}
+
+fn address(node: &Node, annotation: &str, kind: &str) -> Option<String> {
+    let mut reported = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    let reported = reported.find(|address| address.type_ == kind).map(|found| &found.address);
+    node.annotations().get(annotation).or(reported).cloned()
+}
+
+/// Rancher sends a Job to wipe a deleted RKE node: firewall, Docker volumes and all. It cannot start
+/// while the kubelet is stopped, but it picks its node by name, so it must not be there for the rejoin.
+async fn withdraw_cleanup(context: &Context<'_>, machine: &Machine) -> Result<()> {
+    let labelled = |key| ListParams::default().labels(&format!("{key}={}", machine.name));
+    let at_once = DeleteParams::background().grace_period(0);
+    let (client, what) = (&context.client, "cannot withdraw Rancher's cleanup Job");
+    let jobs = Api::<Job>::namespaced(client.clone(), "default");
+    jobs.delete_collection(&at_once, &labelled("cattle.io/node")).await.context(what)?;
+    let pods = Api::<Pod>::namespaced(client.clone(), "default");
+    pods.delete_collection(&at_once, &labelled("rke.cattle.io/cleanup-node"))
+        .await
+        .context(what)?;
+    Ok(())
+}
+
+/// Rancher applies an RKE node's taints once more when it updates the cluster, which may be after the
+/// holding taint was lifted. A Node that is cordoned needs it no longer.
+async fn lift_again(context: &Context<'_>, node: Node, holding_taint: &str) -> Result<()> {
+    let key = holding_taint.split(':').next();
+    let spec = node.spec.clone().unwrap_or_default();
+    let (held, taints): (Vec<_>, Vec<_>) =
+        spec.taints.into_iter().flatten().partition(|taint| Some(taint.key.as_str()) == key);
+    if spec.unschedulable == Some(true) && !held.is_empty() {
+        let version = node.resource_version();
+        let patch = json!({"metadata": {"resourceVersion": version}, "spec": {"taints": taints}});
+        nodes(context)
+            .patch(&node.name_any(), &PatchParams::default(), &Patch::Merge(patch))
+            .await?;
+    }
+    Ok(())
+}
+
+/// What Rancher says that it is doing with an object of either API.
+fn progress(object: &Value) -> String {
+    let parts =
+        ["/state", "/transitioningMessage", "/metadata/state/name", "/metadata/state/message"];
+    let said = parts.iter().filter_map(|part| object.pointer(part)?.as_str());
+    printable(said.collect::<Vec<_>>().join(" ").trim())
+}
+
+/// Asks until nothing stands in the way. An error is an obstacle too, as Rancher restarts and redials.
+async fn wait_for<F: Future<Output = Result<Option<String>>>>(
+    context: &Context<'_>,
+    what: &str,
+    obstacle: impl Fn() -> F,
+) -> Result<()> {
+    let (deadline, mut said) = (Instant::now() + RANCHER_DEADLINE, String::new());
+    while let Some(now) = obstacle().await.unwrap_or_else(|error| Some(format!("{error:#}"))) {
+        if Instant::now() >= deadline {
+            bail!("waited {RANCHER_DEADLINE:?} for {what}: {now}");
+        }
+        if now != said {
+            (context.log)(&format!("waiting for {what}: {now}"));
+            said = now;
+        }
+        sleep(PAUSE).await;
+    }
+    Ok(())
+}

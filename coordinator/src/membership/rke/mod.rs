@@ -1,0 +1,123 @@
+//! RKE: a node leaves and joins by an edit of `cluster.yml` and a run of `rke up`.
+
+mod cordons;
+mod drift;
+mod entry;
+mod file;
+mod workspace;
+
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result, ensure};
+use async_trait::async_trait;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Api, PostParams};
+use noderoll_engine::HostId;
+use noderoll_proto::v1::{Invitation, RkeInvitation, invitation};
+use serde_json::json;
+
+use self::entry::Entry;
+use self::file::Cutting;
+use self::workspace::Workspace;
+use super::{Arrival, Context, Departure, Membership, delete_node, record};
+
+pub struct Rke;
+
+#[async_trait]
+impl Membership for Rke {
+    async fn check(&self, context: &Context<'_>) -> Result<()> {
+        Workspace::open(context).await?.check().await
+    }
+
+    async fn deregister(&self, context: &Context<'_>, departure: &Departure) -> Result<()> {
+        let mut workspace = Workspace::open(context).await?;
+        let (name, home) = (departure.node.as_str(), home(context, &departure.host));
+        let listed = workspace.file.entries().any(|entry| entry.name == name);
+        let address = match record::read::<Cutting>(&home.join(ENTRY))? {
+            Some(cutting) if !listed && cutting.entry.name == name => cutting.entry.address,
+            _ => {
+                workspace.check().await?;
+                let (rest, cutting) = (workspace.file.take_out(name))
+                    .with_context(|| format!("cannot edit {}", workspace.config()))?;
+                record::write(&home.join(ENTRY), &cutting)?;
+                workspace.save(rest, &home.join("before-leaving"))?;
+                cutting.entry.address
+            }
+        };
+        // rke forgets a host only after it has dealt with it, so there is nothing to do a second time.
+        if workspace.has_applied(&address) {
+            cordons::keeping(context, workspace.up(&address, true)).await?;
+            ensure!(!workspace.has_applied(&address), "`rke up` left {name} in its state");
+        } else {
+            cordons::restore(context).await?;
+        }
+        // rke looks for the Node by a label, and only warns if none has it.
+        delete_node(context, departure).await
+    }
+
+    async fn invite(&self, context: &Context<'_>, arrival: &Arrival) -> Result<Invitation> {
+        let (_, entry) = entry_for(context, &Workspace::open(context).await?, arrival)?;
+        let rke = RkeInvitation { address: entry.node_address().to_owned() };
+        Ok(Invitation { invitation: Some(invitation::Invitation::Rke(rke)) })
+    }
+
+    async fn register(&self, context: &Context<'_>, arrival: &Arrival) -> Result<()> {
+        let mut workspace = Workspace::open(context).await?;
+        let (cutting, entry) = entry_for(context, &workspace, arrival)?;
+        if !workspace.file.entries().any(|listed| listed == entry) {
+            workspace.check().await?;
+            let edited = (workspace.file.put_in(&cutting, &entry))
+                .with_context(|| format!("cannot add {} to {}", entry.name, workspace.config()))?;
+            workspace.save(edited, &home(context, &arrival.host).join("before-joining"))?;
+        }
+        if !workspace.kubelets_shape_their_nodes() {
+            create_held_node(context, arrival).await?;
+        }
+        // rke records a host before it starts its kubelet, and `--update-only` skips a recorded one.
+        let update_only = !workspace.has_applied(&entry.address);
+        cordons::keeping(context, workspace.up(&entry.address, update_only)).await
+    }
+}
+
+/// The entry that the host had when it last left.
+const ENTRY: &str = "entry.json";
+
+fn home(context: &Context<'_>, host: &HostId) -> PathBuf {
+    context.directory.join("rke").join(host.as_str())
+}
+
+/// The lines to put into the file, and what they must then say.
+fn entry_for(
+    context: &Context<'_>,
+    workspace: &Workspace<'_>,
+    arrival: &Arrival,
+) -> Result<(Cutting, Entry)> {
+    let name = arrival.node.as_str();
+    let cutting = match record::read(&home(context, &arrival.host).join(ENTRY))? {
+        Some(cutting) => cutting,
+        None => {
+            let peer = arrival.peer.as_ref().map(|peer| peer.as_str());
+            (workspace.file.model(peer, name, &arrival.address))
+                .with_context(|| format!("cannot add {name} to {}", workspace.config()))?
+        }
+    };
+    let mut entry = Entry { name: name.to_owned(), ..cutting.entry.clone() };
+    if arrival.address_changed {
+        entry = entry.with_node_address(&arrival.address);
+    }
+    Ok((cutting, entry))
+}
+
+/// rke applies an entry's taints only long after the kubelet has registered. A kubelet adopts a Node
+/// that bears its name, so this one is held from its first moment, and the taint is in no file.
+async fn create_held_node(context: &Context<'_>, arrival: &Arrival) -> Result<()> {
+    let (key, effect) = arrival.holding_taint.split_once(':').context("the taint has no effect")?;
+    let node = serde_json::from_value(json!({
+        "metadata": {"name": arrival.node},
+        "spec": {"taints": [{"key": key, "effect": effect}]},
+    }))?;
+    match Api::<Node>::all(context.client.clone()).create(&PostParams::default(), &node).await {
+        Err(kube::Error::Api(status)) if status.code == 409 => Ok(()),
+        result => result.map(drop).with_context(|| format!("cannot create Node {}", arrival.node)),
+    }
+}
