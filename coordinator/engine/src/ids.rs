@@ -46,6 +46,8 @@ names! {
     Uid,
     ClusterName,
     RolloutName,
+    /// One run of one rollout, never used again.
+    RunId,
     /// One attempt at one task on one host. The agent runs each at most once.
     StepId,
     /// The right to disrupt one host.

@@ -1,9 +1,29 @@
 //! The decisions of noderoll, with no I/O and no clock.
+//!
+//! [`tick::tick`] drives every rollout: [`admit`] says which hosts may start, and [`advance`] what each does next.
 
+pub mod admit;
+pub mod advance;
+pub mod binding;
+pub mod checks;
+pub mod cluster;
+pub mod drain;
+pub mod host;
 mod ids;
+pub mod imprint;
+pub mod job;
+pub mod plan;
+pub mod recovery;
+pub mod rollout;
 mod scalar;
 mod span;
 pub mod spec;
+pub mod suggest;
+pub mod tick;
+mod wait;
+pub mod world;
 
-pub use ids::{ClusterName, HostId, LeaseId, NodeName, RolloutName, StepId, Uid};
+pub use ids::{ClusterName, HostId, LeaseId, NodeName, RolloutName, RunId, StepId, Uid};
 pub use span::Span;
+pub use wait::{Wait, some_of};
+pub use world::World;

@@ -4,11 +4,17 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Amount, HookName, Window};
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct ClusterSpec {
     /// A file on the coordinator.
     pub kubeconfig: Option<PathBuf>,
+    /// A limit that every rollout must fit. A percentage is of the cluster's nodes.
+    pub max_unavailable: Option<Amount>,
+    /// If there are any, no rollout starts a node outside them.
+    pub windows: Vec<Window>,
     pub join: JoinSpec,
     pub rke: Option<RkeSpec>,
     pub rancher: Option<RancherSpec>,
@@ -27,7 +33,7 @@ pub struct JoinSpec {
 pub struct RkeSpec {
     /// The `cluster.yml` on the coordinator, with its state file beside it.
     pub config: PathBuf,
-    /// By default, `rke` on the coordinator's `PATH`.
+    /// By default, `rke` on the coordinator's PATH.
     pub program: Option<PathBuf>,
 }
 
@@ -50,6 +56,6 @@ pub struct Credential(pub String);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct CustomSpec {
-    pub leave: String,
-    pub join: String,
+    pub leave: HookName,
+    pub join: HookName,
 }

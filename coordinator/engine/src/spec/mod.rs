@@ -1,5 +1,23 @@
 //! The files that operators write.
 
+mod amount;
 mod cluster;
+mod file;
+mod gate;
+mod rollout;
+mod step;
+mod validate;
+mod window;
 
+pub use amount::Amount;
+pub(crate) use amount::count;
 pub use cluster::{ClusterSpec, Credential, CustomSpec, JoinSpec, RancherSpec, RkeSpec};
+pub use file::{BadFile, Document, read};
+pub use gate::{Gate, HttpProbe, PodNetworkProbe, Probe, PrometheusProbe, ResourceProbe};
+pub use rollout::{
+    Canary, Checkpoint, Method, MoveTo, NewAddress, Nodes, OnGateFailure, Override, RolloutSpec,
+    Uninstaller, VolumeName, Waiver,
+};
+pub use step::{HookName, Place, Program, Reboot, Revert, Step, StepKind};
+pub(crate) use validate::is_node_name;
+pub use window::Window;

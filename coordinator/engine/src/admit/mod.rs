@@ -1,0 +1,295 @@
+//! Which hosts to admit: the first of the engine's two decisions.
+
+pub mod budget;
+pub mod pace;
+
+use std::collections::BTreeMap;
+
+use budget::{Budget, Cause, Outage};
+use pace::Pace;
+
+use crate::host::{Distribution, Mark};
+use crate::rollout::{Control, Direction, Lease, Rollout, Seat, Stage, Task, Turn};
+use crate::spec::{Method, Window};
+use crate::{ClusterName, HostId, Wait, World};
+
+/// A turn's place: its rollout's index, and its own.
+pub type Slot = (usize, usize);
+
+#[derive(Debug, Default)]
+pub struct Admissions {
+    pub admitted: Vec<Admission>,
+    pub waiting: Vec<(Slot, Wait)>,
+}
+
+#[derive(Debug)]
+pub struct Admission {
+    pub slot: Slot,
+    pub wave: u32,
+    /// `None` while the turn has only to prepare.
+    pub lease: Option<Lease>,
+    /// The turn that stopped short with this host's lease, and now hands it over.
+    pub from: Option<Slot>,
+}
+
+/// Looks at every queued turn, the oldest rollout first, and admits it or says what it waits for.
+pub fn admit(rollouts: &[Rollout], world: &World<'_>) -> Admissions {
+    let mut desk = Desk {
+        rollouts,
+        world,
+        budgets: BTreeMap::new(),
+        claims: BTreeMap::new(),
+        result: Admissions::default(),
+    };
+    for (index, rollout) in rollouts.iter().enumerate() {
+        let claimed = rollout
+            .turns
+            .iter()
+            .enumerate()
+            .filter(|(_, turn)| turn.stage == Stage::Active || turn.lease.is_some());
+        desk.claims.extend(claimed.map(|(place, turn)| {
+            (&turn.host, Claim { slot: (index, place), at_work: turn.stage != Stage::Ended })
+        }));
+    }
+    for (index, rollout) in rollouts.iter().enumerate() {
+        desk.serve(index, rollout);
+    }
+    desk.result
+}
+
+#[derive(Clone, Copy)]
+struct Claim {
+    slot: Slot,
+    at_work: bool,
+}
+
+struct Desk<'a> {
+    rollouts: &'a [Rollout],
+    world: &'a World<'a>,
+    budgets: BTreeMap<ClusterName, Budget>,
+    claims: BTreeMap<&'a HostId, Claim>,
+    result: Admissions,
+}
+
+impl<'a> Desk<'a> {
+    fn serve(&mut self, index: usize, rollout: &'a Rollout) {
+        let mut queue: Vec<_> = rollout
+            .turns
+            .iter()
+            .enumerate()
+            .filter(|(_, turn)| turn.stage == Stage::Queued)
+            .collect();
+        if queue.is_empty() {
+            return;
+        }
+        // Those already begun go first. A NotReady node would make a poor canary, but the budget admits it
+        // out of order when it holds the last slot.
+        queue.sort_by_key(|(_, turn)| turn.wave.is_none());
+        let halted = rollout.is_halted();
+        let window = self.closed_window(rollout);
+        let mut pace = pace::of(rollout, self.world.now);
+        let mut out: Vec<&Turn> = rollout
+            .turns
+            .iter()
+            .filter(|turn| turn.stage == Stage::Active || turn.lease.is_some())
+            .collect();
+
+        for (place, turn) in queue {
+            let retried = turn.attempt > 0;
+            let wave = match (&pace, turn.wave) {
+                _ if rollout.header.control == Control::Paused && !retried => Err(Wait::Paused),
+                _ if halted && !retried => Err(Wait::Halted),
+                (_, Some(wave)) | (&Pace::Open { wave, .. }, None) => Ok(wave),
+                (Pace::Closed(wait), None) => Err(wait.clone()),
+            };
+            let admission = wave.and_then(|wave| {
+                // What has begun finishes, and so does the rollback of a node that failed.
+                let begun = self.claims.get(&turn.host).is_some()
+                    || rollout.header.direction == Direction::Back { automatic: true };
+                window.clone().filter(|_| !begun).map_or(Ok(()), Err)?;
+                same_domain(turn, &out)?;
+                self.consider((index, place), rollout, turn, wave)
+            });
+            match admission {
+                Ok(admission) => {
+                    if let (Pace::Open { wave, room }, None) = (&pace, turn.wave) {
+                        pace = if *room > 1 {
+                            Pace::Open { wave: *wave, room: room - 1 }
+                        } else {
+                            Pace::Closed(Wait::Turn)
+                        };
+                    }
+                    out.push(turn);
+                    self.claims.insert(&turn.host, Claim { slot: admission.slot, at_work: true });
+                    self.result.admitted.push(admission);
+                }
+                Err(wait) => self.result.waiting.push(((index, place), wait)),
+            }
+        }
+    }
+
+    fn closed_window(&self, rollout: &Rollout) -> Option<Wait> {
+        let of_the_cluster =
+            self.world.clusters.get(rollout.header.cluster()).map(|view| &view.spec.windows);
+        let windows = of_the_cluster.into_iter().chain([&rollout.header.spec.windows]);
+        windows
+            .filter_map(|windows| Window::next_opening(windows, self.world.now))
+            .max()
+            .map(|opens| Wait::Window { opens })
+    }
+
+    fn consider(
+        &mut self,
+        slot: Slot,
+        rollout: &Rollout,
+        turn: &Turn,
+        wave: u32,
+    ) -> Result<Admission, Wait> {
+        let world = self.world;
+        let from = match self.claims.get(&turn.host).filter(|claim| claim.slot != slot) {
+            Some(claim) if claim.at_work => return Err(self.taken_by(claim.slot)),
+            claim => claim.map(|claim| claim.slot),
+        };
+        if world.is_marked(&turn.host, Mark::Held) {
+            return Err(Wait::Held);
+        }
+        if !turn.confirmed_off && !world.is_connected(&turn.host) {
+            return Err(Wait::AgentAway);
+        }
+        let lease = self.lease_for(rollout, turn, from.and_then(|slot| self.turn(slot)))?;
+        for cluster in [&lease.cluster, &turn.goal.cluster] {
+            world.cluster(cluster).map_err(|trouble| Wait::Cluster(cluster.clone(), trouble))?;
+        }
+        self.one_rke_host_at_a_time(slot, rollout, turn, &lease)?;
+
+        let wants_lease = turn.task() == Some(Task::Lease);
+        if !lease.extra {
+            let rollouts = self.rollouts;
+            let budget = self
+                .budgets
+                .entry(lease.cluster.clone())
+                .or_insert_with(|| Budget::of(&lease.cluster, rollouts, world));
+            budget.allows(&turn.host, rollout.limit())?;
+            if wants_lease {
+                budget.take(
+                    &turn.host,
+                    Outage {
+                        node: turn.origin.name.clone(),
+                        cause: Cause::Taken(rollout.header.name.clone()),
+                    },
+                );
+            }
+        }
+        Ok(Admission {
+            slot,
+            wave,
+            lease: wants_lease.then_some(lease),
+            from: from.filter(|_| wants_lease),
+        })
+    }
+
+    /// The lease that the turn would get, provided that we know where its host is.
+    fn lease_for(
+        &self,
+        rollout: &Rollout,
+        turn: &Turn,
+        predecessor: Option<&Turn>,
+    ) -> Result<Lease, Wait> {
+        let method = rollout.header.spec_of(turn).method;
+        let seat = seat_of(turn, self.world);
+        if self.world.is_server(
+            &turn.host,
+            seat.as_ref().and_then(|seat| self.world.node(&seat.cluster, &seat.node)),
+        ) {
+            return Err(Wait::Server);
+        }
+        let in_origin = |cluster: &ClusterName| Lease {
+            cluster: cluster.clone(),
+            extra: method == Method::Add,
+        };
+        let half_done = [Some(turn), predecessor]
+            .into_iter()
+            .flatten()
+            .find(|turn| turn.memory.changed && turn.lease.is_some());
+        match (seat, half_done) {
+            (_, Some(earlier))
+                if method != Method::InPlace
+                    && (earlier.memory.out || std::ptr::eq(earlier, turn)) =>
+            {
+                earlier.lease.clone().ok_or(Wait::Unbound)
+            }
+            _ if turn.memory.out => Ok(in_origin(&turn.origin.cluster)),
+            (None, _) if method == Method::Add => Ok(in_origin(&turn.origin.cluster)),
+            (Some(seat), _) if method != Method::Add || turn.memory.changed => {
+                let expected = [&turn.origin.cluster, &turn.goal.cluster].contains(&&seat.cluster);
+                if expected { Ok(in_origin(&seat.cluster)) } else { Err(Wait::Unbound) }
+            }
+            _ => Err(match self.world.cluster(&turn.origin.cluster) {
+                Ok(_) => Wait::Unbound,
+                Err(trouble) => Wait::Cluster(turn.origin.cluster.clone(), trouble),
+            }),
+        }
+    }
+
+    /// `rke up` uncordons every Ready node and fails on a stopped one, so it must find no other host half done.
+    fn one_rke_host_at_a_time(
+        &self,
+        slot: Slot,
+        rollout: &Rollout,
+        turn: &Turn,
+        lease: &Lease,
+    ) -> Result<(), Wait> {
+        let runs_rke =
+            |rollout: &Rollout, turn: &Turn| rollout.header.spec_of(turn).method != Method::InPlace;
+        for cluster in [&lease.cluster, &turn.goal.cluster] {
+            let is_rke =
+                self.world.clusters.get(cluster).is_some_and(|view| view.spec.rke.is_some());
+            let clashes = |claim: &&Claim| {
+                let other = self.rollouts.get(claim.slot.0).zip(self.turn(claim.slot));
+                other.is_some_and(|(its_rollout, other)| {
+                    let here = [&other.origin.cluster, &other.goal.cluster].contains(&cluster);
+                    here && claim.at_work
+                        && claim.slot != slot
+                        && (runs_rke(rollout, turn) || runs_rke(its_rollout, other))
+                })
+            };
+            if is_rke && self.claims.values().any(|claim| clashes(&claim)) {
+                return Err(Wait::For(format!(
+                    "its turn: {} takes one host at a time",
+                    Distribution::Rke
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn turn(&self, (rollout, turn): Slot) -> Option<&'a Turn> {
+        self.rollouts.get(rollout)?.turns.get(turn)
+    }
+
+    fn taken_by(&self, (rollout, _): Slot) -> Wait {
+        self.rollouts
+            .get(rollout)
+            .map_or(Wait::Turn, |rollout| Wait::Taken { by: rollout.header.name.clone() })
+    }
+}
+
+fn same_domain(turn: &Turn, out: &[&Turn]) -> Result<(), Wait> {
+    let elsewhere =
+        out.iter().find(|other| other.domain != turn.domain).filter(|_| turn.lease.is_none());
+    elsewhere.map_or(Ok(()), |other| {
+        Err(Wait::Domain(other.domain.clone().unwrap_or_else(|| "no domain".to_owned())))
+    })
+}
+
+/// The host's Node as things stand. A host that is off has no agent to vouch for it, and goes by its name.
+pub(crate) fn seat_of(turn: &Turn, world: &World<'_>) -> Option<Seat> {
+    let by_name = || {
+        let node =
+            world.node(&turn.origin.cluster, &turn.origin.name).filter(|_| turn.confirmed_off)?;
+        (world.host_of(&turn.origin.cluster, node) == turn.host)
+            .then_some((&turn.origin.cluster, node))
+    };
+    let (cluster, node) = world.node_of(&turn.host).or_else(by_name)?;
+    Some(Seat { cluster: cluster.clone(), node: node.name.clone(), uid: node.uid.clone() })
+}

@@ -1,0 +1,269 @@
+//! The tasks that take a host out of a cluster, and bring it into one.
+
+use super::steps::{BUILT_IN, on_the_host, order, worded};
+use super::{Context, Progress, node};
+use crate::cluster::Snapshot;
+use crate::host::{Distribution, Host};
+use crate::imprint::{self, Carried};
+use crate::job::{AgentWork, Joining, Preflight, SettingsFrom, Uninstalling, Volumes, Work};
+use crate::rollout::{Seat, Task, Turn};
+use crate::spec::{Method, NewAddress, RolloutSpec, Uninstaller};
+use crate::{NodeName, Span, Wait, World, checks};
+
+/// `rke up` visits every host of the cluster, and Rancher provisions at its own pace.
+pub(super) const CLUSTER_HALF: Span = Span::minutes(45);
+/// The host may first have to fetch its program and images from a peer.
+const HOST_JOIN: Span = Span::minutes(15);
+
+pub(crate) fn volumes(spec: &RolloutSpec, snapshot: &Snapshot, node: &NodeName) -> Volumes {
+    let (discard, keep): (Vec<_>, Vec<_>) = checks::local_volumes(snapshot, node)
+        .into_iter()
+        .partition(|volume| spec.discards(&volume.name));
+    let paths =
+        |volumes: Vec<checks::LocalVolume>| volumes.into_iter().map(|volume| volume.path).collect();
+    Volumes { keep: paths(keep), discard: paths(discard) }
+}
+
+fn remembered_volumes(turn: &Turn) -> Volumes {
+    Volumes { keep: turn.memory.keep.clone(), discard: turn.memory.discard.clone() }
+}
+
+fn uninstalling(
+    turn: &Turn,
+    spec: &RolloutSpec,
+    leaving: Distribution,
+    volumes: Volumes,
+    world: &World<'_>,
+) -> Uninstalling {
+    let stays_the_same = turn.goal.cluster == turn.origin.cluster
+        || world.distribution(&turn.goal.cluster, None) == leaving;
+    Uninstalling {
+        entirely: spec.method == Method::Remove || !stays_the_same,
+        by_script: spec.uninstall == Uninstaller::Script,
+        custom: leaving == Distribution::Custom,
+        volumes,
+    }
+}
+
+fn joining(turn: &Turn, host: &Host, world: &World<'_>) -> Joining {
+    let heading = turn.heading();
+    let memory = &turn.memory;
+    let was_here = memory.set_up_for.as_ref() == Some(&heading.cluster);
+    let settings = match world.peer_for(&heading.cluster, host) {
+        _ if was_here
+            && host.enrolment == memory.enrolment
+            && host.facts.installation.is_some() =>
+        {
+            SettingsFrom::Itself
+        }
+        _ if was_here && memory.settings_saved => SettingsFrom::Saved,
+        Some((peer, node)) => SettingsFrom::Peer(peer.id.clone(), node.name.clone()),
+        None => SettingsFrom::Nowhere,
+    };
+    let address = match heading.address {
+        Some(NewAddress::Fixed(address)) => address.to_string(),
+        Some(NewAddress::Auto) | None => host.facts.addresses.first().cloned().unwrap_or_default(),
+    };
+    Joining {
+        distribution: if was_here {
+            memory.distribution
+        } else {
+            world.distribution(&heading.cluster, None)
+        },
+        cluster: heading.cluster,
+        node: heading.name,
+        address,
+        address_changed: heading.address.is_some(),
+        settings,
+    }
+}
+
+/// What to ask before anything is changed. `plan` asks the same.
+pub(crate) fn preflight(
+    turn: &Turn,
+    spec: &RolloutSpec,
+    host: &Host,
+    world: &World<'_>,
+) -> Preflight {
+    let memory = &turn.memory;
+    let leave =
+        memory.seat.as_ref().filter(|_| spec.method.leaves() && !memory.out).and_then(|seat| {
+            let volumes = volumes(spec, world.clusters.get(&seat.cluster)?.snapshot, &seat.node);
+            Some((
+                seat.cluster.clone(),
+                memory.distribution,
+                uninstalling(turn, spec, memory.distribution, volumes, world),
+            ))
+        });
+    let join = spec.method.joins().then(|| joining(turn, host, world));
+    Preflight {
+        leave,
+        join,
+        steps_come_first: turn
+            .todo
+            .iter()
+            .any(|task| matches!(task, Task::Step(_) | Task::Undo(_))),
+    }
+}
+
+pub(super) fn check(turn: &Turn, cx: &Context<'_>) -> Progress {
+    let Some(host) = cx.host(turn) else { return cx.agent_is_there(turn) };
+    cx.run(
+        turn,
+        Work::Preflight(preflight(turn, cx.spec(turn), host, cx.world)),
+        "the checks that it can leave and join",
+    )
+}
+
+pub(super) fn save_settings(turn: &mut Turn, cx: &Context<'_>) -> Progress {
+    cx.run(turn, Work::SaveSettings, "its settings to be saved").and_then(|| {
+        turn.memory.settings_saved = true;
+        Progress::Done
+    })
+}
+
+/// Saves what the operator put on the Node, at the last moment that it can be read.
+pub(super) fn before_leaving(turn: &mut Turn, cx: &Context<'_>) -> Progress {
+    let Some(seat) = turn.memory.seat.clone().filter(|_| !turn.memory.out) else {
+        return cx.agent_is_there(turn);
+    };
+    cx.agent_is_there(turn).and_then(|| {
+        cx.observe(&seat, |_, node| {
+            if cx.world.is_server(&turn.host, node) {
+                return Progress::Failed("it has become an etcd or control-plane host, which this version does not change".into());
+            }
+            // On the way back from a move, what was saved in the first cluster is what must be restored.
+            let returning = seat.cluster != turn.goal.cluster && turn.memory.carried.as_ref().is_some_and(|carried| carried.cluster == turn.goal.cluster);
+            if let Some(node) = node.filter(|_| !returning) {
+                turn.memory.carried = Some(Carried::of(&seat.cluster, node));
+            }
+            Progress::Done
+        })
+    })
+}
+
+/// A host that was vouched to be off must not have come back.
+pub(super) fn still_off(turn: &Turn, cx: &Context<'_>) -> Progress {
+    let Some(seat) = turn.memory.seat.as_ref().filter(|_| turn.confirmed_off) else {
+        return Progress::Done;
+    };
+    cx.observe(seat, |_, node| {
+        if cx.world.is_connected(&turn.host) || node.is_some_and(|node| node.ready) {
+            return Progress::Failed(format!(
+                "{} is running again; take it out of `confirmedOff`, so that it is drained",
+                seat.node
+            ));
+        }
+        Progress::Done
+    })
+}
+
+pub(super) fn stop(turn: &mut Turn, cx: &Context<'_>) -> Progress {
+    let cluster =
+        turn.memory.set_up_for.as_ref().and_then(|cluster| cx.world.clusters.get(cluster));
+    let leave_hook =
+        cluster.and_then(|view| view.spec.custom.as_ref()).map(|custom| custom.leave.clone());
+    on_the_host(turn, AgentWork::Stop { leave_hook }, BUILT_IN, "the stop of its kubelet", cx)
+}
+
+pub(super) fn deregister(turn: &mut Turn, cx: &Context<'_>) -> Progress {
+    let Some(seat) = turn.memory.seat.clone() else { return Progress::Done };
+    worded(turn, Work::Deregister(seat.clone(), turn.memory.distribution), "the removal of its Node", cx).and_then(|| {
+        cx.observe(&seat, |snapshot, _| match snapshot.nodes.get(&seat.node) {
+            Some(node) if node.uid == seat.uid => Progress::waiting("its Node to be gone; a finalizer may hold it"),
+            Some(_) => Progress::Failed(format!("Node {} was registered again, so a kubelet still runs; stop it and delete that Node", seat.node)),
+            None => {
+                turn.memory.seat = None;
+                Progress::Done
+            }
+        })
+    })
+}
+
+pub(super) fn uninstall(turn: &mut Turn, cx: &Context<'_>) -> Progress {
+    let work = uninstalling(
+        turn,
+        cx.spec(turn),
+        turn.memory.distribution,
+        remembered_volumes(turn),
+        cx.world,
+    );
+    on_the_host(turn, AgentWork::Uninstall(work), BUILT_IN, "the uninstall", cx)
+}
+
+pub(super) fn clean(turn: &mut Turn, cx: &Context<'_>) -> Progress {
+    on_the_host(turn, AgentWork::Clean(remembered_volumes(turn)), BUILT_IN, "the cleaning", cx)
+}
+
+pub(super) fn before_joining(turn: &Turn, cx: &Context<'_>) -> Progress {
+    let heading = turn.heading();
+    let Some(host) = cx.host(turn) else { return cx.agent_is_there(turn) };
+    if let Err(trouble) = cx.world.cluster(&heading.cluster) {
+        return Progress::Pending(Wait::Cluster(heading.cluster, trouble), Vec::new());
+    }
+    if let Some(NewAddress::Fixed(address)) = heading.address
+        && !host.facts.addresses.iter().any(|held| held.parse() == Ok(address))
+    {
+        let held = host.facts.addresses.join(", ");
+        return Progress::Failed(format!(
+            "the host has the addresses {held}, and not {address}; a step must set $NODEROLL_NEW_ADDRESS"
+        ));
+    }
+    let ours = |uid: &crate::Uid| turn.memory.seat.as_ref().is_some_and(|seat| seat.uid == *uid);
+    match cx.world.node(&heading.cluster, &heading.name) {
+        Some(node)
+            if !ours(&node.uid)
+                && !node.machine_id.is_empty()
+                && !crate::binding::same_machine(host, node) =>
+        {
+            Progress::Failed(format!(
+                "another machine has a Node named {} in cluster {}; remove it, then retry",
+                heading.name, heading.cluster
+            ))
+        }
+        _ => Progress::Done,
+    }
+}
+
+/// The Node gets its labels, taints and cordon as soon as it appears, while the join may still be running.
+pub(super) fn join(turn: &mut Turn, cx: &Context<'_>) -> Progress {
+    let Some(host) = cx.host(turn) else { return cx.agent_is_there(turn) };
+    let joining = joining(turn, host, cx.world);
+    let (cluster, distribution) = (joining.cluster.clone(), joining.distribution);
+    let node =
+        cx.world.cluster(&cluster).ok().and_then(|view| view.snapshot.nodes.get(&joining.node));
+    let seat = node.map(|node| Seat {
+        cluster: cluster.clone(),
+        node: node.name.clone(),
+        uid: node.uid.clone(),
+    });
+    if seat.is_some() && seat != turn.memory.seat {
+        turn.memory.seat = seat;
+        return Progress::Moved;
+    }
+
+    let carried = turn.memory.carried.as_ref().filter(|carried| carried.cluster == cluster);
+    let restored = match node.zip(seat.as_ref()) {
+        Some((node, seat)) => {
+            node::patch(turn, seat, imprint::restore(node, carried, cx.header.name.as_str()), cx)
+        }
+        None => {
+            Progress::waiting(format!("Node {} to register in cluster {cluster}", joining.node))
+        }
+    };
+    match (worded(turn, Work::Join(order(turn, HOST_JOIN, cx), joining), "the join", cx), restored)
+    {
+        (Progress::Pending(wait, mut jobs), Progress::Pending(_, patch)) => {
+            jobs.extend(patch);
+            Progress::Pending(wait, jobs)
+        }
+        (Progress::Done, Progress::Done) => {
+            let memory = &mut turn.memory;
+            (memory.out, memory.set_up_for, memory.distribution, memory.enrolment) =
+                (false, Some(cluster), distribution, host.enrolment);
+            Progress::Done
+        }
+        (Progress::Done, restoring) => restoring,
+        (joining, _) => joining,
+    }
+}

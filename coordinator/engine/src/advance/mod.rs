@@ -1,0 +1,290 @@
+//! How to advance one host: the second of the engine's two decisions.
+
+mod membership;
+mod node;
+mod steps;
+
+use jiff::Timestamp;
+
+pub(crate) use membership::{preflight, volumes};
+
+use crate::cluster::{Node, Snapshot};
+use crate::host::{Host, Mark};
+use crate::job::{Job, Report, Reports, Work};
+use crate::rollout::{Begun, Failure, Header, Seat, Stage, Task, Turn, Verdict};
+use crate::spec::RolloutSpec;
+use crate::world::Trouble;
+use crate::{Span, Wait, World};
+
+/// How long a task may wait for its agent or its cluster before it can begin, and how long past its
+/// own timeout we wait to hear how it ended. It covers a server's slow boot.
+const PATIENCE: Span = Span::minutes(10);
+
+pub struct Context<'a> {
+    pub header: &'a Header,
+    pub world: &'a World<'a>,
+    pub reports: &'a Reports,
+    /// How many of the rollout's other nodes are in quarantine.
+    pub quarantined: usize,
+}
+
+#[derive(Debug)]
+pub enum Advance {
+    /// The turn has changed. It must be stored before any job that follows from it starts.
+    Moved,
+    Stays(Standing),
+}
+
+#[derive(Debug)]
+pub struct Standing {
+    pub wait: Wait,
+    pub jobs: Vec<Job>,
+    pub deadline: Option<Timestamp>,
+}
+
+/// What a task makes of the moment.
+enum Progress {
+    Done,
+    Pending(Wait, Vec<Job>),
+    Failed(String),
+    /// It has changed the turn itself.
+    Moved,
+}
+
+/// Takes an active turn one move further, or says what it waits for and which jobs it wants running.
+pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
+    let now = cx.world.now;
+    let Some(task) = turn.task() else {
+        // A host that is out of its cluster, or failed, stays counted until a person deals with it.
+        let stranded = turn.memory.out && turn.ending.is_some();
+        let back_in_service = turn.verdict() == Some(Verdict::Failed(Failure::Drain));
+        turn.end(stranded || turn.has_failed() && turn.memory.disrupted && !back_in_service, now);
+        return Advance::Moved;
+    };
+    if task == Task::Lease {
+        turn.stage = Stage::Queued;
+        return Advance::Moved;
+    }
+    if let Some(wait) = hands_off(turn, task, cx.world) {
+        // Its clock starts afresh once it may go on.
+        if turn.begun.is_some() && !task.changes_the_host() {
+            turn.begun = None;
+            return Advance::Moved;
+        }
+        turn.reached_at = now;
+        return Advance::Stays(Standing { wait, jobs: Vec::new(), deadline: None });
+    }
+
+    let allowed = match turn.begun {
+        None => Some((PATIENCE, turn.reached_at)),
+        Some(begun) => time_allowed(task, cx.spec(turn)).map(|span| (span, begun.at)),
+    };
+    let progress =
+        if turn.begun.is_none() { begin(turn, task, cx) } else { carry_on(turn, task, cx) };
+    match progress {
+        Progress::Moved => {}
+        Progress::Done => turn.finish_task(now),
+        Progress::Failed(reason) => fail(turn, task, reason, now),
+        Progress::Pending(wait, jobs) => {
+            let deadline = allowed.map(|(span, since)| span.after(since.max(cx.world.awake_since)));
+            match allowed {
+                Some((span, _)) if deadline <= Some(now) => {
+                    fail(turn, task, format!("gave up after {span} of waiting for {wait}"), now)
+                }
+                _ => return Advance::Stays(Standing { wait, jobs, deadline }),
+            }
+        }
+    }
+    Advance::Moved
+}
+
+/// Why nothing may be done to this host for now. A step that is running on it is left to finish.
+fn hands_off(turn: &Turn, task: Task, world: &World<'_>) -> Option<Wait> {
+    for cluster in [&turn.origin.cluster, &turn.goal.cluster] {
+        if let Err(trouble @ Trouble::Foreign(_)) = world.cluster(cluster) {
+            return Some(Wait::Cluster(cluster.clone(), trouble));
+        }
+    }
+    let interruptible = turn.begun.is_none() || matches!(task, Task::Drain | Task::Uncordon);
+    (interruptible && world.is_marked(&turn.host, Mark::Held)).then_some(Wait::Held)
+}
+
+/// Checks again what the task depends on, and records the intent to do it.
+fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
+    let ready = match task {
+        Task::Cordon => node::remember(turn, cx),
+        Task::Stop => {
+            node::still_drained(turn, cx).and_then(|| membership::before_leaving(turn, cx))
+        }
+        Task::Step(_) | Task::Undo(_) => {
+            node::still_drained(turn, cx).and_then(|| cx.agent_is_there(turn))
+        }
+        Task::Deregister => membership::still_off(turn, cx),
+        Task::Join => cx.agent_is_there(turn).and_then(|| membership::before_joining(turn, cx)),
+        Task::Needed
+        | Task::Prepare(_)
+        | Task::Preflight
+        | Task::SaveSettings
+        | Task::Uninstall
+        | Task::Clean
+        | Task::KeepChanges => cx.agent_is_there(turn),
+        _ => Progress::Done,
+    };
+    let Progress::Done = ready else { return ready };
+
+    let now = cx.world.now;
+    turn.begun = Some(Begun { at: now, enrolment: cx.host(turn).map_or(0, |host| host.enrolment) });
+    turn.memory.changed |= task.changes_the_host();
+    turn.memory.disrupted |= task.changes_the_host() || task == Task::Cordon;
+    turn.memory.out |= matches!(task, Task::Stop | Task::Deregister | Task::Join);
+    if let Some(phase) =
+        task.phase().filter(|phase| turn.history.last().is_none_or(|(last, _)| last != phase))
+    {
+        turn.history.push((phase, now));
+    }
+    Progress::Moved
+}
+
+fn carry_on(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
+    let spec = cx.spec(turn);
+    match task {
+        Task::Lease => Progress::Done,
+        Task::Needed => steps::needed(turn, cx),
+        Task::Prepare(index) => steps::step(turn, spec.prepare.get(index), cx),
+        Task::Step(index) => steps::step(turn, spec.steps.get(index), cx),
+        Task::Undo(index) => steps::step(turn, spec.undo.get(index), cx),
+        Task::KeepChanges => steps::keep_changes(turn, cx),
+        Task::GateBefore(index) | Task::GateCordoned(index) | Task::GateAfter(index) => {
+            steps::gate(turn, spec.gates.get(index), cx)
+        }
+        Task::Cordon | Task::Fence => node::cordon(turn, task, cx),
+        Task::Drain => node::drain(turn, cx),
+        Task::PutBack => node::put_back(turn, cx),
+        Task::Heartbeat => node::heartbeat(turn, cx),
+        Task::Verify => node::verify(turn, cx),
+        Task::Settle => node::settle(turn, cx),
+        Task::Uncordon => node::imprint(turn, crate::imprint::uncordon, cx),
+        Task::Quarantine => node::imprint(turn, crate::imprint::quarantine, cx),
+        Task::Release => node::imprint(turn, crate::imprint::release, cx),
+        Task::Preflight => membership::check(turn, cx),
+        Task::SaveSettings => membership::save_settings(turn, cx),
+        Task::Stop => membership::stop(turn, cx),
+        Task::Deregister => membership::deregister(turn, cx),
+        Task::Uninstall => membership::uninstall(turn, cx),
+        Task::Clean => membership::clean(turn, cx),
+        Task::Join => membership::join(turn, cx),
+        Task::Revoke => cx.run(turn, Work::Revoke, "its identity to be revoked"),
+    }
+}
+
+/// The engine's own deadline for a task that has begun. Where the job has a timeout, this is only a backstop.
+fn time_allowed(task: Task, spec: &RolloutSpec) -> Option<Span> {
+    let own = match task {
+        Task::Prepare(index) => spec.prepare.get(index)?.timeout(),
+        Task::Step(index) => spec.steps.get(index)?.timeout(),
+        Task::Undo(index) => spec.undo.get(index)?.timeout(),
+        Task::GateBefore(index) | Task::GateCordoned(index) | Task::GateAfter(index) => {
+            Some(spec.gates.get(index)?.timeout)
+        }
+        Task::Drain => Some(spec.drain.timeout),
+        Task::Deregister | Task::Join => return Some(membership::CLUSTER_HALF),
+        Task::Needed | Task::KeepChanges | Task::Stop | Task::Uninstall | Task::Clean => {
+            Some(steps::BUILT_IN)
+        }
+        Task::Verify | Task::Heartbeat => return Some(spec.verify_timeout),
+        Task::Settle => return Some(spec.settle_timeout),
+        _ => return Some(PATIENCE),
+    };
+    own.map(|own| own.plus(PATIENCE))
+}
+
+fn fail(turn: &mut Turn, task: Task, reason: String, now: Timestamp) {
+    if let Some(earlier) = &turn.ending {
+        // It failed while putting things in order, so nothing can be vouched for.
+        let (verdict, reason) = (
+            if turn.has_failed() { earlier.verdict } else { Verdict::Failed(Failure::Task) },
+            format!("{}; then {reason}", earlier.reason),
+        );
+        turn.stop_short(verdict, reason, &[], now);
+        return turn.end(turn.memory.disrupted, now);
+    }
+    let is_gate = matches!(task, Task::GateBefore(_) | Task::GateCordoned(_) | Task::GateAfter(_));
+    let instead: &[Task] = match task {
+        Task::Drain => &[Task::PutBack],
+        _ if task.comes_after_the_change() => &[Task::Fence],
+        _ => &[],
+    };
+    turn.stop_short(
+        Verdict::Failed(if is_gate { Failure::Gate } else { Failure::Task }),
+        reason,
+        instead,
+        now,
+    );
+}
+
+impl Progress {
+    fn waiting(what: impl Into<String>) -> Self {
+        Self::Pending(Wait::For(what.into()), Vec::new())
+    }
+
+    fn and_then(self, next: impl FnOnce() -> Self) -> Self {
+        if let Self::Done = self { next() } else { self }
+    }
+}
+
+impl<'a> Context<'a> {
+    fn spec(&self, turn: &Turn) -> &'a RolloutSpec {
+        self.header.spec_of(turn)
+    }
+
+    fn host(&self, turn: &Turn) -> Option<&'a Host> {
+        self.world.hosts.get(&turn.host)
+    }
+
+    fn agent_is_there(&self, turn: &Turn) -> Progress {
+        if self.world.is_connected(&turn.host) {
+            Progress::Done
+        } else {
+            Progress::Pending(Wait::AgentAway, Vec::new())
+        }
+    }
+
+    fn report(&self, turn: &Turn) -> Option<&'a Report> {
+        self.reports.get(&self.header.step_id(turn))
+    }
+
+    /// Wants the current task's job running until it reports an end.
+    fn run(&self, turn: &Turn, work: Work, what: impl std::fmt::Display) -> Progress {
+        let wait = match self.report(turn) {
+            Some(Report::Succeeded) => return Progress::Done,
+            Some(
+                Report::Failed { message, .. }
+                | Report::Unknown(message)
+                | Report::Reverted(message),
+            ) => return Progress::Failed(message.clone()),
+            Some(Report::Pending(wait)) => wait.clone(),
+            None => Wait::For(what.to_string()),
+        };
+        Progress::Pending(
+            wait,
+            vec![Job { id: self.header.step_id(turn), host: turn.host.clone(), work }],
+        )
+    }
+
+    /// Decides on what the cluster shows of a seat's Node, but only while that can be trusted.
+    fn observe(
+        &self,
+        seat: &Seat,
+        decide: impl FnOnce(&'a Snapshot, Option<&'a Node>) -> Progress,
+    ) -> Progress {
+        match self.world.cluster(&seat.cluster) {
+            Ok(view) => decide(
+                view.snapshot,
+                view.snapshot.nodes.get(&seat.node).filter(|node| node.uid == seat.uid),
+            ),
+            Err(trouble) => {
+                Progress::Pending(Wait::Cluster(seat.cluster.clone(), trouble), Vec::new())
+            }
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Which host runs which Node, decided on evidence and never on a hostname alone.
+
+use std::collections::BTreeMap;
+
+use crate::cluster::Node;
+use crate::host::Host;
+use crate::{ClusterName, HostId, NodeName};
+
+type Address = (ClusterName, NodeName);
+
+#[derive(Debug, Default)]
+pub struct Bindings {
+    nodes: BTreeMap<HostId, Address>,
+    hosts: BTreeMap<ClusterName, BTreeMap<NodeName, Claim>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Claim {
+    Bound(HostId),
+    /// These hosts match the Node, or the one host matches other Nodes too.
+    Ambiguous(Vec<HostId>),
+}
+
+impl Bindings {
+    pub fn of<'a>(
+        hosts: impl IntoIterator<Item = &'a Host>,
+        nodes: impl IntoIterator<Item = (&'a ClusterName, &'a Node)>,
+    ) -> Self {
+        let mut by_name: BTreeMap<&str, Vec<_>> = BTreeMap::new();
+        let mut by_machine: BTreeMap<&str, Vec<_>> = BTreeMap::new();
+        for (cluster, node) in nodes {
+            by_name.entry(node.name.as_str()).or_default().push((cluster, node));
+            by_machine.entry(&node.machine_id).or_default().push((cluster, node));
+        }
+
+        let mut claims: BTreeMap<Address, Vec<(&Host, usize)>> = BTreeMap::new();
+        for host in hosts {
+            let candidates = match host
+                .facts
+                .installation
+                .as_ref()
+                .map(|installed| (&installed.node_name, installed.running))
+            {
+                Some((Some(name), _)) => by_name.get(name.as_str()),
+                Some((None, true)) => by_machine.get(host.facts.machine_id.as_str()),
+                Some((None, false)) | None => None,
+            };
+            let mut matches: Vec<_> = candidates
+                .into_iter()
+                .flatten()
+                .filter(|(_, node)| same_machine(host, node))
+                .collect();
+            // A Node left behind in another cluster, or under an old name, stopped at an earlier boot or is not Ready.
+            narrow(&mut matches, |(_, node)| node.boot_id == host.facts.boot_id);
+            narrow(&mut matches, |(_, node)| node.ready);
+            for (cluster, node) in &matches {
+                claims
+                    .entry(((*cluster).clone(), node.name.clone()))
+                    .or_default()
+                    .push((host, matches.len()));
+            }
+        }
+
+        let mut bindings = Self::default();
+        for (address, mut claimants) in claims {
+            // A host that was enrolled anew leaves a silent record of itself behind.
+            narrow(&mut claimants, |(host, _)| host.connected);
+            let claim = match claimants[..] {
+                [(host, 1)] => {
+                    bindings.nodes.insert(host.id.clone(), address.clone());
+                    Claim::Bound(host.id.clone())
+                }
+                _ => Claim::Ambiguous(claimants.iter().map(|(host, _)| host.id.clone()).collect()),
+            };
+            bindings.hosts.entry(address.0).or_default().insert(address.1, claim);
+        }
+        bindings
+    }
+
+    pub fn node_of(&self, host: &HostId) -> Option<&Address> {
+        self.nodes.get(host)
+    }
+
+    pub fn claim_on(&self, cluster: &ClusterName, node: &NodeName) -> Option<&Claim> {
+        self.hosts.get(cluster)?.get(node)
+    }
+}
+
+pub(crate) fn same_machine(host: &Host, node: &Node) -> bool {
+    let agree = |ours: &str, theirs: &str| !ours.is_empty() && ours == theirs;
+    agree(&host.facts.machine_id, &node.machine_id) || agree(&host.facts.boot_id, &node.boot_id)
+}
+
+/// Keeps the preferred items, unless there are none.
+fn narrow<T>(items: &mut Vec<T>, preferred: impl Fn(&T) -> bool) {
+    if items.iter().any(&preferred) {
+        items.retain(preferred);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::{Facts, Installation};
+
+    fn host(id: &str, machine: &str, certificate: Option<&str>) -> Host {
+        let installation = Installation {
+            running: true,
+            node_name: certificate.map(Into::into),
+            ..Default::default()
+        };
+        let facts = Facts {
+            hostname: "W1.EXAMPLE".into(),
+            machine_id: machine.into(),
+            installation: Some(installation),
+            ..Default::default()
+        };
+        Host { id: id.into(), facts, connected: true, ..Default::default() }
+    }
+
+    fn bind(hosts: &[Host], nodes: &[(&str, &str)]) -> Vec<Option<String>> {
+        let cluster = ClusterName::from("default");
+        let node = |&(name, machine): &(&str, &str)| Node {
+            name: name.into(),
+            machine_id: machine.into(),
+            boot_id: "b".into(),
+            ..Default::default()
+        };
+        let nodes: Vec<Node> = nodes.iter().map(node).collect();
+        let bindings = Bindings::of(hosts, nodes.iter().map(|node| (&cluster, node)));
+        hosts
+            .iter()
+            .map(|host| bindings.node_of(&host.id).map(|(_, node)| node.to_string()))
+            .collect()
+    }
+
+    #[test]
+    fn the_kubelets_certificate_tells_clones_apart_whatever_their_hostnames() {
+        let hosts = [host("a", "m", Some("one")), host("b", "m", Some("two"))];
+        assert_eq!(
+            bind(&hosts, &[("one", "m"), ("two", "m")]),
+            [Some("one".into()), Some("two".into())]
+        );
+    }
+
+    #[test]
+    fn several_matches_bind_nothing() {
+        assert_eq!(bind(&[host("a", "m", None)], &[("one", "m"), ("two", "m")]), [None]);
+        assert_eq!(
+            bind(&[host("a", "m", Some("one")), host("b", "m", Some("one"))], &[("one", "m")]),
+            [None, None]
+        );
+    }
+
+    #[test]
+    fn a_name_without_the_machine_is_no_evidence() {
+        assert_eq!(bind(&[host("a", "m", Some("one"))], &[("one", "other")]), [None]);
+        assert_eq!(bind(&[host("a", "", Some("one"))], &[("one", "")]), [None]);
+    }
+
+    #[test]
+    fn a_stale_enrolment_yields_to_the_live_one() {
+        let stale = Host { connected: false, ..host("a", "m", Some("one")) };
+        assert_eq!(
+            bind(&[stale, host("b", "m", Some("one"))], &[("one", "m")]),
+            [None, Some("one".into())]
+        );
+    }
+}

@@ -1,0 +1,58 @@
+//! Other software with a stake in the nodes.
+
+use super::{Check, Found, Scope, Severity};
+use crate::cluster::{Kind, Snapshot};
+
+/// By a word in the name of their DaemonSet or Deployment.
+const NODE_MANAGERS: [(&str, &str); 2] = [
+    (
+        "kured",
+        "reboots nodes; `kubectl delete` it, or hold its lock, for the length of the rollout",
+    ),
+    ("system-upgrade-controller", "upgrades nodes; make sure that no Plan of its is pending"),
+];
+
+pub(super) fn check(snapshot: &Snapshot, scope: &Scope<'_>, found: &mut Found) {
+    let Some(first) = scope.nodes.first() else { return };
+    for owner in snapshot
+        .workloads
+        .keys()
+        .filter(|owner| matches!(owner.kind, Kind::DaemonSet | Kind::Deployment))
+    {
+        let named = |tool: &str| format!("-{}-", owner.name.name).contains(&format!("-{tool}-"));
+        if let Some((tool, remedy)) = NODE_MANAGERS.iter().find(|(tool, _)| named(tool)) {
+            let message =
+                format!("{owner} also manages nodes, and knows nothing of noderoll's leases");
+            found.add(Severity::Warning, Check::OtherNodeManager, &owner.name, first, || {
+                (message, format!("{tool} {remedy}"))
+            });
+        }
+    }
+    for node in scope.nodes.iter().filter_map(|name| snapshot.nodes.get(name)) {
+        // Rancher's custom nodes are Machines too, and leave through Rancher.
+        if node.annotations.contains_key("cluster.x-k8s.io/machine")
+            && !node.labels.contains_key("rke.cattle.io/machine")
+        {
+            found.add(
+                Severity::Warning,
+                Check::OtherNodeManager,
+                &"cluster-api",
+                &node.name,
+                || {
+                    (
+                        "Cluster API manages these nodes, and may replace one that is out".into(),
+                        "pause its Cluster and MachineHealthChecks first".into(),
+                    )
+                },
+            );
+        }
+        for pod in
+            snapshot.pods.on(&node.name).filter(|pod| pod.serves_storage() && !scope.has_gate)
+        {
+            found.add(Severity::Warning, Check::StorageWithoutGate, &pod.name.namespace, &node.name, || {
+                let message = format!("{} keeps data on these nodes, and a Ready node does not show that its replicas are rebuilt", pod.name.namespace);
+                (message, "add a `resource` gate on its health; see examples/gate-longhorn.yaml and examples/gate-ceph.yaml".into())
+            });
+        }
+    }
+}

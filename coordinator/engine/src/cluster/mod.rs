@@ -1,0 +1,210 @@
+//! As much of a Kubernetes cluster as decisions need.
+
+mod node;
+mod pod;
+mod selector;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+pub use node::{Node, Resources, Taint};
+pub use pod::{AntiAffinity, Placement, Pod, PodPhase, Pods, Toleration};
+pub use selector::{NodeTerm, Operator, Requirement, Selector};
+
+use crate::{NodeName, Uid};
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub nodes: BTreeMap<NodeName, Node>,
+    pub pods: Pods,
+    pub budgets: BTreeMap<ObjectName, DisruptionBudget>,
+    pub workloads: BTreeMap<Owner, Workload>,
+    /// What each HorizontalPodAutoscaler scales.
+    pub autoscalers: BTreeMap<ObjectName, Owner>,
+    pub volumes: BTreeMap<String, Volume>,
+    /// The node and volume of each VolumeAttachment.
+    pub attachments: BTreeMap<String, (NodeName, String)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct ObjectName {
+    pub namespace: String,
+    pub name: String,
+}
+
+/// The controller of a pod or of a ReplicaSet.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Owner {
+    pub kind: Kind,
+    pub name: ObjectName,
+}
+
+/// Only Kubernetes' own kinds have variants: an extension's `DaemonSet` is `Other`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Kind {
+    DaemonSet,
+    Deployment,
+    ReplicaSet,
+    StatefulSet,
+    Job,
+    Other(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Workload {
+    pub uid: Uid,
+    pub replicas: usize,
+    pub controller: Option<Owner>,
+    /// Where a DaemonSet wants its pods.
+    pub placement: Placement,
+    /// The node for whose drain we gave a Deployment its second replica.
+    pub surged_for: Option<NodeName>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DisruptionBudget {
+    pub resource_version: String,
+    /// `None` selects no pod.
+    pub selector: Option<Selector>,
+    pub demand: Demand,
+    pub lets_unready_pods_go: bool,
+    pub allowed: usize,
+    pub healthy: usize,
+    pub needed: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Demand {
+    #[default]
+    Nothing,
+    Available(usize),
+    AvailablePercent(usize),
+    /// `maxUnavailable`, as a number or a percentage: either rounds up.
+    Unavailable {
+        any: bool,
+    },
+}
+
+/// A PersistentVolume.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Volume {
+    /// Set for a `local` or `hostPath` volume.
+    pub path: Option<String>,
+    /// The nodes that can reach it; empty for all.
+    pub affinity: Vec<NodeTerm>,
+    pub claim: Option<ObjectName>,
+    pub single_writer: bool,
+}
+
+impl Snapshot {
+    /// What a person would call the pod's workload: a Deployment, and not its ReplicaSet.
+    pub fn workload_of<'a>(&'a self, pod: &'a Pod) -> Option<&'a Owner> {
+        let owner = pod.controller.as_ref()?;
+        let above = self.workloads.get(owner).filter(|_| owner.kind == Kind::ReplicaSet);
+        above.and_then(|set| set.controller.as_ref()).or(Some(owner))
+    }
+
+    /// The name by which rules, waivers and findings know a pod: its workload's, or else its own.
+    pub fn subject<'a>(&'a self, pod: &'a Pod) -> &'a ObjectName {
+        self.workload_of(pod).map_or(&pod.name, |owner| &owner.name)
+    }
+
+    /// The pods of a workload that have neither ended nor been told to.
+    pub fn live_pods<'a>(&'a self, workload: &'a Owner) -> impl Iterator<Item = &'a Pod> {
+        let pods = self.pods.in_namespace(&workload.name.namespace);
+        pods.filter(move |pod| pod.is_live() && self.workload_of(pod) == Some(workload))
+    }
+
+    pub fn budgets_of<'a>(
+        &'a self,
+        pod: &'a Pod,
+    ) -> impl Iterator<Item = (&'a ObjectName, &'a DisruptionBudget)> {
+        in_namespace(&self.budgets, &pod.name.namespace).filter(|(_, budget)| budget.covers(pod))
+    }
+
+    pub fn volumes_of<'a>(
+        &'a self,
+        pod: &'a Pod,
+    ) -> impl Iterator<Item = (&'a String, &'a Volume)> {
+        let claims: BTreeSet<_> = pod.claims.iter().map(|claim| pod.name.sibling(claim)).collect();
+        let searched = if claims.is_empty() { 0 } else { self.volumes.len() };
+        self.volumes.iter().take(searched).filter(move |(_, volume)| {
+            volume.claim.as_ref().is_some_and(|claim| claims.contains(claim))
+        })
+    }
+}
+
+impl DisruptionBudget {
+    pub fn covers(&self, pod: &Pod) -> bool {
+        self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+    }
+}
+
+fn in_namespace<'a, T>(
+    objects: &'a BTreeMap<ObjectName, T>,
+    namespace: &'a str,
+) -> impl Iterator<Item = (&'a ObjectName, &'a T)> {
+    objects
+        .range(ObjectName::new(namespace, "")..)
+        .take_while(move |(name, _)| name.namespace == namespace)
+}
+
+impl ObjectName {
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+
+    pub fn sibling(&self, name: &str) -> Self {
+        Self::new(&self.namespace, name)
+    }
+}
+
+impl FromStr for ObjectName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split('/').collect::<Vec<_>>()[..] {
+            [namespace, name]
+                if !namespace.is_empty() && !name.is_empty() && !text.contains('*') =>
+            {
+                Ok(Self::new(namespace, name))
+            }
+            _ => Err(format!("{text:?} does not name one object; write NAMESPACE/NAME")),
+        }
+    }
+}
+
+impl TryFrom<String> for ObjectName {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<ObjectName> for String {
+    fn from(name: ObjectName) -> Self {
+        name.to_string()
+    }
+}
+
+impl fmt::Display for ObjectName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.kind {
+            Kind::Other(kind) => write!(f, "{kind} {}", self.name),
+            kind => write!(f, "{kind:?} {}", self.name),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! A Node.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Labels;
+use crate::{NodeName, Uid};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub name: NodeName,
+    pub uid: Uid,
+    pub resource_version: String,
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub taints: Vec<Taint>,
+    pub unschedulable: bool,
+    pub ready: bool,
+    /// Its kubelet has gone silent, so it will confirm no pod's end.
+    pub unreachable: bool,
+    pub machine_id: String,
+    pub boot_id: String,
+    pub kubelet_version: String,
+    pub addresses: Vec<String>,
+    pub allocatable: Resources,
+    pub volumes_attached: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Taint {
+    pub key: String,
+    pub value: String,
+    pub effect: String,
+}
+
+/// Thousandths of each resource, by Kubernetes' name for it.
+pub type Resources = BTreeMap<String, i128>;
+
+impl Node {
+    pub fn is_serving(&self) -> bool {
+        self.ready && !self.unschedulable
+    }
+}
+
+impl Taint {
+    pub fn keeps_pods_off(&self) -> bool {
+        self.effect != "PreferNoSchedule"
+    }
+
+    /// Whether Kubernetes sets it from the Node's conditions or its cordon.
+    pub fn is_automatic(&self) -> bool {
+        self.key.starts_with("node.kubernetes.io/")
+    }
+}

@@ -1,0 +1,338 @@
+//! Emptying a node: which pods go, in what order, and when to ask again.
+
+pub mod budget;
+mod fate;
+mod policy;
+pub mod surge;
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+pub use fate::{Blocker, Fate, fate};
+pub use policy::{KubectlFlags, Policy, Rule, SingleReplica, Undrainable};
+
+use crate::cluster::{ObjectName, Owner, Pod, Snapshot};
+use crate::{NodeName, Span, Uid};
+
+/// After a refusal that no change to a pod or a budget will announce the end of, such as a webhook's.
+const RETRY: Span = Span::seconds(1);
+/// A budget that shows no room is still asked this often, in case the server sees it otherwise.
+const ASK_ANYWAY: Span = Span::seconds(10);
+
+/// One node's drain. It holds only what spares needless requests, so a new one can take over at any point.
+pub struct Drain {
+    node: NodeName,
+    policy: Policy,
+    attempts: BTreeMap<Uid, Attempt>,
+    /// How many evictions have been asked of each budget, and of which version of it.
+    spent: BTreeMap<ObjectName, (String, usize)>,
+}
+
+enum Attempt {
+    /// Held back since then, to wait for its budget.
+    Withheld(Timestamp),
+    /// Sent, or accepted and not yet shown.
+    Sent,
+    Refused(Timestamp, Refusal),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Refusal {
+    Budget,
+    /// A webhook's denial or a passing error, in the server's words.
+    Other(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Request {
+    Remove { pod: ObjectName, uid: Uid, grace: Option<Span>, ask_budget: bool },
+    Surge(ObjectName, Uid),
+    PutBack(ObjectName, Uid),
+}
+
+#[derive(Debug, Default)]
+pub struct Round {
+    pub requests: Vec<Request>,
+    /// Empty once the node is drained.
+    pub blockers: Vec<Blocker>,
+    /// The blockers will not pass, and nothing more is evicted.
+    pub refused: bool,
+    pub wake_at: Option<Timestamp>,
+}
+
+/// The pods that keep `node` from counting as drained.
+pub fn remaining(
+    snapshot: &Snapshot,
+    node: &NodeName,
+    policy: &Policy,
+    now: Timestamp,
+) -> Vec<ObjectName> {
+    snapshot
+        .pods
+        .on(node)
+        .filter(|pod| is_in_the_way(snapshot, pod, policy, now))
+        .map(|pod| pod.name.clone())
+        .collect()
+}
+
+pub fn is_in_the_way(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestamp) -> bool {
+    // A DaemonSet replaces its finished pod on the spot, for as long as that keeps failing.
+    fate(snapshot, pod, policy, now) != Fate::Stays && !(pod.is_daemon() && !pod.is_live())
+}
+
+impl Drain {
+    pub fn new(node: NodeName, policy: Policy) -> Self {
+        Self { node, policy, attempts: BTreeMap::new(), spent: BTreeMap::new() }
+    }
+
+    /// Notes that a request failed, so that a later round makes it again.
+    pub fn refused(&mut self, request: &Request, refusal: Refusal, now: Timestamp) {
+        let (Request::Remove { uid, .. } | Request::Surge(_, uid) | Request::PutBack(_, uid)) =
+            request;
+        self.attempts.insert(uid.clone(), Attempt::Refused(now, refusal));
+    }
+
+    pub fn round(&mut self, snapshot: &Snapshot, now: Timestamp) -> Round {
+        let mut round = Round::default();
+        let mut going = Vec::new();
+        for pod in snapshot.pods.on(&self.node) {
+            match fate(snapshot, pod, &self.policy, now) {
+                Fate::Stays => {}
+                // One that is on its way out already loses nothing more by the drain.
+                Fate::Refused(blocker) if pod.due_to_end.is_none() => round.blockers.push(blocker),
+                fate => going.push((pod, fate)),
+            }
+        }
+        if !round.blockers.is_empty() {
+            return Round { refused: true, ..round };
+        }
+        let goes_last = |pod: &Pod| pod.critical || pod.serves_storage();
+        let others_remain = going.iter().any(|(pod, _)| !goes_last(pod));
+        for (pod, fate) in &going {
+            let blocker = match fate {
+                _ if pod.due_to_end.is_some() => self.stopping(snapshot, pod, &mut round, now),
+                Fate::Completes => Blocker::passing(snapshot, pod, "is left to complete"),
+                _ if goes_last(pod) && others_remain => {
+                    Blocker::passing(snapshot, pod, "goes after the ordinary pods")
+                }
+                _ => match self.second_pod_first(snapshot, pod, &mut round, now) {
+                    Some(blocker) => blocker,
+                    None => self.remove(snapshot, pod, *fate == Fate::Evicted, &mut round, now),
+                },
+            };
+            round.blockers.push(blocker);
+        }
+        self.put_back(snapshot, &mut round, now);
+        if going.is_empty() {
+            round.blockers.extend(attached_volumes(snapshot, &self.node));
+        }
+        round.blockers.sort_by_key(|blocker| blocker.waiting_helps);
+        round
+    }
+
+    fn stopping(
+        &self,
+        snapshot: &Snapshot,
+        pod: &Pod,
+        round: &mut Round,
+        now: Timestamp,
+    ) -> Blocker {
+        round.wake_by(fate::given_up_at(snapshot, pod, &self.policy));
+        if pod.finalizers.is_empty() || pod.due_to_end > Some(now) {
+            return Blocker::passing(snapshot, pod, "is stopping");
+        }
+        Blocker::passing(
+            snapshot,
+            pod,
+            format!("is held by the finalizer {}", pod.finalizers.join(", ")),
+        )
+    }
+
+    fn second_pod_first(
+        &mut self,
+        snapshot: &Snapshot,
+        pod: &Pod,
+        round: &mut Round,
+        now: Timestamp,
+    ) -> Option<Blocker> {
+        let (owner, deployment) = surge::wanted(snapshot, pod, &self.policy)?;
+        if deployment.surged_for.is_none() {
+            if surge::obstacle(snapshot, pod, owner).is_some() {
+                return None;
+            }
+            let refusal = self.ask(
+                &deployment.uid,
+                Request::Surge(owner.name.clone(), deployment.uid.clone()),
+                round,
+                now,
+            );
+            return Some(Blocker::passing(
+                snapshot,
+                pod,
+                refusal.map_or("is to get a second replica".into(), |text| {
+                    format!("cannot get a second replica: {text}")
+                }),
+            ));
+        }
+        // The same object will be asked for its putting back.
+        self.attempts.remove(&deployment.uid);
+        let serves_elsewhere = |other: &Pod| other.ready && other.node != pod.node;
+        let covered = deployment.surged_for.as_ref() == Some(&self.node)
+            && snapshot.live_pods(owner).any(serves_elsewhere);
+        (!covered).then(|| {
+            Blocker::passing(snapshot, pod, "waits for a second replica to be ready elsewhere")
+        })
+    }
+
+    fn put_back(&mut self, snapshot: &Snapshot, round: &mut Round, now: Timestamp) {
+        let node = self.node.clone();
+        let moved = |owner| snapshot.live_pods(owner).all(|pod| pod.node.as_ref() != Some(&node));
+        for (owner, deployment) in
+            surge::surged_for(snapshot, &node).filter(|(owner, _)| moved(owner))
+        {
+            let key = format!("{}.back", deployment.uid).into();
+            if let Some(refused @ Attempt::Refused(..)) = self.attempts.remove(&deployment.uid) {
+                self.attempts.insert(Uid::clone(&key), refused);
+            }
+            let refusal = self.ask(
+                &key,
+                Request::PutBack(owner.name.clone(), deployment.uid.clone()),
+                round,
+                now,
+            );
+            round.blockers.push(about(
+                owner,
+                refusal.map_or("is going back to one replica".into(), |text| {
+                    format!("cannot go back to one replica: {text}")
+                }),
+            ));
+        }
+    }
+
+    fn remove(
+        &mut self,
+        snapshot: &Snapshot,
+        pod: &Pod,
+        ask_budget: bool,
+        round: &mut Round,
+        now: Timestamp,
+    ) -> Blocker {
+        let guard = budget::guarding(snapshot, pod).first().copied().filter(|_| ask_budget);
+        if let Some((name, budget)) = guard {
+            let held_since =
+                match self.attempts.entry(pod.uid.clone()).or_insert(Attempt::Withheld(now)) {
+                    Attempt::Withheld(at) | Attempt::Refused(at, Refusal::Budget) => Some(*at),
+                    Attempt::Sent | Attempt::Refused(..) => None,
+                };
+            if let Some(since) = held_since {
+                let (version, spent) = self.spent.entry(name.clone()).or_default();
+                if *version != budget.resource_version {
+                    (*version, *spent) = (budget.resource_version.clone(), 0);
+                }
+                // An unready pod may go without using up the budget.
+                let first_try_unready =
+                    !pod.ready && matches!(self.attempts.get(&pod.uid), Some(Attempt::Withheld(_)));
+                if *spent >= budget.allowed && !first_try_unready && now < ASK_ANYWAY.after(since) {
+                    round.wake_by(Some(ASK_ANYWAY.after(since)));
+                    return budget::explain(snapshot, pod, (name, budget), &self.policy);
+                }
+                *spent += usize::from(pod.ready);
+                self.attempts.remove(&pod.uid);
+            }
+        }
+        let grace = if fate::is_out_of_reach(snapshot, pod) {
+            Some(fate::UNREACHABLE_GRACE)
+        } else {
+            self.policy.grace_period
+        };
+        let request =
+            Request::Remove { pod: pod.name.clone(), uid: pod.uid.clone(), grace, ask_budget };
+        match (self.ask(&pod.uid, request, round, now), guard) {
+            (Some(text), _) => {
+                Blocker::passing(snapshot, pod, format!("could not be evicted: {text}"))
+            }
+            (None, Some(guard)) if guard.1.allowed == 0 => {
+                budget::explain(snapshot, pod, guard, &self.policy)
+            }
+            (None, _) => Blocker::passing(snapshot, pod, "is being evicted"),
+        }
+    }
+
+    /// Makes the request unless it is in flight or was only just refused. Gives the last refusal's words.
+    fn ask(
+        &mut self,
+        key: &Uid,
+        request: Request,
+        round: &mut Round,
+        now: Timestamp,
+    ) -> Option<String> {
+        let (due, words) = match self.attempts.get(key) {
+            Some(Attempt::Sent) => return None,
+            Some(Attempt::Refused(at, Refusal::Other(words))) => {
+                (RETRY.after(*at), Some(words.clone()))
+            }
+            Some(Attempt::Refused(at, Refusal::Budget)) => {
+                (RETRY.after(*at), Some("a disruption budget refused".into()))
+            }
+            Some(Attempt::Withheld(_)) | None => (now, None),
+        };
+        if now < due {
+            round.wake_by(Some(due));
+        } else {
+            self.attempts.insert(key.clone(), Attempt::Sent);
+            round.requests.push(request);
+        }
+        words
+    }
+}
+
+impl Round {
+    fn wake_by(&mut self, at: Option<Timestamp>) {
+        self.wake_at = self.wake_at.into_iter().chain(at).min();
+    }
+}
+
+fn about(owner: &Owner, cause: String) -> Blocker {
+    let remedy =
+        format!("kubectl -n {} describe deployment {}", owner.name.namespace, owner.name.name);
+    Blocker {
+        check: None,
+        object: owner.to_string(),
+        owner: None,
+        cause,
+        waiting_helps: true,
+        remedy,
+    }
+}
+
+/// The volumes of pods that have left. Only the node's own kubelet can let them go.
+fn attached_volumes(snapshot: &Snapshot, name: &NodeName) -> Vec<Blocker> {
+    let Some(node) = snapshot.nodes.get(name).filter(|node| !node.unreachable) else {
+        return Vec::new();
+    };
+    let in_use: Vec<_> = snapshot
+        .pods
+        .on(name)
+        .flat_map(|pod| snapshot.volumes_of(pod))
+        .map(|(name, _)| name)
+        .collect();
+    let attachments = snapshot
+        .attachments
+        .values()
+        .filter(|(on, volume)| on == name && !in_use.contains(&volume));
+    let mut volumes: Vec<_> = attachments.map(|(_, volume)| volume).collect();
+    // The Node lists them under their drivers' names, which say nothing of whose they are.
+    if volumes.is_empty() && in_use.is_empty() {
+        volumes.extend(&node.volumes_attached);
+    }
+    let blocker = |volume| Blocker {
+        check: None,
+        object: format!("volume {volume}"),
+        owner: None,
+        cause: "has yet to detach".into(),
+        waiting_helps: true,
+        remedy: "kubectl get volumeattachments".into(),
+    };
+    volumes.into_iter().map(blocker).collect()
+}

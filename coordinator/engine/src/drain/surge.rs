@@ -1,0 +1,38 @@
+//! Giving a one-replica Deployment a second pod before its first goes.
+
+use super::{Policy, SingleReplica};
+use crate::NodeName;
+use crate::cluster::{Kind, Owner, Pod, Snapshot, Workload};
+
+/// The Deployment to surge, or already surged, for this pod's sake.
+pub fn wanted<'a>(
+    snapshot: &'a Snapshot,
+    pod: &'a Pod,
+    policy: &Policy,
+) -> Option<(&'a Owner, &'a Workload)> {
+    let owner = snapshot.workload_of(pod).filter(|owner| owner.kind == Kind::Deployment)?;
+    let deployment = snapshot.workloads.get(owner)?;
+    let single = deployment.replicas == 1 || deployment.surged_for.is_some();
+    let asked = policy.single_replica == SingleReplica::Surge
+        && !policy.says(snapshot, pod, |rule| rule.allow_downtime);
+    (asked && single && pod.ready && pod.is_live()).then_some((owner, deployment))
+}
+
+/// What rules a second pod out.
+pub fn obstacle(snapshot: &Snapshot, pod: &Pod, deployment: &Owner) -> Option<String> {
+    let autoscaler = snapshot.autoscalers.iter().find(|(_, target)| *target == deployment);
+    let volume = || snapshot.volumes_of(pod).find(|(_, volume)| volume.single_writer);
+    (autoscaler.map(|(name, _)| format!("autoscaler {name} sets its replicas")))
+        .or_else(|| volume().map(|(name, _)| format!("its volume {name} takes a single writer")))
+}
+
+/// The Deployments that still have a second replica from the drain of `node`.
+pub fn surged_for<'a>(
+    snapshot: &'a Snapshot,
+    node: &'a NodeName,
+) -> impl Iterator<Item = (&'a Owner, &'a Workload)> {
+    snapshot
+        .workloads
+        .iter()
+        .filter(move |(_, workload)| workload.surged_for.as_ref() == Some(node))
+}

@@ -1,0 +1,220 @@
+//! What noderoll writes on a Node, and how it takes off only what it put there.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Node, Taint};
+use crate::{ClusterName, NodeName, Uid};
+
+/// Shows which rollout holds the node lease.
+pub const LEASE: &str = "noderoll/lease";
+/// Written in the same patch as our cordon. Without it, a cordon is someone else's.
+pub const OWN_CORDON: &str = "noderoll/cordon";
+const OWN_EXCLUSION: &str = "noderoll/load-balancer-exclusion";
+const EXCLUSION: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+pub const STATUS: &str = "noderoll/upgrade-status";
+const QUARANTINED: &str = "Quarantined";
+/// Keeps pods off a new Node until it has its labels, taints and cordon back.
+pub const HOLDING_TAINT: &str = "noderoll/joining";
+
+/// Keys that the kubelet, a controller or a network plugin derives afresh for a new Node. An old value would mislead.
+const DERIVED: [&str; 32] = [
+    "alpha.kubernetes.io/",
+    "beta.kubernetes.io/",
+    "cluster.x-k8s.io/",
+    "csi.volume.kubernetes.io/",
+    "etcd.k3s.cattle.io/",
+    "etcd.rke2.cattle.io/",
+    "feature.node.kubernetes.io/",
+    "flannel.alpha.coreos.com/backend-",
+    "flannel.alpha.coreos.com/kube-subnet-manager",
+    "flannel.alpha.coreos.com/public-ip",
+    "io.cilium.",
+    "k3s.io/",
+    "kubeadm.alpha.kubernetes.io/",
+    "kubernetes.io/arch",
+    "kubernetes.io/hostname",
+    "kubernetes.io/os",
+    "management.cattle.io/",
+    "network.cilium.io/",
+    "nfd.node.kubernetes.io/",
+    "node.alpha.kubernetes.io/",
+    "node.cilium.io/",
+    "node.cloudprovider.kubernetes.io/",
+    "noderoll/cordon",
+    "noderoll/joining",
+    "noderoll/lease",
+    "noderoll/load-balancer-exclusion",
+    "noderoll/upgrade-status",
+    "projectcalico.org/IPv",
+    "projectcalico.org/Wireguard",
+    "rke.cattle.io/",
+    "rke2.io/",
+    "volumes.kubernetes.io/",
+];
+
+/// A change to one version of one Node. `None` removes a label or an annotation.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodePatch {
+    pub node: NodeName,
+    pub uid: Uid,
+    pub resource_version: String,
+    pub unschedulable: Option<bool>,
+    pub labels: BTreeMap<String, Option<String>>,
+    pub annotations: BTreeMap<String, Option<String>>,
+    pub taints: Option<Vec<Taint>>,
+}
+
+/// What the operator put on a Node, saved before it is deleted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Carried {
+    /// It is restored in this cluster only.
+    pub cluster: ClusterName,
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+    taints: Vec<Taint>,
+    cordoned: bool,
+}
+
+impl Carried {
+    pub fn of(cluster: &ClusterName, node: &Node) -> Self {
+        let is_derived = |key: &str| DERIVED.iter().any(|prefix| key.starts_with(prefix));
+        let theirs = |map: &BTreeMap<String, String>| {
+            map.clone().into_iter().filter(|(key, _)| !is_derived(key)).collect()
+        };
+        let mut labels: BTreeMap<_, _> = theirs(&node.labels);
+        if node.annotations.contains_key(OWN_EXCLUSION) {
+            labels.remove(EXCLUSION);
+        }
+        let by_a_person = |taint: &&Taint| !is_derived(&taint.key) && !taint.is_automatic();
+        Self {
+            cluster: cluster.clone(),
+            labels,
+            annotations: theirs(&node.annotations),
+            taints: node.taints.iter().filter(by_a_person).cloned().collect(),
+            cordoned: node.unschedulable && !has_own_cordon(node),
+        }
+    }
+}
+
+pub fn has_own_cordon(node: &Node) -> bool {
+    node.annotations.contains_key(OWN_CORDON)
+}
+
+pub fn is_quarantined(node: &Node) -> bool {
+    node.labels.get(STATUS).is_some_and(|status| status == QUARANTINED)
+}
+
+/// Shows the lease, cordons the node and takes it out of external load balancers.
+pub fn cordon(node: &Node, rollout: &str) -> Option<NodePatch> {
+    edit(node, |node| take(node, rollout))
+}
+
+/// For a Node that has just registered: what was saved, then our cordon in place of the holding taint.
+pub fn restore(node: &Node, carried: Option<&Carried>, rollout: &str) -> Option<NodePatch> {
+    edit(node, |node| {
+        node.taints.retain(|taint| taint.key != HOLDING_TAINT);
+        if let Some(carried) = carried {
+            node.labels.extend(carried.labels.clone());
+            for (key, value) in &carried.annotations {
+                node.annotations.entry(key.clone()).or_insert_with(|| value.clone());
+            }
+            for taint in &carried.taints {
+                match node
+                    .taints
+                    .iter_mut()
+                    .find(|present| present.key == taint.key && present.effect == taint.effect)
+                {
+                    Some(present) => *present = taint.clone(),
+                    None => node.taints.push(taint.clone()),
+                }
+            }
+            node.unschedulable |= carried.cordoned;
+        }
+        take(node, rollout);
+    })
+}
+
+pub fn uncordon(node: &Node) -> Option<NodePatch> {
+    edit(node, give_back)
+}
+
+/// Labels a node that stays cordoned. One that a person has uncordoned is theirs again.
+pub fn quarantine(node: &Node) -> Option<NodePatch> {
+    edit(node, |node| {
+        if node.unschedulable {
+            node.labels.insert(STATUS.into(), QUARANTINED.into());
+        }
+    })
+}
+
+pub fn release(node: &Node) -> Option<NodePatch> {
+    edit(node, |node| drop(node.annotations.remove(LEASE)))
+}
+
+/// For a node that no rollout is working on. Once a person has uncordoned it our traces must go, or
+/// it would stay out of load balancers and their next cordon would pass for ours.
+pub fn tidy(node: &Node, leased: bool) -> Option<NodePatch> {
+    let traced =
+        [LEASE, OWN_CORDON, OWN_EXCLUSION].iter().any(|key| node.annotations.contains_key(*key));
+    if !traced && !is_quarantined(node) {
+        return None;
+    }
+    edit(node, |node| {
+        if !node.unschedulable {
+            give_back(node);
+        }
+        if !leased {
+            node.annotations.remove(LEASE);
+        }
+    })
+}
+
+fn take(node: &mut Node, rollout: &str) {
+    node.annotations.insert(LEASE.into(), rollout.into());
+    node.labels.remove(STATUS);
+    if !node.unschedulable {
+        node.unschedulable = true;
+        node.annotations.insert(OWN_CORDON.into(), rollout.into());
+    }
+    if !node.labels.contains_key(EXCLUSION) {
+        node.labels.insert(EXCLUSION.into(), "noderoll".into());
+        node.annotations.insert(OWN_EXCLUSION.into(), rollout.into());
+    }
+}
+
+fn give_back(node: &mut Node) {
+    node.labels.remove(STATUS);
+    if node.annotations.remove(OWN_CORDON).is_some() {
+        node.unschedulable = false;
+    }
+    if node.annotations.remove(OWN_EXCLUSION).is_some() {
+        node.labels.remove(EXCLUSION);
+    }
+}
+
+/// The patch that `change` amounts to, or `None` if the node is that way already.
+fn edit(before: &Node, change: impl FnOnce(&mut Node)) -> Option<NodePatch> {
+    let mut after = before.clone();
+    change(&mut after);
+    let patch = NodePatch {
+        unschedulable: (after.unschedulable != before.unschedulable).then_some(after.unschedulable),
+        labels: difference(&before.labels, &after.labels),
+        annotations: difference(&before.annotations, &after.annotations),
+        taints: (after.taints != before.taints).then_some(after.taints),
+        ..NodePatch::default()
+    };
+    let (node, uid, resource_version) = (after.name, after.uid, after.resource_version);
+    (patch != NodePatch::default()).then_some(NodePatch { node, uid, resource_version, ..patch })
+}
+
+fn difference(
+    before: &BTreeMap<String, String>,
+    after: &BTreeMap<String, String>,
+) -> BTreeMap<String, Option<String>> {
+    let changed =
+        before.keys().chain(after.keys()).filter(|key| before.get(*key) != after.get(*key));
+    changed.map(|key| (key.clone(), after.get(key).cloned())).collect()
+}

@@ -1,0 +1,135 @@
+//! The work that the engine asks of the edges, and what they report back.
+
+use std::collections::BTreeMap;
+
+use crate::host::Distribution;
+use crate::imprint::NodePatch;
+use crate::rollout::Seat;
+use crate::spec::{Gate, HookName, Program, Reboot, Revert};
+use crate::{ClusterName, HostId, LeaseId, NodeName, Span, StepId, Wait, drain};
+
+/// The engine names a job at every tick for as long as it wants it. The edge starts it once, keeps its
+/// report, and cancels it when it is no longer named. After a crash it is named again, so all are safe to repeat.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Job {
+    pub id: StepId,
+    pub host: HostId,
+    pub work: Work,
+}
+
+pub type Env = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Work {
+    Agent(Order, AgentWork),
+    /// A hook on the coordinator's own host.
+    LocalHook {
+        hook: HookName,
+        env: Env,
+        timeout: Span,
+        rerunnable: bool,
+    },
+    Patch(ClusterName, NodePatch),
+    Drain(Seat, drain::Policy),
+    PutBack(Seat),
+    Preflight(Preflight),
+    SaveSettings,
+    Deregister(Seat, Distribution),
+    Join(Order, Joining),
+    /// Ends when the kubelet next renews its Lease.
+    Heartbeat(Seat),
+    Gate {
+        gate: Box<Gate>,
+        cluster: ClusterName,
+        node: NodeName,
+        env: Env,
+    },
+    Revoke,
+}
+
+/// What goes with every command to an agent.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Order {
+    pub lease: Option<LeaseId>,
+    /// It is sent only to the OS that has this enrolment: a later one would run it a second time.
+    pub enrolment: u32,
+    pub timeout: Span,
+    pub env: Env,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum AgentWork {
+    Run { program: Program, rerunnable: bool, revert: Option<Revert> },
+    Reboot(Reboot),
+    KeepChanges,
+    Stop { leave_hook: Option<HookName> },
+    Uninstall(Uninstalling),
+    Clean(Volumes),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Volumes {
+    pub keep: Vec<String>,
+    pub discard: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Uninstalling {
+    /// The program, unit, configuration and images go too.
+    pub entirely: bool,
+    pub by_script: bool,
+    pub custom: bool,
+    pub volumes: Volumes,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Joining {
+    pub cluster: ClusterName,
+    pub distribution: Distribution,
+    pub node: NodeName,
+    pub address: String,
+    pub address_changed: bool,
+    pub settings: SettingsFrom,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum SettingsFrom {
+    /// They are still on the host.
+    Itself,
+    /// They were saved before its OS was reinstalled.
+    Saved,
+    Peer(HostId, NodeName),
+    /// It has none for this cluster, and no worker can lend any.
+    Nowhere,
+}
+
+/// Asks the cluster and the host, changing nothing, whether leaving and joining would work.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Preflight {
+    pub leave: Option<(ClusterName, Distribution, Uninstalling)>,
+    pub join: Option<Joining>,
+    /// The operator's steps run before the join, and may bring the program or the route that it lacks now.
+    pub steps_come_first: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Report {
+    Pending(Wait),
+    Succeeded,
+    Failed {
+        message: String,
+        exit_code: Option<i32>,
+    },
+    /// It began, and nothing shows how it ended.
+    Unknown(String),
+    /// The host was cut off, and ran its reverts.
+    Reverted(String),
+}
+
+impl Report {
+    pub fn failed(message: impl Into<String>) -> Self {
+        Self::Failed { message: message.into(), exit_code: None }
+    }
+}
+
+pub type Reports = BTreeMap<StepId, Report>;

@@ -1,0 +1,195 @@
+//! Whether one selected host can be changed at all: its role, its agent and its hooks.
+
+use super::{refusal, warning};
+use crate::World;
+use crate::binding::Claim;
+use crate::checks::Finding;
+use crate::host::{Distribution, Host, Mark};
+use crate::rollout::{Rollout, Stage, Turn, Verdict};
+use crate::spec::{Method, Place, Program, RolloutSpec};
+use crate::suggest;
+
+pub(super) fn check(
+    turn: &mut Turn,
+    spec: &RolloutSpec,
+    rollouts: &[Rollout],
+    world: &World<'_>,
+    findings: &mut Vec<Finding>,
+) {
+    let name = turn.origin.name.clone();
+    let node = world.node(&spec.cluster, &name).filter(|_| spec.method != Method::Add);
+    let host = world.hosts.get(&turn.host).filter(|host| host.connected);
+    let mut refuse = |check, message: String, remedy: &str| {
+        findings.push(refusal(check, &name, message, remedy))
+    };
+
+    if world.is_server(&turn.host, node) {
+        let remedy = "select only workers, as with nodes: {selector: \"!node-role.kubernetes.io/control-plane\"}";
+        return refuse(
+            "control-plane",
+            format!("{name} is an etcd or control-plane host, which this version does not change"),
+            remedy,
+        );
+    }
+    if let Some(Claim::Ambiguous(hosts)) =
+        node.and_then(|_| world.bindings.claim_on(&spec.cluster, &name))
+    {
+        let hosts: Vec<_> = hosts.iter().map(ToString::to_string).collect();
+        let message = format!(
+            "it is unclear which host runs {name}: the evidence of {} is not unique",
+            hosts.join(" and ")
+        );
+        return refuse(
+            "ambiguous-host",
+            message,
+            "give each machine its own /etc/machine-id, or `noderoll delete host ID` a stale one",
+        );
+    }
+    let alive = node.is_some_and(|node| node.ready);
+    if turn.confirmed_off {
+        if alive || host.is_some() {
+            refuse(
+                "not-off",
+                format!("{name} is under `confirmedOff`, but it is still running"),
+                "power it off, or let it be drained",
+            );
+        }
+        return;
+    }
+    let Some(host) = host else {
+        let remedy =
+            "on the host, run `noderoll-agent enroll` and `systemctl enable --now noderoll-agent`";
+        match spec.method {
+            _ if alive || node.is_none() => {
+                refuse("no-agent", format!("{name} has no connected agent"), remedy)
+            }
+            Method::Remove => refuse(
+                "no-agent",
+                format!("{name} is down"),
+                "if it is powered off for good, list it under `confirmedOff`",
+            ),
+            _ => {
+                turn.back_out(
+                    Verdict::Skipped,
+                    "it was NotReady, with no connected agent",
+                    world.now,
+                );
+                findings.push(warning(
+                    "node-down",
+                    &name,
+                    format!("{name} is down and will be skipped"),
+                    format!("`noderoll write-off {name}` frees its slot"),
+                ));
+            }
+        }
+        return;
+    };
+
+    if let Some(error) = host.facts.installation_error.as_ref() {
+        return refuse(
+            "installation",
+            format!("the agent on {name} cannot read its installation: {error}"),
+            "mend that on the host",
+        );
+    }
+    if spec.method == Method::Add && (!host.is_spare() || world.node_of(&host.id).is_some()) {
+        return refuse(
+            "not-spare",
+            format!("{name} is in a cluster already"),
+            "use `method: Rejoin` with `moveTo`, or `Remove` it first",
+        );
+    }
+    if spec.method.leaves() {
+        findings.extend(way_out(host, turn, spec, world));
+    }
+    findings.extend(programs(host, turn, spec, world));
+    if world.is_marked(&turn.host, Mark::Held) {
+        findings.push(warning(
+            "held",
+            &name,
+            format!("{name} is held, so the rollout will wait for it"),
+            format!("noderoll release {name}"),
+        ));
+    }
+    let is_working_on_it = |rollout: &&Rollout| {
+        rollout.turns.iter().any(|other| other.host == turn.host && other.stage == Stage::Active)
+    };
+    if let Some(other) = rollouts.iter().find(is_working_on_it) {
+        let other = &other.header.name;
+        findings.push(warning(
+            "taken",
+            &name,
+            format!("rollout {other} is changing {name}, and goes first"),
+            format!("noderoll status {other}"),
+        ));
+    }
+}
+
+/// Whether the Cluster says enough for this host's distribution to leave.
+fn way_out(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> Option<Finding> {
+    let cluster = world.clusters.get(&spec.cluster)?.spec;
+    let distribution = world.distribution(&spec.cluster, Some(host));
+    let needs = match distribution {
+        Distribution::Custom if cluster.custom.is_none() => "custom: {leave: HOOK, join: HOOK}",
+        Distribution::Rke if cluster.rke.is_none() => "rke: {config: PATH}",
+        Distribution::RancherDocker | Distribution::RancherSystemAgent
+            if cluster.rancher.is_none() =>
+        {
+            "rancher: {url: URL, credential: NAME}"
+        }
+        _ => return None,
+    };
+    let message = format!(
+        "{} is a {distribution} node, and Cluster {} does not say how one leaves",
+        turn.origin.name, spec.cluster
+    );
+    Some(refusal(
+        "distribution",
+        &turn.origin.name,
+        message,
+        format!("add `{needs}` to the Cluster"),
+    ))
+}
+
+fn programs(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> Vec<Finding> {
+    let name = &turn.origin.name;
+    let custom = |cluster| world.clusters.get(cluster).and_then(|view| view.spec.custom.as_ref());
+    let leave = custom(&turn.origin.cluster)
+        .filter(|_| spec.method.leaves())
+        .map(|custom| custom.leave.clone());
+    let join = custom(&turn.goal.cluster)
+        .filter(|_| spec.method.joins())
+        .map(|custom| custom.join.clone());
+    let own = spec
+        .programs()
+        .into_iter()
+        .filter(|(_, place)| *place == Place::Host)
+        .map(|(program, _)| program);
+
+    let mut findings = Vec::new();
+    for program in own.chain(leave.into_iter().chain(join).map(Program::Hook)) {
+        let finding = match program {
+            Program::Hook(hook) if !host.facts.hooks.contains(hook.as_str()) => {
+                let hint =
+                    suggest::hint(hook.as_str(), host.facts.hooks.iter().map(String::as_str));
+                refusal(
+                    "missing-hook",
+                    name,
+                    format!("{name} has no hook {hook}{hint}"),
+                    format!("install it as an executable, /etc/noderoll/hooks/{hook}"),
+                )
+            }
+            Program::Script(_) if !host.facts.allow_scripts => refusal(
+                "scripts-not-allowed",
+                name,
+                format!("{name} takes no `run:` steps"),
+                "install the commands as a hook, or enrol the host with --allow-scripts",
+            ),
+            _ => continue,
+        };
+        if !findings.contains(&finding) {
+            findings.push(finding);
+        }
+    }
+    findings
+}

@@ -1,0 +1,152 @@
+//! Whether a new name, address or cluster is free to take, and what becomes of node-local data.
+
+use std::collections::BTreeSet;
+
+use super::{PlannedVolume, refusal};
+use crate::checks::{self, Finding};
+use crate::rollout::Turn;
+use crate::spec::{Method, NewAddress, RolloutSpec};
+use crate::{World, suggest};
+
+pub(super) fn check(
+    going: &[Turn],
+    spec: &RolloutSpec,
+    is_edit: bool,
+    world: &World<'_>,
+    findings: &mut Vec<Finding>,
+) -> Vec<PlannedVolume> {
+    let mut names = BTreeSet::new();
+    let mut volumes = Vec::new();
+    for turn in going {
+        if spec.method.joins() {
+            findings.extend(name_is_free(turn, spec, names.insert(&turn.goal.name), world));
+            findings.extend(address_is_free(turn, world));
+        }
+        if spec.method.leaves() && !turn.confirmed_off {
+            volumes.extend(local_data(turn, spec, world, findings));
+        }
+    }
+    // In an edit, a volume may belong to a node that has been dealt with.
+    for named in spec.keep.iter().chain(&spec.discard).filter(|_| !is_edit) {
+        if !volumes.iter().any(|volume| volume.name == named.volume) {
+            let hint =
+                suggest::hint(&named.volume, volumes.iter().map(|volume| volume.name.as_str()));
+            let message = format!("no selected node has a local volume {}{hint}", named.volume);
+            findings.push(refusal(
+                "no-such-volume",
+                &named.volume,
+                message,
+                "name it as `noderoll plan` lists it",
+            ));
+        }
+    }
+    volumes
+}
+
+fn name_is_free(
+    turn: &Turn,
+    spec: &RolloutSpec,
+    first_to_want_it: bool,
+    world: &World<'_>,
+) -> Option<Finding> {
+    let (node, goal) = (&turn.origin.name, &turn.goal);
+    let keeps_its_own = spec.method == Method::Rejoin
+        && (&goal.cluster, &goal.name) == (&turn.origin.cluster, node);
+    let taken =
+        !first_to_want_it || !keeps_its_own && world.node(&goal.cluster, &goal.name).is_some();
+    let remedy = format!("give it another under `overrides: {{{node}: {{name: NAME}}}}`");
+    if !crate::spec::is_node_name(goal.name.as_str()) {
+        return Some(refusal(
+            "node-name",
+            node,
+            format!("the hostname {} cannot name a Node", goal.name),
+            remedy,
+        ));
+    }
+    taken.then(|| {
+        refusal(
+            "node-name",
+            node,
+            format!("the name {} is taken in cluster {}", goal.name, goal.cluster),
+            remedy,
+        )
+    })
+}
+
+fn address_is_free(turn: &Turn, world: &World<'_>) -> Option<Finding> {
+    let Some(NewAddress::Fixed(wanted)) = turn.goal.address else { return None };
+    let mut nodes = world.clusters.get(&turn.goal.cluster)?.snapshot.nodes.values();
+    let holder = nodes.find(|node| {
+        node.name != turn.origin.name
+            && node.addresses.iter().any(|address| address.parse() == Ok(wanted))
+    })?;
+    Some(refusal(
+        "node-address",
+        &turn.origin.name,
+        format!("Node {} has the address {wanted}", holder.name),
+        "choose a free address",
+    ))
+}
+
+fn local_data(
+    turn: &Turn,
+    spec: &RolloutSpec,
+    world: &World<'_>,
+    findings: &mut Vec<Finding>,
+) -> Vec<PlannedVolume> {
+    let node = &turn.origin.name;
+    let Some(view) = world.clusters.get(&turn.origin.cluster) else { return Vec::new() };
+    let mut planned = Vec::new();
+    for volume in checks::local_volumes(view.snapshot, node) {
+        let (name, discarded) = (&volume.name, spec.discards(&volume.name));
+        let decided = discarded || spec.keep.iter().any(|kept| kept.volume == *name);
+        let mut refuse = |check, message: String, remedy: String| {
+            findings.push(refusal(check, name, message, remedy))
+        };
+        let discard = format!("`discard: [{{volume: {name}}}]`");
+        let keep = format!("`keep: [{{volume: {name}}}]`");
+        if discarded && checks::is_system_directory(&volume.path) {
+            refuse(
+                "local-data",
+                format!(
+                    "volume {name} is {} on {node}, which holds more than a volume",
+                    volume.path
+                ),
+                "take it out of `discard`".into(),
+            );
+        } else if !decided && spec.move_to.is_some() {
+            refuse(
+                "local-data",
+                format!("volume {name} would go with {node} to the other cluster"),
+                format!("say {keep} or {discard}"),
+            );
+        } else if !decided && spec.reinstalls() {
+            refuse(
+                "local-data",
+                format!("reinstalling {node} may destroy volume {name}"),
+                format!("say {keep} if its disk is spared, or {discard}"),
+            );
+        } else if !discarded
+            && volume.pinned_to_name
+            && turn.goal.name != *node
+            && spec.move_to.is_none()
+        {
+            let message = format!(
+                "volume {name} is tied to the name {node}, and renaming the node would strand it"
+            );
+            refuse(
+                "stranded-volume",
+                message,
+                format!("keep the node's name, or give the data up with {discard}"),
+            );
+        }
+        planned.push(PlannedVolume {
+            host: turn.host.clone(),
+            node: node.clone(),
+            name: volume.name,
+            path: volume.path,
+            discarded,
+        });
+    }
+    planned
+}

@@ -1,0 +1,294 @@
+//! What a person can tell a rollout.
+
+use jiff::Timestamp;
+
+use super::{
+    Control, Direction, Failure, Memory, Rollout, Stage, State, Task, Turn, Verdict, itinerary,
+};
+use crate::admit::pace::{self, Pace};
+use crate::host::Mark;
+use crate::spec::{Method, RolloutSpec, Step, StepKind};
+use crate::{HostId, NodeName, RolloutName, Wait, World, suggest};
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("rollout {rollout} has no node {node}{hint}")]
+    NoSuchNode { rollout: RolloutName, node: String, hint: String },
+    #[error("rollout {0} is {1}; start another run with `noderoll apply --again`")]
+    Over(RolloutName, State),
+    #[error(
+        "rollout {rollout} halted because {node} failed; first `noderoll retry {rollout} {node}`, or skip it or write it off"
+    )]
+    StillFailed { rollout: RolloutName, node: NodeName },
+    #[error("nothing in rollout {0} waits for approval; see `noderoll status {0}`")]
+    NothingToApprove(RolloutName),
+    #[error("{0} has not stopped short, so there is nothing to retry; see `noderoll why {0}`")]
+    NothingToRetry(NodeName),
+    #[error(
+        "{0} is being changed and cannot be left half done; let it finish or fail, or `noderoll hold {0}` first"
+    )]
+    BeingChanged(NodeName),
+    #[error("{0} is finished, so there is nothing to skip")]
+    NothingToSkip(NodeName),
+    #[error(
+        "rollout {0} is unfinished in another cluster; `noderoll abort {0}` first, or use another name"
+    )]
+    OtherCluster(RolloutName),
+    #[error("{0} cannot be rolled back; write a rollout that does the opposite")]
+    Irreversible(Method),
+    #[error(
+        "the rollout has no `undo` steps, so nothing says how to reverse its `steps`; add them, or write a rollout that does"
+    )]
+    NoUndo,
+    #[error("a reinstalled OS cannot be rolled back; write a rollout that installs the old one")]
+    Reinstalled,
+    #[error("rollout {0} has changed no node, so there is nothing to roll back")]
+    NothingChanged(RolloutName),
+    #[error("rollout {0} is a rollback already; `retry` its nodes, or apply the file with --again")]
+    AlreadyBack(RolloutName),
+}
+
+impl Rollout {
+    /// No more nodes start; those under way finish.
+    pub fn pause(&mut self) -> Result<(), Refusal> {
+        self.require_unfinished()?;
+        self.header.control = Control::Paused;
+        Ok(())
+    }
+
+    /// Lifts a pause, and tries again the nodes that stopped the rollout without being changed.
+    pub fn resume(&mut self, now: Timestamp) -> Result<(), Refusal> {
+        let name = self.header.name.clone();
+        if self.header.control == Control::Aborted {
+            return Err(Refusal::Over(name, State::Aborted));
+        }
+        let mut resumed = self.clone();
+        resumed.header.control = Control::Go;
+        for index in 0..resumed.turns.len() {
+            if resumed.turns.get(index).is_some_and(|turn| {
+                turn.has_failed()
+                    && turn.stage == Stage::Ended
+                    && turn.lease.is_none()
+                    && !turn.memory.changed
+            }) {
+                resumed.requeue(index, now);
+            }
+        }
+        match resumed.turns.iter().find(|turn| turn.has_failed()) {
+            Some(turn) if resumed.state() == State::Halted => {
+                Err(Refusal::StillFailed { rollout: name, node: turn.origin.name.clone() })
+            }
+            _ => {
+                *self = resumed;
+                Ok(())
+            }
+        }
+    }
+
+    /// Ends the manual steps that wait, on one node or on all; failing that, lets the next wave start.
+    pub fn approve(&mut self, node: Option<&str>, now: Timestamp) -> Result<(), Refusal> {
+        let only = node.map(|node| self.index_of(node)).transpose()?;
+        let mut approved = false;
+        for (index, turn) in self.turns.iter_mut().enumerate() {
+            if only.is_none_or(|only| only == index)
+                && waits_at_manual_step(turn, self.header.spec_of(turn))
+            {
+                turn.finish_task(now);
+                approved = true;
+            }
+        }
+        match pace::of(self, now) {
+            _ if approved => Ok(()),
+            Pace::Closed(Wait::Approval { wave } | Wait::Soak { wave, approve: true, .. })
+                if only.is_none() =>
+            {
+                self.header.approved = Some(wave);
+                Ok(())
+            }
+            _ => Err(Refusal::NothingToApprove(self.header.name.clone())),
+        }
+    }
+
+    /// Nodes not yet changed go back to work. One that is half changed finishes, since that is the way back.
+    pub fn abort(&mut self, now: Timestamp) -> Result<(), Refusal> {
+        if self.header.control != Control::Aborted {
+            self.require_unfinished()?;
+        }
+        self.wind_down(now);
+        Ok(())
+    }
+
+    pub(super) fn wind_down(&mut self, now: Timestamp) {
+        self.header.control = Control::Aborted;
+        for turn in
+            self.turns.iter_mut().filter(|turn| turn.stage != Stage::Ended && turn.ending.is_none())
+        {
+            if !turn.memory.changed {
+                turn.back_out(Verdict::Cancelled, "the rollout was aborted", now);
+            } else if turn.stage == Stage::Queued
+                || waits_at_manual_step(turn, self.header.spec_of(turn))
+            {
+                turn.stop_short(
+                    Verdict::Failed(Failure::Task),
+                    "the rollout was aborted while it was half changed",
+                    &[],
+                    now,
+                );
+                turn.end(true, now);
+            }
+        }
+    }
+
+    pub fn retry(&mut self, node: &str, now: Timestamp) -> Result<(), Refusal> {
+        let index = self.index_of(node)?;
+        let stopped_short = |turn: &Turn| {
+            turn.stage == Stage::Ended
+                && !matches!(turn.verdict(), Some(Verdict::Done | Verdict::Unneeded))
+        };
+        if !self.turns.get(index).is_some_and(stopped_short) {
+            return Err(Refusal::NothingToRetry(node.into()));
+        }
+        self.requeue(index, now);
+        Ok(())
+    }
+
+    /// Goes on without a node. One that was changed is not vouched for: it stays cordoned, in quarantine.
+    pub fn skip(&mut self, node: &str, world: &World<'_>) -> Result<(), Refusal> {
+        let index = self.index_of(node)?;
+        let Some(turn) = self.turns.get_mut(index) else { return Ok(()) };
+        let held = world.is_marked(&turn.host, Mark::Held);
+        let at_rest = turn.stage != Stage::Active
+            || held && turn.begun.is_none()
+            || waits_at_manual_step(turn, self.header.spec_of(turn));
+        let reason = match &turn.ending {
+            Some(ending) if turn.has_failed() => {
+                format!("skipped after it failed: {}", ending.reason)
+            }
+            Some(_) => return Err(Refusal::NothingToSkip(node.into())),
+            None => "skipped by a person".to_owned(),
+        };
+        if turn.memory.changed && !at_rest {
+            return Err(Refusal::BeingChanged(node.into()));
+        }
+        if held {
+            turn.stop_short(Verdict::Skipped, reason, &[], world.now);
+            turn.end(turn.memory.out, world.now);
+        } else if turn.memory.changed {
+            turn.stop_short(
+                Verdict::Skipped,
+                reason,
+                &[Task::Quarantine, Task::Release],
+                world.now,
+            );
+        } else {
+            turn.back_out(Verdict::Skipped, reason, world.now);
+        }
+        Ok(())
+    }
+
+    /// Takes an edited file. `turns` is what that file would start with; it replaces only those not yet begun.
+    pub fn edit(&mut self, spec: RolloutSpec, turns: Vec<Turn>) -> Result<(), Refusal> {
+        if spec.cluster != self.header.spec.cluster {
+            return Err(Refusal::OtherCluster(self.header.name.clone()));
+        }
+        let earlier = std::mem::replace(&mut self.header.spec, spec);
+        self.header.earlier.push(earlier);
+        self.turns.retain(|turn| !turn.is_untouched());
+        let revision = self.header.earlier.len();
+        self.turns.extend(turns.into_iter().map(|turn| Turn { revision, ..turn }));
+        Ok(())
+    }
+
+    fn require_unfinished(&self) -> Result<(), Refusal> {
+        if self.is_unfinished() {
+            Ok(())
+        } else {
+            Err(Refusal::Over(self.header.name.clone(), self.state()))
+        }
+    }
+
+    /// A name at the start wins over a new name, since an override may hand one node's name to another.
+    fn index_of(&self, node: &str) -> Result<usize, Refusal> {
+        let by_origin = self.turns.iter().position(|turn| turn.origin.name.as_str() == node);
+        by_origin.or_else(|| self.turns.iter().position(|turn| turn.answers_to(node))).ok_or_else(
+            || {
+                let hint =
+                    suggest::hint(node, self.turns.iter().map(|turn| turn.origin.name.as_str()));
+                Refusal::NoSuchNode {
+                    rollout: self.header.name.clone(),
+                    node: node.to_owned(),
+                    hint,
+                }
+            },
+        )
+    }
+
+    fn requeue(&mut self, index: usize, now: Timestamp) {
+        let Some(turn) = self.turns.get_mut(index) else { return };
+        if !turn.memory.changed {
+            // Nothing was done under the old revision, so it starts over under the newest.
+            let same_method = self.header.spec_of(turn).method == self.header.spec.method;
+            turn.revision = if same_method { self.header.earlier.len() } else { turn.revision };
+        }
+        turn.todo = resumption(turn, self.header.spec_of(turn), self.header.direction);
+        if !turn.memory.changed && turn.lease.is_none() {
+            turn.memory = Memory { carried: turn.memory.carried.take(), ..Memory::default() };
+        }
+        turn.memory.redrains = 0;
+        turn.attempt += 1;
+        turn.stage = Stage::Queued;
+        (turn.ending, turn.ended_at, turn.begun, turn.reached_at) = (None, None, None, now);
+    }
+}
+
+/// What a retry does: the task that failed, after making sure again of what that task relies on.
+fn resumption(
+    turn: &Turn,
+    spec: &RolloutSpec,
+    direction: Direction,
+) -> std::collections::VecDeque<Task> {
+    let whole = itinerary(spec, direction, turn.confirmed_off);
+    let from = |first: &dyn Fn(Task) -> bool| {
+        whole.iter().copied().skip_while(|task| !first(*task)).collect::<Vec<_>>()
+    };
+    let reverted = turn.verdict() == Some(Verdict::Failed(Failure::Reverted));
+    let rest =
+        match turn.unfinished.front() {
+            _ if !turn.memory.changed => return whole,
+            Some(task) if task.comes_after_the_change() && !reverted => {
+                from(&Task::comes_after_the_change)
+            }
+            Some(_) if !reverted => {
+                let drained =
+                    [Task::Cordon, Task::Drain].into_iter().filter(|task| whole.contains(task));
+                drained
+                    .chain(turn.unfinished.iter().copied().skip_while(|task| {
+                        matches!(task, Task::Lease | Task::Cordon | Task::Drain)
+                    }))
+                    .collect()
+            }
+            _ => return from(&|task| task == Task::Lease).into(),
+        };
+    [Task::Lease].into_iter().chain(rest).collect()
+}
+
+fn waits_at_manual_step(turn: &Turn, spec: &RolloutSpec) -> bool {
+    let step = match turn.task() {
+        Some(Task::Step(index)) => spec.steps.get(index),
+        Some(Task::Undo(index)) => spec.undo.get(index),
+        _ => None,
+    };
+    turn.begun.is_some() && matches!(step, Some(Step { kind: StepKind::Manual(_), .. }))
+}
+
+/// Ends every turn of a host that is not expected back, and frees its slot. Says whether there was one.
+pub fn write_off(rollout: &mut Rollout, host: &HostId, now: Timestamp) -> bool {
+    let open = |turn: &&mut Turn| {
+        turn.host == *host
+            && (turn.stage != Stage::Ended || turn.lease.is_some() || turn.has_failed())
+    };
+    let Some(turn) = rollout.turns.iter_mut().find(open) else { return false };
+    turn.stop_short(Verdict::WrittenOff, "written off by a person", &[], now);
+    turn.end(false, now);
+    true
+}

@@ -1,0 +1,169 @@
+//! One run of a rollout, as the store keeps it.
+
+mod commands;
+mod rollback;
+mod task;
+mod turn;
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub use commands::{Refusal, write_off};
+pub use rollback::reversible;
+pub use task::{Phase, Task, itinerary};
+pub use turn::{Begun, Ending, Failure, Identity, Lease, Memory, Seat, Stage, Turn, Verdict};
+
+use crate::spec::RolloutSpec;
+use crate::{ClusterName, LeaseId, RolloutName, RunId, StepId};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rollout {
+    pub header: Header,
+    /// In the order that they are to go.
+    pub turns: Vec<Turn>,
+}
+
+/// All but the turns, which are stored one by one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Header {
+    pub name: RolloutName,
+    pub run: u32,
+    pub applied_at: Timestamp,
+    pub applied_by: String,
+    pub spec: RolloutSpec,
+    /// What the file said before each edit, for the turns that had begun.
+    pub earlier: Vec<RolloutSpec>,
+    pub direction: Direction,
+    pub control: Control,
+    /// The last wave that a person has approved.
+    pub approved: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Direction {
+    Forward,
+    /// A rollback of the run before.
+    Back {
+        automatic: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Control {
+    Go,
+    Paused,
+    Aborted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Running,
+    Paused,
+    Halted,
+    Aborted,
+    Succeeded,
+    /// Finished, with nodes skipped, quarantined or written off.
+    Incomplete,
+    RolledBack,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+impl Header {
+    /// The time keeps it apart from a run of the same name and number that was deleted.
+    pub fn id(&self) -> RunId {
+        format!("{}.{}.{:x}", self.name, self.run, self.applied_at.as_microsecond()).into()
+    }
+
+    pub fn spec_of(&self, turn: &Turn) -> &RolloutSpec {
+        self.earlier.get(turn.revision).unwrap_or(&self.spec)
+    }
+
+    /// The cluster whose nodes it takes.
+    pub fn cluster(&self) -> &ClusterName {
+        match (&self.spec.move_to, self.direction) {
+            (Some(target), Direction::Back { .. }) => &target.cluster,
+            _ => &self.spec.cluster,
+        }
+    }
+
+    pub fn lease_id(&self, turn: &Turn) -> LeaseId {
+        format!("{}.{}.{}", self.id(), turn.host, turn.attempt).into()
+    }
+
+    pub fn step_id(&self, turn: &Turn) -> StepId {
+        format!("{}.{}", self.lease_id(turn), turn.position).into()
+    }
+}
+
+impl Rollout {
+    pub fn new(
+        name: RolloutName,
+        run: u32,
+        spec: RolloutSpec,
+        turns: Vec<Turn>,
+        by: &str,
+        now: Timestamp,
+    ) -> Self {
+        let header = Header {
+            name,
+            run,
+            applied_at: now,
+            applied_by: by.to_owned(),
+            spec,
+            earlier: Vec::new(),
+            direction: Direction::Forward,
+            control: Control::Go,
+            approved: None,
+        };
+        Self { header, turns }
+    }
+
+    pub fn state(&self) -> State {
+        let left_out =
+            |turn: &Turn| !matches!(turn.verdict(), Some(Verdict::Done | Verdict::Unneeded));
+        let all_ended = self.turns.iter().all(|turn| turn.stage == Stage::Ended);
+        match self.header.control {
+            Control::Aborted => State::Aborted,
+            _ if self.is_halted() || all_ended && self.turns.iter().any(Turn::has_failed) => {
+                State::Halted
+            }
+            _ if all_ended && self.turns.iter().any(left_out) => State::Incomplete,
+            _ if all_ended && self.header.direction != Direction::Forward => State::RolledBack,
+            _ if all_ended => State::Succeeded,
+            Control::Paused => State::Paused,
+            Control::Go => State::Running,
+        }
+    }
+
+    /// Whether it could still start a node, now or once a person has dealt with a failure.
+    pub fn is_unfinished(&self) -> bool {
+        matches!(self.state(), State::Running | State::Paused | State::Halted)
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.turns.iter().any(|turn| turn.stage != Stage::Ended)
+    }
+
+    /// `maxFailures` forgives only a task's failure, and never the canary's.
+    pub fn is_halted(&self) -> bool {
+        let failed = || self.turns.iter().filter(|turn| turn.has_failed());
+        let unforgivable = |turn: &Turn| {
+            turn.wave == Some(0)
+                || matches!(turn.verdict(), Some(Verdict::Failed(Failure::Gate | Failure::Drain)))
+        };
+        failed().count() > self.header.spec.max_failures || failed().any(unforgivable)
+    }
+
+    /// How many of its own nodes may be out at once.
+    pub fn limit(&self) -> usize {
+        self.header.spec.max_unavailable.of(self.turns.len())
+    }
+}

@@ -1,0 +1,249 @@
+//! One host's part in a rollout: where it stands, what is left to do, and what must be remembered.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Phase, Task};
+use crate::host::Distribution;
+use crate::imprint::Carried;
+use crate::recovery::Baseline;
+use crate::spec::NewAddress;
+use crate::{ClusterName, HostId, NodeName, Uid};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Turn {
+    pub host: HostId,
+    /// Who the host was when the rollout was applied.
+    pub origin: Identity,
+    /// Who it is to be. The address is set only if it is to change.
+    pub goal: Identity,
+    pub env: BTreeMap<String, String>,
+    /// Its value of the `oneAtATimeBy` label.
+    pub domain: Option<String>,
+    pub confirmed_off: bool,
+    /// Which of the rollout's revisions it follows.
+    pub revision: usize,
+    /// Set when it is first admitted. The canary is wave 0.
+    pub wave: Option<u32>,
+    pub stage: Stage,
+    /// Set as soon as it is known, even while tasks remain that put things in order.
+    pub ending: Option<Ending>,
+    pub todo: VecDeque<Task>,
+    /// What was left to do when it stopped short.
+    pub unfinished: VecDeque<Task>,
+    /// How often a person has said `retry`.
+    pub attempt: u32,
+    /// How many tasks it has left behind. With the attempt, this names the current one.
+    pub position: u32,
+    pub reached_at: Timestamp,
+    /// The recorded intent: the current task may be under way.
+    pub begun: Option<Begun>,
+    pub lease: Option<Lease>,
+    pub memory: Memory,
+    pub history: Vec<(Phase, Timestamp)>,
+    pub ended_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub cluster: ClusterName,
+    pub name: NodeName,
+    pub address: Option<NewAddress>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    #[default]
+    Queued,
+    Active,
+    Ended,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub verdict: Verdict,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verdict {
+    Done,
+    Unneeded,
+    Failed(Failure),
+    Quarantined,
+    Skipped,
+    WrittenOff,
+    /// The rollout was aborted before the host was changed.
+    Cancelled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Failure {
+    Task,
+    Gate,
+    Drain,
+    /// The host was cut off, and undid its steps.
+    Reverted,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Failed(_) => f.write_str("Failed"),
+            other => fmt::Debug::fmt(other, f),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Begun {
+    pub at: Timestamp,
+    /// The host's enrolment then. Under a later one, the journal that knew of the task is gone.
+    pub enrolment: u32,
+}
+
+/// The node lease. The host counts against the cluster's budget for as long as it is held.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lease {
+    pub cluster: ClusterName,
+    /// The host joins as extra capacity, and does not count.
+    pub extra: bool,
+}
+
+/// The Node that the host has.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Seat {
+    pub cluster: ClusterName,
+    pub node: NodeName,
+    pub uid: Uid,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Memory {
+    pub seat: Option<Seat>,
+    /// How the host leaves the cluster of its seat.
+    pub distribution: Distribution,
+    /// The host's enrolment when it got its lease.
+    pub enrolment: u32,
+    /// The cordon has begun, so a failure leaves the host out of service and counted.
+    pub disrupted: bool,
+    pub changed: bool,
+    /// From the stop of its kubelet until it has joined again.
+    pub out: bool,
+    /// The cluster that the settings on the host are for.
+    pub set_up_for: Option<ClusterName>,
+    pub settings_saved: bool,
+    /// How often pods turned up after the drain.
+    pub redrains: u32,
+    pub carried: Option<Carried>,
+    pub baseline: Option<Baseline>,
+    /// The paths of its node-local volumes.
+    pub keep: Vec<String>,
+    pub discard: Vec<String>,
+}
+
+impl Turn {
+    pub fn verdict(&self) -> Option<Verdict> {
+        self.ending.as_ref().map(|ending| ending.verdict)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.verdict(), Some(Verdict::Failed(_)))
+    }
+
+    /// Nothing has run for it, so an edit of the rollout reaches it.
+    pub fn is_untouched(&self) -> bool {
+        self.stage == Stage::Queued && self.position == 0 && self.ending.is_none()
+    }
+
+    /// Admitted, and not yet ended. It may be back in the queue for its lease.
+    pub fn is_under_way(&self) -> bool {
+        self.stage != Stage::Ended && self.wave.is_some()
+    }
+
+    pub fn task(&self) -> Option<Task> {
+        self.todo.front().copied()
+    }
+
+    pub fn started_at(&self) -> Option<Timestamp> {
+        self.history.first().map(|(_, at)| *at)
+    }
+
+    /// Whether a person who says `name` means this turn.
+    pub fn answers_to(&self, name: &str) -> bool {
+        [self.host.as_str(), self.origin.name.as_str(), self.goal.name.as_str()].contains(&name)
+    }
+
+    /// Who the host joins as: after a revert, who it was.
+    pub fn heading(&self) -> Identity {
+        match self.verdict() {
+            Some(Verdict::Failed(Failure::Reverted)) => {
+                Identity { address: None, ..self.origin.clone() }
+            }
+            _ => self.goal.clone(),
+        }
+    }
+
+    pub(crate) fn finish_task(&mut self, now: Timestamp) {
+        self.todo.pop_front();
+        self.move_on(now);
+    }
+
+    /// Puts `task` before the current one.
+    pub(crate) fn detour(&mut self, task: Task, now: Timestamp) {
+        self.todo.push_front(task);
+        self.move_on(now);
+    }
+
+    /// Gives up what is left to do, and does `instead` before it ends.
+    pub(crate) fn stop_short(
+        &mut self,
+        verdict: Verdict,
+        reason: impl Into<String>,
+        instead: &[Task],
+        now: Timestamp,
+    ) {
+        let left = std::mem::replace(&mut self.todo, instead.iter().copied().collect());
+        if self.ending.is_none() {
+            self.unfinished = left;
+        }
+        self.ending = Some(Ending { verdict, reason: reason.into() });
+        self.stage = Stage::Active;
+        self.move_on(now);
+    }
+
+    /// Stops a turn that has not changed its host, and puts the node back in service.
+    pub(crate) fn back_out(&mut self, verdict: Verdict, reason: impl Into<String>, now: Timestamp) {
+        let instead: &[Task] = if self.memory.disrupted {
+            &[Task::PutBack, Task::Uncordon, Task::Release]
+        } else {
+            &[]
+        };
+        self.stop_short(verdict, reason, instead, now);
+        if self.todo.is_empty() {
+            self.end(false, now);
+        }
+    }
+
+    pub(crate) fn end(&mut self, keep_lease: bool, now: Timestamp) {
+        self.ending.get_or_insert(Ending { verdict: Verdict::Done, reason: String::new() });
+        self.stage = Stage::Ended;
+        self.ended_at = Some(now);
+        self.lease = self.lease.take().filter(|_| keep_lease);
+        if self.verdict() == Some(Verdict::Unneeded) {
+            // It proves nothing about the change, so another host takes its place in the wave.
+            self.wave = None;
+        }
+    }
+
+    fn move_on(&mut self, now: Timestamp) {
+        self.position += 1;
+        self.reached_at = now;
+        self.begun = None;
+    }
+}

@@ -1,0 +1,216 @@
+//! Reading a file of documents, and pointing at the line and column of a mistake.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::de::{DeserializeOwned, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter};
+
+use super::validate::{self, Problem};
+use super::{ClusterSpec, RolloutSpec};
+use crate::{ClusterName, RolloutName, suggest};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Document {
+    Cluster(ClusterName, Box<ClusterSpec>),
+    Rollout(RolloutName, Box<RolloutSpec>),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{line}:{column}: {message}")]
+pub struct BadFile {
+    pub line: u64,
+    pub column: u64,
+    pub message: String,
+}
+
+/// Reads YAML or JSON. Clusters come first, since rollouts need them.
+pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
+    let outlines: Vec<Spanned<Outline>> = serde_saphyr::from_multiple(text)?;
+    if outlines.is_empty() {
+        return Err(BadFile {
+            line: 1,
+            column: 1,
+            message: "there is no document in the file".into(),
+        });
+    }
+    let mut documents = Vec::new();
+    let mut names = BTreeSet::new();
+    for (index, outline) in outlines.iter().enumerate() {
+        let lines = outline.defined.line()
+            ..outlines.get(index + 1).map_or(u64::MAX, |next| next.defined.line());
+        // Each kind has its own type, so a document is read alone, with the lines before it left blank.
+        let numbered = text.split_inclusive('\n').zip(1..lines.end);
+        let alone: String = numbered
+            .map(|(line, number)| if lines.contains(&number) { line } else { "\n" })
+            .collect();
+        let Envelope { kind, metadata: Metadata { name, .. }, .. } =
+            one::<Envelope<IgnoredAny>>(&alone)?;
+        let at_name = |message| BadFile::at(locate(outline, ["metadata", "name"]), message);
+        if !validate::is_name(&name, 63) {
+            return Err(at_name(format!(
+                "{name:?} is not a name; use up to 63 lower-case letters, digits and dashes"
+            )));
+        }
+        if !names.insert((kind, name.clone())) {
+            return Err(at_name(format!("the file has two documents for {kind:?} {name}")));
+        }
+        documents.push(match kind {
+            Kind::Cluster => {
+                Document::Cluster(name.into(), spec(&alone, outline, validate::cluster)?)
+            }
+            Kind::Rollout => {
+                Document::Rollout(name.into(), spec(&alone, outline, validate::rollout)?)
+            }
+        });
+    }
+    documents.sort_by_key(|document| matches!(document, Document::Rollout(..)));
+    Ok(documents)
+}
+
+fn spec<T: DeserializeOwned + Default>(
+    text: &str,
+    outline: &Spanned<Outline>,
+    check: fn(&T) -> Result<(), Problem>,
+) -> Result<Box<T>, BadFile> {
+    let spec = one::<Envelope<T>>(text)?.spec.unwrap_or_default();
+    check(&spec).map_err(|Problem { path, message }| {
+        BadFile::at(
+            locate(outline, ["spec"].into_iter().chain(path.iter().map(String::as_str))),
+            message,
+        )
+    })?;
+    Ok(Box::new(spec))
+}
+
+fn one<T: DeserializeOwned>(text: &str) -> Result<T, BadFile> {
+    let first = serde_saphyr::from_multiple(text)?.into_iter().next();
+    first.ok_or_else(|| BadFile {
+        line: 1,
+        column: 1,
+        message: "start each document on a line of its own".into(),
+    })
+}
+
+#[derive(Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a document with `apiVersion`, `kind`, `metadata` and `spec`"
+)]
+struct Envelope<T> {
+    #[serde(rename = "apiVersion")]
+    _api_version: ApiVersion,
+    kind: Kind,
+    metadata: Metadata,
+    spec: Option<T>,
+}
+
+#[derive(Deserialize)]
+enum ApiVersion {
+    #[serde(rename = "noderoll/v1")]
+    V1,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+enum Kind {
+    Cluster,
+    Rollout,
+}
+
+/// Labels and annotations are for the tools that pass these files around.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "{name: NAME}")]
+struct Metadata {
+    name: String,
+    #[serde(rename = "labels")]
+    _labels: Option<IgnoredAny>,
+    #[serde(rename = "annotations")]
+    _annotations: Option<IgnoredAny>,
+}
+
+impl BadFile {
+    fn at(location: Location, message: String) -> Self {
+        Self { line: location.line().max(1), column: location.column().max(1), message }
+    }
+}
+
+impl From<Error> for BadFile {
+    fn from(error: Error) -> Self {
+        use serde_saphyr::MessageFormatter;
+        let unknown = |what, word: &str, known: &[&str]| match suggest::nearest(
+            word,
+            known.iter().copied(),
+        ) {
+            Some(near) => format!("unknown {what} `{word}`; did you mean `{near}`?"),
+            None => format!("unknown {what} `{word}`; use one of {}", known.join(", ")),
+        };
+        let message = match error.without_snippet() {
+            Error::SerdeUnknownField { field, expected, .. } => unknown("key", field, expected),
+            Error::SerdeUnknownVariant { variant, expected, .. } => {
+                unknown("value", variant, expected)
+            }
+            other => UserMessageFormatter.format_message(other).into_owned(),
+        };
+        Self::at(error.location().unwrap_or(Location::UNKNOWN), message)
+    }
+}
+
+/// Where each value of a document stands, by key or by index.
+#[derive(Default)]
+struct Outline(Vec<(String, Spanned<Outline>)>);
+
+/// The value at `path`, or the nearest one above it that was written.
+fn locate<'a>(mut at: &Spanned<Outline>, path: impl IntoIterator<Item = &'a str>) -> Location {
+    for key in path {
+        let Some((_, below)) = at.value.0.iter().find(|(name, _)| name == key) else { break };
+        at = below;
+    }
+    at.referenced
+}
+
+impl<'de> Deserialize<'de> for Outline {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+macro_rules! leaves {
+    ($($visit:ident($($value:ty)?)),*) => {$(
+        fn $visit<E>(self $(, _: $value)?) -> Result<Self, E> {
+            Ok(self)
+        }
+    )*};
+}
+
+impl<'de> Visitor<'de> for Outline {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a YAML value")
+    }
+
+    leaves!(
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str),
+        visit_unit(),
+        visit_none()
+    );
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(item) = items.next_element()? {
+            self.0.push((self.0.len().to_string(), item));
+        }
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some(entry) = entries.next_entry()? {
+            self.0.push(entry);
+        }
+        Ok(self)
+    }
+}

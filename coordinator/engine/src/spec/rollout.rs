@@ -1,0 +1,246 @@
+//! `kind: Rollout`: which nodes to change, how, and how carefully.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::amount::count;
+use super::{Amount, Gate, Place, Probe, Program, Step, StepKind, Window};
+use crate::checks::Check;
+use crate::cluster::Selector;
+use crate::{ClusterName, NodeName, Span, drain};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a rollout's settings")]
+pub struct RolloutSpec {
+    pub cluster: ClusterName,
+    pub nodes: Nodes,
+    pub method: Method,
+    /// Exit 0: change this node. Exit 1: it needs nothing.
+    pub needed: Option<Program>,
+    pub prepare: Vec<Step>,
+    pub steps: Vec<Step>,
+    pub undo: Vec<Step>,
+    pub env: BTreeMap<String, String>,
+    /// By the node's name at the start.
+    pub overrides: BTreeMap<NodeName, Override>,
+    pub move_to: Option<MoveTo>,
+    pub uninstall: Uninstaller,
+    pub canary: Canary,
+    pub batches: Option<Checkpoint>,
+    /// A percentage is of the nodes selected.
+    pub max_unavailable: Amount,
+    pub max_surge: Amount,
+    /// How many nodes after the canary may fail before the rollout halts.
+    #[serde(deserialize_with = "count")]
+    pub max_failures: usize,
+    /// A label. Only nodes that share its value are out together.
+    pub one_at_a_time_by: Option<String>,
+    pub windows: Vec<Window>,
+    pub drain: drain::Policy,
+    /// How long a changed node may take to be Ready, with its DaemonSet pods.
+    pub verify_timeout: Span,
+    /// How long the workloads that a node displaced may take to recover.
+    pub settle_timeout: Span,
+    pub gates: Vec<Gate>,
+    pub on_gate_failure: OnGateFailure,
+    pub keep: Vec<VolumeName>,
+    pub discard: Vec<VolumeName>,
+    pub waive: Vec<Waiver>,
+    /// Hosts that the operator vouches are powered off.
+    pub confirmed_off: Vec<NodeName>,
+}
+
+impl Default for RolloutSpec {
+    fn default() -> Self {
+        Self {
+            cluster: "default".into(),
+            nodes: Nodes::default(),
+            method: Method::default(),
+            needed: None,
+            prepare: Vec::new(),
+            steps: Vec::new(),
+            undo: Vec::new(),
+            env: BTreeMap::new(),
+            overrides: BTreeMap::new(),
+            move_to: None,
+            uninstall: Uninstaller::default(),
+            canary: Canary::default(),
+            batches: None,
+            max_unavailable: Amount::Nodes(1),
+            max_surge: Amount::Nodes(0),
+            max_failures: 0,
+            one_at_a_time_by: None,
+            windows: Vec::new(),
+            drain: drain::Policy::default(),
+            verify_timeout: Span::minutes(10),
+            settle_timeout: Span::minutes(15),
+            gates: Vec::new(),
+            on_gate_failure: OnGateFailure::default(),
+            keep: Vec::new(),
+            discard: Vec::new(),
+            waive: Vec::new(),
+            confirmed_off: Vec::new(),
+        }
+    }
+}
+
+impl RolloutSpec {
+    /// Every program that the rollout, or its rollback, may run, and where.
+    pub fn programs(&self) -> Vec<(Program, Place)> {
+        let steps =
+            self.prepare.iter().chain(&self.steps).chain(&self.undo).flat_map(Step::programs);
+        let needed = self.needed.iter().map(|program| (program, Place::Host));
+        let gates = self.gates.iter().filter_map(|gate| match &gate.probe {
+            Probe::Hook(name, place) => Some((Program::Hook(name.clone()), *place)),
+            _ => None,
+        });
+        needed.chain(steps).map(|(program, place)| (program.clone(), place)).chain(gates).collect()
+    }
+
+    /// The `drain` section, with the waivers that bear on it.
+    pub fn drain_policy(&self) -> drain::Policy {
+        let waived =
+            self.waive.iter().map(|waiver| (waiver.check, waiver.object.clone())).collect();
+        drain::Policy { waived, ..self.drain.clone() }
+    }
+
+    pub fn reinstalls(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step.kind, StepKind::Reinstall(_)))
+    }
+
+    pub fn discards(&self, volume: &str) -> bool {
+        self.discard.iter().any(|named| named.volume == volume)
+    }
+}
+
+/// With neither field, every node. For `Add` they pick enrolled hosts, by enrolment label, hostname or id.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "{selector: LABELS} or {names: [NODE, ...]}")]
+pub struct Nodes {
+    pub selector: Option<Selector>,
+    pub names: Option<Vec<NodeName>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Method {
+    #[default]
+    InPlace,
+    Rejoin,
+    Add,
+    Remove,
+}
+
+impl Method {
+    pub fn leaves(self) -> bool {
+        matches!(self, Self::Rejoin | Self::Remove)
+    }
+
+    pub fn joins(self) -> bool {
+        matches!(self, Self::Rejoin | Self::Add)
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a node's `name`, `address` or `env`")]
+pub struct Override {
+    pub name: Option<NodeName>,
+    pub address: Option<NewAddress>,
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum NewAddress {
+    Fixed(IpAddr),
+    /// Whichever the host has once the steps are over.
+    Auto,
+}
+
+impl TryFrom<String> for NewAddress {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("auto") {
+            return Ok(Self::Auto);
+        }
+        let bad = |_| {
+            format!("{text:?} is not an IP address; write one without a prefix length, or `auto`")
+        };
+        text.parse().map(Self::Fixed).map_err(bad)
+    }
+}
+
+impl From<NewAddress> for String {
+    fn from(address: NewAddress) -> Self {
+        match address {
+            NewAddress::Fixed(address) => address.to_string(),
+            NewAddress::Auto => "auto".into(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "{cluster: NAME}")]
+pub struct MoveTo {
+    pub cluster: ClusterName,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Uninstaller {
+    #[default]
+    Builtin,
+    /// The vendor's own script.
+    Script,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a canary's `count`, `soak` or `approve`")]
+pub struct Canary {
+    #[serde(deserialize_with = "count")]
+    pub count: usize,
+    pub soak: Span,
+    pub approve: bool,
+}
+
+impl Default for Canary {
+    fn default() -> Self {
+        Self { count: 1, soak: Span::ZERO, approve: false }
+    }
+}
+
+/// What comes between one wave and the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "{soak: TIME, approve: BOOLEAN}")]
+pub struct Checkpoint {
+    pub soak: Span,
+    pub approve: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OnGateFailure {
+    #[default]
+    Halt,
+    Rollback,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "{volume: NAME}")]
+pub struct VolumeName {
+    pub volume: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "{check: NAME, object: NAMESPACE/NAME}")]
+pub struct Waiver {
+    pub check: Check,
+    pub object: String,
+}

@@ -1,0 +1,291 @@
+//! One entry of `prepare`, `steps` or `undo`.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Span;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Written", into = "Written")]
+pub struct Step {
+    pub kind: StepKind,
+    timeout: Option<Span>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum StepKind {
+    Run {
+        program: Program,
+        place: Place,
+        rerunnable: bool,
+        revert: Option<Revert>,
+    },
+    Reboot(Reboot),
+    /// Waits for `approve`, showing this text.
+    Manual(String),
+    /// Starts the program, if there is one, and waits for a fresh OS to enrol as this host.
+    Reinstall(Option<Program>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "WrittenProgram", into = "WrittenProgram")]
+pub enum Program {
+    Hook(HookName),
+    Script(String),
+}
+
+/// The name of a file in the hooks directory, and never a path out of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct HookName(String);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Place {
+    #[default]
+    Host,
+    Coordinator,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reboot {
+    IfRequired,
+    Always,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Revert {
+    pub program: Program,
+    pub unless_reconnected_within: Span,
+}
+
+impl Step {
+    /// `None` for a step that waits for a person.
+    pub fn timeout(&self) -> Option<Span> {
+        self.timeout.or(match self.kind {
+            // Long enough for a distribution upgrade on a slow mirror, or a server's memory test.
+            StepKind::Run { .. } | StepKind::Reboot(_) => Some(Span::minutes(30)),
+            StepKind::Reinstall(_) => Some(Span::minutes(120)),
+            StepKind::Manual(_) => None,
+        })
+    }
+
+    pub fn revert(&self) -> Option<&Revert> {
+        match &self.kind {
+            StepKind::Run { revert, .. } => revert.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Every program that the step may run, and where.
+    pub fn programs(&self) -> impl Iterator<Item = (&Program, Place)> {
+        let own = match &self.kind {
+            StepKind::Run { program, place, .. } => Some((program, *place)),
+            StepKind::Reinstall(program) => program.as_ref().map(|program| (program, Place::Host)),
+            StepKind::Reboot(_) | StepKind::Manual(_) => None,
+        };
+        own.into_iter().chain(self.revert().map(|revert| (&revert.program, Place::Host)))
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.kind {
+            StepKind::Run { program, .. } => program.fmt(f),
+            StepKind::Reboot(_) => f.write_str("the reboot"),
+            StepKind::Manual(text) => write!(f, "manual step {text:?}"),
+            StepKind::Reinstall(_) => f.write_str("the reinstall"),
+        }
+    }
+}
+
+impl fmt::Display for Program {
+    /// A script is not quoted, since it may hold a password.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hook(name) => write!(f, "hook {name}"),
+            Self::Script(_) => f.write_str("the script"),
+        }
+    }
+}
+
+impl HookName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for HookName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if name.is_empty() || name.starts_with('.') || name.contains(['/', '\0']) {
+            return Err(format!(
+                "{name:?} is not a hook's name; name a file in /etc/noderoll/hooks, without a path"
+            ));
+        }
+        Ok(Self(name))
+    }
+}
+
+impl fmt::Display for HookName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    default,
+    expecting = "a step, such as {hook: NAME}"
+)]
+struct Written {
+    hook: Option<HookName>,
+    run: Option<String>,
+    reboot: Option<Reboot>,
+    manual: Option<String>,
+    reinstall: Option<WrittenProgram>,
+    timeout: Option<Span>,
+    run_on: Place,
+    rerunnable: bool,
+    revert: Option<WrittenRevert>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "{hook: NAME} or {run: SCRIPT}")]
+struct WrittenProgram {
+    hook: Option<HookName>,
+    run: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    expecting = "{hook: NAME, unlessReconnectedWithin: TIME}"
+)]
+struct WrittenRevert {
+    hook: Option<HookName>,
+    run: Option<String>,
+    unless_reconnected_within: Option<Span>,
+}
+
+impl WrittenProgram {
+    fn optional(self) -> Result<Option<Program>, &'static str> {
+        match (self.hook, self.run) {
+            (Some(_), Some(_)) => Err("give `hook` or `run`, not both"),
+            (_, Some(script)) if script.trim().is_empty() => {
+                Err("`run` is empty; give it a command")
+            }
+            (hook, script) => Ok(hook.map(Program::Hook).or(script.map(Program::Script))),
+        }
+    }
+}
+
+impl TryFrom<WrittenProgram> for Program {
+    type Error = &'static str;
+
+    fn try_from(written: WrittenProgram) -> Result<Self, Self::Error> {
+        written.optional()?.ok_or("give `hook` or `run`")
+    }
+}
+
+impl From<Program> for WrittenProgram {
+    fn from(program: Program) -> Self {
+        match program {
+            Program::Hook(name) => Self { hook: Some(name), run: None },
+            Program::Script(script) => Self { hook: None, run: Some(script) },
+        }
+    }
+}
+
+impl TryFrom<WrittenRevert> for Revert {
+    type Error = &'static str;
+
+    fn try_from(
+        WrittenRevert { hook, run, unless_reconnected_within }: WrittenRevert,
+    ) -> Result<Self, Self::Error> {
+        let unless_reconnected_within = unless_reconnected_within.unwrap_or(Span::minutes(5));
+        if unless_reconnected_within < Span::seconds(1) {
+            return Err("`unlessReconnectedWithin` must be at least 1s");
+        }
+        Ok(Self { program: WrittenProgram { hook, run }.try_into()?, unless_reconnected_within })
+    }
+}
+
+impl TryFrom<Written> for Step {
+    type Error = &'static str;
+
+    fn try_from(written: Written) -> Result<Self, Self::Error> {
+        let Written {
+            hook,
+            run,
+            reboot,
+            manual,
+            reinstall,
+            timeout,
+            run_on: place,
+            rerunnable,
+            revert,
+        } = written;
+        if timeout.is_some_and(|timeout| timeout < Span::seconds(1)) {
+            return Err("a step's `timeout` must be at least 1s");
+        }
+        if revert.is_some() && place == Place::Coordinator {
+            return Err("`revert` is timed on the host, so it cannot go with `runOn: Coordinator`");
+        }
+        let program = WrittenProgram { hook, run }.optional()?;
+        if program.is_none() && (rerunnable || revert.is_some() || place == Place::Coordinator) {
+            return Err("`rerunnable`, `revert` and `runOn` go only with `hook` or `run`");
+        }
+        let kind = match (program, reboot, manual, reinstall) {
+            (Some(Program::Script(_)), ..) if place == Place::Coordinator => {
+                return Err(
+                    "the coordinator runs only hooks installed on it; use `hook` in place of `run`",
+                );
+            }
+            (Some(program), None, None, None) => StepKind::Run {
+                program,
+                place,
+                rerunnable,
+                revert: revert.map(Revert::try_from).transpose()?,
+            },
+            (None, Some(when), None, None) => StepKind::Reboot(when),
+            (None, None, Some(text), None) => StepKind::Manual(text),
+            (None, None, None, Some(program)) => StepKind::Reinstall(program.optional()?),
+            _ => {
+                return Err(
+                    "a step has exactly one of `hook`, `run`, `reboot`, `manual` and `reinstall`",
+                );
+            }
+        };
+        Ok(Self { kind, timeout })
+    }
+}
+
+impl From<Step> for Written {
+    fn from(step: Step) -> Self {
+        let bare = Self { timeout: step.timeout, ..Self::default() };
+        match step.kind {
+            StepKind::Run { program, place, rerunnable, revert } => {
+                let WrittenProgram { hook, run } = program.into();
+                let revert = revert.map(|revert| {
+                    let WrittenProgram { hook, run } = revert.program.into();
+                    WrittenRevert {
+                        hook,
+                        run,
+                        unless_reconnected_within: Some(revert.unless_reconnected_within),
+                    }
+                });
+                Self { hook, run, run_on: place, rerunnable, revert, ..bare }
+            }
+            StepKind::Reboot(when) => Self { reboot: Some(when), ..bare },
+            StepKind::Manual(text) => Self { manual: Some(text), ..bare },
+            StepKind::Reinstall(program) => {
+                Self { reinstall: Some(program.map(Into::into).unwrap_or_default()), ..bare }
+            }
+        }
+    }
+}

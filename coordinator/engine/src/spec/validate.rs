@@ -1,0 +1,261 @@
+//! Values that are each well formed, yet impossible where they stand or together.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    ClusterSpec, Method, NewAddress, OnGateFailure, Probe, RolloutSpec, Step, StepKind, Uninstaller,
+};
+use crate::Span;
+
+/// A mistake, and the keys that lead to it from `spec`.
+pub(super) struct Problem {
+    pub path: Vec<String>,
+    pub message: String,
+}
+
+fn require(holds: bool, path: &[&str], message: impl Into<String>) -> Result<(), Problem> {
+    if holds {
+        return Ok(());
+    }
+    Err(Problem { path: path.iter().map(|&key| key.to_owned()).collect(), message: message.into() })
+}
+
+/// Kubernetes' rule for the name of a Node, with a limit on its length.
+pub(super) fn is_name(name: &str, longest: usize) -> bool {
+    let is_part = |part: &str| {
+        let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+        !part.is_empty()
+            && part.bytes().all(allowed)
+            && !part.starts_with('-')
+            && !part.ends_with('-')
+    };
+    name.len() <= longest && name.split('.').all(is_part)
+}
+
+pub(crate) fn is_node_name(name: &str) -> bool {
+    is_name(name, 253)
+}
+
+pub(super) fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
+    let zero = spec.max_unavailable.is_some_and(|amount| amount.is_zero());
+    require(
+        !zero,
+        &["maxUnavailable"],
+        "with `maxUnavailable: 0` no node could ever be taken; write 1 or more",
+    )?;
+    let relative = spec.kubeconfig.as_ref().is_some_and(|path| path.is_relative());
+    require(
+        !relative,
+        &["kubeconfig"],
+        "`kubeconfig` is a file on the coordinator; give its absolute path",
+    )?;
+    let relative = spec.rke.as_ref().is_some_and(|rke| rke.config.is_relative());
+    require(
+        !relative,
+        &["rke", "config"],
+        "`config` is a file on the coordinator; give its absolute path",
+    )?;
+    let ways = [
+        ("rke", spec.rke.is_some()),
+        ("rancher", spec.rancher.is_some()),
+        ("custom", spec.custom.is_some()),
+    ];
+    let second = ways.iter().filter(|(_, given)| *given).nth(1);
+    second.map_or(Ok(()), |(key, _)| {
+        require(false, &[key], "give only one of `rke`, `rancher` and `custom`")
+    })
+}
+
+pub(super) fn rollout(spec: &RolloutSpec) -> Result<(), Problem> {
+    let method = spec.method;
+    let nodes = &spec.nodes;
+    require(
+        nodes.selector.is_none() || nodes.names.is_none(),
+        &["nodes"],
+        "give `selector` or `names`, not both",
+    )?;
+    let no_names = nodes.names.as_ref().is_some_and(Vec::is_empty);
+    require(
+        !no_names,
+        &["nodes", "names"],
+        "`names` is empty; name a node, or leave `nodes` out to take all",
+    )?;
+    require(
+        spec.max_surge.is_zero(),
+        &["maxSurge"],
+        "this version cannot add surge nodes; `maxSurge` must be 0",
+    )?;
+    let message =
+        "with `maxUnavailable: 0` and no `maxSurge`, no node could ever be taken; write 1 or more";
+    require(!spec.max_unavailable.is_zero(), &["maxUnavailable"], message)?;
+    for (key, timeout) in
+        [("verifyTimeout", spec.verify_timeout), ("settleTimeout", spec.settle_timeout)]
+    {
+        require(
+            timeout > Span::ZERO,
+            &[key],
+            "every wait has a deadline; give a time such as 10m",
+        )?;
+    }
+    require(
+        spec.drain.timeout > Span::ZERO,
+        &["drain", "timeout"],
+        "every wait has a deadline; give a time such as 20m",
+    )?;
+    let message = "an InPlace rollout with no steps would change nothing; add one under `steps`";
+    require(method != Method::InPlace || !spec.steps.is_empty(), &["steps"], message)?;
+
+    if let Some(target) = &spec.move_to {
+        require(method == Method::Rejoin, &["moveTo"], "`moveTo` needs `method: Rejoin`")?;
+        require(
+            target.cluster != spec.cluster,
+            &["moveTo", "cluster"],
+            "the nodes are in that cluster already",
+        )?;
+    }
+    let script = spec.uninstall == Uninstaller::Script;
+    require(
+        !script || method.leaves(),
+        &["uninstall"],
+        "`uninstall` needs `method: Rejoin` or `Remove`",
+    )?;
+    require(
+        spec.discard.is_empty() || method.leaves(),
+        &["discard"],
+        "`discard` needs `method: Rejoin` or `Remove`",
+    )?;
+    let off = !spec.confirmed_off.is_empty();
+    require(
+        !off || method == Method::Remove,
+        &["confirmedOff"],
+        "`confirmedOff` needs `method: Remove`",
+    )?;
+    for (index, kept) in spec.keep.iter().enumerate() {
+        let message = format!("volume {} is under both `keep` and `discard`", kept.volume);
+        require(!spec.discards(&kept.volume), &["keep", &index.to_string()], message)?;
+    }
+    for (index, waiver) in spec.waive.iter().enumerate() {
+        let exact = !waiver.object.is_empty() && !waiver.object.contains('*');
+        require(
+            exact,
+            &["waive", &index.to_string()],
+            "a waiver names one check and one object, with no wildcard",
+        )?;
+    }
+    for (index, rule) in spec.drain.workloads.iter().enumerate() {
+        let ways = [
+            rule.skip,
+            rule.wait_for_completion,
+            rule.allow_downtime || rule.delete_empty_dir_data,
+        ];
+        let message = "a rule says one of `skip`, `waitForCompletion`, or how to evict: `allowDowntime`, `deleteEmptyDirData`";
+        require(
+            ways.iter().filter(|said| **said).count() == 1,
+            &["drain", "workloads", &index.to_string()],
+            message,
+        )?;
+    }
+    environment(&spec.env, &["env"])?;
+    steps(spec)?;
+    gates(spec)?;
+    overrides(spec)
+}
+
+fn steps(spec: &RolloutSpec) -> Result<(), Problem> {
+    for (index, step) in spec.prepare.iter().enumerate() {
+        let harmless = matches!(step.kind, StepKind::Run { revert: None, .. });
+        let message = "`prepare` runs while the node serves, so it takes only `hook` or `run`, with no `revert`";
+        require(harmless, &["prepare", &index.to_string()], message)?;
+    }
+    for (key, steps) in [("steps", &spec.steps), ("undo", &spec.undo)] {
+        let Some(index) = steps.iter().position(|step| matches!(step.kind, StepKind::Reinstall(_)))
+        else {
+            continue;
+        };
+        let path = [key, &index.to_string()];
+        require(spec.method == Method::Rejoin, &path, "`reinstall` needs `method: Rejoin`")?;
+        let armed = steps.iter().take(index).filter_map(Step::revert).next().is_some();
+        require(
+            !armed,
+            &path,
+            "`reinstall` would wipe the `revert` of an earlier step; put that step after it",
+        )?;
+    }
+    Ok(())
+}
+
+fn gates(spec: &RolloutSpec) -> Result<(), Problem> {
+    for (index, gate) in spec.gates.iter().enumerate() {
+        let nowhere = spec.method == Method::Remove && matches!(gate.probe, Probe::PodNetwork(_));
+        require(
+            !nowhere,
+            &["gates", &index.to_string()],
+            "a removed node can run no `podNetwork` probe",
+        )?;
+    }
+    if spec.on_gate_failure == OnGateFailure::Rollback {
+        let path = &["onGateFailure"];
+        require(!spec.gates.is_empty(), path, "there are no `gates` that could fail")?;
+        crate::rollout::reversible(spec)
+            .or_else(|refusal| require(false, path, refusal.to_string()))?;
+    }
+    Ok(())
+}
+
+fn overrides(spec: &RolloutSpec) -> Result<(), Problem> {
+    let (mut names, mut addresses) = (BTreeSet::new(), BTreeSet::new());
+    for (node, change) in &spec.overrides {
+        let at = |key| ["overrides", node.as_str(), key];
+        let new_identity = "a new name or address needs `method: Rejoin`";
+        if let Some(name) = &change.name {
+            require(spec.method.joins(), &at("name"), new_identity)?;
+            let message = format!(
+                "{name:?} cannot name a Node; use lower-case letters, digits, dashes and dots",
+                name = name.as_str()
+            );
+            require(is_node_name(name.as_str()), &at("name"), message)?;
+            require(names.insert(name), &at("name"), format!("two nodes would be named {name}"))?;
+        }
+        require(change.address.is_none() || spec.method.joins(), &at("address"), new_identity)?;
+        if let Some(NewAddress::Fixed(address)) = change.address {
+            require(
+                addresses.insert(address),
+                &at("address"),
+                format!("two nodes would have the address {address}"),
+            )?;
+        }
+        environment(&change.env, &at("env"))?;
+    }
+    Ok(())
+}
+
+fn environment(env: &BTreeMap<String, String>, path: &[&str]) -> Result<(), Problem> {
+    for (name, value) in env {
+        let path = [path, &[name]].concat();
+        let plain = name.starts_with(|first: char| !first.is_ascii_digit())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        require(
+            plain,
+            &path,
+            format!("{name:?} cannot name a variable; use letters, digits and underscores"),
+        )?;
+        require(
+            !name.starts_with("NODEROLL_"),
+            &path,
+            "variables that start with NODEROLL_ are set by noderoll",
+        )?;
+        // With these a plan could run its own code on a host that allows only its installed hooks.
+        let loads_code = ["LD_", "BASH_", "PYTHON", "PERL5", "RUBY"]
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
+            || ["ENV", "PATH", "SHELLOPTS", "PS4", "NODE_OPTIONS", "GCONV_PATH"]
+                .contains(&name.as_str());
+        require(
+            !loads_code,
+            &path,
+            format!("{name} decides what code a hook loads; set it in the hook itself"),
+        )?;
+        require(!value.contains('\0'), &path, "a variable cannot hold a NUL character")?;
+    }
+    Ok(())
+}

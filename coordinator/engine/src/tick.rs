@@ -1,0 +1,219 @@
+//! One pass of the life cycle: advance and admit until nothing moves. The coordinator and the simulation both call this.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+use crate::admit::{Admission, Slot, admit, seat_of};
+use crate::advance::{Advance, Context, advance};
+use crate::host::Mark;
+use crate::job::{Job, Reports, Work};
+use crate::rollout::{Control, Failure, Memory, Rollout, Stage, Turn, Verdict};
+use crate::spec::OnGateFailure;
+use crate::{HostId, LeaseId, Wait, World, imprint};
+
+/// Who a rollback is recorded as applied by, when a failing gate starts it.
+const GATE: &str = "a failing gate";
+
+/// What the edge must do: first store what `changed`, and only then run `jobs` and grant `leases`.
+#[derive(Debug, Default)]
+pub struct Tick {
+    pub changed: BTreeSet<Slot>,
+    /// Rollouts that are new, or changed as a whole.
+    pub rewritten: BTreeSet<usize>,
+    pub jobs: Vec<Job>,
+    /// The hosts whose agents may start a step.
+    pub leases: BTreeMap<HostId, LeaseId>,
+    pub waits: BTreeMap<Slot, Wait>,
+    /// Written-off hosts that are back in service, and count again from now on.
+    pub returned: Vec<HostId>,
+    /// When to tick again, if no event comes first.
+    pub wake_at: Option<Timestamp>,
+}
+
+pub fn tick(rollouts: &mut Vec<Rollout>, world: &World<'_>, reports: &Reports) -> Tick {
+    let mut tick = Tick::default();
+    free_mended_hosts(rollouts, world, &mut tick);
+    loop {
+        tick.jobs.clear();
+        tick.waits.clear();
+        for (index, rollout) in rollouts.iter_mut().enumerate() {
+            advance_turns(index, rollout, world, reports, &mut tick);
+        }
+        if roll_back_after_a_gate(rollouts, world.now, &mut tick) {
+            continue;
+        }
+        let admissions = admit(rollouts, world);
+        if admissions.admitted.is_empty() {
+            tick.waits.extend(admissions.waiting);
+            break;
+        }
+        for admission in admissions.admitted {
+            tick.changed.extend([admission.slot].into_iter().chain(admission.from));
+            grant(rollouts, admission, world);
+        }
+    }
+    tick.wake_at = tick.waits.values().filter_map(Wait::until).chain(tick.wake_at).min();
+    for rollout in rollouts.iter() {
+        let acting =
+            rollout.turns.iter().filter(|turn| turn.stage == Stage::Active && turn.lease.is_some());
+        tick.leases.extend(acting.map(|turn| (turn.host.clone(), rollout.header.lease_id(turn))));
+    }
+    tidy_nodes(rollouts, world, &mut tick);
+    tick
+}
+
+fn advance_turns(
+    index: usize,
+    rollout: &mut Rollout,
+    world: &World<'_>,
+    reports: &Reports,
+    tick: &mut Tick,
+) {
+    let is_quarantined = |turn: &Turn| turn.verdict() == Some(Verdict::Quarantined);
+    let mut quarantined = rollout.turns.iter().filter(|turn| is_quarantined(turn)).count();
+    for (place, turn) in
+        rollout.turns.iter_mut().enumerate().filter(|(_, turn)| turn.stage == Stage::Active)
+    {
+        quarantined -= usize::from(is_quarantined(turn));
+        let cx = Context { header: &rollout.header, world, reports, quarantined };
+        while turn.stage == Stage::Active {
+            match advance(turn, &cx) {
+                Advance::Moved => drop(tick.changed.insert((index, place))),
+                Advance::Stays(standing) => {
+                    tick.jobs.extend(standing.jobs);
+                    tick.waits.insert((index, place), standing.wait);
+                    tick.wake_at = tick.wake_at.into_iter().chain(standing.deadline).min();
+                    break;
+                }
+            }
+        }
+        quarantined += usize::from(is_quarantined(turn));
+    }
+}
+
+fn turn_at(rollouts: &mut [Rollout], (rollout, turn): Slot) -> Option<&mut Turn> {
+    rollouts.get_mut(rollout)?.turns.get_mut(turn)
+}
+
+fn grant(rollouts: &mut [Rollout], admission: Admission, world: &World<'_>) {
+    let inherited = admission.from.and_then(|slot| turn_at(rollouts, slot)).and_then(hand_over);
+    let Some(turn) = turn_at(rollouts, admission.slot) else { return };
+    (turn.stage, turn.wave, turn.reached_at) = (Stage::Active, Some(admission.wave), world.now);
+    let Some(lease) = admission.lease else { return };
+    if let Some(memory) = inherited {
+        turn.memory = Memory {
+            changed: turn.memory.changed,
+            carried: memory.carried.clone().or(turn.memory.carried.take()),
+            ..memory
+        };
+    }
+    take_seat(turn, world);
+    turn.lease = Some(lease);
+    turn.finish_task(world.now);
+}
+
+/// Takes the lease from a turn that stopped short. If it left its host out of the cluster, what it knew goes along.
+fn hand_over(turn: &mut Turn) -> Option<Memory> {
+    turn.lease = None;
+    if !turn.memory.out {
+        return None;
+    }
+    turn.unfinished.clear();
+    let fresh = Memory { changed: true, carried: turn.memory.carried.clone(), ..Memory::default() };
+    Some(std::mem::replace(&mut turn.memory, fresh))
+}
+
+/// Notes where the host is and how it is set up, unless it is out of its cluster and only memory can tell.
+pub(crate) fn take_seat(turn: &mut Turn, world: &World<'_>) {
+    if turn.memory.out {
+        return;
+    }
+    let host = world.hosts.get(&turn.host);
+    let seat = seat_of(turn, world).or(turn.memory.seat.take());
+    let memory = &mut turn.memory;
+    memory.enrolment = host.map_or(0, |host| host.enrolment);
+    memory.set_up_for = seat.as_ref().map(|seat| seat.cluster.clone());
+    memory.distribution =
+        seat.as_ref().map(|seat| world.distribution(&seat.cluster, host)).unwrap_or_default();
+    memory.seat = seat;
+}
+
+fn roll_back_after_a_gate(rollouts: &mut Vec<Rollout>, now: Timestamp, tick: &mut Tick) -> bool {
+    let broke_a_gate = |turn: &Turn| {
+        turn.verdict() == Some(Verdict::Failed(Failure::Gate)) && turn.stage == Stage::Ended
+    };
+    let rollback = rollouts.iter_mut().enumerate().find_map(|(index, rollout)| {
+        let header = &rollout.header;
+        let due = header.spec.on_gate_failure == OnGateFailure::Rollback
+            && header.control != Control::Aborted;
+        // A refusal, as when no node was changed yet, leaves the rollout halted.
+        let rollback = (due && rollout.turns.iter().any(broke_a_gate))
+            .then(|| rollout.roll_back(true, GATE, now).ok())??;
+        Some((index, rollback))
+    });
+    let Some((index, rollback)) = rollback else { return false };
+    tick.rewritten.extend([index, rollouts.len()]);
+    rollouts.push(rollback);
+    true
+}
+
+/// A host that no turn will come back to has settled once a person has it Ready and uncordoned.
+fn free_mended_hosts(rollouts: &mut [Rollout], world: &World<'_>, tick: &mut Tick) {
+    let serves = |host: &HostId| {
+        world
+            .node_of(host)
+            .is_some_and(|(cluster, node)| world.cluster(cluster).is_ok() && node.is_serving())
+    };
+    for (index, rollout) in rollouts.iter_mut().enumerate() {
+        let aborted = rollout.header.control == Control::Aborted;
+        for (place, turn) in rollout.turns.iter_mut().enumerate() {
+            if turn.stage == Stage::Ended
+                && turn.lease.is_some()
+                && (aborted || !turn.has_failed())
+                && serves(&turn.host)
+            {
+                (turn.lease, turn.memory.out) = (None, false);
+                turn.unfinished.clear();
+                tick.changed.insert((index, place));
+            }
+        }
+    }
+    if world.marks.iter().any(|(_, mark)| *mark == Mark::WrittenOff) {
+        for (cluster, view) in world.clusters.iter().filter(|(_, view)| view.trouble.is_none()) {
+            let serving = view.snapshot.nodes.values().filter(|node| node.is_serving());
+            let hosts = serving.map(|node| world.host_of(cluster, node));
+            tick.returned.extend(
+                hosts
+                    .filter(|host| world.is_marked(host, Mark::WrittenOff))
+                    .flat_map(|host| world.aliases(&host)),
+            );
+        }
+    }
+}
+
+fn tidy_nodes(rollouts: &[Rollout], world: &World<'_>, tick: &mut Tick) {
+    let mut leased = BTreeMap::new();
+    for turn in
+        rollouts.iter().flat_map(|rollout| &rollout.turns).filter(|turn| turn.lease.is_some())
+    {
+        leased.extend(turn.memory.seat.iter().map(|seat| (&seat.uid, turn.stage)));
+    }
+    for (cluster, view) in world.clusters.iter().filter(|(_, view)| view.trouble.is_none()) {
+        for node in view
+            .snapshot
+            .nodes
+            .values()
+            .filter(|node| leased.get(&node.uid) != Some(&Stage::Active))
+        {
+            if let Some(patch) = imprint::tidy(node, leased.contains_key(&node.uid)) {
+                let id = format!("tidy.{}.{}", node.uid, node.resource_version).into();
+                tick.jobs.push(Job {
+                    id,
+                    host: world.host_of(cluster, node),
+                    work: Work::Patch(cluster.clone(), patch),
+                });
+            }
+        }
+    }
+}

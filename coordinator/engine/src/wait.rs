@@ -1,0 +1,158 @@
+//! Why a node is not moving: what blocks it, whether waiting helps, and the next command.
+
+use std::fmt;
+
+use jiff::Timestamp;
+
+use crate::admit::budget::{Cause, Outage};
+use crate::drain::Blocker;
+use crate::world::Trouble;
+use crate::{ClusterName, NodeName, RolloutName};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wait {
+    Paused,
+    Halted,
+    /// As many of the rollout's nodes are under way as its pace allows.
+    Turn,
+    Soak {
+        wave: u32,
+        until: Timestamp,
+        approve: bool,
+    },
+    Approval {
+        wave: u32,
+    },
+    Window {
+        opens: Timestamp,
+    },
+    /// Nodes of this other zone or rack are out.
+    Domain(String),
+    Budget {
+        limit: usize,
+        outages: Vec<Outage>,
+    },
+    Held,
+    AgentAway,
+    /// The host's Node cannot be found, or is in doubt.
+    Unbound,
+    Server,
+    Taken {
+        by: RolloutName,
+    },
+    Cluster(ClusterName, Trouble),
+    Manual(String),
+    Reinstall {
+        started: bool,
+    },
+    Drain(Vec<Blocker>),
+    /// Work that is under way, or something that the cluster has yet to show.
+    For(String),
+}
+
+impl Wait {
+    /// Whether only a person can end it.
+    pub fn needs_a_person(&self) -> bool {
+        match self {
+            Self::Paused
+            | Self::Halted
+            | Self::Approval { .. }
+            | Self::Held
+            | Self::Server
+            | Self::Manual(_) => true,
+            Self::Reinstall { started } => !started,
+            Self::Cluster(_, trouble) => !matches!(trouble, Trouble::Away(_)),
+            Self::Budget { limit, outages } => {
+                outages.iter().filter(|outage| outage.cause.needs_a_person()).count() >= *limit
+            }
+            _ => false,
+        }
+    }
+
+    /// When it ends by itself, if that is known.
+    pub fn until(&self) -> Option<Timestamp> {
+        match self {
+            Self::Soak { until, .. } | Self::Window { opens: until } => Some(*until),
+            _ => None,
+        }
+    }
+
+    /// The command that ends it, or the thing to look at.
+    pub fn remedy(&self, rollout: &RolloutName, node: &NodeName) -> Option<String> {
+        Some(match self {
+            Self::Paused => format!("noderoll resume {rollout}"),
+            Self::Halted => format!("noderoll status {rollout}"),
+            Self::Approval { .. } | Self::Manual(_) => format!("noderoll approve {rollout}"),
+            Self::Held => format!("noderoll release {node}, or noderoll skip {rollout} {node}"),
+            Self::AgentAway => format!("on {node}: systemctl status noderoll-agent"),
+            Self::Unbound => format!("noderoll get hosts, or noderoll skip {rollout} {node}"),
+            Self::Server => format!("noderoll skip {rollout} {node}"),
+            Self::Taken { by } => format!("noderoll status {by}"),
+            Self::Cluster(cluster, Trouble::Foreign(_)) => format!("noderoll take-over {cluster}"),
+            Self::Cluster(..) => "noderoll get clusters".to_owned(),
+            Self::Reinstall { .. } => {
+                format!("noderoll token create --host {node}, and enrol the fresh OS with it")
+            }
+            Self::Drain(blockers) => {
+                blockers.iter().min_by_key(|blocker| blocker.waiting_helps)?.remedy.clone()
+            }
+            Self::Budget { outages, .. } => {
+                let Outage { node, cause } =
+                    outages.iter().max_by_key(|outage| outage.cause.needs_a_person())?;
+                match cause {
+                    Cause::Taken(_) => return None,
+                    Cause::Failed(by) => {
+                        format!("noderoll retry {by} {node}, or noderoll write-off {node}")
+                    }
+                    Cause::NotReady => format!("bring {node} back, or noderoll write-off {node}"),
+                    Cause::Cordoned => format!("kubectl uncordon {node}, or noderoll hold {node}"),
+                }
+            }
+            Self::Turn
+            | Self::Soak { .. }
+            | Self::Window { .. }
+            | Self::Domain(_)
+            | Self::For(_) => return None,
+        })
+    }
+}
+
+/// Completes "waits for ...".
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name =
+            |wave: &u32| if *wave == 0 { "the canary".to_owned() } else { format!("batch {wave}") };
+        match self {
+            Self::Paused => f.write_str("the paused rollout to be resumed"),
+            Self::Halted => f.write_str("a person to deal with the failure that halted the rollout"),
+            Self::Turn => f.write_str("its turn"),
+            Self::Soak { wave, until, .. } => write!(f, "{} to soak, until {until:.0}", name(wave)),
+            Self::Approval { wave } => write!(f, "approval of {}", name(wave)),
+            Self::Window { opens } => write!(f, "the maintenance window, which opens at {opens:.0}"),
+            Self::Domain(domain) => write!(f, "the nodes in {domain} to be back"),
+            Self::Budget { limit, outages } => {
+                write!(f, "a slot: {} unavailable, {limit} allowed ({})", outages.len(), some_of(outages))
+            }
+            Self::Held => f.write_str("its hold to be released"),
+            Self::AgentAway => f.write_str("its agent to connect"),
+            Self::Unbound => f.write_str("exactly one Node that is known to be this host's"),
+            Self::Server => f.write_str("a person: it has become an etcd or control-plane host, which this version does not change"),
+            Self::Taken { by } => write!(f, "rollout {by} to finish with it"),
+            Self::Cluster(cluster, trouble) => write!(f, "cluster {cluster}: {trouble}"),
+            Self::Manual(text) => write!(f, "approval of a manual step: {text}"),
+            Self::Reinstall { .. } => f.write_str("its fresh OS to enrol"),
+            Self::Drain(blockers) => f.write_str(&some_of(blockers)),
+            Self::For(what) => f.write_str(what),
+        }
+    }
+}
+
+/// A list short enough for one line.
+pub fn some_of(items: &[impl fmt::Display]) -> String {
+    const SHOWN: usize = 3;
+    let mut shown: Vec<String> = items.iter().take(SHOWN).map(ToString::to_string).collect();
+    if items.len() > SHOWN {
+        shown.push(format!("and {} more", items.len() - SHOWN));
+    }
+    shown.join("; ")
+}

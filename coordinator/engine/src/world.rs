@@ -1,0 +1,161 @@
+//! Everything that a decision may look at, as of one moment.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use crate::binding::{Bindings, Claim};
+use crate::cluster::{Node, Snapshot};
+use crate::host::{Distribution, Host, Mark, Marks};
+use crate::spec::ClusterSpec;
+use crate::{ClusterName, HostId, NodeName};
+
+const SERVER_ROLES: [&str; 4] = ["control-plane", "controlplane", "master", "etcd"];
+
+pub struct World<'a> {
+    pub now: Timestamp,
+    /// When this coordinator began to lead. Time before that is held against no deadline.
+    pub awake_since: Timestamp,
+    pub hosts: &'a BTreeMap<HostId, Host>,
+    pub marks: &'a Marks,
+    pub clusters: BTreeMap<ClusterName, ClusterView<'a>>,
+    pub bindings: Bindings,
+}
+
+pub struct ClusterView<'a> {
+    pub spec: &'a ClusterSpec,
+    pub snapshot: &'a Snapshot,
+    pub trouble: Option<Trouble>,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Trouble {
+    /// The snapshot may be stale, or empty.
+    #[error("its API is away: {0}")]
+    Away(String),
+    #[error("it is owned by another installation, {0}")]
+    Foreign(String),
+    #[error("it is not registered")]
+    Unknown,
+}
+
+impl<'a> World<'a> {
+    pub fn new(
+        now: Timestamp,
+        awake_since: Timestamp,
+        hosts: &'a BTreeMap<HostId, Host>,
+        marks: &'a Marks,
+        clusters: BTreeMap<ClusterName, ClusterView<'a>>,
+    ) -> Self {
+        let nodes = clusters
+            .iter()
+            .flat_map(|(name, view)| view.snapshot.nodes.values().map(move |node| (name, node)));
+        let bindings = Bindings::of(hosts.values(), nodes);
+        Self { now, awake_since, hosts, marks, clusters, bindings }
+    }
+
+    /// The cluster, only while what we see of it can be trusted.
+    pub fn cluster(&self, name: &ClusterName) -> Result<&ClusterView<'a>, Trouble> {
+        let view = self.clusters.get(name).ok_or(Trouble::Unknown)?;
+        view.trouble.clone().map_or(Ok(view), Err)
+    }
+
+    pub fn node(&self, cluster: &ClusterName, name: &NodeName) -> Option<&'a Node> {
+        self.clusters.get(cluster)?.snapshot.nodes.get(name)
+    }
+
+    pub fn node_of(&self, host: &HostId) -> Option<(&ClusterName, &'a Node)> {
+        let (cluster, name) = self.bindings.node_of(host)?;
+        Some((cluster, self.node(cluster, name)?))
+    }
+
+    /// A Node without an agent gets an id of its own, so that it too can be counted, held and written off.
+    pub fn host_of(&self, cluster: &ClusterName, node: &Node) -> HostId {
+        match self.bindings.claim_on(cluster, &node.name) {
+            Some(Claim::Bound(host)) => host.clone(),
+            _ => Self::stand_in_id(node),
+        }
+    }
+
+    fn stand_in_id(node: &Node) -> HostId {
+        format!("node-{}", node.uid).into()
+    }
+
+    /// A mark that was put on a Node before its agent enrolled still holds.
+    pub fn is_marked(&self, host: &HostId, mark: Mark) -> bool {
+        let before_enrolment = || {
+            self.node_of(host)
+                .is_some_and(|(_, node)| self.marks.contains(&(Self::stand_in_id(node), mark)))
+        };
+        !self.marks.is_empty() && (self.marks.contains(&(host.clone(), mark)) || before_enrolment())
+    }
+
+    /// Every id under which marks may stand for `host`.
+    pub fn aliases(&self, host: &HostId) -> Vec<HostId> {
+        self.node_of(host)
+            .map(|(_, node)| Self::stand_in_id(node))
+            .into_iter()
+            .chain([host.clone()])
+            .collect()
+    }
+
+    pub fn is_connected(&self, host: &HostId) -> bool {
+        self.hosts.get(host).is_some_and(|host| host.connected)
+    }
+
+    /// Whether the host's agent, or the labels of its Node, show etcd or a control plane.
+    pub fn is_server(&self, host: &HostId, node: Option<&Node>) -> bool {
+        let installation = self.hosts.get(host).and_then(|host| host.facts.installation.as_ref());
+        let has_role = |node: &Node| {
+            SERVER_ROLES
+                .iter()
+                .any(|role| node.labels.contains_key(&format!("node-role.kubernetes.io/{role}")))
+        };
+        installation.is_some_and(|installed| installed.control_plane || installed.etcd)
+            || node.is_some_and(has_role)
+    }
+
+    /// The hosts that run the cluster's Nodes.
+    pub fn members(&self, cluster: &ClusterName) -> impl Iterator<Item = (&'a Host, &'a Node)> {
+        let nodes =
+            self.clusters.get(cluster).into_iter().flat_map(|view| view.snapshot.nodes.values());
+        nodes.filter_map(move |node| Some((self.hosts.get(&self.host_of(cluster, node))?, node)))
+    }
+
+    /// A worker in service whose settings and programs would suit `joiner`.
+    pub fn peer_for(&self, cluster: &ClusterName, joiner: &Host) -> Option<(&'a Host, &'a Node)> {
+        let suits = |(host, node): &(&Host, &Node)| {
+            host.id != joiner.id
+                && host.connected
+                && node.ready
+                && !self.is_server(&host.id, Some(node))
+        };
+        let drawbacks = |(host, node): &(&Host, &Node)| {
+            (host.facts.architecture != joiner.facts.architecture, node.unschedulable)
+        };
+        self.members(cluster).filter(suits).min_by_key(drawbacks)
+    }
+
+    /// How hosts leave and join this cluster. `host` is one that is, or was, in it.
+    pub fn distribution(&self, cluster: &ClusterName, host: Option<&Host>) -> Distribution {
+        let view = self.clusters.get(cluster);
+        if view.is_some_and(|view| view.spec.custom.is_some()) {
+            return Distribution::Custom;
+        }
+        let by_version = |node: &Node| match node.kubelet_version.split_once('+') {
+            Some((_, build)) if build.starts_with("k3s") => Some(Distribution::K3s),
+            Some((_, build)) if build.starts_with("rke2") => Some(Distribution::Rke2),
+            _ => None,
+        };
+        host.and_then(Host::distribution)
+            .or_else(|| {
+                self.members(cluster)
+                    .min_by_key(|(host, node)| self.is_server(&host.id, Some(node)))?
+                    .0
+                    .distribution()
+            })
+            .or_else(|| view?.spec.rke.as_ref().map(|_| Distribution::Rke))
+            .or_else(|| view?.snapshot.nodes.values().find_map(by_version))
+            .unwrap_or_default()
+    }
+}
