@@ -1,9 +1,14 @@
 //! Compiles the contracts with protox, so that no protoc is needed.
 
-const CONTRACTS: [&str; 1] = ["noderoll/v1/agent.proto"];
+use tonic_prost_build::Builder;
+
+const CONTRACTS: [&str; 2] = ["noderoll/v1/agent.proto", "noderoll/v1/operator.proto"];
 
 /// Their derived `Debug` would print secrets; `src/redacted.rs` has the one they get.
-const HOLD_SECRETS: [&str; 5] = [
+const HOLD_SECRETS: [&str; 8] = [
+    ".noderoll.v1.ApplyRequest",
+    ".noderoll.v1.K3sInvitation",
+    ".noderoll.v1.NewToken",
     ".noderoll.v1.EnrolRequest",
     ".noderoll.v1.File",
     ".noderoll.v1.Invitation",
@@ -11,9 +16,30 @@ const HOLD_SECRETS: [&str; 5] = [
     ".noderoll.v1.RancherInvitation",
 ];
 
+/// What `-o json` prints.
+const PRINTED: [&str; 13] = [
+    "Applied",
+    "ClusterStatus",
+    "Event",
+    "Explanation",
+    "Finding",
+    "HostStatus",
+    "LeaseStatus",
+    "LocalVolume",
+    "NodeStatus",
+    "Planned",
+    "Reason",
+    "RolloutStatus",
+    "Wave",
+];
+const AS_JSON: &str = r#"#[derive(serde::Serialize)] #[serde(rename_all = "camelCase")]"#;
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=noderoll");
-    tonic_prost_build::configure()
+    let printable = |builder: Builder, message| {
+        builder.message_attribute(format!(".noderoll.v1.{message}"), AS_JSON)
+    };
+    (PRINTED.into_iter().fold(tonic_prost_build::configure(), printable))
         .btree_map(".")
         .skip_debug(HOLD_SECRETS)
         .compile_fds(protox::compile(CONTRACTS, ["."])?)?;

@@ -4,17 +4,32 @@ mod address;
 mod exit;
 pub mod files;
 mod redacted;
+pub mod terminal;
 pub mod tls;
 mod token;
 
 pub use address::{Address, BadAddress};
-pub use exit::Exit;
+pub use exit::{Exit, Exiting};
+pub use terminal::printable;
 pub use token::{BadToken, Token};
 
 /// The messages and services of `noderoll/v1/*.proto`.
 #[expect(clippy::large_enum_variant, reason = "generated code")]
 pub mod v1 {
     tonic::include_proto!("noderoll.v1");
+}
+
+/// A step's output is cut after this many bytes.
+pub const MOST_OUTPUT: u64 = 8 << 20;
+
+/// Whether a step may set this variable. With some, a plan could run its own code on a host that allows only its hooks.
+pub fn is_safe_variable(name: &str) -> bool {
+    let is_plain = name.starts_with(|first: char| !first.is_ascii_digit())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let loads_code =
+        ["LD_", "BASH_", "PYTHON", "PERL5", "RUBY"].iter().any(|prefix| name.starts_with(prefix))
+            || ["ENV", "PATH", "SHELLOPTS", "PS4", "NODE_OPTIONS", "GCONV_PATH"].contains(&name);
+    is_plain && !loads_code
 }
 
 /// The SHA-256 of `bytes`, in lower-case hex.
@@ -28,25 +43,4 @@ pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     bytes
         .map(|bytes| bytes.expose())
         .map_err(|_| std::io::Error::other("the system gave no random bytes"))
-}
-
-/// Makes text from a host or a cluster safe to print: control characters cannot reach the terminal.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() && !matches!(character, '\n' | '\t') {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn escape_sequences_are_shown_and_not_obeyed() {
-        assert_eq!(super::printable("a\x1b[2J\rb\tü\n"), "a\\u{1b}[2J\\rb\tü\n");
-    }
 }

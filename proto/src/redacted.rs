@@ -15,6 +15,9 @@ macro_rules! redact {
 }
 
 redact!(
+    v1::ApplyRequest,
+    v1::K3sInvitation,
+    v1::NewToken,
     v1::EnrolRequest,
     v1::File,
     v1::Invitation,
