@@ -1,4 +1,15 @@
 //! The coordinator and the operator's command line.
 
-pub mod credential;
-pub mod membership;
+mod admin_file;
+mod api;
+pub mod cli;
+mod cluster;
+mod control;
+mod credential;
+mod hub;
+mod jobs;
+mod membership;
+mod pki;
+mod store;
+mod vault;
+mod wire;

@@ -1,18 +1,28 @@
 //! The cluster's half of leaving and joining, a module for each distribution. The agent does the host's half.
 
+mod custom;
+mod k3s;
+mod kubeadm;
 mod rancher;
 mod record;
 mod rke;
+mod token;
 
 use std::path::Path;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result};
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Node;
-use kube::api::{Api, DeleteParams, Preconditions};
+use kube::Api;
+use noderoll_engine::host::Distribution;
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::{HostId, NodeName, Uid};
-use noderoll_proto::v1::{Distribution, Invitation};
+use noderoll_proto::v1::Invitation;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use crate::cluster::is_superseded;
+use crate::cluster::node::exactly;
 
 /// What every call works with.
 pub struct Context<'a> {
@@ -52,6 +62,11 @@ pub trait Membership: Sync {
     /// the rollout just before a node is stopped.
     async fn check(&self, context: &Context<'_>) -> Result<()>;
 
+    /// The `HOST:PORT` that a joining host must be able to reach, if it is the host that calls.
+    async fn door(&self, _: &Context<'_>) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// Takes a stopped node out of the cluster.
     async fn deregister(&self, context: &Context<'_>, departure: &Departure) -> Result<()> {
         delete_node(context, departure).await
@@ -64,27 +79,40 @@ pub trait Membership: Sync {
     async fn register(&self, context: &Context<'_>, arrival: &Arrival) -> Result<()>;
 }
 
-pub fn of(distribution: Distribution) -> Result<&'static dyn Membership> {
+pub fn of(distribution: Distribution) -> &'static dyn Membership {
     match distribution {
-        Distribution::Rke => Ok(&rke::Rke),
-        Distribution::RancherDocker => Ok(&rancher::Registration::Docker),
-        Distribution::RancherSystemAgent => Ok(&rancher::Registration::SystemAgent),
-        _ => bail!(
-            "{} nodes cannot leave or join; give the Cluster `custom` hooks",
-            distribution.as_str_name()
-        ),
+        Distribution::Kubeadm => &kubeadm::Kubeadm,
+        Distribution::K3s => &k3s::Tool::K3s,
+        Distribution::Rke2 => &k3s::Tool::Rke2,
+        Distribution::Rke => &rke::Rke,
+        Distribution::RancherDocker => &rancher::Registration::Docker,
+        Distribution::RancherSystemAgent => &rancher::Registration::SystemAgent,
+        Distribution::Custom => &custom::Custom,
     }
 }
 
-/// Deletes the departing Node, and no successor of the same name.
+fn nodes(context: &Context<'_>) -> Api<Node> {
+    Api::all(context.client.clone())
+}
+
 async fn delete_node(context: &Context<'_>, departure: &Departure) -> Result<()> {
-    let preconditions =
-        Preconditions { uid: Some(departure.uid.to_string()), resource_version: None };
-    let params = DeleteParams::default().preconditions(preconditions);
-    match Api::<Node>::all(context.client.clone()).delete(departure.node.as_str(), &params).await {
-        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(()),
-        result => {
-            result.map(drop).with_context(|| format!("cannot delete Node {}", departure.node))
+    match nodes(context).delete(departure.node.as_str(), &exactly(&departure.uid)).await {
+        Err(cause) if !is_superseded(&cause) => {
+            Err(cause).with_context(|| format!("cannot delete Node {}", departure.node))
         }
+        _ => Ok(()),
     }
+}
+
+fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+    Ok(CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>()?)
+}
+
+fn host_and_port(url: &str) -> Result<String> {
+    let url = reqwest::Url::parse(url)?;
+    Ok(format!(
+        "{}:{}",
+        url.host_str().context("its URL has no host")?,
+        url.port_or_known_default().unwrap_or(443)
+    ))
 }

@@ -35,6 +35,7 @@ pub enum Check {
     FitsNowhere,
     OtherNodeManager,
     StorageWithoutGate,
+    VersionSkew,
 }
 
 impl fmt::Display for Check {

@@ -38,6 +38,11 @@ pub struct Taint {
 pub type Resources = BTreeMap<String, i128>;
 
 impl Node {
+    /// The 34 of `v1.34.3+k3s1`.
+    pub fn minor_version(&self) -> Option<u32> {
+        self.kubelet_version.split('.').nth(1)?.parse().ok()
+    }
+
     pub fn is_serving(&self) -> bool {
         self.ready && !self.unschedulable
     }

@@ -73,7 +73,10 @@ pub fn explain(
         deployment.surged_for.is_none() && surge::obstacle(snapshot, pod, owner).is_none()
     });
     if !never_allows(snapshot, pod, budget, usize::from(surge_to_come)) {
-        let cause = format!("budget {name} protects for now: {healthy} healthy, {needed} needed");
+        let cause = match healthy > needed {
+            true => format!("is in line behind other evictions under budget {name}"),
+            false => format!("budget {name} protects for now: {healthy} healthy, {needed} needed"),
+        };
         let remedy = format!("kubectl -n {} describe pdb {}", name.namespace, name.name);
         return Blocker { remedy, ..Blocker::passing(snapshot, pod, cause) };
     }

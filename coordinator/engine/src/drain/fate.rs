@@ -12,6 +12,9 @@ use crate::cluster::{ObjectName, Owner, Pod, PodPhase, Snapshot};
 /// A kubelet that cannot be reached confirms nothing, so waiting longer for it would not help.
 pub(super) const UNREACHABLE_GRACE: Span = Span::seconds(1);
 
+pub(super) const EVICTING: &str = "is being evicted";
+pub(super) const STOPPING: &str = "is stopping";
+
 #[derive(Debug, PartialEq)]
 pub enum Fate {
     Stays,
@@ -48,6 +51,11 @@ impl Blocker {
         }
     }
 
+    /// Whether the pod is simply on its way.
+    pub fn is_routine(&self) -> bool {
+        [EVICTING, STOPPING].contains(&self.cause.as_str())
+    }
+
     pub(super) fn lasting(self, check: Check, remedy: impl Into<String>) -> Self {
         Self { check: Some(check), waiting_helps: false, remedy: remedy.into(), ..self }
     }
@@ -76,7 +84,9 @@ pub fn fate(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestamp) -> 
     let refuse = |check, cause: &str, remedy: String| {
         Fate::Refused(Blocker::passing(snapshot, pod, cause).lasting(check, remedy))
     };
-    let may_lose_it = policy.delete_unmanaged_pods || policy.waives(Check::UnmanagedPod, subject);
+    let may_lose_it = policy.delete_unmanaged_pods
+        || pod.labels.contains_key(super::PROBE_LABEL)
+        || policy.waives(Check::UnmanagedPod, subject);
     let force = || {
         "give it a controller, or accept its loss with `drain.deleteUnmanagedPods` (--force)"
             .to_owned()

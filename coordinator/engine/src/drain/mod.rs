@@ -15,6 +15,9 @@ pub use policy::{KubectlFlags, Policy, Rule, SingleReplica, Undrainable};
 use crate::cluster::{ObjectName, Owner, Pod, Snapshot};
 use crate::{NodeName, Span, Uid};
 
+/// On the pods of a `podNetwork` gate, which no drain need care for.
+pub const PROBE_LABEL: &str = "noderoll/probe";
+
 /// After a refusal that no change to a pod or a budget will announce the end of, such as a webhook's.
 const RETRY: Span = Span::seconds(1);
 /// A budget that shows no room is still asked this often, in case the server sees it otherwise.
@@ -127,7 +130,7 @@ impl Drain {
         if going.is_empty() {
             round.blockers.extend(attached_volumes(snapshot, &self.node));
         }
-        round.blockers.sort_by_key(|blocker| blocker.waiting_helps);
+        round.blockers.sort_by_key(|blocker| (blocker.waiting_helps, blocker.is_routine()));
         round
     }
 
@@ -140,7 +143,7 @@ impl Drain {
     ) -> Blocker {
         round.wake_by(fate::given_up_at(snapshot, pod, &self.policy));
         if pod.finalizers.is_empty() || pod.due_to_end > Some(now) {
-            return Blocker::passing(snapshot, pod, "is stopping");
+            return Blocker::passing(snapshot, pod, fate::STOPPING);
         }
         Blocker::passing(
             snapshot,
@@ -255,7 +258,7 @@ impl Drain {
             (None, Some(guard)) if guard.1.allowed == 0 => {
                 budget::explain(snapshot, pod, guard, &self.policy)
             }
-            (None, _) => Blocker::passing(snapshot, pod, "is being evicted"),
+            (None, _) => Blocker::passing(snapshot, pod, fate::EVICTING),
         }
     }
 

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{PlannedVolume, refusal};
-use crate::checks::{self, Finding};
+use crate::checks::{self, Check, Finding};
+use crate::cluster::Node;
+use crate::host::Distribution;
 use crate::rollout::Turn;
 use crate::spec::{Method, NewAddress, RolloutSpec};
 use crate::{World, suggest};
@@ -21,6 +23,7 @@ pub(super) fn check(
         if spec.method.joins() {
             findings.extend(name_is_free(turn, spec, names.insert(&turn.goal.name), world));
             findings.extend(address_is_free(turn, world));
+            findings.extend(version_suits(turn, spec, world));
         }
         if spec.method.leaves() && !turn.confirmed_off {
             volumes.extend(local_data(turn, spec, world, findings));
@@ -86,6 +89,35 @@ fn address_is_free(turn: &Turn, world: &World<'_>) -> Option<Finding> {
         format!("Node {} has the address {wanted}", holder.name),
         "choose a free address",
     ))
+}
+
+/// A host that moves keeps its kubelet, unless it gets another distribution's or a peer's.
+fn version_suits(turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> Option<Finding> {
+    let (node, target) = (&turn.origin.name, &spec.move_to.as_ref()?.cluster);
+    let keeps_its_kubelet =
+        [turn.memory.distribution, world.distribution(target, None)] == [Distribution::Kubeadm; 2];
+    let waived = spec
+        .waive
+        .iter()
+        .any(|waiver| waiver.check == Check::VersionSkew && waiver.object == node.as_str());
+    let ours = world.node(&turn.origin.cluster, node)?.minor_version()?;
+    let theirs = world
+        .clusters
+        .get(target)?
+        .snapshot
+        .nodes
+        .values()
+        .filter_map(Node::minor_version)
+        .max()?;
+    let message = format!(
+        "{node} has Kubernetes 1.{ours}, and kubeadm cannot join that to cluster {target}, which has 1.{theirs}"
+    );
+    let remedy = format!(
+        "install the right version in a step, and say `waive: [{{check: {}, object: {node}}}]`",
+        Check::VersionSkew
+    );
+    (keeps_its_kubelet && ours != theirs && !waived)
+        .then(|| refusal(&Check::VersionSkew.to_string(), node, message, remedy))
 }
 
 fn local_data(

@@ -195,7 +195,7 @@ pub fn refusal(
     }
 }
 
-fn warning(
+pub fn warning(
     check: &str,
     object: impl ToString,
     message: impl Into<String>,

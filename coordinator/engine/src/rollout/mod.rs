@@ -148,6 +148,10 @@ impl Rollout {
         matches!(self.state(), State::Running | State::Paused | State::Halted)
     }
 
+    pub fn active_turns(&self) -> impl Iterator<Item = &Turn> {
+        self.turns.iter().filter(|turn| turn.stage == Stage::Active)
+    }
+
     pub fn has_work(&self) -> bool {
         self.turns.iter().any(|turn| turn.stage != Stage::Ended)
     }

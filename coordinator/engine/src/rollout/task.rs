@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Direction;
-use crate::spec::{Method, Probe, RolloutSpec};
+use crate::spec::{Method, Probe, RolloutSpec, Uninstaller};
 
 /// The numbers are places in the rollout's `prepare`, `steps`, `undo` and `gates`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,7 +20,7 @@ pub enum Task {
     Preflight,
     Cordon,
     Drain,
-    /// Keeps on the coordinator what a reinstall would destroy.
+    /// Keeps on the coordinator what a reinstall, or the vendor's script, would destroy.
     SaveSettings,
     Stop,
     Deregister,
@@ -146,7 +146,10 @@ pub fn itinerary(spec: &RolloutSpec, direction: Direction, confirmed_off: bool) 
     }
     if spec.method.leaves() {
         tasks.push_back(Task::Preflight);
-        tasks.extend(spec.reinstalls().then_some(Task::SaveSettings));
+        tasks.extend(
+            (spec.reinstalls() || spec.method.joins() && spec.uninstall == Uninstaller::Script)
+                .then_some(Task::SaveSettings),
+        );
         tasks.extend([Task::Stop, Task::Deregister, Task::Uninstall, Task::Clean]);
     }
     let (steps, task): (_, fn(usize) -> Task) =

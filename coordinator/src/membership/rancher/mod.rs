@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep};
 
 use self::api::Rancher;
 use self::machine::{Machine, Machines};
-use super::{Arrival, Context, Departure, Membership, delete_node, record};
+use super::{Arrival, Context, Departure, Membership, delete_node, nodes, record};
 
 /// Rancher reconciles the whole cluster after a node comes or goes, which takes minutes.
 const RANCHER_DEADLINE: Duration = Duration::from_secs(10 * 60);
@@ -173,10 +173,6 @@ impl Registration {
 
 fn record_path(context: &Context<'_>, host: &HostId) -> PathBuf {
     context.directory.join("rancher").join(format!("{host}.json"))
-}
-
-fn nodes(context: &Context<'_>) -> Api<Node> {
-    Api::all(context.client.clone())
 }
 
 fn address(node: &Node, annotation: &str, kind: &str) -> Option<String> {

@@ -1,0 +1,54 @@
+//! `admin.yaml`: where the coordinator is, and the certificate that the CLI shows it.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use noderoll_proto::files;
+use serde::{Deserialize, Serialize};
+
+use crate::pki::Authority;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AdminFile {
+    /// Tried in turn.
+    pub coordinators: Vec<String>,
+    pub authority: String,
+    pub certificate: String,
+    pub key: String,
+}
+
+impl AdminFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text =
+            fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        // The parser's own message would quote the key.
+        serde_saphyr::from_str(&text).map_err(|fault| {
+            let line = fault.location().map_or(1, |place| place.line());
+            anyhow!(
+                "{}:{line}: this is not the admin.yaml that `noderoll serve` writes",
+                path.display()
+            )
+        })
+    }
+
+    /// Keeps the certificate of an earlier start, and brings the addresses up to date.
+    pub fn write(path: &Path, authority: &Authority, coordinators: Vec<String>) -> Result<()> {
+        let file = match Self::read(path) {
+            Ok(earlier) if earlier.authority == authority.certificate => {
+                Self { coordinators, ..earlier }
+            }
+            _ => {
+                let admin = authority.admin("admin")?;
+                Self {
+                    coordinators,
+                    authority: authority.certificate.clone(),
+                    certificate: admin.certificate,
+                    key: admin.key,
+                }
+            }
+        };
+        Ok(files::replace(path, serde_saphyr::to_string(&file)?.as_bytes(), 0o600)?)
+    }
+}

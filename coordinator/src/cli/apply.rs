@@ -1,0 +1,137 @@
+//! `plan` and `apply`.
+
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use noderoll_engine::spec;
+use noderoll_proto::terminal::{confirm, remark};
+use noderoll_proto::{Exit, v1};
+
+use super::client::{Coordinator, answer};
+use super::{Output, show, watch};
+
+/// Room for an override for every node of the largest cluster.
+const LARGEST_FILE: u64 = 2 << 20;
+
+#[derive(Args)]
+pub struct Plan {
+    /// YAML or JSON; - for the standard input
+    #[arg(short, long, alias = "filename")]
+    file: PathBuf,
+    /// Start a new run, even if the file is unchanged
+    #[arg(long)]
+    again: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Args)]
+pub struct Apply {
+    #[command(flatten)]
+    plan: Plan,
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+    /// Follow the rollouts, and exit as `watch` does
+    #[arg(long)]
+    wait: bool,
+}
+
+impl Plan {
+    pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
+        let planned = self.send(coordinator, self.read()?, true).await?;
+        self.output.show(&planned, show::plan)?;
+        Ok(if planned.refused { Exit::Refused } else { Exit::Done })
+    }
+
+    /// A mistake is found here, where the file's name is known and no coordinator is needed.
+    fn read(&self) -> Result<String> {
+        let name = self.file.display();
+        let source = if self.file.as_os_str() == "-" {
+            Ok(Box::new(io::stdin()) as Box<dyn Read>)
+        } else {
+            std::fs::File::open(&self.file).map(|file| Box::new(file) as _)
+        };
+        let text = source
+            .and_then(|source| io::read_to_string(source.take(LARGEST_FILE + 1)))
+            .map_err(|cause| match cause.kind() {
+                io::ErrorKind::InvalidData => {
+                    Exit::BadInput.because(format!("{name} is not UTF-8 text; save it as UTF-8"))
+                }
+                _ => Exit::BadInput.because(format!("cannot read {name}: {cause}")),
+            })?;
+        if text.len() as u64 > LARGEST_FILE {
+            return Err(Exit::BadInput
+                .because(format!("{name} is larger than {} MiB; split it", LARGEST_FILE >> 20)));
+        }
+        spec::read(&text).map_err(|mistake| Exit::BadInput.because(format!("{name}:{mistake}")))?;
+        Ok(text)
+    }
+
+    async fn send(
+        &self,
+        coordinator: &Coordinator,
+        text: String,
+        dry_run: bool,
+    ) -> Result<v1::Applied> {
+        answer(
+            coordinator
+                .connect()
+                .await?
+                .apply(v1::ApplyRequest { text, again: self.again, dry_run })
+                .await,
+        )
+    }
+}
+
+impl Apply {
+    pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
+        let (text, output) = (self.plan.read()?, self.plan.output);
+        let is_rollout = |document: &&v1::Planned| document.kind == "Rollout";
+        let mut shown = false;
+        if !self.yes {
+            let planned = self.plan.send(coordinator, text.clone(), true).await?;
+            if !planned.refused
+                && planned
+                    .documents
+                    .iter()
+                    .filter(is_rollout)
+                    .any(|document| document.action != "unchanged")
+            {
+                if output.is_json() {
+                    remark(show::plan(&planned))
+                } else {
+                    output.show(&planned, show::plan)?
+                }
+                if !confirm("Go ahead?")? {
+                    return Err(
+                        Exit::Refused.because("nothing was changed; answer yes, or pass --yes")
+                    );
+                }
+                shown = !output.is_json();
+            }
+        }
+        let applied = self.plan.send(coordinator, text, false).await?;
+        if applied.refused || !(shown || self.wait && output.is_json()) {
+            output.show(&applied, show::plan)?;
+        }
+        if applied.refused {
+            return Ok(Exit::Refused);
+        }
+        let mut exits = Vec::new();
+        for rollout in applied.documents.iter().filter(is_rollout) {
+            if self.wait {
+                exits.push(watch::follow(coordinator, &rollout.name, output).await?);
+            } else if rollout.action != "unchanged" {
+                remark(format!("Follow it with `noderoll watch {}`.", rollout.name));
+            }
+        }
+        Ok(exits
+            .into_iter()
+            .filter(|exit| *exit != Exit::Done)
+            .min_by_key(|exit| *exit as u8)
+            .unwrap_or(Exit::Done))
+    }
+}

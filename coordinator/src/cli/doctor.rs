@@ -1,0 +1,136 @@
+//! `doctor`: a plan's findings, from a kubeconfig alone.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use jiff::Timestamp;
+use noderoll_engine::checks::{self, Scope, Severity};
+use noderoll_engine::cluster::{Selector, Snapshot};
+use noderoll_engine::drain::{Policy, SingleReplica};
+use noderoll_engine::{NodeName, suggest};
+use noderoll_proto::Exit;
+
+use super::{Output, show};
+use crate::cluster::{Access, Watched};
+use crate::wire;
+
+#[derive(Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    allowances: Allowances,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// Which nodes of which cluster.
+#[derive(Args)]
+pub(super) struct Target {
+    #[arg(value_name = "NODE", conflicts_with = "selector")]
+    pub nodes: Vec<String>,
+    /// Pick nodes by their labels
+    #[arg(short = 'l', long)]
+    pub selector: Option<Selector>,
+    #[command(flatten)]
+    access: Access,
+}
+
+/// What a drain may do.
+#[derive(Args)]
+pub(super) struct Allowances {
+    /// Evict pods that nothing would replace
+    #[arg(long, action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", value_name = "BOOL")]
+    force: bool,
+    /// Evict pods that have emptyDir data, which is lost
+    #[arg(long, alias = "delete-local-data", action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", value_name = "BOOL")]
+    delete_emptydir_data: bool,
+    /// Give a one-replica Deployment a second pod before its first goes
+    #[arg(long)]
+    surge_single_replicas: bool,
+}
+
+impl Doctor {
+    pub async fn run(self) -> Result<Exit> {
+        let (watched, nodes) = self.target.open().await?;
+        let scope = Scope {
+            nodes: &nodes,
+            policy: &self.allowances.policy(),
+            nodes_return: true,
+            has_gate: false,
+            now: Timestamp::now(),
+        };
+        let findings = checks::findings(&watched.cluster.view().snapshot, &scope);
+        let blockers =
+            findings.iter().filter(|finding| finding.severity == Severity::Blocker).count();
+        let summary = format!(
+            "Nodes checked: {}. Blockers: {blockers}. Warnings: {}.",
+            nodes.len(),
+            findings.len() - blockers
+        );
+        let findings: Vec<_> = findings.into_iter().map(wire::finding).collect();
+        self.output.show(&findings, |findings| {
+            findings.iter().map(show::finding).chain([summary]).collect::<Vec<_>>().join("\n")
+        })?;
+        Ok(if blockers > 0 { Exit::Refused } else { Exit::Done })
+    }
+}
+
+impl Target {
+    /// With neither names nor a selector, every node.
+    pub(super) async fn open(&self) -> Result<(Watched, Vec<NodeName>)> {
+        self.access.load().await.map_err(|cause| Exit::BadInput.because(cause))?;
+        let watched = Watched::start(self.access.clone(), None, Arc::default());
+        if let Some(trouble) = watched.cluster.first_answer().await {
+            bail!("cannot read the cluster: {trouble}");
+        }
+        let nodes = self.pick(&watched.cluster.view().snapshot)?;
+        Ok((watched, nodes))
+    }
+
+    fn pick(&self, snapshot: &Snapshot) -> Result<Vec<NodeName>> {
+        let known =
+            |name: &String| {
+                let name = name
+                    .rsplit_once('/')
+                    .filter(|(kind, _)| matches!(*kind, "node" | "nodes" | "no"))
+                    .map_or(name.as_str(), |(_, name)| name);
+                let hint = || suggest::hint(name, snapshot.nodes.keys().map(NodeName::as_str));
+                snapshot.nodes.get(name).map(|node| node.name.clone()).ok_or_else(|| {
+                    Exit::BadInput.because(format!("there is no node {name}{}", hint()))
+                })
+            };
+        if !self.nodes.is_empty() {
+            return self.nodes.iter().map(known).collect();
+        }
+        let selector = self.selector.clone().unwrap_or_default();
+        let picked: Vec<_> = snapshot
+            .nodes
+            .values()
+            .filter(|node| selector.matches(&node.labels))
+            .map(|node| node.name.clone())
+            .collect();
+        if picked.is_empty() && self.selector.is_some() {
+            return Err(Exit::Refused.because(format!(
+                "no node matches {selector}; see `kubectl get nodes --show-labels`"
+            )));
+        }
+        Ok(picked)
+    }
+}
+
+impl Allowances {
+    pub(super) fn policy(&self) -> Policy {
+        Policy {
+            delete_unmanaged_pods: self.force,
+            delete_empty_dir_data: self.delete_emptydir_data,
+            single_replica: if self.surge_single_replicas {
+                SingleReplica::Surge
+            } else {
+                SingleReplica::Evict
+            },
+            ..Policy::default()
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! `drain`: a rollout's drain, from a kubeconfig alone and with kubectl's flags.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail};
+use clap::{ArgAction, Args, ValueEnum};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use noderoll_engine::cluster::Selector;
+use noderoll_engine::drain::{self as engine, Fate, KubectlFlags, Policy, Refusal, Request};
+use noderoll_engine::{NodeName, Span};
+use noderoll_proto::Exit;
+use noderoll_proto::terminal::{remark, say};
+use serde_json::json;
+
+use super::doctor::{Allowances, Target};
+use crate::cluster::drain::{self, News};
+use crate::cluster::{Cluster, plainly};
+
+/// What kubectl's "no timeout" comes to here, where every wait has a deadline.
+const A_DAY: Span = Span::minutes(24 * 60);
+
+#[derive(Args)]
+pub struct Drain {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    allowances: Allowances,
+    /// Leave DaemonSet pods where they are, in place of refusing
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", value_name = "BOOL")]
+    ignore_daemonsets: bool,
+    /// Delete pods without asking their disruption budgets
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", value_name = "BOOL")]
+    disable_eviction: bool,
+    /// Seconds for each pod to stop; if negative, its own
+    #[arg(long, default_value_t = -1, allow_negative_numbers = true, value_name = "SECONDS")]
+    grace_period: i32,
+    /// For each node; 0 waits a day
+    #[arg(long, default_value = "0")]
+    timeout: Span,
+    /// Evict only the pods with these labels
+    #[arg(long, value_name = "SELECTOR")]
+    pod_selector: Option<Selector>,
+    /// Stop waiting for a pod this long after its grace period has ended
+    #[arg(long, default_value_t = 0, value_name = "SECONDS")]
+    skip_wait_for_delete_timeout: u32,
+    /// Accepted for kubectl's sake; lists come in pages of 500
+    #[arg(long = "chunk-size", value_name = "N")]
+    _chunk_size: Option<u32>,
+    /// Change nothing. `server` also asks the API about each pod
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value = "none", default_missing_value = "client")]
+    dry_run: DryRun,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum DryRun {
+    None,
+    Client,
+    Server,
+}
+
+impl Drain {
+    pub async fn run(self) -> Result<Exit> {
+        if self.target.nodes.is_empty() && self.target.selector.is_none() {
+            return Err(Exit::BadInput.because("name a node, or pick some with -l SELECTOR"));
+        }
+        let ((watched, nodes), policy) = (self.target.open().await?, self.policy());
+        let cluster = &*watched.cluster;
+        let suffix = if self.dry_run == DryRun::None { "" } else { " (dry run)" };
+
+        let mut refused = false;
+        for node in &nodes {
+            let round = engine::Drain::new(node.clone(), policy.clone())
+                .round(&cluster.view().snapshot, Timestamp::now());
+            round.blockers.iter().filter(|_| round.refused).for_each(|blocker| {
+                remark(format!("node/{node} has {blocker}\n  Next: {}", blocker.remedy))
+            });
+            refused |= round.refused;
+        }
+        if refused {
+            return Err(Exit::Refused.because("nothing was cordoned or evicted"));
+        }
+        // All of them first, so that no pod moves to a node that is about to be drained.
+        for node in &nodes {
+            self.cordon(cluster, node).await.with_context(|| format!("cannot cordon {node}"))?;
+            say(format!("node/{node} cordoned{suffix}"));
+        }
+        let mut exit = Exit::Done;
+        for node in &nodes {
+            let drained = if self.dry_run == DryRun::None {
+                empty(cluster, node, &policy).await
+            } else {
+                self.rehearse(cluster, node, &policy).await
+            };
+            match drained {
+                Ok(()) => say(format!("node/{node} drained{suffix}")),
+                Err(cause) if cause.is::<Interrupted>() => return Err(cause),
+                Err(cause) => {
+                    remark(format!("error: {cause:#}"));
+                    exit = Exit::Failed;
+                }
+            }
+        }
+        Ok(exit)
+    }
+
+    fn policy(&self) -> Policy {
+        let kubectl = KubectlFlags {
+            refuse_daemons: !self.ignore_daemonsets,
+            pod_selector: self.pod_selector.clone(),
+            disable_eviction: self.disable_eviction,
+            skip_wait_after: Some(Span::seconds(self.skip_wait_for_delete_timeout.into()))
+                .filter(|span| *span > Span::ZERO),
+        };
+        let timeout = if self.timeout == Span::ZERO { A_DAY } else { self.timeout };
+        Policy {
+            timeout,
+            grace_period: self.grace_period.try_into().ok().map(Span::seconds),
+            kubectl,
+            ..self.allowances.policy()
+        }
+    }
+
+    /// A plain cordon, which `kubectl uncordon` undoes entirely.
+    async fn cordon(&self, cluster: &Cluster, node: &NodeName) -> Result<()> {
+        if self.dry_run != DryRun::Client {
+            let params =
+                PatchParams { dry_run: self.dry_run == DryRun::Server, ..PatchParams::default() };
+            let patch = Patch::Merge(json!({"spec": {"unschedulable": true}}));
+            Api::<Node>::all(cluster.client()?)
+                .patch(node.as_str(), &params, &patch)
+                .await
+                .map_err(|cause| plainly(&cause))?;
+        }
+        Ok(())
+    }
+
+    async fn rehearse(&self, cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()> {
+        let snapshot = cluster.view().snapshot.clone();
+        for pod in snapshot.pods.on(node) {
+            let fate = engine::fate(&snapshot, pod, policy, Timestamp::now());
+            if fate == Fate::Stays {
+                continue;
+            }
+            let request = Request::Remove {
+                pod: pod.name.clone(),
+                uid: pod.uid.clone(),
+                grace: policy.grace_period,
+                ask_budget: fate != Fate::Deleted,
+            };
+            match if self.dry_run == DryRun::Server {
+                drain::send(cluster, node, &request, true).await
+            } else {
+                Ok(())
+            } {
+                Ok(()) => say(format!("evicting pod {} (dry run)", pod.name)),
+                Err(Refusal::Budget) => {
+                    bail!("a disruption budget protects pod {} for now", pod.name)
+                }
+                Err(Refusal::Other(words)) => bail!("pod {} cannot be evicted: {words}", pod.name),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted; the nodes stay cordoned")]
+struct Interrupted;
+
+async fn empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()> {
+    let mut said = BTreeSet::new();
+    let tell = |news: News<'_>| match news {
+        News::Granted(Request::Remove { pod, .. }) => say(format!("evicting pod {pod}")),
+        News::Granted(Request::Surge(deployment, _)) => {
+            say(format!("deployment {deployment} scaled to 2"))
+        }
+        News::Granted(Request::PutBack(deployment, _)) => {
+            say(format!("deployment {deployment} scaled back to 1"))
+        }
+        News::Waiting(blockers) => {
+            let news = blockers
+                .iter()
+                .filter(|blocker| !blocker.is_routine() && said.insert(blocker.to_string()));
+            news.for_each(|blocker| remark(format!("waiting for {blocker}")));
+        }
+    };
+    let drained = tokio::select! {
+        drained = drain::run(cluster, node, policy, tell) => drained,
+        _ = tokio::signal::ctrl_c() => Err(Interrupted.into()),
+    };
+    if drained.is_err() {
+        drain::put_back(cluster, node)
+            .await
+            .unwrap_or_else(|cause| remark(format!("error: {cause:#}")));
+    }
+    drained
+}

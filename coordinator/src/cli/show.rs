@@ -1,0 +1,121 @@
+//! Tables and reports, as text.
+
+use comfy_table::{Table, presets};
+use indicatif::HumanBytes;
+use jiff::Timestamp;
+use noderoll_engine::{Span, some_of};
+use noderoll_proto::{printable, v1};
+
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    table.add_rows(
+        rows.into_iter()
+            .map(|row| row.map(|cell| if cell.is_empty() { "-".into() } else { one_line(&cell) })),
+    );
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+pub fn one_line(text: &str) -> String {
+    printable(&text.replace(['\n', '\t'], " "))
+}
+
+pub fn plan(applied: &v1::Applied) -> String {
+    let mut lines = Vec::new();
+    for document in &applied.documents {
+        let summary = if document.summary.is_empty() {
+            String::new()
+        } else {
+            format!(": {}", document.summary)
+        };
+        lines.push(format!("{} {} ({}){summary}", document.kind, document.name, document.action));
+        lines.extend(
+            (1..)
+                .zip(&document.waves)
+                .map(|(number, wave)| format!("  wave {number}: {}", wave.nodes.join(", "))),
+        );
+        for v1::LocalVolume { node, name, path, bytes, discarded } in &document.volumes {
+            let size = bytes.map_or("size unknown".into(), |bytes| HumanBytes(bytes).to_string());
+            lines.push(format!(
+                "  volume {name} on {node}: {path}, {size}, {}",
+                if *discarded { "DISCARDED" } else { "kept" }
+            ));
+        }
+        lines.extend(document.findings.iter().map(finding));
+    }
+    lines.extend(applied.refused.then(|| "Refused: nothing was changed.".to_owned()));
+    lines.join("\n")
+}
+
+pub fn finding(finding: &v1::Finding) -> String {
+    let v1::Finding { check, severity, object, nodes, message, remedy } = finding;
+    let place = if nodes.is_empty() {
+        String::new()
+    } else {
+        format!(", on {}", some_of(nodes).replace(';', ","))
+    };
+    format!(
+        "{severity} {check}: {object}{place}\n  {}\n  Next: {}",
+        one_line(message),
+        one_line(remedy)
+    )
+}
+
+pub fn headline(rollout: &v1::RolloutStatus) -> String {
+    let v1::RolloutStatus { name, run, state, rollback, .. } = rollout;
+    format!(
+        "Rollout {name}, run {run}{}: {state}, {} nodes done",
+        if *rollback { " (a rollback)" } else { "" },
+        progress(rollout)
+    )
+}
+
+pub fn progress(rollout: &v1::RolloutStatus) -> String {
+    let done = rollout
+        .nodes
+        .iter()
+        .filter(|node| matches!(node.phase.as_str(), "Done" | "Unneeded"))
+        .count();
+    format!("{done}/{}", rollout.nodes.len())
+}
+
+pub fn status(rollout: &v1::RolloutStatus) -> String {
+    let rows = rollout
+        .nodes
+        .iter()
+        .map(|node| [node.node.clone(), node.phase.clone(), time_taken(node), node.detail.clone()]);
+    [headline(rollout), table(["NODE", "PHASE", "TIME", "DETAIL"], rows)]
+        .into_iter()
+        .chain(next_commands(rollout))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+/// Each once, and none that only leads back here.
+pub fn next_commands(rollout: &v1::RolloutStatus) -> Vec<String> {
+    let mut commands: Vec<_> = rollout.nodes.iter().map(|node| &node.next_command).collect();
+    commands.retain(|command| {
+        !command.is_empty() && **command != format!("noderoll status {}", rollout.name)
+    });
+    commands.sort();
+    commands.dedup();
+    commands.into_iter().map(|command| format!("Next: {command}")).collect()
+}
+
+pub fn time_taken(node: &v1::NodeStatus) -> String {
+    between(node.started_at.as_ref(), node.ended_at.as_ref())
+}
+
+/// Up to now, if there is no end.
+pub fn between(start: Option<&String>, end: Option<&String>) -> String {
+    let read = |time: Option<&String>| time?.parse::<Timestamp>().ok();
+    read(start)
+        .map(|start| Span::between(start, read(end).unwrap_or_else(Timestamp::now)).to_string())
+        .unwrap_or_default()
+}

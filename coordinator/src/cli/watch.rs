@@ -1,0 +1,152 @@
+//! `status` and `watch`: live lines on a terminal, and plain ones elsewhere.
+
+use std::collections::BTreeMap;
+use std::io::{IsTerminal, stdout};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use jiff::Zoned;
+use noderoll_proto::terminal::{remark, say};
+use noderoll_proto::{Exit, Exiting, v1};
+use tokio::time::{Instant, sleep, timeout};
+use tonic::Streaming;
+
+use super::client::{Coordinator, answer};
+use super::{Output, show};
+
+/// Long enough for the coordinator's host to reboot.
+const RECONNECT_DEADLINE: Duration = Duration::from_secs(10 * 60);
+const SECOND: Duration = Duration::from_secs(1);
+/// Within a phase, plain lines come no faster than this.
+const DETAIL_PAUSE: Duration = Duration::from_secs(3);
+/// Beyond this many, nodes that are queued or done get no live line.
+const LIVE_LINES: usize = 20;
+
+type Updates = Streaming<v1::RolloutStatus>;
+
+async fn open(coordinator: &Coordinator, name: &str) -> Result<(v1::RolloutStatus, Updates)> {
+    let mut updates =
+        answer(coordinator.connect().await?.watch(v1::Name { name: name.into() }).await)?;
+    Ok((
+        updates.message().await.map_err(Exiting::from)?.context("the coordinator said nothing")?,
+        updates,
+    ))
+}
+
+pub async fn status(coordinator: &Coordinator, name: &str, output: Output) -> Result<Exit> {
+    output.show(&open(coordinator, name).await?.0, show::status)?;
+    Ok(Exit::Done)
+}
+
+pub async fn follow(coordinator: &Coordinator, name: &str, output: Output) -> Result<Exit> {
+    let (mut rollout, mut updates) = open(coordinator, name).await?;
+    let mut screen = match (
+        output.is_json(),
+        stdout().is_terminal() && !ProgressDrawTarget::stdout().is_hidden(),
+    ) {
+        (true, _) => Screen::Silent,
+        (false, true) => {
+            Screen::Live(MultiProgress::with_draw_target(ProgressDrawTarget::stdout()), Vec::new())
+        }
+        (false, false) => Screen::Plain(BTreeMap::new()),
+    };
+    let exit = loop {
+        screen.draw(&rollout)?;
+        if let Some(exit) = rollout.exit {
+            break Exit::from_number(exit);
+        }
+        match timeout(SECOND, updates.message()).await {
+            Ok(Ok(Some(newer))) => rollout = newer,
+            Ok(_) => (rollout, updates) = reopen(coordinator, name).await?,
+            Err(_) => {}
+        }
+    };
+    if let Screen::Live(_, lines) = &screen {
+        lines.iter().for_each(ProgressBar::finish_and_clear);
+    }
+    output.show(&rollout, |rollout| match screen {
+        Screen::Plain(_) => {
+            [vec![show::headline(rollout)], show::next_commands(rollout)].concat().join("\n")
+        }
+        _ => show::status(rollout),
+    })?;
+    Ok(exit)
+}
+
+async fn reopen(coordinator: &Coordinator, name: &str) -> Result<(v1::RolloutStatus, Updates)> {
+    remark("The coordinator is away; the rollout goes on when it is back.");
+    let deadline = Instant::now() + RECONNECT_DEADLINE;
+    loop {
+        match open(coordinator, name).await {
+            Err(cause) if Exit::of(&cause) == Exit::Failed && Instant::now() < deadline => {
+                sleep(SECOND).await
+            }
+            opened => return opened,
+        }
+    }
+}
+
+enum Screen {
+    Silent,
+    /// What was last said of each host, and when.
+    Plain(BTreeMap<String, (v1::NodeStatus, Instant)>),
+    Live(MultiProgress, Vec<ProgressBar>),
+}
+
+impl Screen {
+    fn draw(&mut self, rollout: &v1::RolloutStatus) -> Result<()> {
+        match self {
+            Self::Silent => {}
+            Self::Plain(said) => {
+                for node in &rollout.nodes {
+                    let is_due =
+                        |at: &Instant| rollout.exit.is_some() || at.elapsed() >= DETAIL_PAUSE;
+                    if said.get(&node.host).is_none_or(|(last, at)| {
+                        last.phase != node.phase || last.detail != node.detail && is_due(at)
+                    }) {
+                        said.insert(node.host.clone(), (node.clone(), Instant::now()));
+                        let line = format!(
+                            "{} {} {}: {}",
+                            Zoned::now().strftime("%T"),
+                            node.node,
+                            node.phase,
+                            node.detail
+                        );
+                        say(show::one_line(line.trim_end_matches(": ")));
+                    }
+                }
+            }
+            Self::Live(screen, lines) => {
+                let is_idle = |node: &v1::NodeStatus| {
+                    matches!(node.phase.as_str(), "Queued" | "Done" | "Unneeded")
+                };
+                let mut nodes: Vec<_> = rollout.nodes.iter().enumerate().collect();
+                nodes.sort_by_key(|(_, node)| (is_idle(node), node.ended_at.is_some()));
+                nodes.truncate(LIVE_LINES);
+                nodes.sort_by_key(|(place, _)| *place);
+                let width = rollout.nodes.iter().map(|node| node.node.len()).max().unwrap_or(0);
+                let line = |(_, node): &(_, &v1::NodeStatus)| {
+                    format!(
+                        "{:width$}  {:11} {:>7}  {}",
+                        node.node,
+                        node.phase,
+                        show::time_taken(node),
+                        node.detail
+                    )
+                };
+                let texts: Vec<_> =
+                    [show::headline(rollout)].into_iter().chain(nodes.iter().map(line)).collect();
+                let style = ProgressStyle::with_template("{wide_msg}")?;
+                lines.resize_with(texts.len(), || {
+                    screen.add(ProgressBar::no_length().with_style(style.clone()))
+                });
+                lines
+                    .iter()
+                    .zip(texts)
+                    .for_each(|(line, text)| line.set_message(show::one_line(&text)));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,201 @@
+//! Carries out the engine's drain: a round of requests after every change to the cluster.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
+use kube::api::{EvictParams, ListParams, Patch, PatchParams};
+use noderoll_engine::cluster::ObjectName;
+use noderoll_engine::drain::{self, Blocker, Drain, Policy, Refusal, Request, surge};
+use noderoll_engine::{NodeName, Uid, some_of};
+use serde_json::json;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::convert::{self, SURGED_FOR};
+use super::{Cluster, is_superseded, node, plainly};
+
+const PAUSE: Duration = Duration::from_millis(500);
+
+/// What a drain tells whoever is watching it.
+pub enum News<'a> {
+    Granted(&'a Request),
+    Waiting(&'a [Blocker]),
+}
+
+/// Succeeds once a fresh listing shows the node empty. A timeout is a failure.
+pub async fn run(
+    cluster: &Cluster,
+    node: &NodeName,
+    policy: &Policy,
+    mut tell: impl FnMut(News<'_>),
+) -> Result<()> {
+    let deadline = Instant::now() + policy.timeout.duration();
+    let mut drain = Drain::new(node.clone(), policy.clone());
+    let (mut changes, mut in_flight) = (cluster.changes(), FuturesUnordered::new());
+    loop {
+        changes.mark_unchanged();
+        let round = {
+            let view = cluster.view();
+            view.trouble().map_or_else(|| Ok(drain.round(&view.snapshot, Timestamp::now())), Err)
+        };
+        let (obstacle, wake_in) = match round {
+            Err(trouble) => (format!("the cluster: {trouble}"), None),
+            Ok(round) if round.refused => {
+                bail!("{node} cannot be drained because of {}", with_remedies(&round.blockers))
+            }
+            Ok(round) if round.blockers.is_empty() => {
+                match confirm_empty(cluster, node, policy).await {
+                    Ok(()) => return Ok(()),
+                    Err(cause) => (format!("{cause:#}"), Some(PAUSE)),
+                }
+            }
+            Ok(round) => {
+                in_flight.extend(round.requests.into_iter().map(|request| async move {
+                    (send(cluster, node, &request, false).await, request)
+                }));
+                tell(News::Waiting(&round.blockers));
+                (
+                    with_remedies(&round.blockers),
+                    round.wake_at.map(|at| {
+                        Timestamp::now().duration_until(at).try_into().unwrap_or_default()
+                    }),
+                )
+            }
+        };
+        tokio::select! {
+            _ = changes.changed() => {}
+            Some((answer, request)) = in_flight.next() => match answer {
+                Ok(()) => tell(News::Granted(&request)),
+                Err(refusal) => drain.refused(&request, refusal, Timestamp::now()),
+            },
+            () = sleep(wake_in.unwrap_or_default()), if wake_in.is_some() => {}
+            () = sleep_until(deadline) => bail!("{node} was not drained within {}, because of {obstacle}", policy.timeout),
+        }
+    }
+}
+
+fn with_remedies(blockers: &[Blocker]) -> String {
+    some_of(
+        &blockers
+            .iter()
+            .map(|blocker| format!("{blocker} ({})", blocker.remedy))
+            .collect::<Vec<_>>(),
+    )
+}
+
+/// The watch may be behind, so the server has the last word.
+async fn confirm_empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()> {
+    let params = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    let listed = Api::<Pod>::all(cluster.client()?)
+        .list(&params)
+        .await
+        .map_err(|cause| plainly(&cause))
+        .context("a failure to list its pods")?;
+    let view = cluster.view();
+    match listed
+        .into_iter()
+        .map(convert::pod)
+        .find(|pod| drain::is_in_the_way(&view.snapshot, pod, policy, Timestamp::now()))
+    {
+        Some(pod) => bail!("pod {}, which has only just arrived", pod.name),
+        None => Ok(()),
+    }
+}
+
+/// A pod that has gone, or been replaced under the same name, counts as removed.
+pub async fn send(
+    cluster: &Cluster,
+    node: &NodeName,
+    request: &Request,
+    dry_run: bool,
+) -> Result<(), Refusal> {
+    let client = cluster.client().map_err(|cause| Refusal::Other(cause.to_string()))?;
+    let answer = match request {
+        Request::Remove { pod, uid, grace, ask_budget } => {
+            let mut options = node::exactly(uid);
+            options.grace_period_seconds =
+                grace.and_then(|grace| grace.duration().as_secs().try_into().ok());
+            options.dry_run = dry_run;
+            let pods = Api::<Pod>::namespaced(client, &pod.namespace);
+            let answer = match ask_budget {
+                true => pods
+                    .evict(
+                        &pod.name,
+                        &EvictParams { delete_options: Some(options), ..Default::default() },
+                    )
+                    .await
+                    .map(drop),
+                false => pods.delete(&pod.name, &options).await.map(drop),
+            };
+            answer.or_else(|cause| if pod_is_gone(&cause) { Ok(()) } else { Err(cause) })
+        }
+        Request::Surge(deployment, uid) => scale(client, deployment, uid, Some(node)).await,
+        Request::PutBack(deployment, uid) => scale(client, deployment, uid, None).await,
+    };
+    answer.map_err(|cause| match &cause {
+        kube::Error::Api(status)
+            if status.code == 429 && status.message.contains("disruption budget") =>
+        {
+            Refusal::Budget
+        }
+        _ => Refusal::Other(plainly(&cause).to_string()),
+    })
+}
+
+/// A conflict may also be over the budget, and a webhook may answer with any code that it likes.
+fn pod_is_gone(error: &kube::Error) -> bool {
+    let kube::Error::Api(status) = error else { return false };
+    is_superseded(error)
+        && !status.message.contains("webhook")
+        && (status.code == 404 || status.message.contains("UID in"))
+}
+
+/// Goes from one replica to two, or back. A number that someone else has set meanwhile is left alone.
+async fn scale(
+    client: kube::Client,
+    name: &ObjectName,
+    uid: &Uid,
+    surged_for: Option<&NodeName>,
+) -> kube::Result<()> {
+    let deployments = Api::<Deployment>::namespaced(client, &name.namespace);
+    let Some(deployment) = deployments
+        .get_opt(&name.name)
+        .await?
+        .filter(|found| found.metadata.uid.as_deref() == Some(uid.as_str()))
+    else {
+        return Ok(());
+    };
+    let is_marked = deployment
+        .metadata
+        .annotations
+        .is_some_and(|annotations| annotations.contains_key(SURGED_FOR));
+    let replicas = match (surged_for, is_marked, deployment.spec.and_then(|spec| spec.replicas)) {
+        (Some(_), false, Some(1)) => Some(2),
+        (None, true, Some(2)) => Some(1),
+        (None, true, theirs) => theirs,
+        _ => return Ok(()),
+    };
+    let metadata = json!({"resourceVersion": deployment.metadata.resource_version, "annotations": {SURGED_FOR: surged_for}});
+    let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"replicas": replicas}}));
+    deployments.patch(&name.name, &PatchParams::default(), &patch).await.map(drop)
+}
+
+/// After a drain that did not finish.
+pub async fn put_back(cluster: &Cluster, node: &NodeName) -> Result<()> {
+    let client = cluster.client()?;
+    let surged: Vec<_> = surge::surged_for(&cluster.view().snapshot, node)
+        .map(|(owner, deployment)| (owner.clone(), deployment.uid.clone()))
+        .collect();
+    for (owner, uid) in surged {
+        let scaled = scale(client.clone(), &owner.name, &uid, None).await;
+        scaled
+            .map_err(|cause| plainly(&cause))
+            .with_context(|| format!("cannot scale {owner} back to one replica"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,227 @@
+//! Hosts coming and going: tokens, enrolment, streams and revocation.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use noderoll_engine::host::{Facts, Host};
+use noderoll_engine::{HostId, Span};
+use noderoll_proto::v1::{self, to_agent::Message};
+use noderoll_proto::{Address, Exit, Token, random, sha256};
+use tokio::sync::mpsc;
+use tonic::Status;
+
+use super::commands::by;
+use super::{Control, State, names};
+use crate::hub::Session;
+use crate::pki::{KeyFingerprint, RequestedKey};
+use crate::store::{StoredToken, Write};
+
+impl Control {
+    pub async fn create_token(&self, actor: &str, request: v1::TokenRequest) -> Result<String> {
+        let state = self.state.lock().await;
+        let find =
+            |name: &String| state.fleet.look(|world| names::host(&state.rollouts, world, name));
+        let host = request.host.as_ref().map(find).transpose()?;
+        if let Some(host) = host.as_ref().filter(|host| !state.fleet.hosts.contains_key(*host)) {
+            return Err(
+                Exit::Refused.because(format!("{host} was never enrolled; leave out --host"))
+            );
+        }
+        let (token, ttl) = (
+            Token::generate(self.authority.fingerprint.clone())?,
+            Span::seconds(request.ttl_seconds),
+        );
+        let stored = StoredToken {
+            sha256: sha256(token.secret.as_bytes()),
+            expires_at: ttl.after(Timestamp::now()),
+            uses_left: if host.is_some() { Some(1) } else { request.uses },
+            host,
+        };
+        let event = by(
+            actor,
+            "",
+            &request.host.unwrap_or_default(),
+            format!("created an enrolment token that lasts {ttl}"),
+        );
+        self.store.commit(vec![Write::Token(stored), event]).await?;
+        Ok(token.expose())
+    }
+
+    pub async fn enrol(&self, request: v1::EnrolRequest) -> Result<v1::EnrolResponse> {
+        let key = RequestedKey::from_pem(&request.csr_pem).map_err(|cause| {
+            Exit::BadInput.because(format!("the signing request is bad: {cause}"))
+        })?;
+        let refuse = |why: &str| {
+            Exit::Refused
+                .because(format!("the token {why}; make another with `noderoll token create`"))
+        };
+        let mut state = self.state.lock().await;
+        let token = self
+            .store
+            .token(sha256(request.secret.as_bytes()))
+            .await?
+            .filter(|token| token.expires_at > Timestamp::now());
+        let mut token = token.ok_or_else(|| refuse("has expired, or was never made here"))?;
+        // The answer to its first request may have been lost.
+        let known = state
+            .fleet
+            .keys
+            .iter()
+            .find(|(_, known)| **known == key.fingerprint())
+            .map(|(host, _)| host.clone());
+        let id = match known {
+            Some(id) => id,
+            None => {
+                token.uses_left = token
+                    .uses_left
+                    .map(|left| left.checked_sub(1).ok_or_else(|| refuse("is spent")))
+                    .transpose()?;
+                let facts = Facts { hostname: request.hostname, ..Facts::default() };
+                let mut host =
+                    match token.host.as_ref().and_then(|host| state.fleet.hosts.get(host)) {
+                        Some(old) => Host {
+                            enrolment: old.enrolment + 1,
+                            facts,
+                            connected: false,
+                            ..old.clone()
+                        },
+                        None => Host {
+                            id: format!("h-{}", hex::encode(random::<6>()?)).into(),
+                            facts,
+                            ..Host::default()
+                        },
+                    };
+                host.labels.extend(request.labels);
+                let (id, event) = (
+                    host.id.clone(),
+                    by("", "", &host.facts.hostname, format!("enrolled as host {}", host.id)),
+                );
+                self.store
+                    .commit(vec![
+                        Write::Token(token),
+                        Write::Host(Box::new(host.clone()), key.fingerprint()),
+                        event,
+                    ])
+                    .await?;
+                state.fleet.keys.insert(id.clone(), key.fingerprint());
+                state.fleet.hosts.insert(id.clone(), host);
+                self.hub.close(&id, None);
+                self.wake.notify_one();
+                id
+            }
+        };
+        let certificate_pem = self.authority.agent(&id, &key)?;
+        Ok(v1::EnrolResponse {
+            host_id: id.to_string(),
+            certificate_pem,
+            authority_pem: self.authority.certificate.clone(),
+        })
+    }
+
+    pub async fn check_key(&self, host: &HostId, key: &KeyFingerprint) -> Result<()> {
+        self.state.lock().await.host_with(host, key).map(drop)
+    }
+
+    pub async fn attach(
+        &self,
+        host: &HostId,
+        key: &KeyFingerprint,
+        facts: Facts,
+    ) -> Result<(Arc<Session>, mpsc::Receiver<Result<v1::ToAgent, Status>>)> {
+        self.note_facts(host, key, facts).await?;
+        let mut state = self.state.lock().await;
+        let known = state.host_with(host, key)?;
+        let (session, outgoing) = Session::new(known.enrolment);
+        known.connected = true;
+        self.hub.open(host, &session);
+        if let Some(address) = state.fleet.redirect.clone() {
+            session.send(Message::Redirect(v1::Redirect { epoch: self.store.epoch, address }));
+        }
+        self.wake.notify_one();
+        Ok((session, outgoing))
+    }
+
+    pub async fn note_facts(
+        &self,
+        host: &HostId,
+        key: &KeyFingerprint,
+        facts: Facts,
+    ) -> Result<()> {
+        let mut state = self.state.lock().await;
+        let known = state.host_with(host, key)?;
+        if known.facts != facts {
+            self.store
+                .commit(vec![Write::Host(
+                    Box::new(Host { facts: facts.clone(), ..known.clone() }),
+                    key.clone(),
+                )])
+                .await?;
+            known.facts = facts;
+            self.wake.notify_one();
+        }
+        Ok(())
+    }
+
+    pub async fn detach(&self, host: &HostId, session: &Arc<Session>) {
+        let mut state = self.state.lock().await;
+        self.hub.close(host, Some(session));
+        if let Some(known) = state.fleet.hosts.get_mut(host) {
+            known.connected = self.hub.session(host).is_some();
+        }
+        self.wake.notify_one();
+    }
+
+    pub async fn revoke(&self, host: &HostId) -> Result<()> {
+        self.forget(&mut *self.state.lock().await, host, "").await
+    }
+
+    pub(super) async fn forget(&self, state: &mut State, host: &HostId, actor: &str) -> Result<()> {
+        let Some(known) = state.fleet.hosts.get(host) else { return Ok(()) };
+        let event =
+            by(actor, "", &known.facts.hostname, format!("revoked the identity of host {host}"));
+        self.store.commit(vec![Write::DeleteHost(host.clone()), event]).await?;
+        state.fleet.hosts.remove(host);
+        state.fleet.keys.remove(host);
+        state.fleet.marks.retain(|(marked, _)| marked != host);
+        self.hub.close(host, None);
+        Ok(())
+    }
+
+    pub async fn redirect_agents(&self, actor: &str, address: &str) -> Result<String> {
+        let address =
+            address.parse::<Address>().map_err(|cause| Exit::BadInput.because(cause))?.to_string();
+        let mut state = self.state.lock().await;
+        self.store
+            .commit(vec![
+                Write::Redirect(address.clone()),
+                by(actor, "", "", format!("redirected the agents to {address}")),
+            ])
+            .await?;
+        state.fleet.redirect = Some(address.clone());
+        let sessions =
+            self.hub.hosts().iter().filter_map(|host| self.hub.session(host)).collect::<Vec<_>>();
+        sessions.iter().for_each(|session| {
+            session.send(Message::Redirect(v1::Redirect {
+                epoch: self.store.epoch,
+                address: address.clone(),
+            }))
+        });
+        Ok(format!(
+            "told {} of {} agents to use {address}; the rest are told when they connect",
+            sessions.len(),
+            state.fleet.hosts.len()
+        ))
+    }
+}
+
+impl State {
+    fn host_with(&mut self, host: &HostId, key: &KeyFingerprint) -> Result<&mut Host> {
+        let current =
+            self.fleet.hosts.get_mut(host).filter(|_| self.fleet.keys.get(host) == Some(key));
+        current.ok_or_else(|| {
+            Exit::Refused
+                .because(format!("this key of host {host} was revoked; enrol the host again"))
+        })
+    }
+}

@@ -1,0 +1,178 @@
+//! The running coordinator: its state, and the one loop that moves every rollout.
+
+mod apply;
+mod commands;
+mod hosts;
+mod names;
+mod views;
+mod wheel;
+mod why;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use noderoll_engine::admit::Slot;
+use noderoll_engine::host::{Host, Marks};
+use noderoll_engine::job::Reports;
+use noderoll_engine::rollout::Rollout;
+use noderoll_engine::spec::ClusterSpec;
+use noderoll_engine::world::ClusterView;
+use noderoll_engine::{ClusterName, HostId, Wait, World};
+use tokio::sync::{Mutex, Notify, watch};
+
+use crate::cluster::{Access, Claim, Cluster, Watched};
+use crate::hub::Hub;
+use crate::pki::{Authority, KeyFingerprint};
+use crate::store::{Store, Write};
+use crate::vault::Vault;
+
+pub struct Control {
+    pub authority: Authority,
+    pub store: Store,
+    pub hub: Hub,
+    pub vault: Vault,
+    pub paths: Paths,
+    /// What running jobs have said so far.
+    pub reports: parking_lot::Mutex<Reports>,
+    /// Asks for a tick.
+    pub wake: Arc<Notify>,
+    /// Fires after each tick.
+    pub ticked: watch::Sender<()>,
+    state: Mutex<State>,
+}
+
+pub struct Paths {
+    pub data: PathBuf,
+    pub hooks: PathBuf,
+}
+
+struct State {
+    fleet: Fleet,
+    rollouts: Vec<Rollout>,
+    /// As of the last tick.
+    waits: BTreeMap<Slot, Wait>,
+    wheel: wheel::Wheel,
+}
+
+/// All that a [`World`] is made from.
+struct Fleet {
+    awake_since: Timestamp,
+    hosts: BTreeMap<HostId, Host>,
+    keys: BTreeMap<HostId, KeyFingerprint>,
+    marks: Marks,
+    clusters: Clusters,
+    redirect: Option<String>,
+}
+
+type Clusters = BTreeMap<ClusterName, Registered>;
+
+#[derive(Clone)]
+pub struct Registered {
+    pub spec: Arc<ClusterSpec>,
+    watched: Arc<Watched>,
+}
+
+impl Registered {
+    pub fn cluster(&self) -> &Cluster {
+        &self.watched.cluster
+    }
+}
+
+impl Control {
+    /// `default_kubeconfig` registers the cluster `default`, and keeps its other settings.
+    pub async fn open(paths: Paths, default_kubeconfig: Option<PathBuf>) -> Result<Arc<Self>> {
+        let store = Store::open(&paths.data)?;
+        let mut stored = store.load().await?;
+        if let Some(kubeconfig) = default_kubeconfig {
+            let spec = stored.clusters.entry("default".into()).or_default();
+            spec.kubeconfig = Some(kubeconfig);
+            store.commit(vec![Write::Cluster("default".into(), Box::new(spec.clone()))]).await?;
+        }
+        let fleet = Fleet {
+            awake_since: Timestamp::now(),
+            keys: stored.hosts.iter().map(|(host, key)| (host.id.clone(), key.clone())).collect(),
+            hosts: stored.hosts.into_iter().map(|(host, _)| (host.id.clone(), host)).collect(),
+            marks: stored.marks,
+            clusters: Clusters::new(),
+            redirect: stored.redirect,
+        };
+        let control = Self {
+            authority: Authority::open(&paths.data)?,
+            vault: Vault::open(&paths.data)?,
+            store,
+            paths,
+            hub: Hub::default(),
+            reports: Default::default(),
+            wake: Arc::default(),
+            ticked: watch::Sender::new(()),
+            state: Mutex::new(State {
+                fleet,
+                wheel: wheel::Wheel::at(&stored.rollouts),
+                rollouts: stored.rollouts,
+                waits: BTreeMap::new(),
+            }),
+        };
+        for (name, spec) in stored.clusters {
+            let registered = control.watch(&name, spec);
+            registered.cluster().press_claim();
+            control.state.lock().await.fleet.clusters.insert(name, registered);
+        }
+        let control = Arc::new(control);
+        // Before any agent is heard, or it would be told that it holds no lease.
+        control.catch_up(&mut *control.state.lock().await).await;
+        Ok(control)
+    }
+
+    fn watch(&self, name: &ClusterName, spec: ClusterSpec) -> Registered {
+        let access = Access { kubeconfig: spec.kubeconfig.clone(), context: None };
+        let watched =
+            Watched::start(access, Some(Claim::new(self.holder(name))), Arc::clone(&self.wake));
+        Registered { spec: Arc::new(spec), watched: Arc::new(watched) }
+    }
+
+    /// With the cluster's name in it, one cluster cannot be registered twice and so get two budgets.
+    fn holder(&self, cluster: &ClusterName) -> String {
+        format!("{cluster}@{:.12}", self.authority.fingerprint)
+    }
+
+    pub async fn registered(&self, name: &ClusterName) -> Result<Registered> {
+        self.state
+            .lock()
+            .await
+            .fleet
+            .clusters
+            .get(name)
+            .cloned()
+            .with_context(|| format!("cluster {name} is not registered"))
+    }
+}
+
+impl Fleet {
+    fn look<T>(&self, decide: impl FnOnce(&World<'_>) -> T) -> T {
+        self.look_with(&self.clusters, decide)
+    }
+
+    /// No cluster's view changes while `decide` runs.
+    fn look_with<T>(&self, clusters: &Clusters, decide: impl FnOnce(&World<'_>) -> T) -> T {
+        let views: Vec<_> = clusters
+            .iter()
+            .map(|(name, registered)| (name, &*registered.spec, registered.cluster().view()))
+            .collect();
+        let views = views.iter().map(|(name, spec, view)| {
+            (
+                (*name).clone(),
+                ClusterView { spec, snapshot: &view.snapshot, trouble: view.trouble() },
+            )
+        });
+        decide(&World::new(
+            Timestamp::now(),
+            self.awake_since,
+            &self.hosts,
+            &self.marks,
+            views.collect(),
+        ))
+    }
+}

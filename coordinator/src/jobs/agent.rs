@@ -1,0 +1,106 @@
+//! A step on a host, followed across any number of lost streams.
+
+use anyhow::Result;
+use noderoll_engine::job::{Order, Report};
+use noderoll_engine::{StepId, Wait};
+use noderoll_proto::v1::outcome::Status;
+use noderoll_proto::v1::program::Program;
+use noderoll_proto::v1::{Command, Outcome, command::Action};
+use tokio::sync::mpsc::Receiver;
+use tokio::time::sleep;
+
+use super::{PAUSE, Worker};
+use crate::hub::Progress;
+
+impl Worker {
+    pub(super) async fn on_agent(
+        &self,
+        step: &StepId,
+        order: &Order,
+        action: Action,
+    ) -> Result<Report> {
+        let (hub, title) = (&self.control.hub, title(&action));
+        loop {
+            if hub.session(&self.host).is_none() {
+                self.waiting(Wait::AgentAway);
+            }
+            let session = hub.next_session(&self.host).await;
+            if order.enrolment != session.enrolment {
+                return Ok(Report::Unknown("the host's OS was reinstalled meanwhile".into()));
+            }
+            if *step == self.id {
+                self.under_way();
+            }
+            let output_offset = self.persist(|| self.control.store.log_length(step.clone())).await;
+            let progress = session.command(Command {
+                step: step.to_string(),
+                epoch: self.control.store.epoch,
+                lease: order.lease.as_ref().map(ToString::to_string).unwrap_or_default(),
+                output_offset,
+                timeout_seconds: order.timeout.duration().as_secs(),
+                env: order.env.clone(),
+                action: Some(action.clone()),
+            });
+            let Some(Some(outcome)) = session
+                .closed
+                .run_until_cancelled(self.follow(step, &title, output_offset, progress))
+                .await
+            else {
+                hub.close(&self.host, Some(&session));
+                continue;
+            };
+            return Ok(match outcome.status() {
+                Status::Succeeded => Report::Succeeded,
+                Status::Failed => {
+                    Report::Failed { message: outcome.message, exit_code: outcome.exit_code }
+                }
+                Status::Reverted => Report::Reverted(outcome.message),
+                Status::Unknown => Report::Unknown(outcome.message),
+                Status::NotStarted => {
+                    self.waiting(Wait::For(format!(
+                        "its agent to take the step: {}",
+                        outcome.message
+                    )));
+                    sleep(PAUSE).await;
+                    continue;
+                }
+            });
+        }
+    }
+
+    async fn follow(
+        &self,
+        step: &StepId,
+        title: &str,
+        mut length: u64,
+        mut progress: Receiver<Progress>,
+    ) -> Option<Outcome> {
+        loop {
+            match progress.recv().await? {
+                Progress::Output(output) if output.offset == length => {
+                    length += output.data.len() as u64;
+                    self.persist(|| self.log(step, title, output.data.clone())).await;
+                }
+                Progress::Output(_) => {}
+                Progress::Ended(outcome) => return Some(outcome),
+            }
+        }
+    }
+}
+
+fn title(action: &Action) -> String {
+    match action {
+        Action::Run(run) => match run.program.as_ref().and_then(|program| program.program.as_ref())
+        {
+            Some(Program::Hook(name)) => return format!("hook {name}"),
+            _ => "script",
+        },
+        Action::Reboot(_) => "reboot",
+        Action::KeepChanges(_) => "revert",
+        Action::Stop(_) => "stop",
+        Action::Uninstall(_) => "uninstall",
+        Action::Clean(_) => "clean",
+        Action::Join(_) => "join",
+    }
+    .to_owned()
+}

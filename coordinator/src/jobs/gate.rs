@@ -1,0 +1,244 @@
+//! Gates: a probe is repeated until it has passed for long enough. Whatever is not a clear pass is a failure.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use kube::api::{DynamicObject, ListParams};
+use kube::core::{GroupVersion, GroupVersionKind};
+use kube::{Api, ResourceExt};
+use noderoll_engine::job::{AgentWork, Env, Order, Report};
+use noderoll_engine::spec::{
+    Gate, HookName, HttpProbe, Place, Probe, Program, PrometheusProbe, ResourceProbe,
+};
+use noderoll_engine::{NodeName, Span, Wait};
+use noderoll_proto::random;
+use reqwest::{Certificate, Response};
+use serde_json::Value;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::pod_network::ProbePods;
+use super::{PAUSE, Worker};
+use crate::cluster::plainly;
+use crate::control::Registered;
+use crate::wire;
+
+const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
+
+impl Worker {
+    pub(super) async fn gate(
+        &self,
+        gate: &Gate,
+        registered: &Registered,
+        node: &NodeName,
+        env: &Env,
+    ) -> Result<()> {
+        let deadline = Instant::now() + gate.timeout.duration();
+        let mut pods = ProbePods::new(registered, &self.id);
+        let (mut passing_since, mut last) = (None, "it gave no answer".to_owned());
+        let probing = async {
+            loop {
+                let probed = match &gate.probe {
+                    Probe::Http(probe) => http(probe).await,
+                    Probe::Prometheus(probe) => prometheus(probe).await,
+                    Probe::Resource(probe) => resource(probe, registered).await,
+                    Probe::Hook(hook, place) => {
+                        self.hook_probe(hook, *place, env, gate.timeout).await
+                    }
+                    Probe::PodNetwork(probe) => pods.probe(probe, node).await,
+                };
+                passing_since = probed.is_ok().then(|| passing_since.unwrap_or_else(Instant::now));
+                if passing_since.is_some_and(|since| since.elapsed() >= gate.stable_for.duration())
+                {
+                    return;
+                }
+                last = probed.err().map_or_else(
+                    || format!("it has not yet passed for {}", gate.stable_for),
+                    |cause| format!("{cause:#}"),
+                );
+                self.waiting(Wait::For(format!("{gate}: {last}")));
+                sleep(PAUSE).await;
+            }
+        };
+        let passed = timeout_at(deadline, probing).await;
+        pods.remove().await;
+        passed.ok().context(last)
+    }
+
+    async fn hook_probe(
+        &self,
+        hook: &HookName,
+        place: Place,
+        env: &Env,
+        timeout: Span,
+    ) -> Result<()> {
+        // Each probe is a step of its own, or it would get the recorded outcome of the last.
+        let step = format!("{}.{}", self.id, hex::encode(random::<4>()?)).into();
+        let report = if place == Place::Coordinator {
+            let report = self.local_hook(&step, hook, env, timeout, true).await?;
+            std::fs::remove_dir_all(self.step_directory(&step))?;
+            report
+        } else {
+            let enrolment =
+                self.control.hub.session(&self.host).context("its agent is away")?.enrolment;
+            let run = AgentWork::Run {
+                program: Program::Hook(hook.clone()),
+                rerunnable: true,
+                revert: None,
+            };
+            self.on_agent(
+                &step,
+                &Order { lease: None, enrolment, timeout, env: env.clone() },
+                wire::action(run),
+            )
+            .await?
+        };
+        match report {
+            Report::Failed { message, .. }
+            | Report::Unknown(message)
+            | Report::Reverted(message) => bail!(message),
+            Report::Succeeded | Report::Pending(_) => Ok(()),
+        }
+    }
+}
+
+async fn get(url: &str, query: &[(&str, &str)], ca_file: Option<&String>) -> Result<Response> {
+    let read = |path| anyhow::Ok(Certificate::from_pem_bundle(&std::fs::read(path)?)?);
+    let roots = ca_file
+        .map(|path| read(path).with_context(|| format!("cannot read {path}")))
+        .transpose()?;
+    let client = reqwest::Client::builder()
+        .timeout(REQUEST_DEADLINE)
+        .tls_certs_merge(roots.unwrap_or_default())
+        .build()?;
+    // The URL stays out of the error, since it may hold a password.
+    client.get(url).query(query).send().await.map_err(|cause| plainly(&cause.without_url()))
+}
+
+async fn http(probe: &HttpProbe) -> Result<()> {
+    let response = get(&probe.url, &[], probe.ca_file.as_ref()).await?;
+    let status = response.status();
+    ensure!(
+        probe.status.map_or(status.is_success(), |wanted| status == wanted),
+        "it answered {status}"
+    );
+    if let Some(text) = &probe.contains {
+        ensure!(
+            response.text().await.map_err(reqwest::Error::without_url)?.contains(text),
+            "its answer lacks {text:?}"
+        );
+    }
+    Ok(())
+}
+
+async fn prometheus(probe: &PrometheusProbe) -> Result<()> {
+    let url = format!(
+        "{}/api/v1/query",
+        probe.url.trim_end_matches('/').trim_end_matches("/api/v1/query")
+    );
+    let response = get(&url, &[("query", &probe.query)], probe.ca_file.as_ref()).await?;
+    let status = response.status();
+    judge_samples(
+        &response
+            .json()
+            .await
+            .ok()
+            .with_context(|| format!("it answered {status}, and not as Prometheus does"))?,
+    )
+}
+
+fn judge_samples(answer: &Value) -> Result<()> {
+    ensure!(answer["status"] == "success", "Prometheus says {}", answer["error"]);
+    let result = &answer["data"]["result"];
+    let samples: Vec<_> = match answer["data"]["resultType"].as_str() {
+        Some("scalar") => vec![&result[1]],
+        Some("vector") => {
+            result.as_array().into_iter().flatten().map(|series| &series["value"][1]).collect()
+        }
+        _ => bail!("the query must give a scalar or an instant vector"),
+    };
+    ensure!(!samples.is_empty(), "the query gives no sample");
+    let holds = |sample: &Value| {
+        sample
+            .as_str()
+            .and_then(|text| text.parse::<f64>().ok())
+            .is_some_and(|value| value != 0.0 && !value.is_nan())
+    };
+    samples
+        .into_iter()
+        .find(|sample| !holds(sample))
+        .map_or(Ok(()), |sample| bail!("the query gives {sample}"))
+}
+
+async fn resource(probe: &ResourceProbe, registered: &Registered) -> Result<()> {
+    let (client, kind) = (registered.cluster().client()?, &probe.kind);
+    let version: GroupVersion = probe.api_version.parse()?;
+    let found = kube::discovery::pinned_kind(
+        &client,
+        &GroupVersionKind::gvk(&version.group, &version.version, kind),
+    )
+    .await;
+    let (served, _) = found
+        .map_err(|cause| plainly(&cause))
+        .with_context(|| format!("the cluster does not serve {} {kind}", probe.api_version))?;
+    let api = match &probe.namespace {
+        Some(namespace) => Api::<DynamicObject>::namespaced_with(client, namespace, &served),
+        None => Api::all_with(client, &served),
+    };
+    let params = ListParams {
+        label_selector: probe.selector.as_ref().map(ToString::to_string),
+        field_selector: probe.name.as_ref().map(|name| format!("metadata.name={name}")),
+        ..ListParams::default()
+    };
+    let objects = api.list(&params).await.map_err(|cause| plainly(&cause))?.items;
+    ensure!(!objects.is_empty(), "there is no such {kind}");
+    objects.iter().try_for_each(|object| {
+        judge_object(probe, &serde_json::to_value(object)?)
+            .with_context(|| format!("{kind} {}", object.name_any()))
+    })
+}
+
+fn judge_object(probe: &ResourceProbe, object: &Value) -> Result<()> {
+    if let Some(condition) = &probe.condition {
+        let shown = object["status"]["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|shown| shown["type"] == **condition);
+        ensure!(
+            shown.is_some_and(|shown| shown["status"] == "True"),
+            "its condition {condition} is not True"
+        );
+    }
+    if let Some(field) = &probe.field {
+        let value = object
+            .pointer(&format!("/{}", field.trim_start_matches('.').replace('.', "/")))
+            .with_context(|| format!("it has no {field}"))?;
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        ensure!(
+            probe.equals.iter().chain(&probe.one_of).any(|wanted| *wanted == text),
+            "its {field} is {text}"
+        );
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn no_sample_is_no_pass() {
+        let passes = |values: &[&str]| {
+            let result: Vec<_> = values.iter().map(|value| json!({"value": [1, value]})).collect();
+            judge_samples(
+                &json!({"status": "success", "data": {"resultType": "vector", "result": result}}),
+            )
+            .is_ok()
+        };
+        assert!(passes(&["1", "0.5"]));
+        assert!(!passes(&[]) && !passes(&["1", "0"]) && !passes(&["NaN"]));
+        assert!(judge_samples(&json!({"status": "error", "error": "bad query"})).is_err());
+    }
+}

@@ -1,0 +1,111 @@
+//! A hook on the coordinator's own host. It writes its output and status to files, and so outlives the coordinator.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::unistd::{AccessFlags, access};
+use noderoll_engine::job::{Env, Report};
+use noderoll_engine::spec::HookName;
+use noderoll_engine::{Span, StepId};
+use noderoll_proto::{MOST_OUTPUT, sha256};
+use tokio::process::Command;
+use tokio::time::sleep;
+
+use super::Worker;
+use crate::control::Control;
+
+const POLL: Duration = Duration::from_millis(100);
+const WRAPPER: &str = r#"timeout -k 10 "$1" "$2"; echo $? >"$3.new" && mv "$3.new" "$3""#;
+/// What `timeout` exits with, after its first signal or its second.
+const TIMED_OUT: [i32; 2] = [124, 137];
+
+pub fn hook_path(control: &Control, hook: &HookName) -> Result<PathBuf> {
+    let path = control.paths.hooks.join(hook.as_str());
+    access(&path, AccessFlags::X_OK)
+        .ok()
+        .filter(|()| path.is_file())
+        .with_context(|| format!("the coordinator has no hook {}", path.display()))?;
+    Ok(path)
+}
+
+impl Worker {
+    pub(super) async fn local_hook(
+        &self,
+        step: &StepId,
+        hook: &HookName,
+        env: &Env,
+        timeout: Span,
+        rerunnable: bool,
+    ) -> Result<Report> {
+        let directory = self.step_directory(step);
+        let (output_path, status_path) = (directory.join("output"), directory.join("status"));
+        let began = output_path.try_exists()?;
+        fs::create_dir_all(&directory)?;
+        let open = || File::options().read(true).append(true).create(true).open(&output_path);
+        // The hook inherits the lock, which so shows for as long as it runs.
+        let is_running = || anyhow::Ok(open()?.try_lock().is_err());
+        if !began || rerunnable && !is_running()? && !status_path.exists() {
+            let (program, output) = (hook_path(&self.control, hook)?, open()?);
+            output.lock()?;
+            [&directory, directory.parent().unwrap_or(&directory)]
+                .into_iter()
+                .try_for_each(|path: &Path| File::open(path)?.sync_all())?;
+            let mut command = Command::new("sh");
+            command
+                .args(["-c", WRAPPER, "sh", &timeout.duration().as_secs().max(1).to_string()])
+                .args([&program, &status_path])
+                .envs(env);
+            command
+                .stdin(Stdio::null())
+                .stdout(output.try_clone()?)
+                .stderr(output)
+                .process_group(0)
+                .spawn()
+                .context("cannot start sh")?;
+        }
+        let (output, title) = (open()?, format!("hook {hook}, on the coordinator"));
+        let mut length = self.control.store.log_length(step.clone()).await?;
+        loop {
+            let has_ended = !is_running()? || status_path.exists();
+            let mut data = vec![
+                0;
+                usize::try_from(
+                    output.metadata()?.len().min(MOST_OUTPUT).saturating_sub(length)
+                )?
+            ];
+            if !data.is_empty() {
+                output.read_exact_at(&mut data, length)?;
+                length += data.len() as u64;
+                self.log(step, &title, data).await?;
+            }
+            if has_ended {
+                break;
+            }
+            sleep(POLL).await;
+        }
+        Ok(
+            match fs::read_to_string(&status_path)
+                .ok()
+                .and_then(|status| status.trim().parse().ok())
+            {
+                Some(0) => Report::Succeeded,
+                Some(code) if TIMED_OUT.contains(&code) => {
+                    Report::failed(format!("it was killed, or did not end within {timeout}"))
+                }
+                Some(code) => Report::Failed {
+                    message: format!("it exited with status {code}"),
+                    exit_code: Some(code),
+                },
+                None => Report::Unknown("it was cut short on the coordinator".into()),
+            },
+        )
+    }
+
+    pub(super) fn step_directory(&self, step: &StepId) -> PathBuf {
+        self.control.paths.data.join("steps").join(sha256(step.as_str().as_bytes()))
+    }
+}

@@ -1,0 +1,130 @@
+//! k3s and RKE2: a node's password is kept in a Secret, which must go before its name can be used again.
+
+use anyhow::{Context as _, Result, ensure};
+use async_trait::async_trait;
+use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::Api;
+use noderoll_engine::NodeName;
+use noderoll_proto::sha256;
+use noderoll_proto::v1::{Invitation, K3sInvitation, invitation};
+
+use super::token::{BootstrapToken, delete_secret, secrets};
+use super::{Arrival, Context, Departure, Membership, certificates, delete_node, nodes};
+
+pub enum Tool {
+    K3s,
+    Rke2,
+}
+
+#[async_trait]
+impl Membership for Tool {
+    async fn check(&self, context: &Context<'_>) -> Result<()> {
+        pin(context).await?;
+        BootstrapToken::of(&"check".into()).issue(context, &self.group(), true).await.map(drop)
+    }
+
+    async fn door(&self, context: &Context<'_>) -> Result<Option<String>> {
+        self.supervisor(context).await.map(Some)
+    }
+
+    async fn deregister(&self, context: &Context<'_>, departure: &Departure) -> Result<()> {
+        delete_node(context, departure).await?;
+        self.forget_password(context, &departure.node).await
+    }
+
+    async fn invite(&self, context: &Context<'_>, arrival: &Arrival) -> Result<Invitation> {
+        // An earlier holder of the name, or an attempt that failed, may have left one.
+        self.forget_password(context, &arrival.node).await?;
+        let token = BootstrapToken::of(&arrival.host).issue(context, &self.group(), false).await?;
+        let k3s = K3sInvitation {
+            server: format!("https://{}", self.supervisor(context).await?),
+            token: format!("K10{}::{token}", pin(context).await?),
+        };
+        Ok(Invitation { invitation: Some(invitation::Invitation::K3s(k3s)) })
+    }
+
+    async fn register(&self, context: &Context<'_>, arrival: &Arrival) -> Result<()> {
+        BootstrapToken::of(&arrival.host).withdraw(context).await
+    }
+}
+
+impl Tool {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::K3s => "k3s",
+            Self::Rke2 => "rke2",
+        }
+    }
+
+    fn group(&self) -> String {
+        format!("system:bootstrappers:{}:default-node-token", self.name())
+    }
+
+    /// The distribution deletes it too, but in its own time. That of a Node in service is left alone.
+    async fn forget_password(&self, context: &Context<'_>, node: &NodeName) -> Result<()> {
+        if nodes(context)
+            .get_opt(node.as_str())
+            .await?
+            .is_some_and(|node| node.metadata.deletion_timestamp.is_none())
+        {
+            return Ok(());
+        }
+        let name = format!("{node}.node-password.{}", self.name());
+        let Some(old) = secrets(context).get_opt(&name).await? else { return Ok(()) };
+        delete_secret(context, &name).await?;
+        let lingers = secrets(context)
+            .get_opt(&name)
+            .await?
+            .is_some_and(|now| now.metadata.uid == old.metadata.uid);
+        ensure!(
+            !lingers,
+            "the Secret kube-system/{name} will not go, and the host would be turned away; remove its finalizers"
+        );
+        Ok(())
+    }
+
+    /// A live server's `HOST:PORT`.
+    async fn supervisor(&self, context: &Context<'_>) -> Result<String> {
+        let servers = Api::<EndpointSlice>::namespaced(context.client.clone(), "default")
+            .get("kubernetes")
+            .await
+            .context("cannot list the cluster's servers")?;
+        let address = servers
+            .endpoints
+            .into_iter()
+            .flat_map(|endpoint| endpoint.addresses)
+            .next()
+            .context("the cluster lists no server")?;
+        let port = match self {
+            Self::K3s => {
+                servers.ports.into_iter().flatten().find_map(|port| port.port).unwrap_or(6443)
+            }
+            Self::Rke2 => 9345,
+        };
+        Ok(std::net::SocketAddr::new(address.parse()?, port.try_into()?).to_string())
+    }
+}
+
+/// What a token's long form says of the CA: the hash of its file, or for a chain that of its root.
+async fn pin(context: &Context<'_>) -> Result<String> {
+    let published = Api::<ConfigMap>::namespaced(context.client.clone(), "kube-system")
+        .get("kube-root-ca.crt")
+        .await
+        .context("cannot read the cluster's CA")?;
+    let file = published
+        .data
+        .unwrap_or_default()
+        .remove("ca.crt")
+        .context("kube-root-ca.crt has no CA")?;
+    let chain = certificates(file.as_bytes())?;
+    let is_root = |der: &&_| {
+        x509_parser::parse_x509_certificate(AsRef::as_ref(*der))
+            .is_ok_and(|(_, certificate)| certificate.subject() == certificate.issuer())
+    };
+    Ok(chain
+        .iter()
+        .find(is_root)
+        .filter(|_| chain.len() > 1)
+        .map_or_else(|| sha256(file.as_bytes()), |root| sha256(root)))
+}

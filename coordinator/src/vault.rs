@@ -1,0 +1,159 @@
+//! What hosts lend to each other or leave with us: settings, which are sealed, and programs and images, which are cached.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use noderoll_engine::HostId;
+use noderoll_proto::v1::{self, answer::Answer, question::About};
+use noderoll_proto::{files, random};
+use parking_lot::Mutex;
+use prost::Message;
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::digest;
+use tokio::io::AsyncWriteExt;
+
+use crate::hub::Hub;
+
+pub struct Vault {
+    key: LessSafeKey,
+    cache: PathBuf,
+    /// What each joining host may fetch, and from whom.
+    offers: Mutex<HashMap<HostId, (HostId, Vec<v1::Artifact>)>>,
+}
+
+impl Vault {
+    pub fn open(directory: &Path) -> Result<Self> {
+        let path = directory.join("settings.key");
+        if !path.try_exists()? {
+            files::replace(&path, &random::<32>()?, 0o600)?;
+        }
+        let key = UnboundKey::new(&CHACHA20_POLY1305, &std::fs::read(&path)?)
+            .map_err(|_| anyhow!("{} is damaged", path.display()))?;
+        Ok(Self {
+            key: LessSafeKey::new(key),
+            cache: directory.join("artifacts"),
+            offers: Mutex::default(),
+        })
+    }
+
+    /// It opens only for the same host.
+    pub fn seal(&self, host: &HostId, settings: &v1::Settings) -> Result<Vec<u8>> {
+        let (nonce, mut sealed) = (random::<NONCE_LEN>()?, settings.encode_to_vec());
+        let done = self.key.seal_in_place_append_tag(
+            Nonce::assume_unique_for_key(nonce),
+            Aad::from(host.as_str()),
+            &mut sealed,
+        );
+        done.map_err(|_| anyhow!("cannot encrypt its settings"))?;
+        Ok([&nonce[..], &sealed].concat())
+    }
+
+    pub fn unseal(&self, host: &HostId, mut sealed: Vec<u8>) -> Result<v1::Settings> {
+        let open = |(nonce, rest): (&mut [u8; NONCE_LEN], &mut [u8])| {
+            v1::Settings::decode(
+                &*self
+                    .key
+                    .open_in_place(
+                        Nonce::assume_unique_for_key(*nonce),
+                        Aad::from(host.as_str()),
+                        rest,
+                    )
+                    .ok()?,
+            )
+            .ok()
+        };
+        sealed
+            .split_first_chunk_mut()
+            .and_then(open)
+            .context("its saved settings do not open with settings.key")
+    }
+
+    pub fn offer(&self, joiner: &HostId, lender: &HostId, artifacts: Vec<v1::Artifact>) {
+        self.offers.lock().insert(joiner.clone(), (lender.clone(), artifacts));
+    }
+
+    /// The cached copy of a file that was offered to `joiner`.
+    pub async fn offered(&self, hub: &Hub, joiner: &HostId, path: &str) -> Result<PathBuf> {
+        let find = |(lender, artifacts): &(HostId, Vec<v1::Artifact>)| {
+            Some((lender.clone(), artifacts.iter().find(|artifact| artifact.path == path)?.clone()))
+        };
+        let (lender, artifact) = self
+            .offers
+            .lock()
+            .get(joiner)
+            .and_then(find)
+            .with_context(|| format!("{path} was not offered to this host"))?;
+        self.fetch(hub, &lender, &artifact).await
+    }
+
+    pub async fn fetch(
+        &self,
+        hub: &Hub,
+        lender: &HostId,
+        artifact: &v1::Artifact,
+    ) -> Result<PathBuf> {
+        let cached = self.cache.join(hex::encode(hex::decode(&artifact.sha256)?));
+        if cached.is_file() {
+            return Ok(cached);
+        }
+        tokio::fs::create_dir_all(&self.cache).await?;
+        let (file, draft) = tempfile::NamedTempFile::new_in(&self.cache)?.into_parts();
+        let (mut file, mut digest, mut offset) =
+            (tokio::fs::File::from_std(file), digest::Context::new(&digest::SHA256), 0);
+        while offset < artifact.size {
+            match hub
+                .ask(
+                    lender,
+                    About::Artifact(v1::ReadArtifact { path: artifact.path.clone(), offset }),
+                )
+                .await?
+            {
+                Answer::Chunk(v1::Chunk { data }) if !data.is_empty() => {
+                    digest.update(&data);
+                    file.write_all(&data).await?;
+                    offset += data.len() as u64;
+                }
+                _ => bail!("{} has become shorter on the host that has it", artifact.path),
+            }
+        }
+        ensure!(
+            hex::encode(digest.finish()) == artifact.sha256,
+            "{} has changed on the host that has it",
+            artifact.path
+        );
+        file.sync_all().await?;
+        draft.persist(&cached)?;
+        Ok(cached)
+    }
+
+    /// For when no host is out of its cluster.
+    pub fn empty(&self) -> Result<()> {
+        self.offers.lock().clear();
+        match std::fs::remove_dir_all(&self.cache) {
+            Err(cause) if cause.kind() != ErrorKind::NotFound => {
+                Err(cause).with_context(|| format!("cannot empty {}", self.cache.display()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sealed_settings_hide_their_secrets_and_open_for_their_own_host_alone() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = v1::File { content: b"token: hunter2".to_vec(), ..Default::default() };
+        let settings = v1::Settings { files: vec![file], ..Default::default() };
+        let sealed = Vault::open(directory.path()).unwrap().seal(&"a".into(), &settings).unwrap();
+        assert!(!String::from_utf8_lossy(&sealed).contains("hunter2"));
+
+        let reopened = Vault::open(directory.path()).unwrap();
+        assert_eq!(reopened.unseal(&"a".into(), sealed.clone()).unwrap(), settings);
+        assert!(reopened.unseal(&"b".into(), sealed).is_err());
+    }
+}

@@ -1,0 +1,110 @@
+//! The engine's values as protobuf messages, and the other way round.
+
+use noderoll_engine::checks::Finding;
+use noderoll_engine::host::{Distribution, Facts, Installation};
+use noderoll_engine::job::{AgentWork, Uninstalling, Volumes};
+use noderoll_engine::spec::{Program, Reboot};
+use noderoll_proto::v1::{self, command::Action};
+
+const DISTRIBUTIONS: [(Distribution, v1::Distribution); 7] = [
+    (Distribution::Kubeadm, v1::Distribution::Kubeadm),
+    (Distribution::K3s, v1::Distribution::K3s),
+    (Distribution::Rke2, v1::Distribution::Rke2),
+    (Distribution::Rke, v1::Distribution::Rke),
+    (Distribution::RancherDocker, v1::Distribution::RancherDocker),
+    (Distribution::RancherSystemAgent, v1::Distribution::RancherSystemAgent),
+    (Distribution::Custom, v1::Distribution::Custom),
+];
+
+pub fn distribution(ours: Distribution) -> v1::Distribution {
+    DISTRIBUTIONS
+        .iter()
+        .find(|(known, _)| *known == ours)
+        .map_or(v1::Distribution::Unspecified, |(_, theirs)| *theirs)
+}
+
+pub fn facts(facts: v1::Facts) -> Facts {
+    let given = |text: String| Some(text).filter(|text| !text.is_empty());
+    let installation = |installed: v1::Installation| Installation {
+        distribution: DISTRIBUTIONS
+            .iter()
+            .find(|(_, known)| *known == installed.distribution())
+            .map_or(Distribution::Custom, |(ours, _)| *ours),
+        version: installed.version,
+        control_plane: installed.control_plane,
+        etcd: installed.etcd,
+        running: installed.running,
+        node_name: given(installed.node_name).map(Into::into),
+        server: installed.server,
+    };
+    Facts {
+        hostname: facts.hostname,
+        machine_id: facts.machine_id,
+        boot_id: facts.boot_id,
+        os: facts.os,
+        kernel: facts.kernel,
+        architecture: facts.architecture,
+        addresses: facts.addresses,
+        agent_version: facts.agent_version,
+        allow_scripts: facts.allow_scripts,
+        hooks: facts.hooks.into_iter().collect(),
+        reboot_required: facts.reboot_required,
+        installation: facts.installation.map(installation),
+        installation_error: given(facts.installation_error),
+    }
+}
+
+pub fn action(work: AgentWork) -> Action {
+    match work {
+        AgentWork::Run { program: own, rerunnable, revert } => {
+            let revert = revert.map(|revert| v1::Revert {
+                program: program(revert.program),
+                unless_reconnected_within_seconds: revert
+                    .unless_reconnected_within
+                    .duration()
+                    .as_secs(),
+            });
+            Action::Run(v1::Run { program: program(own), rerunnable, revert })
+        }
+        AgentWork::Reboot(when) => {
+            Action::Reboot(v1::Reboot { only_if_required: when == Reboot::IfRequired })
+        }
+        AgentWork::KeepChanges => Action::KeepChanges(v1::Nothing {}),
+        AgentWork::Stop { leave_hook } => Action::Stop(v1::Stop {
+            leave_hook: leave_hook.map(|hook| hook.to_string()).unwrap_or_default(),
+        }),
+        AgentWork::Uninstall(work) => Action::Uninstall(uninstall(work)),
+        AgentWork::Clean(volumes) => Action::Clean(v1::Clean { data: data(volumes) }),
+    }
+}
+
+pub fn uninstall(
+    Uninstalling { entirely, by_script, custom, volumes }: Uninstalling,
+) -> v1::Uninstall {
+    v1::Uninstall { entirely, by_script, custom, data: data(volumes) }
+}
+
+fn data(Volumes { keep, discard }: Volumes) -> Option<v1::Data> {
+    Some(v1::Data { keep, discard })
+}
+
+fn program(program: Program) -> Option<v1::Program> {
+    let program = match program {
+        Program::Hook(name) => v1::program::Program::Hook(name.to_string()),
+        Program::Script(script) => v1::program::Program::Script(script),
+    };
+    Some(v1::Program { program: Some(program) })
+}
+
+pub fn finding(
+    Finding { check, severity, object, nodes, message, remedy }: Finding,
+) -> v1::Finding {
+    v1::Finding {
+        check,
+        severity: format!("{severity:?}"),
+        object,
+        nodes: nodes.iter().map(ToString::to_string).collect(),
+        message,
+        remedy,
+    }
+}
