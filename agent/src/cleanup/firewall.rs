@@ -1,0 +1,239 @@
+//! iptables in both back ends and families, nftables and ipsets. Rules go one by one; no table is ever flushed.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::network::Links;
+use super::{Leftover, Removal, Site};
+use crate::system;
+
+const CHAINS: [&str; 7] = ["CILIUM_", "CNI-", "FLANNEL-", "KUBE-", "OLD_CILIUM_", "WEAVE", "cali-"];
+/// How a plugin's own comments begin, on rules that it puts in the built-in chains.
+const COMMENTS: [&str; 6] = [
+    "NodeLocal DNS Cache",
+    "cali:",
+    "cilium:",
+    "flanneld ",
+    "kube-router netpol",
+    "cilium-feeder:",
+];
+const SETS: [&str; 6] = ["KUBE-", "cali40", "cali60", "cilium_", "kube-router-", "weave-"];
+const NFT_TABLES: [&str; 8] = [
+    "calico",
+    "cni_hostport",
+    "cni_plugins_masquerade",
+    "flannel-ipv4",
+    "flannel-ipv6",
+    "kube-proxy",
+    "kube-router-filter-ipv4",
+    "kube-router-filter-ipv6",
+];
+
+/// A chain or a rule, as `iptables-save` gave it.
+#[derive(Debug, PartialEq)]
+struct Line<'a> {
+    table: &'a str,
+    text: &'a str,
+    is_ours: bool,
+}
+
+pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
+    let (dns, mut found) = (Links::list(site).await?.addresses("nodelocaldns"), Vec::new());
+    for (tool, restore, dump) in dumps(site).await? {
+        for Line { table, text, .. } in lines(&dump, &dns).filter(|line| line.is_ours) {
+            let rules = |first, last| Removal::Rules {
+                restore: restore.clone(),
+                table: table.to_owned(),
+                first,
+                last,
+            };
+            found.extend(
+                match text.strip_prefix(':').and_then(|declared| declared.split(' ').next()) {
+                    Some(chain) => Some(Leftover {
+                        kind: "chain",
+                        name: format!("{tool} {table} {chain}"),
+                        removal: rules(format!("-F {chain}\n"), format!("-X {chain}\n")),
+                    }),
+                    // It goes with its chain.
+                    None if text.split(' ').nth(1).is_some_and(is_our_chain) => None,
+                    None => Some(Leftover {
+                        kind: "rule",
+                        name: format!("{tool} {table} {text}"),
+                        removal: rules(text.replacen("-A", "-D", 1) + "\n", String::new()),
+                    }),
+                },
+            );
+        }
+    }
+    if let Some((nft, tables)) = ask(site, "nft", &["list", "tables"]).await? {
+        let ours = tables.lines().filter(|line| {
+            line.rsplit(' ').next().is_some_and(|table| NFT_TABLES.contains(&table))
+        });
+        found.extend(ours.map(|line| {
+            Leftover::removed_by(
+                "nftables",
+                line,
+                &nft,
+                ["delete"].into_iter().chain(line.split(' ')),
+            )
+        }));
+    }
+    if let Some((ipset, sets)) = ask(site, "ipset", &["list", "-name"]).await? {
+        found.extend(
+            sets.lines()
+                .filter(|set| is_our_set(set))
+                .map(|set| Leftover::removed_by("ipset", set, &ipset, ["destroy", set])),
+        );
+    }
+    Ok(found)
+}
+
+/// The operator's rules that hold one of these words, which is all that a vendor's script looks for.
+pub async fn theirs_with(site: &Site, words: &[&str]) -> Result<Vec<String>> {
+    let (dns, mut found) = (Links::list(site).await?.addresses("nodelocaldns"), Vec::new());
+    for (_, _, dump) in dumps(site).await? {
+        let has_a_word = |line: &Line<'_>| {
+            words.iter().any(|word| line.text.to_lowercase().contains(&word.to_lowercase()))
+        };
+        found.extend(
+            lines(&dump, &dns)
+                .filter(|line| !line.is_ours && has_a_word(line))
+                .map(|line| line.text.to_owned()),
+        );
+    }
+    Ok(found)
+}
+
+/// Each tool's name, its `-restore` program and its dump.
+async fn dumps(site: &Site) -> Result<Vec<(String, PathBuf, String)>> {
+    let mut dumps = Vec::new();
+    for family in ["iptables", "ip6tables"] {
+        let mut tools = vec![format!("{family}-legacy"), format!("{family}-nft")];
+        tools.retain(|tool| {
+            system::find_program(&format!("{tool}-save"), &site.tool_dirs).is_some()
+        });
+        if tools.is_empty() {
+            tools.push(family.to_owned());
+        }
+        for tool in tools {
+            if let Some((save, dump)) = ask(site, &format!("{tool}-save"), &[]).await? {
+                dumps.push((tool.clone(), save.with_file_name(format!("{tool}-restore")), dump));
+            }
+        }
+    }
+    Ok(dumps)
+}
+
+/// `None` where the host has no such tool, or its kernel no such feature.
+async fn ask(site: &Site, tool: &str, arguments: &[&str]) -> Result<Option<(PathBuf, String)>> {
+    let Some(program) = system::find_program(tool, &site.tool_dirs) else { return Ok(None) };
+    match system::run(&program, arguments).await {
+        Err(cause)
+            if ["not supported", "Invalid argument", "Cannot open session to kernel"]
+                .iter()
+                .any(|words| cause.to_string().contains(words)) =>
+        {
+            Ok(None)
+        }
+        output => Ok(Some((program, output?))),
+    }
+}
+
+fn lines<'a>(dump: &'a str, dns: &'a [IpAddr]) -> impl Iterator<Item = Line<'a>> {
+    let mut table = "";
+    dump.lines().filter_map(move |text| {
+        table = text.strip_prefix('*').unwrap_or(table);
+        let is_ours = match text.as_bytes().first()? {
+            b':' => is_our_chain(&text[1..]),
+            b'-' => is_our_rule(text, dns),
+            _ => return None,
+        };
+        Some(Line { table, text, is_ours })
+    })
+}
+
+fn is_our_chain(name: &str) -> bool {
+    CHAINS.iter().any(|prefix| name.starts_with(prefix))
+}
+
+fn is_our_set(name: &str) -> bool {
+    SETS.iter().any(|prefix| name.trim_start_matches("inet6:").starts_with(prefix))
+}
+
+/// A rule that merely mentions `cni0` or `KUBE-`, as an operator's may, is not.
+fn is_our_rule(rule: &str, dns: &[IpAddr]) -> bool {
+    let words = shlex::split(rule).unwrap_or_default();
+    let in_forward = words.get(1).is_some_and(|chain| chain == "FORWARD");
+    let names_the_cache = |network: &str| {
+        network
+            .split('/')
+            .next()
+            .and_then(|address| address.parse().ok())
+            .is_some_and(|address| dns.contains(&address))
+    };
+    let has_cache_port = words
+        .windows(2)
+        .any(|pair| pair[0].ends_with("port") && matches!(pair[1].as_str(), "53" | "8080"));
+    words.windows(2).any(|pair| match (pair[0].as_str(), pair[1].as_str()) {
+        ("-A" | "-j" | "-g", chain) => is_our_chain(chain),
+        ("--comment", comment) => COMMENTS.iter().any(|start| comment.starts_with(start)),
+        ("--match-set", set) => is_our_set(set),
+        ("-i" | "-o", "weave") => in_forward,
+        ("-s" | "-d", network) => has_cache_port && names_the_cache(network),
+        _ => false,
+    })
+}
+
+/// One transaction for each table: references and rules first, and then the emptied chains.
+pub(super) async fn remove_rules(found: &[Leftover]) -> Vec<anyhow::Error> {
+    let mut scripts: BTreeMap<(&Path, &str), (String, String)> = BTreeMap::new();
+    for leftover in found {
+        if let Removal::Rules { restore, table, first, last } = &leftover.removal {
+            let script = scripts.entry((restore, table)).or_default();
+            script.0 += first;
+            script.1 += last;
+        }
+    }
+    let mut failures = Vec::new();
+    for ((restore, table), (first, last)) in scripts {
+        failures.extend(
+            system::feed(
+                system::command(restore, ["--noflush"]),
+                format!("*{table}\n{first}{last}COMMIT\n").as_bytes(),
+            )
+            .await
+            .err(),
+        );
+    }
+    failures
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rule_is_ours_by_what_it_does_and_not_by_the_words_in_it() {
+        let dns = ["169.254.20.10".parse().unwrap()];
+        let ours = [
+            r#"-A INPUT -m comment --comment "kubernetes service portals" -j KUBE-SERVICES"#,
+            r#"-A FORWARD -m comment --comment "cali:S93hcgKJrXEqnTfs" -m mark --mark 0x10000 -j ACCEPT"#,
+            "-A KUBE-SVC-X -j ACCEPT",
+            "-A POSTROUTING -m set --match-set kube-router-pod-subnets src -j MASQUERADE",
+            "-A PREROUTING -d 169.254.20.10/32 -p udp -m udp --dport 53 -j NOTRACK",
+        ];
+        let theirs = [
+            "-A INPUT -i cni0 -j ACCEPT",
+            "-A INPUT -i flannel.1 -j ACCEPT",
+            r#"-A INPUT -p tcp -m comment --comment "do not -j KUBE-FIREWALL, it's \"mine\"" -j DROP"#,
+            "-A INPUT -j MY-KUBE-RULES",
+            "-A INPUT -p udp -m udp --dport 53 -j ACCEPT",
+        ];
+        for rule in ours.into_iter().chain(theirs) {
+            assert_eq!(is_our_rule(rule, &dns), ours.contains(&rule), "{rule}");
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The effective configuration: the merged files, then the command line, with variables where both are silent.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use serde_json::Value;
+use serde_saphyr::DuplicateKeyPolicy;
+
+use super::disk::Disk;
+use super::tool::Tool;
+use super::unit::Unit;
+
+const ALIASES: [(&str, &str); 5] =
+    [("c", "config"), ("d", "data-dir"), ("i", "node-ip"), ("s", "server"), ("t", "token")];
+
+/// The flags that matter here and can be set by a variable, whose name starts with `K3S_` or `RKE2_`.
+pub const VARIABLES: [(&str, &str); 8] = [
+    ("data-dir", "DATA_DIR"),
+    ("node-name", "NODE_NAME"),
+    ("resolv-conf", "RESOLV_CONF"),
+    ("server", "URL"),
+    ("token", "TOKEN"),
+    ("token-file", "TOKEN_FILE"),
+    ("vpn-auth", "VPN_AUTH"),
+    ("vpn-auth-file", "VPN_AUTH_FILE"),
+];
+
+/// The values of each key. A scalar is a list of one.
+pub type Keys = BTreeMap<String, Vec<String>>;
+
+pub struct Argument {
+    pub flag: String,
+    pub value: String,
+    /// Which words of the command line gave it.
+    pub words: Range<usize>,
+}
+
+pub struct Config {
+    pub main: PathBuf,
+    /// Those that exist, in the order of loading.
+    pub files: Vec<PathBuf>,
+    pub arguments: Vec<Argument>,
+    pub flags: Keys,
+}
+
+impl Config {
+    pub fn load(disk: &Disk, tool: Tool, unit: &Unit) -> Result<Self> {
+        let words: Vec<_> = unit.command.iter().map(|word| word.text.clone()).collect();
+        let arguments = arguments(&words);
+        let variable =
+            |suffix| unit.environment.get(&tool.variable(suffix)).filter(|value| !value.is_empty());
+        let given = arguments.iter().find(|argument| argument.flag == "config");
+        let main = variable("CONFIG_FILE").or(given.map(|argument| &argument.value));
+        let main = main.map_or_else(|| tool.default_config(), PathBuf::from);
+
+        let drop_ins = disk.list(&drop_in_dir(&main))?.into_iter().filter(|path| {
+            let name = crate::system::file_name(path).to_lowercase();
+            name.ends_with(".yaml") || name.ends_with(".yml")
+        });
+        let (mut files, mut flags) = (Vec::new(), Keys::new());
+        for path in [main.clone()].into_iter().chain(drop_ins) {
+            let Some(text) = disk.text(&path)? else { continue };
+            for (key, values) in parse(&path, &text)? {
+                let merged = flags.entry(full_name(key.trim_end_matches('+'))).or_default();
+                if !key.ends_with('+') {
+                    merged.clear();
+                }
+                merged.extend(values);
+            }
+            files.push(path);
+        }
+        for argument in &arguments {
+            flags.entry(argument.flag.clone()).or_default().push(argument.value.clone());
+        }
+        for (flag, suffix) in VARIABLES {
+            if let Some(value) = variable(suffix) {
+                flags.entry(flag.to_owned()).or_insert_with(|| vec![value.clone()]);
+            }
+        }
+        Ok(Self { main, files, arguments, flags })
+    }
+
+    pub fn values(&self, flag: &str) -> &[String] {
+        self.flags.get(flag).map_or(&[], Vec::as_slice)
+    }
+
+    /// For a flag that takes one value: the last wins.
+    pub fn value(&self, flag: &str) -> Option<&str> {
+        self.values(flag).last().map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    pub fn is_on(&self, flag: &str) -> bool {
+        self.value(flag).is_some_and(|value| matches!(&*value.to_lowercase(), "true" | "t" | "1"))
+    }
+
+    /// What `kubelet-arg` sets one of the kubelet's own flags to.
+    pub fn kubelet_flag(&self, flag: &str) -> Option<&str> {
+        let mut given = self.values("kubelet-arg").iter().rev().map(|text| kubelet_argument(text));
+        given.find(|(name, _)| *name == flag).map(|(_, value)| value)
+    }
+}
+
+pub fn kubelet_argument(text: &str) -> (&str, &str) {
+    text.trim_start_matches('-').split_once('=').unwrap_or((text, ""))
+}
+
+pub fn drop_in_dir(main: &Path) -> PathBuf {
+    main.with_added_extension("d")
+}
+
+/// The flags among `words`. No subcommand of interest takes anything but flags.
+pub fn arguments(words: &[String]) -> Vec<Argument> {
+    let is_value =
+        |word: &&String| !word.starts_with('-') && !matches!(word.as_str(), "agent" | "server");
+    let flags = words.iter().enumerate().filter(|(_, word)| word.starts_with('-'));
+    let argument = |(at, word): (usize, &String)| {
+        let word = word.trim_start_matches('-');
+        let (flag, value, length) = match (word.split_once('='), words.get(at + 1).filter(is_value))
+        {
+            (Some((flag, value)), _) => (flag, value, 1),
+            (None, Some(next)) => (word, next.as_str(), 2),
+            (None, None) => (word, "true", 1),
+        };
+        Argument { flag: full_name(flag), value: value.to_owned(), words: at..at + length }
+    };
+    flags.map(argument).collect()
+}
+
+pub fn full_name(flag: &str) -> String {
+    ALIASES.iter().find(|(alias, _)| *alias == flag).map_or(flag, |(_, name)| name).to_owned()
+}
+
+/// A fault is given by its place alone, because the text there may be a token.
+pub fn yaml(path: &Path, text: &str) -> Result<BTreeMap<String, Value>> {
+    let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
+    let mapping: Option<_> =
+        serde_saphyr::from_str_with_options(text, options).map_err(|fault| {
+            let line = fault.location().map_or(1, |place| place.line());
+            anyhow!("{} is not a YAML mapping; mend line {line}", path.display())
+        })?;
+    Ok(mapping.unwrap_or_default())
+}
+
+pub fn parse(path: &Path, text: &str) -> Result<Keys> {
+    let scalar = |value| match value {
+        Value::String(text) => text,
+        Value::Null => String::new(),
+        other => other.to_string(),
+    };
+    let values = |value| match value {
+        Value::Array(list) => list.into_iter().map(scalar).collect(),
+        single => vec![scalar(single)],
+    };
+    Ok(yaml(path, text)?.into_iter().map(|(key, value)| (key, values(value))).collect())
+}
+
+pub fn render(comment: &str, keys: &Keys) -> String {
+    let lines = keys.iter().map(|(key, values)| {
+        let value = match values.as_slice() {
+            [single] => Value::from(single.as_str()),
+            several => Value::from(several),
+        };
+        let is_plain =
+            key.chars().all(|letter| letter.is_ascii_alphanumeric() || "-+".contains(letter));
+        format!(
+            "{}: {value}\n",
+            if is_plain { key.clone() } else { Value::from(key.as_str()).to_string() }
+        )
+    });
+    format!("# {comment}\n{}", lines.collect::<String>())
+}

@@ -1,0 +1,90 @@
+//! Files as they are on the host, or as they would be: so a change is checked by reading it before it is written.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use noderoll_proto::v1::File;
+
+use crate::system::{entries, unless_absent};
+
+/// For whatever may hold a token.
+pub const PRIVATE: u32 = 0o600;
+
+#[derive(Clone)]
+pub struct Disk {
+    over_host: bool,
+    /// `None` hides the host's file.
+    changes: BTreeMap<PathBuf, Option<File>>,
+}
+
+pub fn file(path: &Path, mode: u32, content: impl Into<Vec<u8>>) -> File {
+    File { path: path.display().to_string(), mode, content: content.into() }
+}
+
+impl Disk {
+    pub fn host() -> Self {
+        Self { over_host: true, changes: BTreeMap::new() }
+    }
+
+    pub fn of(files: &[File]) -> Self {
+        let mut disk = Self { over_host: false, changes: BTreeMap::new() };
+        files.iter().for_each(|file| disk.put(file.clone()));
+        disk
+    }
+
+    pub fn put(&mut self, file: File) {
+        self.changes.insert(PathBuf::from(&file.path), Some(file));
+    }
+
+    pub fn hide(&mut self, path: &Path) {
+        self.changes.insert(path.to_owned(), None);
+    }
+
+    pub fn written(&self) -> impl Iterator<Item = &File> {
+        self.changes.values().flatten()
+    }
+
+    pub fn hidden(&self) -> impl Iterator<Item = &Path> {
+        self.changes.iter().filter(|(_, file)| file.is_none()).map(|(path, _)| path.as_path())
+    }
+
+    pub fn read(&self, path: &Path) -> Result<Option<File>> {
+        if self.changes.contains_key(path) || !self.over_host {
+            return Ok(self.changes.get(path).cloned().flatten());
+        }
+        let read = || {
+            let mode = fs::metadata(path)?.permissions().mode() & 0o777;
+            Ok(file(path, mode, fs::read(path)?))
+        };
+        unless_absent(read(), path)
+    }
+
+    pub fn text(&self, path: &Path) -> Result<Option<String>> {
+        let text = self.read(path)?.map(|file| String::from_utf8(file.content)).transpose();
+        text.ok().with_context(|| format!("{} is not UTF-8; save it as such", path.display()))
+    }
+
+    /// What a directory holds, apart from directories, in name order.
+    pub fn list(&self, directory: &Path) -> Result<BTreeSet<PathBuf>> {
+        let mut paths = if self.over_host { entries(directory)? } else { BTreeSet::new() };
+        paths.retain(|path| !path.is_dir() && !self.changes.contains_key(path));
+        let written = self.written().map(|file| PathBuf::from(&file.path));
+        paths.extend(written.filter(|path| path.parent() == Some(directory)));
+        Ok(paths)
+    }
+}
+
+pub fn write(file: &File) -> Result<()> {
+    // Through a symlink, since operators link their configuration to a checkout.
+    let path = fs::canonicalize(&file.path).unwrap_or_else(|_| PathBuf::from(&file.path));
+    make_parent(&path)?;
+    Ok(noderoll_proto::files::replace(&path, &file.content, file.mode & 0o777)?)
+}
+
+pub fn make_parent(path: &Path) -> Result<()> {
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent).with_context(|| format!("cannot make {}", parent.display()))
+}

@@ -1,0 +1,285 @@
+//! Stop, uninstall and clean: what is the same for every distribution.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use noderoll_proto::Exit;
+use noderoll_proto::v1::{Data, Distribution as Kind, Installation, Uninstall};
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use super::{Hazard, detect, installed, kubelet};
+use crate::cleanup::{self, Site, Stage, containers, firewall, mounts, real};
+use crate::journal::Log;
+use crate::{state, system};
+
+const FILE: &str = "departure.json";
+const STOP_DEADLINE: Duration = Duration::from_secs(30);
+const SCRIPT_DEADLINE: Duration = Duration::from_secs(5 * 60);
+
+/// What can be read only while the host is still set up. It is kept until the host has joined again.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Departure {
+    distribution: i32,
+    kubelet_dir: PathBuf,
+    runtime_socket: PathBuf,
+    data_dir: PathBuf,
+    /// The administrator's mounts that hold its data.
+    mounts: Vec<PathBuf>,
+    /// What the uninstall has left for the cleaning to delete.
+    doomed: Vec<PathBuf>,
+}
+
+impl Departure {
+    fn of(installation: &Installation) -> Self {
+        Self {
+            distribution: installation.distribution,
+            kubelet_dir: installation.kubelet_dir.clone().into(),
+            runtime_socket: installation.runtime_socket.clone().into(),
+            data_dir: installation.data_dir.clone().into(),
+            ..Self::default()
+        }
+    }
+
+    fn load() -> Result<Self> {
+        Ok(state::read(FILE)?.unwrap_or_default())
+    }
+
+    fn site(&self, data: &Data) -> Site {
+        let given = |path: &PathBuf| Some(path.clone()).filter(|path| path.is_absolute());
+        Site {
+            kubelet_dir: given(&self.kubelet_dir).unwrap_or_else(|| kubelet::DEFAULT_DIR.into()),
+            runtime_socket: given(&self.runtime_socket),
+            tool_dirs: given(&self.data_dir)
+                .iter()
+                .flat_map(|data| {
+                    ["data/current/bin/aux", "data/current/bin"].map(|tools| data.join(tools))
+                })
+                .collect(),
+            is_server: false,
+            doomed: self
+                .doomed
+                .iter()
+                .cloned()
+                .chain(data.discard.iter().map(PathBuf::from))
+                .collect(),
+            keep: data.keep.iter().map(PathBuf::from).collect(),
+        }
+    }
+}
+
+/// For `scan` and `clean` by hand.
+pub async fn site() -> Result<Site> {
+    let installation = detect().await?;
+    let departure = installation
+        .as_ref()
+        .map_or_else(Departure::load, |installed| Ok(Departure::of(installed)))?;
+    Ok(Site {
+        is_server: installation.is_some_and(|installed| installed.control_plane || installed.etcd),
+        ..departure.site(&Data::default())
+    })
+}
+
+/// Says why the host could not leave, before anything is changed.
+pub async fn check(uninstall: &Uninstall) -> Result<()> {
+    let (distribution, installation) = installed().await?;
+    require_worker(&installation)?;
+    let site = Departure::of(&installation).site(&uninstall.data.clone().unwrap_or_default());
+    if !uninstall.custom {
+        require_out_of_reach(&distribution.hazard(), &site, &[])
+            .await
+            .context("its distribution would destroy what must be kept")?;
+    }
+    if uninstall.by_script {
+        let (script, own) =
+            (distribution.vendor_script().await?, distribution.belongings(true).await?);
+        require_out_of_reach(&script.hazard, &site, &own).await.context(SCRIPT_REFUSED)?;
+    }
+    Ok(())
+}
+
+const SCRIPT_REFUSED: &str =
+    "the vendor's script would destroy what must be kept; leave `uninstall: Script` out";
+
+fn require_worker(installation: &Installation) -> Result<()> {
+    ensure!(
+        !installation.control_plane && !installation.etcd,
+        "it is an etcd or control-plane host, which this version does not change"
+    );
+    Ok(())
+}
+
+/// `own` is what the distribution may delete. Unless that is empty, nothing else may be in its directories.
+async fn require_out_of_reach(hazard: &Hazard, site: &Site, own: &[PathBuf]) -> Result<()> {
+    let (kubelet_dir, table) = (real(&site.kubelet_dir), mounts::table()?);
+    for directory in hazard.directories.iter().map(|directory| real(directory)) {
+        if let Some(volume) = site.keep.iter().find(|kept| real(kept).starts_with(&directory)) {
+            bail!("the volume at {}", volume.display());
+        }
+        // The cleaner unmounts the pods' volumes first, or stops there.
+        let is_a_pods = |mount: &Path| {
+            mount.starts_with(&kubelet_dir) && mount != kubelet_dir || mount.starts_with("/run")
+        };
+        if let Some(mount) =
+            table.iter().find(|mount| mount.starts_with(&directory) && !is_a_pods(mount))
+        {
+            bail!("the mount at {}", mount.display());
+        }
+        let may_go = |path: &PathBuf| {
+            let is_named = |path: &Path| {
+                own.iter().chain(&site.doomed).any(|doomed| path.starts_with(real(doomed)))
+            };
+            let holds_nothing_else = path.is_dir()
+                && system::entries(path)
+                    .is_ok_and(|inside| inside.iter().all(|path| is_named(path)));
+            is_named(path)
+                || holds_nothing_else
+                || directory == kubelet_dir && cleanup::is_kubelet_state(path)
+        };
+        if let Some(path) =
+            system::entries(&directory)?.into_iter().find(|path| !own.is_empty() && !may_go(path))
+        {
+            bail!("{}", path.display());
+        }
+    }
+    let rules = if hazard.words.is_empty() {
+        Vec::new()
+    } else {
+        firewall::theirs_with(site, hazard.words).await?
+    };
+    rules.first().map_or(Ok(()), |rule| bail!("the firewall rule `{rule}`"))
+}
+
+/// Notes how the host is set up. A second attempt, which may find it half stopped, leaves the first note as it is.
+pub async fn note_departure() -> Result<()> {
+    match detect().await? {
+        Some(installation) if installation.running || !state::path(FILE).exists() => {
+            require_worker(&installation)?;
+            state::write(FILE, &Departure::of(&installation))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn forget_departure() -> Result<()> {
+    state::remove(FILE)
+}
+
+pub async fn stop(log: &Log) -> Result<()> {
+    note_departure().await?;
+    super::of(Kind::try_from(Departure::load()?.distribution)?)?.stop(log).await?;
+    confirm_stopped(log).await
+}
+
+pub async fn confirm_stopped(log: &Log) -> Result<()> {
+    let stopped = async {
+        while require_kubelet_stopped().await.is_err() {
+            sleep(Duration::from_millis(200)).await;
+        }
+    };
+    if timeout(STOP_DEADLINE, stopped).await.is_err() {
+        require_kubelet_stopped().await?;
+    }
+    log.say("the kubelet has stopped");
+    containers::end_pods(&Departure::load()?.site(&Data::default())).await
+}
+
+pub async fn require_kubelet_stopped() -> Result<()> {
+    match detect().await?.filter(|installed| installed.running) {
+        Some(installed) => Err(Exit::Refused.because(format!(
+            "the kubelet ({}) is running; drain the node and stop it first",
+            super::name(installed.distribution())
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
+    require_kubelet_stopped().await?;
+    let (mut departure, data) = (Departure::load()?, uninstall.data.clone().unwrap_or_default());
+    let table = mounts::table()?;
+    let holder = |path: &Path| {
+        table
+            .iter()
+            .filter(|mount| real(path).starts_with(mount))
+            .max_by_key(|mount| mount.as_os_str().len())
+            .cloned()
+    };
+    let held = [&departure.kubelet_dir, &departure.data_dir]
+        .into_iter()
+        .cloned()
+        .chain(data.keep.iter().map(PathBuf::from));
+    // RKE binds the kubelet's directory onto itself, and a reboot rightly ends that.
+    let is_rkes = |mount: &PathBuf| {
+        *mount == departure.kubelet_dir
+            && [Kind::Rke, Kind::RancherDocker].map(i32::from).contains(&departure.distribution)
+    };
+    departure.mounts = held
+        .filter_map(|path| holder(&path))
+        .filter(|mount| mount.parent().is_some() && !is_rkes(mount))
+        .collect();
+    if uninstall.custom {
+        return state::write(FILE, &departure);
+    }
+    let distribution = super::of(Kind::try_from(departure.distribution)?)?;
+    let belongings = distribution.belongings(uninstall.entirely || uninstall.by_script).await?;
+    departure.doomed.extend(
+        belongings
+            .iter()
+            .filter(|path| !departure.doomed.contains(path))
+            .cloned()
+            .collect::<Vec<_>>(),
+    );
+    state::write(FILE, &departure)?;
+    // The script deletes itself, so on a second attempt there may be none.
+    if uninstall.by_script && detect().await?.is_some() {
+        let (script, site) = (distribution.vendor_script().await?, departure.site(&data));
+        for stage in
+            [Stage::Containers, Stage::Shims, Stage::Mounts, Stage::Firewall, Stage::Network]
+        {
+            stage.clear(&site, log).await?;
+        }
+        require_out_of_reach(&script.hazard, &site, &belongings).await.context(SCRIPT_REFUSED)?;
+        // Its exit status proves little. The cleaning that follows looks for itself.
+        let ended = system::attempt(script.command, b"", SCRIPT_DEADLINE).await?;
+        log.say(format!("the vendor's script ended with {}", ended.status));
+    }
+    Ok(())
+}
+
+pub async fn clean(data: Data, log: &Log) -> Result<()> {
+    require_kubelet_stopped().await?;
+    let departure = Departure::load()?;
+    let site = departure.site(&data);
+    data.keep.iter().for_each(|volume| log.say(format!("keeping the volume at {volume}")));
+    cleanup::clean(&site, log).await?;
+    // Directories that are now empty, up to the vendor's own. One that holds anything stays.
+    let parents = departure.doomed.iter().flat_map(|path| path.ancestors().skip(1));
+    let is_vendors = |path: &&Path| {
+        path.iter().any(|part| part == "rancher")
+            || departure.data_dir.is_absolute() && path.starts_with(&departure.data_dir)
+    };
+    parents.filter(is_vendors).for_each(|path| drop(std::fs::remove_dir(path)));
+    if departure
+        .doomed
+        .iter()
+        .any(|path| path.extension().is_some_and(|extension| extension == "service"))
+    {
+        system::systemctl(["daemon-reload"]).await?;
+    }
+    state::write(FILE, &Departure { doomed: Vec::new(), ..departure })
+}
+
+/// A node that starts on the bare directory beneath a missing disk looks new, to itself and to its storage.
+pub fn require_mounts_back() -> Result<()> {
+    let table = mounts::table()?;
+    match Departure::load()?.mounts.iter().find(|mount| !table.contains(mount)) {
+        Some(mount) => bail!(
+            "{} held the node's data when it left, and is not mounted now; mount it, then retry",
+            mount.display()
+        ),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,163 @@
+//! The host's half of leaving and joining, a module for each distribution.
+
+mod custom;
+pub mod k3s;
+mod kubeadm;
+mod kubelet;
+pub mod leave;
+mod rke;
+mod system_agent;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+use async_trait::async_trait;
+use noderoll_proto::v1::export_settings::Recipient;
+use noderoll_proto::v1::invitation::Invitation;
+use noderoll_proto::v1::{Distribution as Kind, Installation, Join, Settings};
+use parking_lot::Mutex;
+
+use crate::journal::Log;
+use crate::link::Agent;
+use crate::system;
+
+/// The agent may die in the middle of any call and make it again, so each is safe to repeat.
+#[async_trait]
+pub trait Distribution: Sync {
+    async fn detect(&self) -> Result<Option<Installation>>;
+
+    /// The kubelet stays stopped, across a reboot too.
+    async fn stop(&self, log: &Log) -> Result<()>;
+
+    /// What an uninstall deletes: the node's identity, and with `entirely` the rest too.
+    async fn belongings(&self, entirely: bool) -> Result<Vec<PathBuf>>;
+
+    /// What the distribution's own tools destroy when the node leaves, whatever we do.
+    fn hazard(&self) -> Hazard {
+        Hazard::default()
+    }
+
+    async fn vendor_script(&self) -> Result<VendorScript> {
+        bail!("its distribution has no uninstall script; leave `uninstall` out")
+    }
+
+    async fn export(&self, _: Recipient) -> Result<Settings> {
+        Ok(Settings::default())
+    }
+
+    /// Changes nothing. The invitation is absent.
+    async fn check_join(&self, join: &Join) -> Result<()>;
+
+    /// Installs what the host lacks, and joins.
+    async fn join(&self, join: &Join, agent: &Agent, log: &Log) -> Result<()>;
+}
+
+#[derive(Default)]
+pub struct Hazard {
+    /// It empties these, through mounts.
+    pub directories: Vec<PathBuf>,
+    /// It drops every firewall rule that holds one of these.
+    pub words: &'static [&'static str],
+}
+
+pub struct VendorScript {
+    pub command: tokio::process::Command,
+    pub hazard: Hazard,
+}
+
+/// What wraps another distribution comes before it, and the catch-all last.
+const DETECTION_ORDER: [Kind; 6] =
+    [Kind::RancherSystemAgent, Kind::K3s, Kind::Rke2, Kind::Rke, Kind::Kubeadm, Kind::Custom];
+
+pub fn of(kind: Kind) -> Result<&'static dyn Distribution> {
+    Ok(match kind {
+        Kind::Kubeadm => &kubeadm::Kubeadm,
+        Kind::K3s => &k3s::Tool::K3s,
+        Kind::Rke2 => &k3s::Tool::Rke2,
+        Kind::Rke | Kind::RancherDocker => &rke::Rke,
+        Kind::RancherSystemAgent => &system_agent::SystemAgent,
+        Kind::Custom => &custom::Custom,
+        Kind::Unspecified => bail!("this agent does not know that distribution; upgrade it"),
+    })
+}
+
+pub fn name(kind: Kind) -> String {
+    kind.as_str_name().trim_start_matches("DISTRIBUTION_").to_lowercase().replace('_', "-")
+}
+
+/// Of several, the one in use. Any of them being a server makes the host one.
+pub async fn detect() -> Result<Option<Installation>> {
+    let mut found = Vec::new();
+    for kind in DETECTION_ORDER {
+        found.extend(of(kind)?.detect().await?);
+    }
+    let control_plane = found.iter().any(|installed| installed.control_plane);
+    let etcd = found.iter().any(|installed| installed.etcd)
+        || system::processes()?
+            .iter()
+            .any(|process| process.name == "etcd" && process.belongs_to_unit("etcd.service"));
+    let in_use = found.into_iter().min_by_key(|installed| {
+        (
+            !installed.running,
+            installed.distribution() == Kind::Custom,
+            installed.node_name.is_empty(),
+        )
+    });
+    let etcd_alone = || {
+        etcd.then(|| Installation { distribution: Kind::Custom.into(), ..Installation::default() })
+    };
+    Ok(in_use.or_else(etcd_alone).map(|installed| Installation {
+        control_plane,
+        etcd,
+        ..installed
+    }))
+}
+
+pub async fn installed() -> Result<(&'static dyn Distribution, Installation)> {
+    let installation = detect().await?.context("no Kubernetes is installed on this host")?;
+    Ok((of(installation.distribution())?, installation))
+}
+
+fn invitation(join: &Join) -> Option<&Invitation> {
+    join.invitation.as_ref()?.invitation.as_ref()
+}
+
+/// The first word of the program's answer that looks like `v1.34.3`. It is asked once for each build.
+async fn version(program: &Path, arguments: &[&str]) -> Result<String> {
+    static KNOWN: LazyLock<Mutex<HashMap<(PathBuf, SystemTime), String>>> =
+        LazyLock::new(Mutex::default);
+    let build = (
+        program.to_owned(),
+        program
+            .metadata()
+            .and_then(|file| file.modified())
+            .with_context(|| format!("cannot find {}", program.display()))?,
+    );
+    if let Some(version) = KNOWN.lock().get(&build) {
+        return Ok(version.clone());
+    }
+    let answer = system::run(program, arguments).await?;
+    let version = answer
+        .split_whitespace()
+        .find(|word| minor(word).is_some())
+        .with_context(|| format!("{} does not say its version", program.display()))?;
+    KNOWN.lock().insert(build, version.to_owned());
+    Ok(version.to_owned())
+}
+
+fn minor(version: &str) -> Option<u32> {
+    version.strip_prefix("v1.")?.split('.').next()?.parse().ok()
+}
+
+/// A kubelet may be up to three minor versions behind its API server, and never ahead.
+fn check_skew(own: &str, cluster: &str) -> Result<()> {
+    match minor(own).zip(minor(cluster)) {
+        Some((ours, theirs)) if ours > theirs || theirs - ours > 3 => {
+            bail!("its Kubernetes is {own}, which a cluster of {cluster} does not support")
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,55 @@
+//! The agent's own directory. Each file in it is JSON, and is replaced whole.
+
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub const DEFAULT_DIRECTORY: &str = "/var/lib/noderoll-agent";
+
+static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
+
+pub fn keep_in(directory: PathBuf) {
+    DIRECTORY.get_or_init(|| directory);
+}
+
+pub fn path(name: impl AsRef<Path>) -> PathBuf {
+    DIRECTORY.get_or_init(|| DEFAULT_DIRECTORY.into()).join(name)
+}
+
+pub fn read<T: DeserializeOwned>(name: impl AsRef<Path>) -> Result<Option<T>> {
+    let path = path(name);
+    let read = match fs::read(&path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+        bytes => bytes.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
+    };
+    read.with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn write(name: impl AsRef<Path>, value: &impl Serialize) -> Result<()> {
+    let path = path(name);
+    make_directory(path.parent().unwrap_or(&path))?;
+    Ok(noderoll_proto::files::replace(&path, &serde_json::to_vec_pretty(value)?, 0o600)?)
+}
+
+pub fn remove(name: impl AsRef<Path>) -> Result<()> {
+    crate::system::remove_file(&path(name))
+}
+
+/// Private, and synced into its parent so that a power cut cannot lose it.
+pub fn make_directory(path: &Path) -> Result<()> {
+    if !path.is_dir() {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path)
+            .with_context(|| format!("cannot make {}", path.display()))?;
+        path.ancestors().skip(1).take(2).try_for_each(|above| fs::File::open(above)?.sync_all())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,264 @@
+//! Running a command once, however often it is sent, and telling whoever sent it how it goes.
+
+mod program;
+mod revert;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use noderoll_proto::v1::{self, Command, command::Action, from_agent::Message, outcome::Status};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+pub use program::HOOKS;
+
+use self::program::{Launch, Program};
+use crate::distribution::{self, leave};
+use crate::journal::{Ending, Entry};
+use crate::link::{Agent, Uplink};
+use crate::{facts, lease, system};
+
+const OUTPUT_POLL: Duration = Duration::from_millis(100);
+const RENEWAL_DEADLINE: Duration = Duration::from_secs(5);
+
+pub struct Steps {
+    pub reverts: revert::Reverts,
+    running: Mutex<HashMap<String, watch::Receiver<Option<Ending>>>>,
+    /// A retry must not clean or join while an earlier attempt still does.
+    built_in: tokio::sync::Mutex<()>,
+}
+
+impl Steps {
+    pub fn load() -> Result<Self> {
+        Ok(Self {
+            reverts: revert::Reverts::load()?,
+            running: Mutex::default(),
+            built_in: Default::default(),
+        })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.lock().is_empty()
+    }
+}
+
+/// Lasts as long as the stream. The step itself goes on without it.
+pub async fn obey(uplink: Uplink, command: Command) -> Result<()> {
+    let (step, agent) = (command.step.clone(), &uplink.agent);
+    let refusal = |status: Status, message| v1::Outcome {
+        step: step.clone(),
+        status: status.into(),
+        exit_code: None,
+        message,
+    };
+    let builds_on_a_change =
+        matches!(command.action, Some(Action::Run(_) | Action::Reboot(_) | Action::KeepChanges(_)));
+    let (entry, mut offset) = (Entry::of(&step), command.output_offset);
+    let outcome =
+        match agent.steps.reverts.undid(&command.lease).await.filter(|_| builds_on_a_change) {
+            Some(message) => refusal(Status::Reverted, message),
+            None => match start(&uplink, command).await {
+                Ok(mut ended) => loop {
+                    send_output(&uplink, &entry, &mut offset).await?;
+                    if let Ok(ending) = timeout(OUTPUT_POLL, async {
+                        ended.wait_for(Option::is_some).await.ok()?.clone()
+                    })
+                    .await
+                    {
+                        break ending
+                            .unwrap_or_else(|| Ending::Unknown("the agent lost track of it".into()))
+                            .outcome(&step);
+                    }
+                },
+                Err(cause) => refusal(Status::NotStarted, format!("{cause:#}")),
+            },
+        };
+    send_output(&uplink, &entry, &mut offset).await?;
+    uplink.send_facts().await?;
+    uplink.send(Message::Outcome(outcome)).await
+}
+
+async fn send_output(uplink: &Uplink, entry: &Entry, offset: &mut u64) -> Result<()> {
+    loop {
+        let data = entry.output(*offset)?;
+        if data.is_empty() {
+            return Ok(());
+        }
+        let start = std::mem::replace(offset, *offset + data.len() as u64);
+        uplink
+            .send(Message::Output(v1::Output { step: entry.step.clone(), offset: start, data }))
+            .await?;
+    }
+}
+
+/// Gives the way to its ending: recorded, under way, or started now.
+async fn start(uplink: &Uplink, command: Command) -> Result<watch::Receiver<Option<Ending>>> {
+    let (agent, entry) = (Arc::clone(&uplink.agent), Entry::of(&command.step));
+    let known = |agent: &Agent| {
+        let running = agent.steps.running.lock().get(&entry.step).cloned();
+        anyhow::Ok(
+            running.or(entry
+                .record()?
+                .and_then(|record| record.ending)
+                .map(|ending| watch::channel(Some(ending)).1)),
+        )
+    };
+    if let Some(ended) = known(&agent)? {
+        return Ok(ended);
+    }
+    let permits = |lease: &lease::Lease| {
+        lease::now().is_ok_and(|now| lease.permits(&command.lease, command.epoch, now))
+    };
+    let mut renewals = agent.lease.subscribe();
+    if !permits(&renewals.borrow()) {
+        uplink.heartbeat().await?;
+        timeout(RENEWAL_DEADLINE, renewals.wait_for(permits))
+            .await
+            .context("its lease is not running")??;
+    }
+    // The same command may have come again meanwhile.
+    if let Some(ended) = known(&agent)? {
+        return Ok(ended);
+    }
+    let began_in = entry.begin()?.boot_id;
+    let (ends, ended) = watch::channel(None);
+    agent.steps.running.lock().insert(entry.step.clone(), ended.clone());
+    tokio::spawn(async move {
+        tracing::info!(step = entry.step, "begins");
+        let ending = perform(&agent, &entry, &command, &began_in)
+            .await
+            .unwrap_or_else(|cause| Ending::failed(format!("{cause:#}")));
+        tracing::info!(step = entry.step, "ends: {ending:?}");
+        entry.end(ending.clone()).unwrap_or_else(|cause| tracing::error!("{cause:#}"));
+        agent.steps.running.lock().remove(&entry.step);
+        if matches!(&command.action, Some(Action::Run(run)) if run.revert.is_some()) {
+            // The old stream may have survived a change that no new one would.
+            agent.hang_up();
+        } else {
+            ends.send_replace(Some(ending));
+        }
+        // Its followers go with the stream, and must not take a closed channel for an ending before then.
+        ends.closed().await;
+    });
+    Ok(ended)
+}
+
+async fn perform(
+    agent: &Agent,
+    entry: &Entry,
+    command: &Command,
+    began_in: &str,
+) -> Result<Ending> {
+    let (allowed, log) = (Duration::from_secs(command.timeout_seconds), entry.log());
+    let launch = |program| Launch {
+        entry: entry.clone(),
+        program,
+        env: command.env.clone(),
+        timeout: allowed,
+        rerunnable: false,
+    };
+    let allow_scripts = agent.identity.lock().allow_scripts;
+    let built_in = async |work: futures::future::BoxFuture<'_, Result<()>>| {
+        let one_at_a_time = async {
+            let _turn = agent.steps.built_in.lock().await;
+            work.await
+        };
+        timeout(allowed, one_at_a_time)
+            .await
+            .ok()
+            .with_context(|| format!("it did not end within {allowed:?}"))?
+            .map(|()| Ending::Succeeded)
+    };
+    match command.action.as_ref().context("this agent does not know that step; upgrade it")? {
+        Action::Run(run) => {
+            let program = Program::permitted(run.program.as_ref(), allow_scripts)?;
+            if let Some(revert) = &run.revert {
+                let within = Duration::from_secs(revert.unless_reconnected_within_seconds);
+                agent.steps.reverts.arm(
+                    command,
+                    Program::permitted(revert.program.as_ref(), allow_scripts)?,
+                    within,
+                )?;
+            }
+            Launch { rerunnable: run.rerunnable, ..launch(program) }.run().await
+        }
+        Action::Reboot(reboot) => {
+            self::reboot(entry, reboot, began_in, allowed).await.map(|()| Ending::Succeeded)
+        }
+        Action::KeepChanges(_) => agent.steps.reverts.disarm().map(|()| Ending::Succeeded),
+        Action::Stop(stop) if stop.leave_hook.is_empty() => {
+            built_in(Box::pin(leave::stop(&log))).await
+        }
+        Action::Stop(stop) => {
+            leave::note_departure().await?;
+            match launch(Program::hook(&stop.leave_hook)?).run().await? {
+                Ending::Succeeded => built_in(Box::pin(leave::confirm_stopped(&log))).await,
+                other => Ok(other),
+            }
+        }
+        Action::Uninstall(uninstall) => built_in(Box::pin(leave::uninstall(uninstall, &log))).await,
+        Action::Clean(clean) => {
+            built_in(Box::pin(leave::clean(clean.data.clone().unwrap_or_default(), &log))).await
+        }
+        Action::Join(join) => {
+            leave::require_mounts_back()?;
+            let ending = match join
+                .invitation
+                .as_ref()
+                .and_then(|invitation| invitation.invitation.as_ref())
+            {
+                Some(v1::invitation::Invitation::JoinHook(hook)) => {
+                    let mut launch = launch(Program::hook(hook)?);
+                    launch.env.insert("NODEROLL_HOLDING_TAINT".into(), join.holding_taint.clone());
+                    launch.run().await?
+                }
+                _ => {
+                    built_in(distribution::of(join.distribution())?.join(join, agent, &log)).await?
+                }
+            };
+            if matches!(ending, Ending::Succeeded) {
+                leave::forget_departure()?;
+            }
+            Ok(ending)
+        }
+    }
+}
+
+/// Only another boot id proves a reboot.
+async fn reboot(
+    entry: &Entry,
+    reboot: &v1::Reboot,
+    began_in: &str,
+    allowed: Duration,
+) -> Result<()> {
+    let (log, boot_id) = (entry.log(), system::boot_id()?);
+    if boot_id != began_in {
+        log.say(format!(
+            "rebooted; the boot id is {boot_id}, and the kernel {}",
+            sysinfo::System::kernel_version().unwrap_or_default()
+        ));
+        return Ok(());
+    }
+    if reboot.only_if_required && !reboot_is_required().await? {
+        log.say("the OS asks for no reboot");
+        return Ok(());
+    }
+    log.say("rebooting");
+    // It may be ended by the shutdown that it asks for, so its failure proves nothing.
+    let refusal = system::systemctl(["reboot"]).await.err().map(|cause| format!(" ({cause:#})"));
+    sleep(if refusal.is_some() { allowed.min(Duration::from_secs(120)) } else { allowed }).await;
+    bail!("the host was told to reboot, and did not{}", refusal.unwrap_or_default())
+}
+
+async fn reboot_is_required() -> Result<bool> {
+    // Red Hat's family leaves no marker.
+    let Some(program) = system::find_program("needs-restarting", &[]) else {
+        return Ok(facts::reboot_is_marked());
+    };
+    let asked =
+        system::attempt(system::command(program, ["-r"]), b"", Duration::from_secs(120)).await?;
+    Ok(facts::reboot_is_marked() || !asked.status.success())
+}

@@ -1,0 +1,22 @@
+#!/bin/sh
+# wrapper DIRECTORY SECONDS UNIT: runs one step, at most once, and leaves its exit status in a file.
+directory=$1 seconds=$2 unit=$3
+exec </dev/null >>"$directory/output" 2>&1
+
+mkdir "$directory/started" || exit 0
+sync "$directory"
+read -r began _ </proc/uptime
+timeout -k 10 "$seconds" sh "$directory/invocation"
+status=$?
+read -r ended _ </proc/uptime
+case $status in
+  124 | 137) [ $((${ended%.*} - ${began%.*})) -lt "$seconds" ] || status=timeout ;;
+esac
+
+rm -f "$directory/invocation" "$directory/script"
+echo "$status" >"$directory/status.new"
+sync "$directory/status.new"
+mv "$directory/status.new" "$directory/status"
+sync "$directory"
+# What it started in the background must not go on changing the host.
+[ "$status" != timeout ] || systemctl kill --signal=KILL "$unit"
