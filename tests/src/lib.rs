@@ -1,1 +1,30 @@
+//! The lab: real hosts with systemd, containerd and the kubelet on one Linux machine, and noderoll run on them.
+//!
+//! `docs/testing.md` shows how to write a test with it.
 
+mod cache;
+mod cluster;
+mod coordinator;
+mod fleet;
+mod harness;
+mod host;
+mod lab;
+mod manifests;
+mod outages;
+mod paths;
+mod process;
+mod traffic;
+mod wait;
+
+pub use cluster::{Cluster, WEB, WEB_PORT};
+pub use coordinator::Coordinator;
+pub use fleet::{Fleet, WORKERS, rollout};
+pub use harness::{Shared, alone};
+pub use host::Host;
+pub use lab::{GATEWAY, Lab};
+pub use manifests::Workload;
+pub use outages::{OutageWatch, Outages};
+pub use paths::{built_program, repository};
+pub use process::{Outcome, Process, Run};
+pub use traffic::{Tally, Traffic};
+pub use wait::{PATIENCE, in_parallel, wait_for, wait_until};

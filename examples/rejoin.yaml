@@ -1,0 +1,9 @@
+# Takes each worker out of the cluster, cleans it, runs a hook on the bare host, and joins it again.
+apiVersion: noderoll/v1
+kind: Rollout
+metadata: {name: rejoin}
+spec:
+  nodes: {selector: "!node-role.kubernetes.io/control-plane"}
+  method: Rejoin
+  steps:
+    - hook: show-host

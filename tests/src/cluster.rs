@@ -1,0 +1,240 @@
+//! A kubeadm cluster of lab hosts, and kubectl on it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::{Host, Lab, Outcome, PATIENCE, Run, in_parallel, wait_for};
+
+/// The Deployment, budget and Service `web`: three HTTP servers, of which one may be down.
+pub const WEB: &str = include_str!("../lab/manifests/web.yaml");
+pub const WEB_PORT: u16 = 30080;
+
+/// kubeadm cannot read the configuration of every kernel that the lab runs on.
+const SKIP_KERNEL_CHECK: &str = "--ignore-preflight-errors=SystemVerification";
+
+#[derive(Clone)]
+pub struct Cluster {
+    lab: Lab,
+    name: String,
+    server: Host,
+    kubeconfig: PathBuf,
+}
+
+impl Cluster {
+    /// The bootstrap token by which [`Cluster::join`] joins hosts.
+    pub const TOKEN: &str = "abcdef.0123456789abcdef";
+
+    /// Forms the cluster `default`, whose pods are in 10.244.0.0/16, and waits until its nodes are Ready.
+    pub fn form(lab: &Lab, server: &Host, workers: &[Host]) -> Result<Self> {
+        Self::form_named(lab, "default", 244, server, workers)
+    }
+
+    /// Forms a cluster in which the host at 10.77.0.N gives its pods 10.`pod_network`.N.0/24.
+    pub fn form_named(
+        lab: &Lab,
+        name: &str,
+        pod_network: u8,
+        server: &Host,
+        workers: &[Host],
+    ) -> Result<Self> {
+        let kubeconfig = lab.dir().join(format!("{name}.kubeconfig"));
+        let cluster =
+            Self { lab: lab.clone(), name: name.to_owned(), server: server.clone(), kubeconfig };
+        lab.sh(&format!(
+            r#"for n in {{2..254}}; do echo "route replace 10.{pod_network}.$n.0/24 via 10.77.0.$n"; done | ip -batch -"#
+        ))?;
+        cluster.init()?;
+        cluster.apply(
+            &include_str!("../lab/manifests/cni.yaml")
+                .replace("@POD_NETWORK@", &pod_network.to_string()),
+        )?;
+        in_parallel(workers, |worker| cluster.join(worker))?;
+        cluster.wait_ready(server.name())?;
+        Ok(cluster)
+    }
+
+    fn init(&self) -> Result<()> {
+        let unified_cgroups = Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
+        let config = include_str!("../lab/manifests/kubeadm.yaml")
+            .replace("@NAME@", &self.name)
+            .replace("@TOKEN@", Self::TOKEN)
+            .replace("@VERSION@", self.lab.kubernetes_version())
+            .replace("@ENDPOINT@", &self.endpoint())
+            .replace("@CGROUP_DRIVER@", if unified_cgroups { "systemd" } else { "cgroupfs" });
+        self.server.write("/root/kubeadm.yaml", config)?;
+        // On a loaded machine, probes would restart parts that are only slow.
+        for part in ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
+            let patch = json!({"spec": {"containers": [{"name": part, "livenessProbe": null, "startupProbe": null}]}});
+            self.server.write(&format!("/root/patches/{part}.json"), patch.to_string())?;
+        }
+        self.server.sh("systemctl -q enable kubelet; kubeadm init --config /root/kubeadm.yaml")?;
+        self.lab.write(
+            &format!("{}.kubeconfig", self.name),
+            self.server.read("/etc/kubernetes/admin.conf")?,
+        )?;
+        // A join that starts before this signature exists sleeps five seconds before it looks again.
+        self.wait(&["-n", "kube-public", "configmap", "cluster-info"], "to be signed", |info| {
+            info["data"]
+                .as_object()
+                .is_some_and(|data| data.keys().any(|key| key.starts_with("jws-kubeconfig-")))
+        })
+    }
+
+    /// Joins a host as a worker with `kubeadm join`, and waits until it is Ready.
+    pub fn join(&self, host: &Host) -> Result<()> {
+        let (endpoint, token) = (self.endpoint(), Self::TOKEN);
+        host.sh(&format!(
+            "systemctl -q enable kubelet
+             kubeadm join {endpoint} --token {token} --discovery-token-unsafe-skip-ca-verification {SKIP_KERNEL_CHECK}"
+        ))?;
+        self.wait_ready(&host.sh("hostname")?)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn server(&self) -> &Host {
+        &self.server
+    }
+
+    /// The API server's `ADDRESS:PORT`.
+    pub fn endpoint(&self) -> String {
+        format!("{}:6443", self.server.address())
+    }
+
+    pub fn kubeconfig(&self) -> &Path {
+        &self.kubeconfig
+    }
+
+    /// The `Cluster` document that registers this cluster with a coordinator. It ends inside `spec`, so more can follow.
+    pub fn registration(&self) -> String {
+        let (name, kubeconfig) = (&self.name, self.kubeconfig.display());
+        format!(
+            "apiVersion: noderoll/v1\nkind: Cluster\nmetadata: {{name: {name}}}\nspec:\n  kubeconfig: {kubeconfig}\n  \
+             join: {{extraArgs: [{SKIP_KERNEL_CHECK}]}}\n"
+        )
+    }
+
+    /// A program on the lab's network, with `KUBECONFIG` set.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = self.lab.command(program);
+        command.env("KUBECONFIG", &self.kubeconfig);
+        command
+    }
+
+    /// Runs a shell script with `KUBECONFIG` set, whatever its exit status.
+    pub fn run(&self, script: &str) -> Result<Outcome> {
+        self.command("bash").args(["-euc", script]).outcome()
+    }
+
+    /// The output of a kubectl command that must succeed.
+    pub fn kubectl(&self, args: &[&str]) -> Result<String> {
+        self.command("kubectl").args(args).succeed()
+    }
+
+    pub fn apply(&self, manifest: &str) -> Result<()> {
+        let mut kubectl = self.command("kubectl");
+        kubectl
+            .args(["apply", "-f", "-"])
+            .outcome_with_input(manifest.as_bytes())?
+            .exited(0)
+            .map(drop)
+    }
+
+    /// Deletes a manifest's objects, and waits until the pods that they own are gone too.
+    pub fn delete(&self, manifest: &str) -> Result<()> {
+        let mut kubectl = self.command("kubectl");
+        kubectl.args(["delete", "--ignore-not-found", "--cascade=foreground", "-f", "-"]);
+        kubectl.outcome_with_input(manifest.as_bytes())?.exited(0).map(drop)
+    }
+
+    /// `kubectl get ARGS -o json`.
+    pub fn get(&self, args: &[&str]) -> Result<Value> {
+        self.command("kubectl")
+            .arg("get")
+            .args(args)
+            .args(["-o", "json"])
+            .outcome()?
+            .exited(0)?
+            .json()
+    }
+
+    /// The items of `kubectl get ARGS`.
+    pub fn list(&self, args: &[&str]) -> Result<Vec<Value>> {
+        serde_json::from_value(self.get(args)?["items"].take())
+            .with_context(|| format!("{args:?} is not a list"))
+    }
+
+    pub fn node(&self, name: &str) -> Result<Value> {
+        self.get(&["node", name])
+    }
+
+    pub fn is_cordoned(&self, node: &str) -> Result<bool> {
+        Ok(self.node(node)?["spec"]["unschedulable"] == true)
+    }
+
+    /// Fails if any Node is cordoned, or bears a taint, label or annotation of noderoll's.
+    pub fn require_no_traces(&self) -> Result<()> {
+        wait_for("every trace of noderoll to leave the Nodes", Duration::from_secs(10), || {
+            for node in self.list(&["nodes"])? {
+                let (meta, spec) = (&node["metadata"], &node["spec"]);
+                let marks = json!([meta["labels"], meta["annotations"], spec]).to_string();
+                ensure!(
+                    !marks.contains("noderoll") && spec["unschedulable"] != true,
+                    "{}: {marks}",
+                    meta["name"]
+                );
+            }
+            Ok(())
+        })
+    }
+
+    /// The node of each pod with the label `app=APP` that has not been told to stop.
+    pub fn nodes_of(&self, app: &str) -> Result<Vec<String>> {
+        let pods = self.list(&["pods", "-A", "-l", &format!("app={app}")])?;
+        let live = pods.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+        Ok(live
+            .map(|pod| pod["spec"]["nodeName"].as_str().unwrap_or_default().to_owned())
+            .collect())
+    }
+
+    /// Waits until `kubectl get ARGS` gives something that satisfies `condition`, which `what` puts in words.
+    pub fn wait(
+        &self,
+        args: &[&str],
+        what: &str,
+        condition: impl Fn(&Value) -> bool,
+    ) -> Result<()> {
+        wait_for(&format!("{} {what}", args.join(" ")), PATIENCE, || {
+            let seen = self.get(args)?;
+            ensure!(condition(&seen), "its status is {}", seen["status"]);
+            Ok(())
+        })
+    }
+
+    pub fn wait_ready(&self, node: &str) -> Result<()> {
+        let timeout = format!("--timeout={}s", PATIENCE.as_secs());
+        self.kubectl(&["wait", "--for=create", "node", node, &timeout])?;
+        self.kubectl(&["wait", "--for=condition=Ready", "node", node, &timeout]).map(drop)
+    }
+
+    /// Waits until a workload of the default namespace, such as `deployment/web`, has all its pods ready.
+    pub fn wait_available(&self, workload: &str) -> Result<()> {
+        self.kubectl(&[
+            "rollout",
+            "status",
+            workload,
+            &format!("--timeout={}s", PATIENCE.as_secs()),
+        ])
+        .map(drop)
+    }
+
+    pub(crate) fn lab(&self) -> &Lab {
+        &self.lab
+    }
+}

@@ -1,0 +1,194 @@
+//! `noderoll serve` on the lab's network, its agents, and the CLI pointed at it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use crate::{Cluster, GATEWAY, Host, Lab, Outcome, PATIENCE, Process, Run, in_parallel, wait_for};
+
+/// Under the lab's directory, where `lab-report` looks for it too.
+const DATA_DIR: &str = "coordinator";
+
+pub struct Coordinator {
+    lab: Lab,
+    kubeconfig: PathBuf,
+    process: Mutex<Process>,
+}
+
+impl Coordinator {
+    /// Starts the coordinator, with `cluster` registered as `default`.
+    pub fn start(cluster: &Cluster) -> Result<Self> {
+        let (lab, kubeconfig) = (cluster.lab().clone(), cluster.kubeconfig().to_owned());
+        let process = Mutex::new(serve(&lab, &kubeconfig)?);
+        let coordinator = Self { lab, kubeconfig, process };
+        coordinator.wait_serving()?;
+        coordinator.register(cluster)?;
+        Ok(coordinator)
+    }
+
+    /// Where agents reach it.
+    pub fn address() -> String {
+        format!("{GATEWAY}:7443")
+    }
+
+    pub fn register(&self, cluster: &Cluster) -> Result<()> {
+        self.with_file(&["apply", "--yes"], &cluster.registration())?.exited(0).map(drop)
+    }
+
+    /// `kill -9`.
+    pub fn kill(&self) -> Result<()> {
+        self.process.lock().kill()
+    }
+
+    /// Starts it again on the same data, after a `kill -9` if it still runs.
+    pub fn restart(&self) -> Result<()> {
+        self.kill()?;
+        *self.process.lock() = serve(&self.lab, &self.kubeconfig)?;
+        self.wait_serving()
+    }
+
+    fn wait_serving(&self) -> Result<()> {
+        // The inner error ends the wait at once.
+        wait_for("the coordinator to answer", PATIENCE, || {
+            let answer = self.get("hosts").map(drop);
+            if self.process.lock().is_running()? {
+                answer.map(Ok)
+            } else {
+                Ok(answer.context("the coordinator ended"))
+            }
+        })?
+    }
+
+    pub fn log(&self) -> Result<String> {
+        self.process.lock().log()
+    }
+
+    /// `noderoll`, as the administrator.
+    pub fn command(&self) -> Command {
+        let mut command = self.lab.command("noderoll");
+        command.env("NODEROLL_CONFIG", self.lab.dir().join(DATA_DIR).join("admin.yaml"));
+        command
+    }
+
+    /// Runs `noderoll ARGS`, whatever its exit status.
+    pub fn noderoll(&self, args: &[&str]) -> Result<Outcome> {
+        self.command().args(args).outcome()
+    }
+
+    /// Runs `noderoll ARGS -f FILE` on a file that holds `text`.
+    pub fn with_file(&self, args: &[&str], text: &str) -> Result<Outcome> {
+        let file =
+            tempfile::Builder::new().prefix("plan-").suffix(".yaml").tempfile_in(self.lab.dir())?;
+        std::fs::write(&file, text)?;
+        self.command().args(args).arg("-f").arg(file.path()).outcome()
+    }
+
+    /// `noderoll apply --yes --wait`: returns when the rollout ends or waits for a person.
+    pub fn apply(&self, text: &str) -> Result<Outcome> {
+        self.with_file(&["apply", "--yes", "--wait"], text)
+    }
+
+    /// `noderoll apply --yes`, which must succeed. The rollout goes on in the background.
+    pub fn begin(&self, text: &str) -> Result<()> {
+        self.with_file(&["apply", "--yes"], text)?.exited(0).map(drop)
+    }
+
+    /// `noderoll get KIND -o json`.
+    pub fn get(&self, kind: &str) -> Result<Vec<Value>> {
+        let listed = self.noderoll(&["get", kind, "-o", "json"])?.exited(0)?.json()?;
+        serde_json::from_value(listed)
+            .with_context(|| format!("`get {kind}` did not give an array"))
+    }
+
+    /// Runs `noderoll` on a line of plain words, and fails unless it exits with `code`.
+    pub fn expect(&self, code: i32, line: &str) -> Result<Outcome> {
+        self.noderoll(&line.split(' ').collect::<Vec<_>>())?.exited(code)
+    }
+
+    /// The phase of each node of a rollout, in its order.
+    pub fn phases(&self, rollout: &str) -> Result<Vec<String>> {
+        let status = self.expect(0, &format!("status {rollout} -o json"))?.json()?;
+        let nodes = status["nodes"].as_array().context("the status has no nodes")?;
+        Ok(nodes.iter().map(|node| node["phase"].as_str().unwrap_or_default().to_owned()).collect())
+    }
+
+    /// Waits until `noderoll status` shows `text` on the line of `node`.
+    pub fn wait_status(&self, rollout: &str, node: &str, text: &str) -> Result<()> {
+        wait_for(&format!("{node} to show {text:?}"), PATIENCE, || {
+            let status = self.expect(0, &format!("status {rollout}"))?.stdout;
+            ensure!(
+                status.lines().any(|line| line.starts_with(node) && line.contains(text)),
+                "{status}"
+            );
+            Ok(())
+        })
+    }
+
+    /// What `noderoll get hosts` says of the host with this hostname.
+    pub fn host(&self, hostname: &str) -> Result<Value> {
+        let hosts = self.get("hosts")?;
+        let found = hosts.iter().find(|host| host["hostname"] == hostname).cloned();
+        found.with_context(|| format!("no host is called {hostname} in {}", Value::from(hosts)))
+    }
+
+    /// Installs, enrols and starts the agent, and waits until it is connected.
+    /// `options` go to `noderoll-agent enroll`, such as `--allow-scripts` or `--label=rack=a`.
+    pub fn enrol(&self, host: &Host, options: &[&str]) -> Result<()> {
+        self.enrol_with_token(host, &self.noderoll(&["token", "create"])?.success()?, options)
+    }
+
+    pub fn enrol_with_token(&self, host: &Host, token: &str, options: &[&str]) -> Result<()> {
+        host.install_agent()?;
+        host.write("/run/noderoll-token", token)?;
+        let enroll =
+            ["enroll", "--coordinator", &Self::address(), "--token-file", "/run/noderoll-token"];
+        host.command("noderoll-agent").args(enroll).args(options).succeed()?;
+        host.sh("rm /run/noderoll-token; systemctl -q enable --now noderoll-agent")?;
+        self.wait_host(&host.sh("hostname")?, "to connect", |host| host["connected"] == true)
+    }
+
+    /// Enrols hosts that are in a cluster, all at once, and waits until each is bound to its Node.
+    pub fn enrol_nodes<'a>(
+        &self,
+        hosts: impl IntoIterator<Item = &'a Host>,
+        options: &[&str],
+    ) -> Result<()> {
+        in_parallel(hosts, |host| {
+            self.enrol(host, options)?;
+            let is_bound =
+                |host: &Value| host["node"].as_str().is_some_and(|node| !node.is_empty());
+            self.wait_host(&host.sh("hostname")?, "to be bound to its Node", is_bound)
+        })
+        .map(drop)
+    }
+
+    /// Waits until [`Coordinator::host`] satisfies `condition`, which `what` puts in words.
+    pub fn wait_host(
+        &self,
+        hostname: &str,
+        what: &str,
+        condition: impl Fn(&Value) -> bool,
+    ) -> Result<()> {
+        wait_for(&format!("the host {hostname} {what}"), PATIENCE, || {
+            let host = self.host(hostname)?;
+            ensure!(condition(&host), "it is listed as {host}");
+            Ok(())
+        })
+    }
+}
+
+fn serve(lab: &Lab, kubeconfig: &Path) -> Result<Process> {
+    let mut command = lab.command("noderoll");
+    command.args([
+        "serve",
+        "--listen",
+        &Coordinator::address(),
+        "--advertise",
+        &GATEWAY.to_string(),
+    ]);
+    command.arg("--data-dir").arg(lab.dir().join(DATA_DIR)).arg("--kubeconfig").arg(kubeconfig);
+    lab.spawn("coordinator", &mut command)
+}

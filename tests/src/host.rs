@@ -1,0 +1,181 @@
+//! A lab host: a systemd-nspawn container with its own disk, address and systemd.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::net::Ipv4Addr;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{GATEWAY, Lab, Outcome, PATIENCE, Run, repository, wait_for, wait_until};
+
+#[derive(Clone)]
+pub struct Host {
+    lab: Lab,
+    name: String,
+    address: Ipv4Addr,
+}
+
+impl Host {
+    pub(crate) fn create(lab: &Lab, name: &str, octet: u8) -> Result<Self> {
+        let [a, b, c, _] = GATEWAY.octets();
+        let host = Self {
+            lab: lab.clone(),
+            name: name.to_owned(),
+            address: Ipv4Addr::new(a, b, c, octet),
+        };
+        ensure!(!host.is_on()?, "the lab already has a host called {name}");
+        host.install_os()?;
+        host.power_on()?;
+        Ok(host)
+    }
+
+    /// The lab's name for this host, and its hostname until something changes that.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The address that a fresh disk gives it, in `/etc/systemd/network/10-uplink.network`.
+    pub fn address(&self) -> Ipv4Addr {
+        self.address
+    }
+
+    /// A program on this host, run as root. It works whatever state the host's network is in.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.lab.command("on-host");
+        command.arg(&self.name).arg(program);
+        command
+    }
+
+    /// Runs a script under `bash -eu`, whatever its exit status.
+    pub fn run(&self, script: &str) -> Result<Outcome> {
+        self.command("bash").args(["-euc", script]).outcome()
+    }
+
+    /// The output of a script that must succeed.
+    pub fn sh(&self, script: &str) -> Result<String> {
+        self.run(script)?.success()
+    }
+
+    pub fn read(&self, path: &str) -> Result<String> {
+        Ok(self.command("cat").arg(path).outcome()?.exited(0)?.stdout)
+    }
+
+    pub fn exists(&self, path: &str) -> Result<bool> {
+        // Not by exit status alone, which would take a host that is off for a missing file.
+        let script = r#"if [ -e "$0" ] || [ -L "$0" ]; then echo yes; fi"#;
+        Ok(self.command("sh").args(["-c", script, path]).succeed()? == "yes")
+    }
+
+    /// Writes a file, making its directories.
+    pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
+        self.install(path, "644", contents.as_ref())
+    }
+
+    pub fn write_executable(&self, path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
+        self.install(path, "755", contents.as_ref())
+    }
+
+    fn install(&self, path: &str, mode: &str, contents: &[u8]) -> Result<()> {
+        let script = r#"mkdir -p "${0%/*}/" && rm -f "$0" && cat >"$0" && chmod "$1" "$0""#;
+        self.command("sh")
+            .args(["-c", script, path, mode])
+            .outcome_with_input(contents)?
+            .exited(0)
+            .map(drop)
+    }
+
+    /// Installs a hook; one with no `#!` line runs under `sh -eu`.
+    pub fn install_hook(&self, name: &str, script: &str) -> Result<()> {
+        let interpreter = if script.starts_with("#!") { "" } else { "#!/bin/sh -eu\n" };
+        self.write_executable(
+            &format!("/etc/noderoll/hooks/{name}"),
+            format!("{interpreter}{script}\n"),
+        )
+    }
+
+    /// Installs a hook whose runs [`Host::runs`] counts, from now on.
+    pub fn install_counted_hook(&self, name: &str, script: &str) -> Result<()> {
+        self.write(&format!("/root/{name}.runs"), "")?;
+        self.install_hook(
+            name,
+            &format!("echo run >>/root/{name}.runs; sync /root/{name}.runs\n{script}"),
+        )
+    }
+
+    pub fn runs(&self, hook: &str) -> Result<usize> {
+        Ok(self.read(&format!("/root/{hook}.runs"))?.lines().count())
+    }
+
+    /// Installs a hook from `examples/hooks/`.
+    pub fn install_example_hook(&self, name: &str) -> Result<()> {
+        let script = fs::read_to_string(repository("examples/hooks").join(name));
+        self.install_hook(
+            name,
+            &script.with_context(|| format!("could not read the example hook {name}"))?,
+        )
+    }
+
+    /// Installs `noderoll-agent` and the shipped unit, and starts nothing. [`crate::Coordinator::enrol`] does the rest.
+    pub fn install_agent(&self) -> Result<()> {
+        let unit = repository("systemd/noderoll-agent.service");
+        let unit = fs::read(&unit).with_context(|| format!("could not read {}", unit.display()))?;
+        self.write("/etc/systemd/system/noderoll-agent.service", unit)?;
+        self.sh("ln -sf /opt/noderoll/noderoll-agent /usr/bin; systemctl daemon-reload").map(drop)
+    }
+
+    pub fn boot_id(&self) -> Result<String> {
+        self.sh("cat /proc/sys/kernel/random/boot_id")
+    }
+
+    pub fn is_on(&self) -> Result<bool> {
+        Ok(self.lab.sh(&format!("[ ! -e disks/{}/nspawn.pid ] || echo on", self.name))? == "on")
+    }
+
+    /// Cuts the power: nothing on the host gets to shut down.
+    pub fn power_off(&self) -> Result<()> {
+        let kill_init = format!(
+            r#"kill -KILL "$(pgrep -P "$(cat disks/{}/nspawn.pid)" -x systemd)""#,
+            self.name
+        );
+        wait_until(&format!("{} to lose power", self.name), PATIENCE, || {
+            self.lab.run(&kill_init)?;
+            Ok(!self.is_on()?)
+        })
+    }
+
+    /// Boots from the disk that it has, and waits for its network and containerd.
+    pub fn power_on(&self) -> Result<()> {
+        ensure!(!self.is_on()?, "{} is already on", self.name);
+        let script = r#"setsid -f lab-power "$0" "$1" </dev/null >>"logs/power-$0.log" 2>&1"#;
+        self.lab
+            .command("sh")
+            .args(["-c", script, &self.name])
+            .arg(&self.lab.cache().images)
+            .succeed()?;
+        self.wait_booted()
+    }
+
+    pub fn wait_booted(&self) -> Result<()> {
+        let booted = "systemctl is-active containerd; ip route show default | grep -q .";
+        wait_for(&format!("{} to boot", self.name), PATIENCE, || self.sh(booted).map(drop))
+    }
+
+    /// Cuts the power, and boots a fresh OS with a new machine id under the first name and address.
+    pub fn wipe(&self) -> Result<()> {
+        self.power_off()?;
+        self.install_os()?;
+        self.power_on()
+    }
+
+    fn install_os(&self) -> Result<()> {
+        let cache = self.lab.cache();
+        let mut command = self.lab.command("lab-disk");
+        command.arg(&self.name).arg(self.address.to_string()).args([
+            &cache.os,
+            &cache.kubernetes,
+            &cache.images,
+        ]);
+        command.succeed().map(drop)
+    }
+}
