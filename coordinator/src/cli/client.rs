@@ -44,7 +44,9 @@ impl Coordinator {
             .map_err(hint)?;
             match endpoint.timeout(CALL_DEADLINE).connect().await {
                 Ok(channel) => {
-                    return Ok(OperatorClient::new(channel).max_decoding_message_size(LARGEST_REPLY));
+                    return Ok(
+                        OperatorClient::new(channel).max_decoding_message_size(LARGEST_REPLY)
+                    );
                 }
                 Err(cause) => failures.push(format!("{address}: {}", plainly(&cause))),
             }

@@ -98,7 +98,7 @@ pub fn variables(text: &str) -> Vec<(String, String)> {
         let Some((name, value)) = line.split_once('=').filter(|_| !is_comment(line)) else {
             continue;
         };
-        let mut value = value.trim().to_owned();
+        let mut value = value.trim_start().to_owned();
         if value.starts_with(['\'', '"']) {
             while let (None, Some(next)) = (shlex::split(&value), lines.clone().next()) {
                 value = format!("{value}\n{next}");
@@ -106,6 +106,7 @@ pub fn variables(text: &str) -> Vec<(String, String)> {
             }
             value = shlex::split(&value).unwrap_or_default().join(" ");
         } else {
+            value.truncate(value.trim_end().len());
             while let Some(head) = value.strip_suffix('\\') {
                 value = format!("{head}{}", lines.next().unwrap_or_default().trim_end());
             }

@@ -27,7 +27,8 @@ pub struct BadFile {
 
 /// Reads YAML or JSON. Clusters come first, since rollouts need them.
 pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
-    let outlines: Vec<Spanned<Outline>> = serde_saphyr::from_multiple(text)?;
+    let outlines: Vec<Spanned<Outline>> =
+        serde_saphyr::from_multiple(text).map_err(|error| BadFile::from(error).or_tab(text))?;
     if outlines.is_empty() {
         return Err(BadFile {
             line: 1,
@@ -130,6 +131,21 @@ struct Metadata {
 }
 
 impl BadFile {
+    /// The parser blames the value before a line that is indented with a tab.
+    fn or_tab(self, text: &str) -> Self {
+        let tabbed = text.lines().zip(1..).find(|(line, number)| {
+            *number >= self.line && line.trim_start_matches(' ').starts_with('\t')
+        });
+        match tabbed.filter(|_| self.message.contains("tab")) {
+            Some((_, line)) => Self {
+                line,
+                column: 1,
+                message: "this line is indented with a tab; YAML takes only spaces".into(),
+            },
+            None => self,
+        }
+    }
+
     fn at(location: Location, message: String) -> Self {
         Self { line: location.line().max(1), column: location.column().max(1), message }
     }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::amount::count;
 use super::{Amount, Gate, Place, Probe, Program, Step, StepKind, Window};
@@ -120,8 +121,19 @@ impl RolloutSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default, expecting = "{selector: LABELS} or {names: [NODE, ...]}")]
 pub struct Nodes {
+    #[serde(deserialize_with = "not_blank", skip_serializing_if = "Option::is_none")]
     pub selector: Option<Selector>,
+    #[serde(deserialize_with = "not_blank", skip_serializing_if = "Option::is_none")]
     pub names: Option<Vec<NodeName>>,
+}
+
+/// A key with nothing after it, as an unset variable in a template leaves, must not select every node.
+fn not_blank<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    let blank =
+        || D::Error::custom("this has no value; give one, or leave `nodes` out to take every node");
+    Option::deserialize(deserializer)?.ok_or_else(blank).map(Some)
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

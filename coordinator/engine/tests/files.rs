@@ -1,0 +1,125 @@
+//! Files as people write them, and the mistakes that they make.
+
+use noderoll_engine::spec::{Document, read};
+
+const PLAIN: &str = "\
+apiVersion: noderoll/v1
+kind: Rollout
+metadata:
+  name: patch
+spec:
+  maxUnavailable: 2
+  canary: {count: 2, soak: 1h30m}
+  env: {PORT: 8080, DEBUG: no, VERSION: 1.10}
+  nodes: {names: [101, w2]}
+  steps:
+    - hook: upgrade
+      timeout: 90s
+";
+
+#[test]
+fn every_spelling_reads_as_meant() {
+    let json = r#"{"apiVersion": "noderoll/v1", "kind": "Rollout", "metadata": {"name": "patch"},
+        "spec": {"maxUnavailable": "2", "canary": {"count": "2", "soak": "90m"}, "nodes": {"names": ["101", "w2"]},
+        "env": {"PORT": "8080", "DEBUG": "no", "VERSION": "1.10"}, "steps": [{"hook": "upgrade", "timeout": "1m30s"}]}}"#;
+    let spellings = [
+        PLAIN.replace('\n', "\r\n"),
+        format!("\u{feff}{PLAIN}"),
+        format!("\u{feff}# Für das Rack\r\n---\r\n{}---\r\n", PLAIN.replace('\n', " # why\r\n")),
+        format!("---\n---\n{PLAIN}...\n\n"),
+        PLAIN.replace(": 2", ": \"2\"").replace("90s", "1m 30s"),
+        PLAIN.trim_end().to_owned(),
+        json.to_owned(),
+        json.replace("        ", "\t"),
+    ];
+    for spelling in spellings {
+        assert_eq!(
+            read(&spelling).map_err(|mistake| format!("{mistake}\n{spelling}")).unwrap(),
+            read(PLAIN).unwrap()
+        );
+    }
+}
+
+#[test]
+fn a_mistake_gets_its_line_and_column() {
+    let mistakes = [
+        (
+            "maxUnavailable",
+            "max_unavailable",
+            "6:3: unknown key `max_unavailable`; did you mean `maxUnavailable`?",
+        ),
+        ("kind: Rollout", "kind: Rolout", "2:7: unknown value `Rolout`; did you mean `Rollout`?"),
+        (
+            "maxUnavailable: 2",
+            "method: rejoin",
+            "6:11: unknown value `rejoin`; did you mean `Rejoin`?",
+        ),
+        ("maxUnavailable: 2", "maxUnavailable: 0", "6:19: with `maxUnavailable: 0`"),
+        ("maxUnavailable: 2", "maxUnavailable: 150%", "6:19: \"150%\" is neither"),
+        ("maxUnavailable: 2", "maxUnavailable: -1", "6:19: \"-1\" is neither"),
+        ("maxUnavailable: 2", "maxUnavailable: [2]", "6:3: invalid type: sequence"),
+        ("maxUnavailable: 2", "moveTo: {cluster: b}", "6:11: `moveTo` needs `method: Rejoin`"),
+        ("maxUnavailable: 2", "canary: {}", "7:3: "),
+        ("90s", "90", "12:16: \"90\" is not a length of time"),
+        ("timeout", "timout", "12:7: unknown key `timout`; did you mean `timeout`?"),
+        ("timeout: 90s", "reboot: Always", "11:7: a step has exactly one of"),
+        ("upgrade", "../../bin/sh", "11:13: \"../../bin/sh\" is not a hook's name"),
+        ("PORT", "LD_PRELOAD", "8:21: LD_PRELOAD decides what code"),
+        ("names: [101, w2]", "selector: 'a b'", "9:21: \"a b\" is not a label selector"),
+        ("name: patch", "name: Patch Day", "4:9: \"Patch Day\" is not a name"),
+        ("  canary", "\tcanary", "7:1: this line is indented with a tab"),
+    ];
+    let mut wrong = Vec::new();
+    for (right, typed, expected) in mistakes {
+        let file = PLAIN.replacen(right, typed, 1);
+        for file in [format!("\u{feff}{}", file.replace('\n', "\r\n")), file] {
+            let said =
+                read(&file).map_or_else(|mistake| mistake.to_string(), |_| "no mistake".into());
+            wrong.extend((!said.starts_with(expected)).then(|| format!("{typed}: {said}")));
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn a_key_with_nothing_after_it_does_not_select_every_node() {
+    for nodes in ["nodes:", "nodes: {selector: }", "nodes: {names: }", "nodes: {selector: ''}"] {
+        assert!(read(&PLAIN.replace("nodes: {names: [101, w2]}", nodes)).is_err(), "{nodes}");
+    }
+}
+
+#[test]
+fn clusters_come_before_the_rollouts_that_need_them() {
+    let documents = read(&format!(
+        "{PLAIN}---\napiVersion: noderoll/v1\nkind: Cluster\nmetadata: {{name: default}}\n"
+    ))
+    .unwrap();
+    assert!(matches!(documents[..], [Document::Cluster(..), Document::Rollout(..)]));
+}
+
+#[test]
+fn every_example_reads_and_survives_the_store() {
+    let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let files: Vec<_> =
+        examples.filter(|path| path.extension().is_some_and(|end| end == "yaml")).collect();
+    assert!(!files.is_empty());
+    for path in files {
+        for document in read(&std::fs::read_to_string(&path).unwrap())
+            .unwrap_or_else(|mistake| panic!("{}:{mistake}", path.display()))
+        {
+            let stored = match &document {
+                Document::Cluster(name, spec) => Document::Cluster(
+                    name.clone(),
+                    serde_json::from_value(serde_json::json!(spec)).unwrap(),
+                ),
+                Document::Rollout(name, spec) => Document::Rollout(
+                    name.clone(),
+                    serde_json::from_value(serde_json::json!(spec)).unwrap(),
+                ),
+            };
+            assert_eq!(stored, document);
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Whole rollouts on one kubeadm cluster of a server and three workers.
+
+mod control;
+mod crashes;
+mod methods;
+mod refusals;
+
+use noderoll_tests::{Fleet, Shared};
+
+static FLEET: Shared<Fleet> = Shared::new(|lab| Fleet::start(lab, 3));
