@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::{Host, Lab, Outcome, PATIENCE, Run, in_parallel, wait_for};
+use crate::{Host, Lab, Outcome, PATIENCE, Run, Workload, in_parallel, wait_for};
 
 /// The Deployment, budget and Service `web`: three HTTP servers, of which one may be down.
 pub const WEB: &str = include_str!("../lab/manifests/web.yaml");
@@ -57,6 +57,13 @@ impl Cluster {
         Ok(cluster)
     }
 
+    /// A cluster that something else formed. The kubeconfig at `path` on its server names the loopback address.
+    pub(crate) fn adopt(lab: &Lab, name: &str, server: &Host, path: &str) -> Result<Self> {
+        let kubeconfig = server.read(path)?.replace("127.0.0.1", &server.address().to_string());
+        let kubeconfig = lab.write(&format!("{name}.kubeconfig"), kubeconfig)?;
+        Ok(Self { lab: lab.clone(), name: name.to_owned(), server: server.clone(), kubeconfig })
+    }
+
     fn init(&self) -> Result<()> {
         let unified_cgroups = Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
         let config = include_str!("../lab/manifests/kubeadm.yaml")
@@ -86,12 +93,16 @@ impl Cluster {
 
     /// Joins a host as a worker with `kubeadm join`, and waits until it is Ready.
     pub fn join(&self, host: &Host) -> Result<()> {
+        host.sh(&self.join_command())?;
+        self.wait_ready(&host.sh("hostname")?)
+    }
+
+    pub fn join_command(&self) -> String {
         let (endpoint, token) = (self.endpoint(), Self::TOKEN);
-        host.sh(&format!(
+        format!(
             "systemctl -q enable kubelet
              kubeadm join {endpoint} --token {token} --discovery-token-unsafe-skip-ca-verification {SKIP_KERNEL_CHECK}"
-        ))?;
-        self.wait_ready(&host.sh("hostname")?)
+        )
     }
 
     pub fn name(&self) -> &str {
@@ -111,12 +122,16 @@ impl Cluster {
         &self.kubeconfig
     }
 
-    /// The `Cluster` document that registers this cluster with a coordinator. It ends inside `spec`, so more can follow.
+    /// The `Cluster` document that registers it with a coordinator, for hosts that join with kubeadm.
     pub fn registration(&self) -> String {
+        self.registration_with(&format!("join: {{extraArgs: [{SKIP_KERNEL_CHECK}]}}"))
+    }
+
+    /// `way` is one more line of its `spec`.
+    pub fn registration_with(&self, way: &str) -> String {
         let (name, kubeconfig) = (&self.name, self.kubeconfig.display());
         format!(
-            "apiVersion: noderoll/v1\nkind: Cluster\nmetadata: {{name: {name}}}\nspec:\n  kubeconfig: {kubeconfig}\n  \
-             join: {{extraArgs: [{SKIP_KERNEL_CHECK}]}}\n"
+            "apiVersion: noderoll/v1\nkind: Cluster\nmetadata: {{name: {name}}}\nspec:\n  kubeconfig: {kubeconfig}\n  {way}\n"
         )
     }
 
@@ -151,6 +166,10 @@ impl Cluster {
         let mut kubectl = self.command("kubectl");
         kubectl.args(["delete", "--ignore-not-found", "--cascade=foreground", "-f", "-"]);
         kubectl.outcome_with_input(manifest.as_bytes())?.exited(0).map(drop)
+    }
+
+    pub fn delete_all(&self, workloads: impl IntoIterator<Item = Workload>) -> Result<()> {
+        in_parallel(workloads, |workload| workload.remove(self)).map(drop)
     }
 
     /// `kubectl get ARGS -o json`.
@@ -203,6 +222,11 @@ impl Cluster {
             .collect())
     }
 
+    pub fn uids_of(&self, app: &str) -> Result<Vec<Value>> {
+        let pods = self.list(&["pods", "-A", "-l", &format!("app={app}")])?;
+        Ok(pods.iter().map(|pod| pod["metadata"]["uid"].clone()).collect())
+    }
+
     /// Waits until `kubectl get ARGS` gives something that satisfies `condition`, which `what` puts in words.
     pub fn wait(
         &self,
@@ -234,7 +258,7 @@ impl Cluster {
         .map(drop)
     }
 
-    pub(crate) fn lab(&self) -> &Lab {
+    pub fn lab(&self) -> &Lab {
         &self.lab
     }
 }

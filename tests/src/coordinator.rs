@@ -35,7 +35,7 @@ impl Coordinator {
     }
 
     pub fn register(&self, cluster: &Cluster) -> Result<()> {
-        self.with_file(&["apply", "--yes"], &cluster.registration())?.exited(0).map(drop)
+        self.begin(&cluster.registration())
     }
 
     /// `kill -9`.

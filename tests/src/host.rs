@@ -9,6 +9,10 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{GATEWAY, Lab, Outcome, PATIENCE, Run, repository, wait_for, wait_until};
 
+/// A hook that runs until the test makes /root/go.
+pub const UNTIL_RELEASED: &str =
+    "until [ -e /root/go ]; do sleep 0.2; done; rm /root/go; echo released";
+
 #[derive(Clone)]
 pub struct Host {
     lab: Lab,
@@ -107,13 +111,25 @@ impl Host {
         Ok(self.read(&format!("/root/{hook}.runs"))?.lines().count())
     }
 
+    pub fn wait_runs(&self, hook: &str, count: usize) -> Result<()> {
+        wait_until(&format!("run {count} of {hook} on {}", self.name), PATIENCE, || {
+            Ok(self.runs(hook)? == count)
+        })
+    }
+
+    /// Copies files of `standins/` to the same names under /opt/standins.
+    pub fn install_standins(&self, names: &[&str]) -> Result<()> {
+        names.iter().try_for_each(|name| {
+            self.write_executable(
+                &format!("/opt/standins/{name}"),
+                fs::read(repository("tests/standins").join(name))?,
+            )
+        })
+    }
+
     /// Installs a hook from `examples/hooks/`.
     pub fn install_example_hook(&self, name: &str) -> Result<()> {
-        let script = fs::read_to_string(repository("examples/hooks").join(name));
-        self.install_hook(
-            name,
-            &script.with_context(|| format!("could not read the example hook {name}"))?,
-        )
+        self.install_hook(name, &crate::example(&format!("hooks/{name}"))?)
     }
 
     /// Installs `noderoll-agent` and the shipped unit, and starts nothing. [`crate::Coordinator::enrol`] does the rest.

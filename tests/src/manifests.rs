@@ -12,6 +12,7 @@ pub struct Workload {
     name: String,
     replicas: usize,
     pod: Value,
+    metadata: Value,
     /// Objects that come and go with it.
     beside: Vec<Value>,
 }
@@ -20,7 +21,8 @@ impl Workload {
     pub fn new(kind: &'static str, name: &str) -> Self {
         let container = json!({"name": "main", "image": "lab.test/busybox:1", "command": ["sh", "-c", "trap exit TERM; sleep 2147483647 & wait"]});
         let pod = json!({"containers": [container], "automountServiceAccountToken": false});
-        Self { kind, name: name.to_owned(), replicas: 1, pod, beside: Vec::new() }
+        let metadata = json!({"name": name, "labels": {"app": name}});
+        Self { kind, name: name.to_owned(), replicas: 1, pod, metadata, beside: Vec::new() }
     }
 
     pub fn deployment(name: &str) -> Self {
@@ -34,6 +36,11 @@ impl Workload {
     /// Sets a field of the pod's `spec`.
     pub fn pod(mut self, field: &str, value: Value) -> Self {
         self.pod[field] = value;
+        self
+    }
+
+    pub fn metadata(mut self, field: &str, value: Value) -> Self {
+        self.metadata[field] = value;
         self
     }
 
@@ -65,12 +72,26 @@ impl Workload {
         self.with(json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": name}, "spec": spec}))
     }
 
+    /// Gives it a claim on a `local` PersistentVolume of its own name, at `path` on `node`.
+    pub fn local_volume(self, node: &str, path: &str) -> Self {
+        let (metadata, size) = (json!({"name": self.name}), json!({"storage": "1Mi"}));
+        let here = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]});
+        let volume = json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": {"capacity": size,
+            "accessModes": ["ReadWriteOnce"], "local": {"path": path}, "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}},
+            "claimRef": {"namespace": "default", "name": self.name}}});
+        let claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata,
+            "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": size}, "volumeName": self.name}});
+        let source = json!({"persistentVolumeClaim": {"claimName": self.name}});
+        self.with(volume).with(claim).volume(source)
+    }
+
     pub fn with(mut self, object: Value) -> Self {
         self.beside.push(object);
         self
     }
 
-    pub fn manifest(&self) -> String {
+    /// Without the objects beside it.
+    pub fn object(&self) -> Value {
         let labels = json!({"app": self.name});
         let template = json!({"metadata": {"labels": labels}, "spec": self.pod});
         let (api, mut spec) = match self.kind {
@@ -81,8 +102,11 @@ impl Workload {
         if matches!(self.kind, "Deployment" | "ReplicaSet" | "StatefulSet") {
             spec["replicas"] = json!(self.replicas);
         }
-        let object = json!({"apiVersion": api, "kind": self.kind, "metadata": {"name": self.name, "labels": labels}, "spec": spec});
-        json!({"apiVersion": "v1", "kind": "List", "items": ([&self.beside[..], &[object]].concat())}).to_string()
+        json!({"apiVersion": api, "kind": self.kind, "metadata": self.metadata, "spec": spec})
+    }
+
+    pub fn manifest(&self) -> String {
+        json!({"apiVersion": "v1", "kind": "List", "items": ([&self.beside[..], &[self.object()]].concat())}).to_string()
     }
 
     /// Applies it, and waits until as many pods as it has replicas are ready.

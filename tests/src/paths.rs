@@ -10,6 +10,12 @@ pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
 }
 
+/// The text of a file in `examples/`.
+pub fn example(name: &str) -> Result<String> {
+    let path = repository("examples").join(name);
+    std::fs::read_to_string(&path).with_context(|| format!("could not read {}", path.display()))
+}
+
 pub(crate) fn asset(path: &str) -> PathBuf {
     repository("tests/lab").join(path)
 }

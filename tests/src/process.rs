@@ -115,6 +115,15 @@ impl Process {
         read_back(File::open(&self.log)?)
     }
 
+    /// Waits until its log holds `words`.
+    pub fn wait_for(&self, words: &str) -> Result<()> {
+        wait_for(&format!("`{}` to say {words:?}", self.command), PATIENCE, || {
+            let log = self.log()?;
+            ensure!(log.contains(words), "it said:\n{log}");
+            Ok(())
+        })
+    }
+
     pub fn is_running(&mut self) -> Result<bool> {
         Ok(self.nsenter.try_wait()?.is_none())
     }

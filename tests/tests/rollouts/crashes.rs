@@ -1,21 +1,14 @@
 //! Either program may die at any moment, and the rollout goes on.
 
 use anyhow::Result;
-use noderoll_tests::{Host, OutageWatch, PATIENCE, WEB, WORKERS, rollout, wait_until};
+use noderoll_tests::{
+    Host, OutageWatch, PATIENCE, UNTIL_RELEASED, WEB, WORKERS, rollout, wait_until,
+};
 
 use crate::FLEET;
 
-const UNTIL_RELEASED: &str =
-    "until [ -e /root/go ]; do sleep 0.2; done; rm /root/go; echo released";
-
 fn kill_agent(host: &Host) -> Result<()> {
     host.sh("kill -KILL $(systemctl show --value --property=MainPID noderoll-agent)").map(drop)
-}
-
-fn wait_for_run(host: &Host, hook: &str, count: usize) -> Result<()> {
-    wait_until(&format!("{hook} to start on {}", host.name()), PATIENCE, || {
-        Ok(host.runs(hook)? == count)
-    })
 }
 
 #[test]
@@ -32,20 +25,20 @@ fn kill_9_of_each_program_in_the_middle_of_a_rejoin() -> Result<()> {
         // The coordinator: just after a cordon, and while a hook ends that it will have to ask about.
         wait_until("the cordon", PATIENCE, || cluster.is_cordoned("w1"))?;
         coordinator.restart()?;
-        wait_for_run(w1, "held", 1)?;
+        w1.wait_runs("held", 1)?;
         coordinator.kill()?;
         w1.write("/root/go", "")?;
         wait_until("the hook to end", PATIENCE, || Ok(!w1.exists("/root/go")?))?;
         coordinator.restart()?;
 
         // The agent: under a hook, and under `kubeadm join`.
-        wait_for_run(w2, "held", 1)?;
+        w2.wait_runs("held", 1)?;
         kill_agent(w2)?;
         w2.sh("touch /root/go; timeout 100 sh -c 'until pgrep -f \"kubeadm joi[n]\"; do sleep 0.02; done'")?;
         kill_agent(w2)?;
 
         // Both, as the Node is about to appear.
-        wait_for_run(w3, "held", 1)?;
+        w3.wait_runs("held", 1)?;
         w3.sh("touch /root/go; timeout 100 sh -c 'until pgrep -x kubelet; do sleep 0.02; done'")?;
         coordinator.kill().and(kill_agent(w3))?;
         coordinator.restart()?;
@@ -53,7 +46,8 @@ fn kill_9_of_each_program_in_the_middle_of_a_rejoin() -> Result<()> {
         coordinator.expect(0, "watch killed")?;
         assert_eq!((fleet.runs("held")?, watch.stop()?.most_at_once), (vec![1, 1, 1], 1));
         for node in ["w1", "w2"] {
-            assert_eq!(coordinator.expect(0, &format!("logs {node}"))?.stdout.matches("released").count(), 1);
+            let logs = coordinator.expect(0, &format!("logs {node}"))?.stdout;
+            assert_eq!(logs.split_once("killed: hook held").unwrap().1.matches("released").count(), 1);
         }
         cluster.require_no_traces()?;
         cluster.delete(WEB)
@@ -73,11 +67,11 @@ fn a_hook_cut_short_by_a_power_cut_runs_again_only_if_it_may() -> Result<()> {
         ))?;
         let power_cut = || w2.power_off().and_then(|()| w2.power_on());
 
-        wait_for_run(w2, "safe", 1)?;
+        w2.wait_runs("safe", 1)?;
         power_cut()?;
-        wait_for_run(w2, "safe", 2)?;
+        w2.wait_runs("safe", 2)?;
         w2.write("/root/go", "")?;
-        wait_for_run(w2, "delicate", 1)?;
+        w2.wait_runs("delicate", 1)?;
         power_cut()?;
         coordinator.expect(1, "watch power")?.mentions("is unknown")?;
         assert!(w2.runs("delicate")? == 1 && fleet.cluster.is_cordoned("w2")?);

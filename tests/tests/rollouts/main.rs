@@ -1,5 +1,7 @@
 //! Whole rollouts on one kubeadm cluster of a server and three workers.
 
+#![cfg(test)]
+
 mod control;
 mod crashes;
 mod methods;

@@ -152,3 +152,27 @@ fn a_blank_host_is_added_and_then_removed() -> Result<()> {
         pod.remove(cluster)
     })
 }
+
+#[test]
+#[ignore = "needs root and the lab"]
+fn a_custom_cluster_leaves_and_joins_through_the_operators_hooks() -> Result<()> {
+    FLEET.test(|_, fleet| {
+        let (cluster, coordinator, w3) = (&fleet.cluster, &fleet.coordinator, &fleet.workers[2]);
+        let file =
+            rollout("custom", &["nodes: {names: [w3]}", "method: Rejoin", "steps: [{hook: bare}]"]);
+        w3.install_counted_hook("bare", NOTHING_OF_THE_NODE)?;
+        coordinator.begin(&cluster.registration_with("custom: {leave: leave, join: join}"))?;
+        coordinator.apply(&file)?.exited(3)?.mentions("w3 has no hook leave")?;
+
+        w3.install_counted_hook("leave", "kubeadm reset --force")?;
+        w3.install_counted_hook("join", &cluster.join_command())?;
+        let before = cluster.node("w3")?;
+        coordinator.apply(&file)?.exited(0)?;
+        let after = cluster.node("w3")?;
+        assert_eq!([w3.runs("leave")?, w3.runs("bare")?, w3.runs("join")?], [1, 1, 1]);
+        assert_ne!(after["metadata"]["uid"], before["metadata"]["uid"]);
+        assert_eq!(after["metadata"]["labels"], before["metadata"]["labels"]);
+        coordinator.register(cluster)?;
+        cluster.require_no_traces()
+    })
+}

@@ -18,7 +18,8 @@ pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
         .keys()
         .filter(|host| node(host).is_none_or(|node| !node.ready || node.unschedulable));
     let counted_before: BTreeSet<_> = before.iter().flat_map(leased).chain(down.clone()).collect();
-    let counted: BTreeSet<_> = after.iter().flat_map(leased).chain(down).collect();
+    let leased_after: BTreeSet<_> = after.iter().flat_map(leased).collect();
+    let counted: BTreeSet<_> = leased_after.iter().copied().chain(down).collect();
 
     for (before, after) in before.iter().zip(after) {
         if leased(after).iter().any(|host| !counted_before.contains(host)) {
@@ -28,7 +29,7 @@ pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
                 after.limit()
             );
         }
-        for (was, is) in before
+        for (_, is) in before
             .turns
             .iter()
             .zip(&after.turns)
@@ -36,7 +37,7 @@ pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
         {
             let is_ours_no_more = node(&is.host)
                 .is_some_and(|node| !node.annotations.contains_key("noderoll/cordon"));
-            let handed_over = was.stage == Stage::Ended && counted.contains(&is.host);
+            let handed_over = is.stage == Stage::Ended && leased_after.contains(&is.host);
             assert!(
                 handed_over
                     || is_ours_no_more
@@ -46,11 +47,7 @@ pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
         }
     }
     let holders: usize = after.iter().map(|rollout| leased(rollout).len()).sum();
-    assert_eq!(
-        holders,
-        after.iter().flat_map(leased).collect::<BTreeSet<_>>().len(),
-        "a host has two leases"
-    );
+    assert_eq!(holders, leased_after.len(), "a host has two leases");
 }
 
 pub fn at_the_end(rollouts: &[Rollout], model: &Model) {

@@ -2,6 +2,8 @@
 //!
 //! A failure names its seed, and `NODEROLL_SEED=N` replays it.
 
+#![cfg(test)]
+
 mod guarantees;
 mod model;
 

@@ -1,0 +1,19 @@
+# Takes a node only while Rook's Ceph cluster is healthy, and waits for its recovery after it.
+apiVersion: noderoll/v1
+kind: Rollout
+metadata: {name: ceph}
+spec:
+  nodes: {selector: "!node-role.kubernetes.io/control-plane"}
+  steps:
+    - hook: upgrade-packages
+    - reboot: IfRequired
+  gates:
+    - resource:
+        apiVersion: ceph.rook.io/v1
+        kind: CephCluster
+        namespace: rook-ceph
+        field: status.ceph.health
+        equals: HEALTH_OK
+      # Rook copies Ceph's health once a minute, so a shorter look may see only the state before the change.
+      stableFor: 1m30s
+      timeout: 2h

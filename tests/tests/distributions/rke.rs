@@ -1,0 +1,109 @@
+//! RKE: `cluster.yml` is edited, and `rke up` run, by the coordinator.
+
+use std::fs;
+
+use anyhow::Result;
+use noderoll_tests::{
+    Cluster, Coordinator, K3sCluster, PATIENCE, Tool, WorkerSetup, Workload, alone, in_parallel,
+    repository, rollout, wait_until,
+};
+
+use crate::{both, prepare_docker, require_own_container_intact};
+
+const CLUSTER_YML: &str = "\
+# Production. Ask before you edit.
+nodes:
+  - {address: 10.77.0.11, hostname_override: cp1, user: ops, role: [controlplane, etcd]}
+  # The one by the door.
+  - address: 10.77.0.21 # rack 1
+    hostname_override: w1
+    user: ops
+    role: [worker]
+network: {plugin: canal}
+";
+
+#[test]
+#[ignore = "needs root and the lab"]
+fn rke_workers_rejoin_join_and_move_to_k3s() -> Result<()> {
+    alone(|lab| {
+        let [server, w1, w2, k3s_server, k3s_worker] =
+            &lab.boot_all(&[("cp1", 11), ("w1", 21), ("w2", 22), ("s1", 12), ("k1", 31)])?[..]
+        else {
+            unreachable!()
+        };
+        let form_k3s = || {
+            let k3s = K3sCluster::form(lab, Tool::K3s, "new", 245, k3s_server)?;
+            k3s.join(k3s_worker, "k1", &WorkerSetup::default()).map(|()| k3s.cluster)
+        };
+        let docker = || {
+            in_parallel([w1, w2], |host| prepare_docker(host, lab.kubernetes_version())).map(drop)
+        };
+        let mut formed = None;
+        let k3s = both(form_k3s, || {
+            both(|| Cluster::form(lab, server, &[]), docker).map(|cluster| formed = Some(cluster))
+        })?;
+        let cluster = formed.unwrap();
+        server.install_standins(&["rke/node-kubeconfig"])?;
+        fs::copy(repository("tests/standins/rke/rke"), lab.dir().join("programs/rke"))?;
+        let config = lab.write("rke/cluster.yml", CLUSTER_YML)?;
+        lab.sh("cd rke; rke up; rm runs")?;
+        cluster.wait_ready("w1")?;
+
+        let coordinator = Coordinator::start(&cluster)?;
+        coordinator
+            .begin(&cluster.registration_with(&format!("rke: {{config: {}}}", config.display())))?;
+        coordinator.begin(&k3s.registration_with(""))?;
+        coordinator.enrol_nodes([w1, k3s_worker], &[])?;
+        coordinator.enrol(w2, &[])?;
+
+        let refused = |words| {
+            coordinator
+                .apply(&rollout("refused", &["nodes: {names: [w1]}", "method: Rejoin"]))?
+                .exited(3)?
+                .mentions(words)
+        };
+        lab.sh("cd rke; mv cluster.rkestate away")?;
+        refused("cannot open the state file")?;
+        lab.sh("cd rke; mv away cluster.rkestate; sed -i s/canal/calico/ cluster.yml")?;
+        refused("edits that are not yet applied, in network.plugin")?;
+        fs::write(&config, CLUSTER_YML)?;
+
+        // The coordinator dies under the first run, which its successor must not overlap.
+        let runs = || anyhow::Ok(fs::read_to_string(config.with_file_name("runs"))?);
+        lab.write("rke/pause", "")?;
+        both(
+            || crate::rejoin(&cluster, &coordinator, w1),
+            || {
+                wait_until("`rke up` to begin", PATIENCE, || Ok(runs()? == "begin\n"))?;
+                coordinator.restart()?;
+                noderoll_tests::wait_for("it to wait", PATIENCE, || {
+                    coordinator.expect(0, "logs w1")?.mentions("waiting for another `rke up`")
+                })?;
+                lab.sh("rm rke/pause").map(drop)
+            },
+        )?;
+        assert_eq!(
+            (fs::read_to_string(&config)?, runs()?),
+            (CLUSTER_YML.into(), "begin\nend\n".repeat(2))
+        );
+        require_own_container_intact(w1)?;
+
+        crate::add(&cluster, &coordinator)?;
+        coordinator
+            .apply(&rollout(
+                "move",
+                &["nodes: {names: [w2]}", "method: Rejoin", "moveTo: {cluster: new}"],
+            ))?
+            .exited(0)?;
+        Workload::deployment("guest").only_on("w2").start(&k3s)?;
+        assert_eq!(coordinator.host("w2")?["distribution"], "k3s");
+        assert_eq!(
+            w2.sh(
+                "docker ps -a --format '{{.Names}}'; docker volume ls -q; ls -A /etc/kubernetes"
+            )?,
+            "ledger\nledger"
+        );
+        assert_eq!(fs::read_to_string(&config)?, CLUSTER_YML);
+        require_own_container_intact(w2)
+    })
+}
