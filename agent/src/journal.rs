@@ -85,6 +85,10 @@ impl Entry {
         )
     }
 
+    pub fn forget(&self) -> Result<()> {
+        system::unless_absent(fs::remove_dir_all(&self.directory), &self.directory).map(drop)
+    }
+
     pub fn output_path(&self) -> PathBuf {
         self.directory.join("output")
     }
@@ -169,8 +173,5 @@ pub fn prune() -> Result<()> {
             && Duration::try_from(Timestamp::now().duration_since(record.began_at))
                 .is_ok_and(|age| age > KEPT_FOR)
     };
-    records()?
-        .into_iter()
-        .filter(is_old)
-        .try_for_each(|record| Ok(fs::remove_dir_all(Entry::of(&record.step).directory)?))
+    records()?.into_iter().filter(is_old).try_for_each(|record| Entry::of(&record.step).forget())
 }

@@ -64,7 +64,7 @@ pub fn action(work: AgentWork) -> Action {
                     .duration()
                     .as_secs(),
             });
-            Action::Run(v1::Run { program: program(own), rerunnable, revert })
+            Action::Run(v1::Run { program: program(own), rerunnable, revert, probe: false })
         }
         AgentWork::Reboot(when) => {
             Action::Reboot(v1::Reboot { only_if_required: when == Reboot::IfRequired })
@@ -88,7 +88,7 @@ fn data(Volumes { keep, discard }: Volumes) -> Option<v1::Data> {
     Some(v1::Data { keep, discard })
 }
 
-fn program(program: Program) -> Option<v1::Program> {
+pub fn program(program: Program) -> Option<v1::Program> {
     let program = match program {
         Program::Hook(name) => v1::program::Program::Hook(name.to_string()),
         Program::Script(script) => v1::program::Program::Script(script),

@@ -4,7 +4,7 @@
 
 use anyhow::Result;
 use noderoll_tests::{
-    Cluster, Coordinator, Fleet, PATIENCE, Shared, Workload, example, rollout, wait_for,
+    Cluster, Coordinator, Fleet, PATIENCE, Run, Shared, Workload, example, rollout, wait_for,
 };
 use serde_json::json;
 
@@ -115,6 +115,8 @@ fn a_wiped_disk_comes_back_as_the_same_host() -> Result<()> {
         );
         assert!(coordinator.host("w1")?["id"] == id && w1.exists("/root/set-up")?);
         fleet.cluster.lab().run("grep -rqs max-pods coordinator")?.exited(1)?;
+        let saved = "import sqlite3; print(*sqlite3.connect('coordinator/noderoll.db').execute('SELECT COUNT(*) FROM saved_settings'))";
+        assert_eq!(cluster.lab().command("python3").args(["-c", saved]).succeed()?, "(0,)");
         cluster.require_no_traces()
     })
 }
@@ -124,8 +126,9 @@ fn a_wiped_disk_comes_back_as_the_same_host() -> Result<()> {
 fn a_worker_moves_to_a_cluster_with_another_pod_network() -> Result<()> {
     CLUSTERS.test(|lab, (fleet, staging)| {
         let (cluster, coordinator, w2) = (&fleet.cluster, &fleet.coordinator, &fleet.workers[1]);
-        w2.sh("mkdir -p /data/disk/kept /data/scrap /mnt/disk; echo text | tee /data/disk/kept/file /data/scrap/file; mount --bind /data/disk /mnt/disk")?;
-        let volumes = [("kept", "/mnt/disk/kept"), ("scrap", "/data/scrap")];
+        w2.sh("mkdir -p /data/disk/kept /data/scrap /mnt/disk; echo text | tee /data/disk/kept/file /data/scrap/file; mount --bind /data/disk /mnt/disk
+               mkdir /mnt/ssd; mount -t tmpfs none /mnt/ssd; touch /mnt/ssd/file")?;
+        let volumes = [("kept", "/mnt/disk/kept"), ("scrap", "/data/scrap"), ("ssd", "/mnt/ssd")];
         noderoll_tests::in_parallel(volumes, |(name, path)| Workload::new("Pod", name).local_volume("w2", path).start(cluster))?;
         cluster.kubectl(&["label", "node", "w2", "team=old"])?;
         let file = |data| {
@@ -133,7 +136,7 @@ fn a_worker_moves_to_a_cluster_with_another_pod_network() -> Result<()> {
             rollout("move", &["nodes: {names: [w2]}", "method: Rejoin", "moveTo: {cluster: staging}", steps, data])
         };
         coordinator.apply(&file(""))?.exited(3)?.mentions("volume kept would go with w2")?;
-        let decided = file("keep: [{volume: kept}]\n  discard: [{volume: scrap}]");
+        let decided = file("keep: [{volume: kept}]\n  discard: [{volume: scrap}, {volume: ssd}]");
         w2.sh("iptables -I OUTPUT -d 10.77.0.12 -j REJECT")?;
         coordinator.apply(&decided)?.exited(3)?.mentions("cannot reach 10.77.0.12:6443")?;
         w2.sh("iptables -D OUTPUT -d 10.77.0.12 -j REJECT")?;
@@ -144,6 +147,7 @@ fn a_worker_moves_to_a_cluster_with_another_pod_network() -> Result<()> {
         assert!(cluster.node("w2").is_err() && staging.node("w2")?["metadata"]["labels"]["team"].is_null());
         assert!(w2.read("/mnt/disk/kept/file")? == "text\n" && !w2.exists("/data/scrap")?);
 
+        assert_eq!(w2.sh("mountpoint -q /mnt/ssd; ls /mnt/ssd")?, "");
         Workload::deployment("guest").script("echo served >/tmp/index.html; httpd -f -p 8080 -h /tmp").start(staging)?;
         let address = staging.list(&["pods"])?[0]["status"]["podIP"].as_str().unwrap().to_owned();
         assert!(address.starts_with("10.245.22."), "{address}");

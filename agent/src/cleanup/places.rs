@@ -75,7 +75,7 @@ fn candidates(site: &Site) -> Result<Vec<PathBuf>> {
         WHOLE.iter().map(PathBuf::from).chain(site.doomed.iter().cloned()).collect();
     paths.extend(starting("/run/netns", &["cni-"])?);
     paths.extend(starting("/sys/fs/bpf/tc/globals", &["cali_", "cilium_"])?);
-    if !Path::new(CNI_CONFIG).is_symlink() {
+    if !Path::new(CNI_CONFIG).is_symlink() && !site.keep.contains(&CNI_CONFIG.into()) {
         paths.extend(entries(CNI_CONFIG)?.into_iter().filter(|path| {
             !["nerdctl", "podman"].iter().any(|tool| file_name(path).contains(tool))
         }));
@@ -111,7 +111,7 @@ pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
 }
 
 pub(super) async fn delete(path: &Path, site: &Site) -> Result<()> {
-    // Most network plugins write theirs again, but one that was written by hand would be lost.
+    // A network plugin writes its own again, but one that was written by hand may stand beside it.
     if path.parent() == Some(Path::new(CNI_CONFIG))
         && fs::symlink_metadata(path).is_ok_and(|file| file.is_file())
     {

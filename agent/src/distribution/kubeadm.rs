@@ -16,7 +16,7 @@ use noderoll_proto::v1::{
 };
 use serde_json::{Value, json};
 
-use super::{Distribution, Hazard, VendorScript, check_skew, kubelet, minor};
+use super::{Distribution, Hazard, VendorScript, check_skew, has_floating_address, kubelet, minor};
 use crate::journal::Log;
 use crate::link::Agent;
 use crate::{state, system};
@@ -159,6 +159,9 @@ async fn run_kubeadm(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> 
             with_address(flags.get("node-ip").map_or("", String::as_str), address),
         );
     }
+    if has_floating_address(join) {
+        flags.remove("node-ip");
+    }
     repin(join, log)?;
     system::systemctl(["stop", "kubelet"]).await?;
     IDENTITY.iter().try_for_each(|path| system::remove_file(Path::new(path)))?;
@@ -231,6 +234,9 @@ fn repin(join: &Join, log: &Log) -> Result<()> {
         });
         if let Ok(address) = join.address.parse() {
             after = edit_flag(&after, "node-ip", |old| Some(with_address(old, address)));
+        }
+        if has_floating_address(join) {
+            after = edit_flag(&after, "node-ip", |_| None);
         }
         if after != before {
             log.say(format!("bringing {} up to date", path.display()));

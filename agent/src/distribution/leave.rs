@@ -63,11 +63,19 @@ impl Departure {
                 .doomed
                 .iter()
                 .cloned()
-                .chain(data.discard.iter().map(PathBuf::from))
+                .chain(data.discard.iter().flat_map(contents))
                 .collect(),
             keep: data.keep.iter().map(PathBuf::from).collect(),
         }
     }
+}
+
+/// A discarded volume that is a disk of its own is emptied, and stays mounted.
+fn contents(volume: impl Into<PathBuf>) -> Vec<PathBuf> {
+    let volume = volume.into();
+    let is_a_mount = mounts::table().is_ok_and(|table| table.contains(&volume));
+    let inside = is_a_mount.then(|| system::entries(&volume).ok()).flatten();
+    inside.map_or_else(|| vec![volume], Vec::from_iter)
 }
 
 /// For `scan` and `clean` by hand.
@@ -253,7 +261,7 @@ pub async fn clean(data: Data, log: &Log) -> Result<()> {
     require_kubelet_stopped().await?;
     let departure = Departure::load()?;
     let site = departure.site(&data);
-    data.keep.iter().for_each(|volume| log.say(format!("keeping the volume at {volume}")));
+    data.keep.iter().for_each(|volume| log.say(format!("keeping {volume}")));
     cleanup::clean(&site, log).await?;
     // Directories that are now empty, up to the vendor's own. One that holds anything stays.
     let parents = departure.doomed.iter().flat_map(|path| path.ancestors().skip(1));

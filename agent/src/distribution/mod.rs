@@ -121,6 +121,11 @@ pub async fn installed() -> Result<(&'static dyn Distribution, Installation)> {
     Ok((of(installation.distribution())?, installation))
 }
 
+/// Whether the host gets its address by DHCP from now on, so that none may stay pinned.
+fn has_floating_address(join: &Join) -> bool {
+    join.address == "auto"
+}
+
 fn invitation(join: &Join) -> Option<&Invitation> {
     join.invitation.as_ref()?.invitation.as_ref()
 }

@@ -57,6 +57,7 @@ pub async fn obey(uplink: Uplink, command: Command) -> Result<()> {
     let builds_on_a_change =
         matches!(command.action, Some(Action::Run(_) | Action::Reboot(_) | Action::KeepChanges(_)));
     let (entry, mut offset) = (Entry::of(&step), command.output_offset);
+    let is_probe = matches!(&command.action, Some(Action::Run(run)) if run.probe);
     let outcome =
         match agent.steps.reverts.undid(&command.lease).await.filter(|_| builds_on_a_change) {
             Some(message) => refusal(Status::Reverted, message),
@@ -78,6 +79,9 @@ pub async fn obey(uplink: Uplink, command: Command) -> Result<()> {
         };
     send_output(&uplink, &entry, &mut offset).await?;
     uplink.send_facts().await?;
+    if is_probe {
+        entry.forget()?;
+    }
     uplink.send(Message::Outcome(outcome)).await
 }
 

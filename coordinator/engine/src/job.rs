@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::host::Distribution;
 use crate::imprint::NodePatch;
 use crate::rollout::Seat;
-use crate::spec::{Gate, HookName, Program, Reboot, Revert};
+use crate::spec::{Gate, HookName, NewAddress, Program, Reboot, Revert};
 use crate::{ClusterName, HostId, LeaseId, NodeName, Span, StepId, Wait, drain};
 
 /// The engine names a job at every tick for as long as it wants it. The edge starts it once, keeps its
@@ -88,7 +88,8 @@ pub struct Joining {
     pub distribution: Distribution,
     pub node: NodeName,
     pub address: String,
-    pub address_changed: bool,
+    /// Set if the plan gave it that address in place of the one it had.
+    pub new_address: Option<NewAddress>,
     pub settings: SettingsFrom,
 }
 

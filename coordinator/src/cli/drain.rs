@@ -14,6 +14,7 @@ use noderoll_engine::{NodeName, Span};
 use noderoll_proto::Exit;
 use noderoll_proto::terminal::{remark, say};
 use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::doctor::{Allowances, Target};
 use crate::cluster::drain::{self, News};
@@ -187,9 +188,13 @@ async fn empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()
             news.for_each(|blocker| remark(format!("waiting for {blocker}")));
         }
     };
+    let (mut terminate, mut hang_up) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
     let drained = tokio::select! {
         drained = drain::run(cluster, node, policy, tell) => drained,
         _ = tokio::signal::ctrl_c() => Err(Interrupted.into()),
+        _ = terminate.recv() => Err(Interrupted.into()),
+        _ = hang_up.recv() => Err(Interrupted.into()),
     };
     if drained.is_err() {
         drain::put_back(cluster, node)

@@ -93,7 +93,9 @@ impl Control {
         {
             writes.push(Write::Unmark(host, Mark::WrittenOff));
         }
-        let anything_changed = !writes.is_empty();
+        let all_are_back = !writes.is_empty()
+            && rollouts.iter().flat_map(|rollout| &rollout.turns).all(|turn| turn.lease.is_none());
+        writes.extend(all_are_back.then_some(Write::ForgetSavedSettings));
         let stored = self.store.commit(writes).await;
         *waits = tick.waits;
         wheel.unsaved = stored.is_err();
@@ -104,9 +106,7 @@ impl Control {
         }
         self.hub.grant(tick.leases);
         self.run_only(tick.jobs, rollouts, wheel);
-        if anything_changed
-            && rollouts.iter().flat_map(|rollout| &rollout.turns).all(|turn| turn.lease.is_none())
-        {
+        if all_are_back {
             self.vault.empty().unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
         }
         let until =

@@ -6,12 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use kube::api::{DynamicObject, ListParams};
 use kube::core::{GroupVersion, GroupVersionKind};
 use kube::{Api, ResourceExt};
-use noderoll_engine::job::{AgentWork, Env, Order, Report};
+use noderoll_engine::job::{Env, Order, Report};
 use noderoll_engine::spec::{
     Gate, HookName, HttpProbe, Place, Probe, Program, PrometheusProbe, ResourceProbe,
 };
 use noderoll_engine::{NodeName, Span, Wait};
 use noderoll_proto::random;
+use noderoll_proto::v1::{self, command::Action};
 use reqwest::{Certificate, Response};
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -80,15 +81,12 @@ impl Worker {
         } else {
             let enrolment =
                 self.control.hub.session(&self.host).context("its agent is away")?.enrolment;
-            let run = AgentWork::Run {
-                program: Program::Hook(hook.clone()),
-                rerunnable: true,
-                revert: None,
-            };
+            let program = wire::program(Program::Hook(hook.clone()));
+            let run = v1::Run { program, rerunnable: true, revert: None, probe: true };
             self.on_agent(
                 &step,
                 &Order { lease: None, enrolment, timeout, env: env.clone() },
-                wire::action(run),
+                Action::Run(run),
             )
             .await?
         };

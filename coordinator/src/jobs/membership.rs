@@ -59,7 +59,7 @@ impl Worker {
         store
             .commit(vec![Write::SavedSettings(
                 self.host.clone(),
-                Some(vault.seal(&self.host, &settings)?),
+                vault.seal(&self.host, &settings)?,
             )])
             .await
     }
@@ -84,7 +84,7 @@ impl Worker {
             host: self.host.clone(),
             node: joining.node.clone(),
             address: joining.address.clone(),
-            address_changed: joining.address_changed,
+            address_changed: joining.new_address.is_some(),
             peer: if let SettingsFrom::Peer(_, peer) = &joining.settings {
                 Some(peer.clone())
             } else {
@@ -282,7 +282,7 @@ async fn ask_host(
             note(
                 "join",
                 control.hub.ask(host, About::Reach(door.clone())).await,
-                preflight.steps_come_first && joining.address_changed,
+                preflight.steps_come_first && joining.new_address.is_some(),
             );
         }
     }
@@ -328,7 +328,7 @@ async fn join_message(
         distribution,
         cluster_version: versions.unwrap_or_default(),
         node_name: joining.node.to_string(),
-        address: if joining.address_changed { joining.address.clone() } else { String::new() },
+        address: joining.new_address.map(String::from).unwrap_or_default(),
         holding_taint: holding_taint(),
         extra_args: registered.spec.join.extra_args.clone(),
         settings,

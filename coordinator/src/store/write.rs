@@ -28,7 +28,8 @@ pub enum Write {
     DeleteRollout(RunId),
     Event(Happening),
     Log { host: HostId, step: StepId, title: String, data: Vec<u8> },
-    SavedSettings(HostId, Option<Vec<u8>>),
+    SavedSettings(HostId, Vec<u8>),
+    ForgetSavedSettings,
     Redirect(String),
 }
 
@@ -144,13 +145,11 @@ impl Write {
                 let sql = "INSERT INTO logs VALUES ((SELECT COALESCE(MAX(sequence), 0) + 1 FROM logs), $1, $2, $3, $4, $5)";
                 run(sql, params![now, host.as_str(), step.as_str(), title, data])
             }
-            Self::SavedSettings(host, Some(sealed)) => run(
+            Self::SavedSettings(host, sealed) => run(
                 "INSERT INTO saved_settings VALUES ($1, $2) ON CONFLICT (host) DO UPDATE SET sealed = $2",
                 params![host.as_str(), sealed],
             ),
-            Self::SavedSettings(host, None) => {
-                run("DELETE FROM saved_settings WHERE host = $1", params![host.as_str()])
-            }
+            Self::ForgetSavedSettings => run("DELETE FROM saved_settings", params![]),
             Self::Redirect(address) => run(
                 "INSERT INTO settings VALUES ('redirect', $1) ON CONFLICT (name) DO UPDATE SET value = $1",
                 params![address],

@@ -124,6 +124,7 @@ fn k3s_workers_rejoin_join_and_leave() -> Result<()> {
             [&status["addresses"][0]["address"], &status["capacity"]["pods"]],
             ["10.77.0.21", "77"]
         );
+        w1.run("grep -r node-ip /etc/rancher/k3s")?.exited(1)?;
         Ok(())
     })
 }

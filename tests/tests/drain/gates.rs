@@ -119,6 +119,11 @@ fn a_broken_pod_network_keeps_workloads_off_the_node() -> Result<()> {
         w1.sh("iptables -D FORWARD -i cni0 -j DROP")?;
         coordinator.expect(0, "watch network")?;
         assert_eq!(w1.runs("healthy")?, 2, "before and after");
+        assert_eq!(
+            w1.sh("grep -rl '\"network[.]' /var/lib/noderoll-agent/steps | wc -l")?,
+            "1",
+            "probes leave no record"
+        );
         cluster.kubectl(&[
             "wait",
             "--for=delete",

@@ -63,7 +63,8 @@ fn populate(fleet: &Fleet) -> Result<Vec<Workload>> {
     ])?;
     cluster.kubectl(&["delete", "pod", "held", "--grace-period=1", "--wait=false"])?;
     cluster.run("kubectl wait --for=create pod/mirror-w1 --timeout=60s
-                 kubectl wait --for=jsonpath=.status.phase=Succeeded pod/done pod/held; kubectl wait --for=jsonpath=.status.phase=Failed pod/failed; sleep 3")?.exited(0)?;
+                 kubectl wait --for=jsonpath=.status.phase=Succeeded pod/done; kubectl wait --for=jsonpath=.status.phase=Failed pod/failed
+                 kubectl wait --for=jsonpath=.status.containerStatuses[0].state.terminated pod/held; sleep 3")?.exited(0)?;
     Ok(all)
 }
 

@@ -160,6 +160,15 @@ fn a_single_replica_loses_no_request_under_surge() -> Result<()> {
         let scaled = Workload::deployment("scaled").with(autoscaler).start_on(cluster, "w1")?;
         let traffic = Traffic::start(lab, fleet.server.address(), 30081)?;
 
+        // A drain that is told to end puts the Deployment back.
+        let mut drain = cluster.command("noderoll");
+        drain.args(["drain", "w1", "--ignore-daemonsets", "--surge-single-replicas", "--pod-selector=app=wiki"]);
+        let mut drain = lab.spawn("surge", &mut drain)?;
+        drain.wait_for("waits for a second replica")?;
+        drain.signal(nix::sys::signal::Signal::SIGTERM)?;
+        drain.wait()?.exited(1)?.mentions("interrupted")?;
+        assert_eq!(cluster.get(&["deployment", "wiki"])?["spec"]["replicas"], 1);
+
         let file = rollout("surge", &["nodes: {names: [w1]}", "steps: [{run: 'true'}]", "drain: {singleReplica: Surge}"]);
         coordinator.apply(&file)?.exited(0)?.mentions("surge-ruled-out: default/scaled")?;
         traffic.stop()?.none_lost()?;

@@ -67,6 +67,8 @@ fn skip_goes_on_past_any_number_and_cordon_only_up_to_its_limit() -> Result<()> 
         coordinator.expect(0, "abort limit")?;
         cluster.kubectl(&["uncordon", "w1"])?;
 
+        let for_good = file("remove", "Skip") + "  method: Remove\n";
+        coordinator.apply(&for_good)?.exited(3)?.mentions("Blocker fits-nowhere")?;
         coordinator.apply(&file("skip", "Skip"))?.exited(5)?;
         assert_eq!(fleet.runs("change")?, [0, 0, 1]);
         cluster.require_no_traces()?;

@@ -166,6 +166,10 @@ fn a_custom_cluster_leaves_and_joins_through_the_operators_hooks() -> Result<()>
 
         w3.install_counted_hook("leave", "kubeadm reset --force")?;
         w3.install_counted_hook("join", &cluster.join_command())?;
+        coordinator
+            .apply(&(file.clone() + "  uninstall: Script\n"))?
+            .exited(3)?
+            .mentions("leaves by a hook")?;
         let before = cluster.node("w3")?;
         coordinator.apply(&file)?.exited(0)?;
         let after = cluster.node("w3")?;

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::disk::{self, Disk};
 use super::{Service, Tool, config, edit, settings};
 use crate::distribution::kubeadm::with_address;
-use crate::distribution::{check_skew, invitation, version};
+use crate::distribution::{check_skew, has_floating_address, invitation, version};
 use crate::journal::Log;
 use crate::link::Agent;
 use crate::{facts, system};
@@ -70,6 +70,9 @@ impl Plan {
             {
                 edit::set(tool, &mut disk, flag, vec![with_address(&pinned, address)])?;
             }
+        }
+        if has_floating_address(join) {
+            edit::unset(tool, &mut disk, "node-ip")?;
         }
         let mut extra = config::Keys::new();
         for argument in config::arguments(&join.extra_args) {

@@ -1,8 +1,10 @@
 //! The tasks that take a host out of a cluster, and bring it into one.
 
+use std::path::Path;
+
 use super::steps::{BUILT_IN, on_the_host, order, worded};
 use super::{Context, Progress, node};
-use crate::cluster::Snapshot;
+use crate::cluster::{Pod, Snapshot};
 use crate::host::{Distribution, Host};
 use crate::imprint::{self, Carried};
 use crate::job::{AgentWork, Joining, Preflight, SettingsFrom, Uninstalling, Volumes, Work};
@@ -15,13 +17,23 @@ pub(super) const CLUSTER_HALF: Span = Span::minutes(45);
 /// The host may first have to fetch its program and images from a peer.
 const HOST_JOIN: Span = Span::minutes(15);
 
+const CNI_CONFIG: &str = "/etc/cni/net.d";
+
 pub(crate) fn volumes(spec: &RolloutSpec, snapshot: &Snapshot, node: &NodeName) -> Volumes {
     let (discard, keep): (Vec<_>, Vec<_>) = checks::local_volumes(snapshot, node)
         .into_iter()
         .partition(|volume| spec.discards(&volume.name));
     let paths =
         |volumes: Vec<checks::LocalVolume>| volumes.into_iter().map(|volume| volume.path).collect();
-    Volumes { keep: paths(keep), discard: paths(discard) }
+    let mut volumes = Volumes { keep: paths(keep), discard: paths(discard) };
+    // Configuration that no DaemonSet writes is the operator's own, and nothing would bring it back.
+    let writes_it = |pod: &Pod| {
+        pod.is_daemon() && pod.host_paths.iter().any(|path| Path::new(path).starts_with("/etc/cni"))
+    };
+    if spec.move_to.is_none() && !snapshot.pods.on(node).any(writes_it) {
+        volumes.keep.push(CNI_CONFIG.into());
+    }
+    volumes
 }
 
 fn remembered_volumes(turn: &Turn) -> Volumes {
@@ -73,7 +85,7 @@ fn joining(turn: &Turn, host: &Host, world: &World<'_>) -> Joining {
         cluster: heading.cluster,
         node: heading.name,
         address,
-        address_changed: heading.address.is_some(),
+        new_address: heading.address,
         settings,
     }
 }
@@ -265,5 +277,24 @@ pub(super) fn join(turn: &mut Turn, cx: &Context<'_>) -> Progress {
         }
         (Progress::Done, restoring) => restoring,
         (joining, _) => joining,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::{Kind, Owner};
+
+    #[test]
+    fn network_configuration_is_kept_unless_a_daemon_writes_it() {
+        let (mut snapshot, node) = (Snapshot::default(), NodeName::from("w1"));
+        assert_eq!(volumes(&RolloutSpec::default(), &snapshot, &node).keep, [CNI_CONFIG]);
+        snapshot.pods.insert(Pod {
+            node: Some(node.clone()),
+            controller: Some(Owner { kind: Kind::DaemonSet, name: Default::default() }),
+            host_paths: vec!["/etc/cni/net.d/".into()],
+            ..Pod::default()
+        });
+        assert_eq!(volumes(&RolloutSpec::default(), &snapshot, &node), Volumes::default());
     }
 }

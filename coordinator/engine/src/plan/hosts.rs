@@ -6,7 +6,7 @@ use crate::binding::Claim;
 use crate::checks::Finding;
 use crate::host::{Distribution, Host, Mark};
 use crate::rollout::{Rollout, Stage, Turn, Verdict};
-use crate::spec::{Method, Place, Program, RolloutSpec};
+use crate::spec::{Method, Place, Program, RolloutSpec, Uninstaller};
 use crate::suggest;
 
 pub(super) fn check(
@@ -129,6 +129,11 @@ pub(super) fn check(
 fn way_out(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> Option<Finding> {
     let cluster = world.clusters.get(&spec.cluster)?.spec;
     let distribution = world.distribution(&spec.cluster, Some(host));
+    if distribution == Distribution::Custom && spec.uninstall == Uninstaller::Script {
+        let message =
+            format!("{} leaves by a hook, so no vendor's script would run", turn.origin.name);
+        return Some(refusal("distribution", &turn.origin.name, message, "leave `uninstall` out"));
+    }
     let needs = match distribution {
         Distribution::Custom if cluster.custom.is_none() => "custom: {leave: HOOK, join: HOOK}",
         Distribution::Rke if cluster.rke.is_none() => "rke: {config: PATH}",

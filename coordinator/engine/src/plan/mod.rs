@@ -6,7 +6,7 @@ mod select;
 
 use crate::admit::budget::Budget;
 use crate::admit::pace::{self, Pace};
-use crate::checks::{self, Finding, Severity};
+use crate::checks::{self, Check, Finding, Severity};
 use crate::drain::Undrainable;
 use crate::job::Preflight;
 use crate::rollout::{Rollout, Stage, Turn};
@@ -172,9 +172,14 @@ fn drain_findings(going: &[Turn], spec: &RolloutSpec, world: &World<'_>) -> Vec<
             now: world.now,
         },
     );
-    // The other behaviours go on past a node that will not drain.
+    // The other behaviours go on past a node that will not drain. One whose pods fit nowhere drains all too well.
     if policy.undrainable_node_behavior != Undrainable::Schedule {
-        findings.iter_mut().for_each(|finding| finding.severity = Severity::Warning);
+        let stops_the_drain =
+            |finding: &&mut Finding| finding.check != Check::FitsNowhere.to_string();
+        findings
+            .iter_mut()
+            .filter(stops_the_drain)
+            .for_each(|finding| finding.severity = Severity::Warning);
     }
     findings
 }
