@@ -29,7 +29,7 @@ fn a_new_name_and_address_replace_pinned_ones_and_can_be_rolled_back() -> Result
     CLUSTERS.test(|_, (fleet, _)| {
         let (cluster, coordinator, w1) = (&fleet.cluster, &fleet.coordinator, &fleet.workers[0]);
         let pinned =
-            "KUBELET_EXTRA_ARGS=\"--node-ip=10.77.0.21 --hostname-override=w1\" # pinned\n";
+            "# Pinned.\nKUBELET_EXTRA_ARGS=\"--node-ip=10.77.0.21 --hostname-override=w1\"\n";
         w1.write("/etc/default/kubelet", pinned)?;
         w1.write("/data/notes/file", "text")?;
         cluster.kubectl(&["label", "node", "w1", "rack=r1"])?;

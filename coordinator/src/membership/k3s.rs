@@ -62,7 +62,11 @@ impl Tool {
     }
 
     /// The distribution deletes it too, but in its own time. That of a Node in service is left alone.
-    async fn forget_password(&self, context: &Context<'_>, node: &NodeName) -> Result<()> {
+    pub(super) async fn forget_password(
+        &self,
+        context: &Context<'_>,
+        node: &NodeName,
+    ) -> Result<()> {
         if nodes(context)
             .get_opt(node.as_str())
             .await?

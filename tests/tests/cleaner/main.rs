@@ -11,7 +11,7 @@ const IPTABLES: &str = "IPTABLES=$(for tool in ip{,6}tables-{legacy,nft}; do ! $
 
 const STATE: &str = r"
 ip -o link | cut -d' ' -f2; ip -o -4 address; ip route show table all | grep -v ^local; ip rule; ip netns
-for tool in $IPTABLES; do $tool -S; $tool -t nat -S; done
+for tool in $IPTABLES; do for table in filter nat mangle; do $tool -t $table -S; done; done
 nft list tables | sort; ipset save
 docker ps -a --format '{{.ID}} {{.State}}'; docker volume ls -q; docker exec k8s_ledger cat /ledger/file
 findmnt -ln -o TARGET

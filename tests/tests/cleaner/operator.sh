@@ -13,7 +13,7 @@ ip rule add from 10.60.0.0/24 table 90
 ip netns add office
 
 for tool in $IPTABLES; do
-  for table in filter nat; do $tool -t $table -N OFFICE; done
+  for table in filter nat mangle; do $tool -t $table -N OFFICE; done
   $tool -A OFFICE -i cni0 -m comment --comment 'not KUBE-SERVICES, nor flannel' -j DROP
   $tool -A INPUT -p tcp --dport 22 -j ACCEPT
 done

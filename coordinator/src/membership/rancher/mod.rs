@@ -13,7 +13,7 @@ use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use kube::api::{Api, DeleteParams, ListParams, Patch, PatchParams};
-use noderoll_engine::{HostId, Uid};
+use noderoll_engine::{HostId, NodeName, Uid};
 use noderoll_proto::printable;
 use noderoll_proto::v1::{Invitation, RancherInvitation, invitation};
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,7 @@ use tokio::time::{Instant, sleep};
 
 use self::api::Rancher;
 use self::machine::{Machine, Machines};
+use super::k3s::Tool;
 use super::{Arrival, Context, Departure, Membership, delete_node, nodes, record};
 
 /// Rancher reconciles the whole cluster after a node comes or goes, which takes minutes.
@@ -74,10 +75,12 @@ impl Membership for Registration {
             withdraw_cleanup(context, &machine).await?;
         }
         // Rancher gives up on the Node if it cannot reach the cluster at that moment.
-        delete_node(context, departure).await
+        delete_node(context, departure).await?;
+        self.forget_password(context, &departure.node).await
     }
 
     async fn invite(&self, context: &Context<'_>, arrival: &Arrival) -> Result<Invitation> {
+        self.forget_password(context, &arrival.node).await?;
         let mut invitation = self.invitation(&Rancher::connect(context).await?).await?;
         let departed = record::read::<Departed>(&record_path(context, &arrival.host))?;
         let (internal, external) =
@@ -118,6 +121,15 @@ impl Membership for Registration {
 }
 
 impl Registration {
+    /// The system agent runs k3s or RKE2, which turn away a host whose name has another password.
+    async fn forget_password(self, context: &Context<'_>, node: &NodeName) -> Result<()> {
+        if self == Self::SystemAgent {
+            Tool::K3s.forget_password(context, node).await?;
+            Tool::Rke2.forget_password(context, node).await?;
+        }
+        Ok(())
+    }
+
     async fn invitation(self, rancher: &Rancher) -> Result<RancherInvitation> {
         let tokens = rancher.list_own("clusterregistrationtokens").await?;
         let mut commands = tokens.iter().filter_map(|token| token["nodeCommand"].as_str());
