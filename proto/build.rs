@@ -5,7 +5,7 @@ use tonic_prost_build::Builder;
 const CONTRACTS: [&str; 2] = ["noderoll/v1/agent.proto", "noderoll/v1/operator.proto"];
 
 /// Their derived `Debug` would print secrets; `src/redacted.rs` has the one they get.
-const HOLD_SECRETS: [&str; 8] = [
+const HOLD_SECRETS: [&str; 10] = [
     ".noderoll.v1.ApplyRequest",
     ".noderoll.v1.K3sInvitation",
     ".noderoll.v1.NewToken",
@@ -14,20 +14,27 @@ const HOLD_SECRETS: [&str; 8] = [
     ".noderoll.v1.Invitation",
     ".noderoll.v1.KubeadmInvitation",
     ".noderoll.v1.RancherInvitation",
+    ".noderoll.v1.ServerToken",
+    ".noderoll.v1.UploadCertificates",
 ];
 
 /// What `-o json` prints.
-const PRINTED: [&str; 13] = [
+const PRINTED: [&str; 18] = [
+    "ApiServerStatus",
     "Applied",
     "ClusterStatus",
+    "EtcdStatus",
     "Event",
     "Explanation",
     "Finding",
     "HostStatus",
     "LeaseStatus",
     "LocalVolume",
+    "MemberStatus",
     "NodeStatus",
     "Planned",
+    "Quorum",
+    "QuorumStep",
     "Reason",
     "RolloutStatus",
     "Wave",

@@ -2,8 +2,10 @@
 
 mod cleanup;
 mod cli;
+mod disk;
 mod distribution;
 mod enrolment;
+mod etcd;
 mod facts;
 mod journal;
 mod lease;
@@ -12,6 +14,7 @@ mod questions;
 mod state;
 mod steps;
 mod system;
+mod systemd;
 
 use std::process::ExitCode;
 

@@ -12,6 +12,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 
 use crate::distribution::{self, leave};
+use crate::etcd::Member;
 use crate::link::Uplink;
 
 const CHUNK: usize = 1 << 20;
@@ -40,6 +41,11 @@ async fn look_into(uplink: &Uplink, about: About) -> Result<Answer> {
             ));
         }
         About::Artifact(request) => return read_artifact(request).await.map(Answer::Chunk),
+        About::Etcd(_) => return Member::on_this_host().await?.testify().await.map(Answer::Etcd),
+        About::ServerToken(_) => {
+            let token = distribution::installed().await?.0.server_token().await?;
+            return Ok(Answer::ServerToken(v1::ServerToken { token }));
+        }
         About::Sizes(paths) => return Ok(Answer::Sizes(sizes(paths.paths).await)),
         About::Reach(address) => {
             let reached = timeout(REACH_DEADLINE, TcpStream::connect(&address))

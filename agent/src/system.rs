@@ -132,6 +132,19 @@ pub fn boot_id() -> Result<String> {
         .to_owned())
 }
 
+/// The value of `-flag=value` or `-flag value`, with any number of dashes.
+pub fn flag_in(words: &[String], name: &str) -> Option<String> {
+    let value = |(at, word): (usize, &String)| match word
+        .strip_prefix('-')?
+        .trim_start_matches('-')
+        .strip_prefix(name)?
+    {
+        "" => words.get(at + 1).cloned(),
+        rest => rest.strip_prefix('=').map(str::to_owned),
+    };
+    words.iter().enumerate().rev().find_map(value)
+}
+
 pub struct Process {
     pub id: i32,
     pub parent: i32,
@@ -154,18 +167,8 @@ impl Process {
             == fs::read_link("/proc/self/ns/pid").ok()
     }
 
-    /// The value of `-flag=value` or `-flag value`, with any number of dashes.
     pub fn flag(&self, name: &str) -> Option<String> {
-        let words = procfs::process::Process::new(self.id).ok()?.cmdline().ok()?;
-        let value = |(at, word): (usize, &String)| match word
-            .strip_prefix('-')?
-            .trim_start_matches('-')
-            .strip_prefix(name)?
-        {
-            "" => words.get(at + 1).cloned(),
-            rest => rest.strip_prefix('=').map(str::to_owned),
-        };
-        words.iter().enumerate().rev().find_map(value)
+        flag_in(&procfs::process::Process::new(self.id).ok()?.cmdline().ok()?, name)
     }
 
     pub fn belongs_to_unit(&self, unit: &str) -> bool {

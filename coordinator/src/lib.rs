@@ -10,6 +10,7 @@ mod hub;
 mod jobs;
 mod membership;
 mod pki;
+mod record;
 mod store;
 mod vault;
 mod wire;

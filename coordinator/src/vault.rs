@@ -5,19 +5,20 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use noderoll_engine::HostId;
+use noderoll_engine::{HostId, StepId};
 use noderoll_proto::v1::{self, answer::Answer, question::About};
 use noderoll_proto::{files, random};
 use parking_lot::Mutex;
 use prost::Message;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use ring::digest;
+use ring::{digest, hmac};
 use tokio::io::AsyncWriteExt;
 
 use crate::hub::Hub;
 
 pub struct Vault {
     key: LessSafeKey,
+    source: hmac::Key,
     cache: PathBuf,
     /// What each joining host may fetch, and from whom.
     offers: Mutex<HashMap<HostId, (HostId, Vec<v1::Artifact>)>>,
@@ -29,13 +30,20 @@ impl Vault {
         if !path.try_exists()? {
             files::replace(&path, &random::<32>()?, 0o600)?;
         }
-        let key = UnboundKey::new(&CHACHA20_POLY1305, &std::fs::read(&path)?)
+        let bytes = std::fs::read(&path)?;
+        let key = UnboundKey::new(&CHACHA20_POLY1305, &bytes)
             .map_err(|_| anyhow!("{} is damaged", path.display()))?;
         Ok(Self {
             key: LessSafeKey::new(key),
+            source: hmac::Key::new(hmac::HMAC_SHA256, &bytes),
             cache: directory.join("artifacts"),
             offers: Mutex::default(),
         })
+    }
+
+    /// A secret that a restarted coordinator knows again, though it is stored nowhere.
+    pub fn secret_for(&self, step: &StepId) -> String {
+        hex::encode(hmac::sign(&self.source, step.as_str().as_bytes()))
     }
 
     /// It opens only for the same host.

@@ -1,10 +1,11 @@
 //! The engine's values as protobuf messages, and the other way round.
 
 use noderoll_engine::checks::Finding;
-use noderoll_engine::host::{Distribution, Facts, Installation};
-use noderoll_engine::job::{AgentWork, Uninstalling, Volumes};
+use noderoll_engine::host::{Distribution, Facts, Installation, Storage};
+use noderoll_engine::job::{AgentWork, Stopper, Stopping, Uninstalling, Volumes};
+use noderoll_engine::servers::{EtcdId, Listing, MemberId, Tally, Testimony};
 use noderoll_engine::spec::{Program, Reboot};
-use noderoll_proto::v1::{self, command::Action};
+use noderoll_proto::v1::{self, command::Action, stop::Elsewhere};
 
 const DISTRIBUTIONS: [(Distribution, v1::Distribution); 7] = [
     (Distribution::Kubeadm, v1::Distribution::Kubeadm),
@@ -36,6 +37,11 @@ pub fn facts(facts: v1::Facts) -> Facts {
         running: installed.running,
         node_name: given(installed.node_name).map(Into::into),
         server: installed.server,
+        storage: match installed.etcd_endpoints {
+            _ if installed.sql_datastore => Storage::Sql,
+            none if none.is_empty() => Storage::Unknown,
+            endpoints => Storage::Etcd(endpoints),
+        },
     };
     Facts {
         hostname: facts.hostname,
@@ -70,9 +76,24 @@ pub fn action(work: AgentWork) -> Action {
             Action::Reboot(v1::Reboot { only_if_required: when == Reboot::IfRequired })
         }
         AgentWork::KeepChanges => Action::KeepChanges(v1::Nothing {}),
-        AgentWork::Stop { leave_hook } => Action::Stop(v1::Stop {
-            leave_hook: leave_hook.map(|hook| hook.to_string()).unwrap_or_default(),
-        }),
+        AgentWork::Stop(Stopping { by, server, resigning }) => {
+            let (leave_hook, elsewhere) = match by {
+                Stopper::Agent => (String::new(), Elsewhere::Nothing),
+                Stopper::Hook(hook) => (hook.to_string(), Elsewhere::Nothing),
+                Stopper::CoordinatorNext => (String::new(), Elsewhere::Next),
+                Stopper::CoordinatorDone => (String::new(), Elsewhere::Done),
+            };
+            Action::Stop(v1::Stop {
+                leave_hook,
+                server,
+                resigning: resigning.map(|member| member.0),
+                elsewhere: elsewhere.into(),
+            })
+        }
+        AgentWork::Snapshot => Action::Snapshot(v1::Nothing {}),
+        AgentWork::MoveLeader(heir) => Action::MoveLeader(heir.0),
+        AgentWork::RemoveMember(member) => Action::RemoveMember(member.0),
+        AgentWork::Repoint(target) => Action::Repoint(target),
         AgentWork::Uninstall(work) => Action::Uninstall(uninstall(work)),
         AgentWork::Clean(volumes) => Action::Clean(v1::Clean { data: data(volumes) }),
     }
@@ -94,6 +115,36 @@ pub fn program(program: Program) -> Option<v1::Program> {
         Program::Script(script) => v1::program::Program::Script(script),
     };
     Some(v1::Program { program: Some(program) })
+}
+
+pub fn testimony(said: v1::Testimony) -> Testimony {
+    let listing = |v1::Listing { id, name, peer_urls, client_urls, learner }| Listing {
+        id: MemberId(id),
+        name,
+        peer_urls,
+        client_urls,
+        learner,
+    };
+    Testimony {
+        etcd: EtcdId(said.etcd),
+        member: MemberId(said.member),
+        leader: MemberId(said.leader),
+        members: said.members.into_iter().map(listing).collect(),
+        alarms: said.alarms,
+        trouble: said.trouble,
+        raft_index: said.raft_index,
+        version: said.version,
+        bytes: said.bytes,
+    }
+}
+
+pub fn quorum(Tally { voters, healthy, failures_tolerated }: Tally) -> v1::Quorum {
+    let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
+    v1::Quorum {
+        voters: count(voters),
+        healthy: count(healthy),
+        failures_tolerated: failures_tolerated.map(count),
+    }
 }
 
 pub fn finding(

@@ -23,5 +23,7 @@ redact!(
     v1::Invitation,
     v1::invitation::Invitation,
     v1::KubeadmInvitation,
-    v1::RancherInvitation
+    v1::RancherInvitation,
+    v1::ServerToken,
+    v1::UploadCertificates
 );

@@ -32,10 +32,13 @@ impl Cache {
         let builder = Builder::lock(&dir)?;
         builder.run(&mut Command::new(asset("prerequisites")))?;
         let os = builder.layer("os", &[debian_suite()?.as_ref()])?;
-        let kubernetes = builder.layer("kubernetes", &[kubernetes_version.as_ref()])?;
-        let images = builder
-            .layer("images", &[kubernetes_version.as_ref(), os.as_ref(), kubernetes.as_ref()])?;
+        let (kubernetes, images) = builder.release(&kubernetes_version, &os)?;
         Ok(Self { dir, kubernetes_version, os, kubernetes, images })
+    }
+
+    /// The layers of programs and of images for another version of Kubernetes.
+    pub fn other_release(&self, version: &str) -> Result<(PathBuf, PathBuf)> {
+        Builder::lock(&self.dir)?.release(version, &self.os)
     }
 }
 
@@ -62,6 +65,12 @@ impl<'a> Builder<'a> {
             File::options().read(true).append(true).create(true).open(dir.join("build.lock"))?;
         lock.lock()?;
         Ok(Self { dir, lock })
+    }
+
+    fn release(&self, version: &str, os: &Path) -> Result<(PathBuf, PathBuf)> {
+        let kubernetes = self.layer("kubernetes", &[version.as_ref()])?;
+        let images = self.layer("images", &[version.as_ref(), os.as_ref(), kubernetes.as_ref()])?;
+        Ok((kubernetes, images))
     }
 
     /// A layer is named after its script and inputs, so a changed recipe builds a new one beside the old.

@@ -16,12 +16,27 @@ pub const WEB_PORT: u16 = 30080;
 /// kubeadm cannot read the configuration of every kernel that the lab runs on.
 const SKIP_KERNEL_CHECK: &str = "--ignore-preflight-errors=SystemVerification";
 
+/// On a loaded machine, probes would restart parts of the control plane that are only slow. These take them away.
+const PATCHES: &str = "/etc/kubeadm-patches";
+
 #[derive(Clone)]
 pub struct Cluster {
     lab: Lab,
     name: String,
     server: Host,
     kubeconfig: PathBuf,
+    endpoint: String,
+}
+
+/// How a cluster differs from the usual one.
+#[derive(Default)]
+pub struct Layout<'a> {
+    /// `ADDRESS:PORT` of a load balancer, for a cluster that is to have more servers.
+    pub balancer: Option<String>,
+    /// One that the hosts have installed in place of the lab's own.
+    pub version: Option<&'a str>,
+    /// kubeadm's `etcd` setting.
+    pub etcd: Option<Value>,
 }
 
 impl Cluster {
@@ -41,54 +56,88 @@ impl Cluster {
         server: &Host,
         workers: &[Host],
     ) -> Result<Self> {
-        let kubeconfig = lab.dir().join(format!("{name}.kubeconfig"));
-        let cluster =
-            Self { lab: lab.clone(), name: name.to_owned(), server: server.clone(), kubeconfig };
-        lab.sh(&format!(
-            r#"for n in {{2..254}}; do echo "route replace 10.{pod_network}.$n.0/24 via 10.77.0.$n"; done | ip -batch -"#
-        ))?;
-        cluster.init()?;
-        cluster.apply(
-            &include_str!("../lab/manifests/cni.yaml")
-                .replace("@POD_NETWORK@", &pod_network.to_string()),
-        )?;
+        let cluster = Self::init(lab, name, server, Layout::default())?;
+        cluster.start_pod_network(pod_network)?;
         in_parallel(workers, |worker| cluster.join(worker))?;
         cluster.wait_ready(server.name())?;
         Ok(cluster)
     }
 
+    /// Forms the cluster `default` with its first server alone.
+    pub fn found(lab: &Lab, server: &Host, layout: Layout<'_>) -> Result<Self> {
+        let cluster = Self::init(lab, "default", server, layout)?;
+        cluster.start_pod_network(244).map(|()| cluster)
+    }
+
+    pub(crate) fn start_pod_network(&self, pod_network: u8) -> Result<()> {
+        self.lab.sh(&format!(r#"for n in {{2..254}}; do echo "route replace 10.{pod_network}.$n.0/24 via 10.77.0.$n"; done | ip -batch -"#))?;
+        self.apply(
+            &include_str!("../lab/manifests/cni.yaml")
+                .replace("@POD_NETWORK@", &pod_network.to_string()),
+        )
+    }
+
+    fn at(lab: &Lab, name: &str, server: &Host) -> Self {
+        let (kubeconfig, endpoint) =
+            (lab.dir().join(format!("{name}.kubeconfig")), format!("{}:6443", server.address()));
+        Self {
+            lab: lab.clone(),
+            name: name.to_owned(),
+            server: server.clone(),
+            kubeconfig,
+            endpoint,
+        }
+    }
+
     /// A cluster that something else formed. The kubeconfig at `path` on its server names the loopback address.
     pub(crate) fn adopt(lab: &Lab, name: &str, server: &Host, path: &str) -> Result<Self> {
         let kubeconfig = server.read(path)?.replace("127.0.0.1", &server.address().to_string());
-        let kubeconfig = lab.write(&format!("{name}.kubeconfig"), kubeconfig)?;
-        Ok(Self { lab: lab.clone(), name: name.to_owned(), server: server.clone(), kubeconfig })
+        lab.write(&format!("{name}.kubeconfig"), kubeconfig)?;
+        Ok(Self::at(lab, name, server))
     }
 
-    fn init(&self) -> Result<()> {
+    fn init(lab: &Lab, name: &str, server: &Host, layout: Layout<'_>) -> Result<Self> {
+        let mut cluster = Self::at(lab, name, server);
+        // With one server, on a loaded machine, an election only gives the controllers a lease to lose.
+        let elect = layout.balancer.is_some();
+        cluster.endpoint = layout.balancer.unwrap_or(cluster.endpoint);
         let unified_cgroups = Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
         let config = include_str!("../lab/manifests/kubeadm.yaml")
-            .replace("@NAME@", &self.name)
+            .replace("@NAME@", name)
             .replace("@TOKEN@", Self::TOKEN)
-            .replace("@VERSION@", self.lab.kubernetes_version())
-            .replace("@ENDPOINT@", &self.endpoint())
+            .replace("@VERSION@", layout.version.unwrap_or(lab.kubernetes_version()))
+            .replace("@ENDPOINT@", &cluster.endpoint)
+            .replace("@ELECT@", &elect.to_string())
+            .replace(
+                "@ETCD@",
+                &layout.etcd.unwrap_or(json!({"local": {"imageTag": "3.5.16-0"}})).to_string(),
+            )
             .replace("@CGROUP_DRIVER@", if unified_cgroups { "systemd" } else { "cgroupfs" });
-        self.server.write("/root/kubeadm.yaml", config)?;
-        // On a loaded machine, probes would restart parts that are only slow.
-        for part in ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
-            let patch = json!({"spec": {"containers": [{"name": part, "livenessProbe": null, "startupProbe": null}]}});
-            self.server.write(&format!("/root/patches/{part}.json"), patch.to_string())?;
-        }
-        self.server.sh("systemctl -q enable kubelet; kubeadm init --config /root/kubeadm.yaml")?;
-        self.lab.write(
-            &format!("{}.kubeconfig", self.name),
-            self.server.read("/etc/kubernetes/admin.conf")?,
-        )?;
+        server.write("/root/kubeadm.yaml", config)?;
+        server.sh("systemctl -q enable kubelet; kubeadm init --config /root/kubeadm.yaml")?;
+        lab.write(&format!("{name}.kubeconfig"), server.read("/etc/kubernetes/admin.conf")?)?;
         // A join that starts before this signature exists sleeps five seconds before it looks again.
-        self.wait(&["-n", "kube-public", "configmap", "cluster-info"], "to be signed", |info| {
-            info["data"]
-                .as_object()
-                .is_some_and(|data| data.keys().any(|key| key.starts_with("jws-kubeconfig-")))
-        })
+        cluster.wait(
+            &["-n", "kube-public", "configmap", "cluster-info"],
+            "to be signed",
+            |info| {
+                info["data"]
+                    .as_object()
+                    .is_some_and(|data| data.keys().any(|key| key.starts_with("jws-kubeconfig-")))
+            },
+        )?;
+        Ok(cluster)
+    }
+
+    /// Joins a host as one more server, with the first one's authorities.
+    pub fn join_server(&self, host: &Host) -> Result<()> {
+        self.lab.sh(&format!(
+            "on-host {} tar -C /etc/kubernetes -c pki/{{ca,front-proxy-ca,etcd/ca}}.{{crt,key}} pki/sa.{{key,pub}} |
+               on-host {} tar -C /etc --one-top-level=kubernetes -x",
+            self.server.name(),
+            host.name()
+        ))?;
+        host.sh(&format!("{} --control-plane --patches {PATCHES}", self.join_command())).map(drop)
     }
 
     /// Joins a host as a worker with `kubeadm join`, and waits until it is Ready.
@@ -115,7 +164,7 @@ impl Cluster {
 
     /// The API server's `ADDRESS:PORT`.
     pub fn endpoint(&self) -> String {
-        format!("{}:6443", self.server.address())
+        self.endpoint.clone()
     }
 
     pub fn kubeconfig(&self) -> &Path {
@@ -124,7 +173,9 @@ impl Cluster {
 
     /// The `Cluster` document that registers it with a coordinator, for hosts that join with kubeadm.
     pub fn registration(&self) -> String {
-        self.registration_with(&format!("join: {{extraArgs: [{SKIP_KERNEL_CHECK}]}}"))
+        self.registration_with(&format!(
+            "join: {{extraArgs: [{SKIP_KERNEL_CHECK}, --patches={PATCHES}]}}"
+        ))
     }
 
     /// `way` is one more line of its `spec`.

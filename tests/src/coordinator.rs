@@ -1,5 +1,6 @@
 //! `noderoll serve` on the lab's network, its agents, and the CLI pointed at it.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -36,6 +37,12 @@ impl Coordinator {
 
     pub fn register(&self, cluster: &Cluster) -> Result<()> {
         self.begin(&cluster.registration())
+    }
+
+    /// Installs a hook for `runOn: Coordinator`.
+    pub fn install_hook(&self, name: &str, script: &str) -> Result<()> {
+        let path = self.lab.write(&format!("hooks/{name}"), script)?;
+        Ok(std::fs::set_permissions(path, PermissionsExt::from_mode(0o755))?)
     }
 
     /// `kill -9`.
@@ -190,5 +197,6 @@ fn serve(lab: &Lab, kubeconfig: &Path) -> Result<Process> {
         &GATEWAY.to_string(),
     ]);
     command.arg("--data-dir").arg(lab.dir().join(DATA_DIR)).arg("--kubeconfig").arg(kubeconfig);
+    command.args(["--hooks-dir", "hooks"]);
     lab.spawn("coordinator", &mut command)
 }

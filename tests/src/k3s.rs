@@ -155,6 +155,30 @@ impl K3sCluster {
         Ok(Self { tool, cluster, token })
     }
 
+    /// Forms the k3s cluster `default` of several servers. The first has `--cluster-init`, and no token in its settings.
+    pub fn with_embedded_etcd(lab: &Lab, servers: &[Host]) -> Result<Self> {
+        let (tool, (founder, others)) =
+            (Tool::K3s, servers.split_first().context("it needs a server")?);
+        servers.iter().try_for_each(|server| tool.unpack(lab, server, &tool.default_data_dir()))?;
+        tool.install(founder, "server", "", "--cluster-init")?;
+        let cluster = Cluster::adopt(lab, "default", founder, "/etc/rancher/k3s/k3s.yaml")?;
+        if !tool.is_real() {
+            cluster.start_pod_network(244)?;
+        }
+        let k3s =
+            Self { tool, cluster, token: founder.sh("cat /var/lib/rancher/k3s/server/token")? };
+        for server in others {
+            tool.install(
+                server,
+                "server",
+                &format!("K3S_URL={} K3S_TOKEN={}", k3s.url(), k3s.token),
+                "",
+            )?;
+        }
+        servers.iter().try_for_each(|server| k3s.cluster.wait_ready(server.name()))?;
+        Ok(k3s)
+    }
+
     /// Starts the stand-in's supervisor on the control plane of a kubeadm cluster.
     pub fn beside(tool: Tool, cluster: &Cluster) -> Result<Self> {
         let token = start_server(cluster.lab(), tool, cluster.server(), "")?;

@@ -68,6 +68,17 @@ impl Lab {
         &self.0.cache.kubernetes_version
     }
 
+    /// Shows another version's `kubeadm`, `kubelet` and image archives to every host, in /opt/noderoll/VERSION.
+    pub fn offer_release(&self, version: &str) -> Result<()> {
+        let (programs, images) = self.cache().other_release(version)?;
+        let script = r#"mkdir "programs/$0"; cp -l "$1"/usr/bin/kube{adm,let} "$2"/opt/images/kube-*.tar "programs/$0""#;
+        self.command("bash")
+            .args(["-euc", script, version])
+            .args([programs, images])
+            .succeed()
+            .map(drop)
+    }
+
     pub(crate) fn cache(&self) -> &Cache {
         &self.0.cache
     }

@@ -17,7 +17,7 @@ mod process;
 mod traffic;
 mod wait;
 
-pub use cluster::{Cluster, WEB, WEB_PORT};
+pub use cluster::{Cluster, Layout, WEB, WEB_PORT};
 pub use coordinator::Coordinator;
 pub use fleet::{Fleet, WORKERS, rollout};
 pub use harness::{Shared, alone};

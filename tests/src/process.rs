@@ -17,7 +17,7 @@ use serde_json::Value;
 use crate::{PATIENCE, wait_for};
 
 /// The longest command is `noderoll apply --wait` for a whole rollout.
-const COMMAND_DEADLINE: Duration = Duration::from_secs(300);
+const COMMAND_DEADLINE: Duration = Duration::from_secs(15 * 60);
 
 /// How a program ended, and what it printed.
 #[derive(Debug, Clone)]

@@ -1,6 +1,6 @@
 //! Pods in a CRI runtime, Kubernetes' containers in Docker, and the shims that outlive a stopped runtime.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -27,6 +27,12 @@ const USUAL_SOCKETS: [&str; 3] = [
     "/run/k3s/containerd/containerd.sock",
     "/run/crio/crio.sock",
 ];
+const API_SERVER: [(&str, &str); 2] = [
+    ("io.kubernetes.pod.namespace", "kube-system"),
+    ("io.kubernetes.container.name", "kube-apiserver"),
+];
+/// It withdraws its endpoint at once, and would then wait a minute for open watches.
+const SIGN_OFF_SECONDS: i64 = 3;
 const DEADLINE: Duration = Duration::from_secs(60);
 
 pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
@@ -53,14 +59,18 @@ pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
     Ok(found)
 }
 
-pub async fn pods(site: &Site) -> Result<Vec<Leftover>> {
+fn sockets(site: &Site) -> Vec<PathBuf> {
     let own = site
         .runtime_socket
         .as_deref()
         .map(super::real)
         .filter(|own| !USUAL_SOCKETS.iter().any(|usual| own == Path::new(usual)));
+    USUAL_SOCKETS.iter().map(Into::into).chain(own).collect()
+}
+
+pub async fn pods(site: &Site) -> Result<Vec<Leftover>> {
     let mut found = Vec::new();
-    for socket in USUAL_SOCKETS.iter().map(Into::into).chain(own) {
+    for socket in sockets(site) {
         // A runtime that is not running has only shims left, if anything.
         let Ok(mut runtime) = runtime(&socket).await else { continue };
         let sandboxes = match runtime.list_pod_sandbox(cri::Empty {}).await {
@@ -87,6 +97,24 @@ pub async fn pods(site: &Site) -> Result<Vec<Leftover>> {
 pub async fn end_pods(site: &Site) -> Result<()> {
     super::remove_all(&pods(site).await?, site).await;
     Ok(())
+}
+
+/// One that is killed stays among the cluster's endpoints for a while, and clients keep trying it.
+pub async fn let_api_server_sign_off(site: &Site) {
+    for socket in sockets(site) {
+        let Ok(mut runtime) = runtime(&socket).await else { continue };
+        let listed = runtime.list_containers(cri::Empty {}).await;
+        for cri::Container { id, labels } in listed.into_iter().flat_map(|it| it.into_inner().items)
+        {
+            if API_SERVER.iter().all(|(key, value)| labels.get(*key).is_some_and(|it| it == value))
+            {
+                // Whatever this leaves running ends with its pod.
+                let _ = runtime
+                    .stop_container(cri::Stopping { id, grace_seconds: SIGN_OFF_SECONDS })
+                    .await;
+            }
+        }
+    }
 }
 
 async fn runtime(socket: &Path) -> Result<RuntimeServiceClient<Channel>> {

@@ -28,11 +28,11 @@ struct Tally {
 
 /// Whether `delete` would delete anything.
 pub fn has_deletable(path: &Path, keep: &[PathBuf]) -> Result<bool> {
-    Ok(Sweep::new(keep, false)?.from_the_top(path)?.deletable)
+    Ok(Sweep::new(keep, false)?.starting_at(path)?.deletable)
 }
 
 pub fn delete(path: &Path, keep: &[PathBuf]) -> Result<()> {
-    Sweep::new(keep, true)?.from_the_top(path).map(drop)
+    Sweep::new(keep, true)?.starting_at(path).map(drop)
 }
 
 impl Sweep {
@@ -42,7 +42,7 @@ impl Sweep {
         Ok(Self { spared: keep.chain(super::mounts::table()?).collect(), deleting })
     }
 
-    fn from_the_top(&self, path: &Path) -> Result<Tally> {
+    fn starting_at(&self, path: &Path) -> Result<Tally> {
         let (parent, name) = path
             .parent()
             .zip(path.file_name())
@@ -167,7 +167,7 @@ mod tests {
     #[test]
     fn a_mount_that_the_table_did_not_show_is_not_entered() {
         let unaware = Sweep { spared: Vec::new(), deleting: false };
-        let tally = unaware.from_the_top(Path::new("/proc")).unwrap();
+        let tally = unaware.starting_at(Path::new("/proc")).unwrap();
         assert!(tally.spared && !tally.deletable);
     }
 }

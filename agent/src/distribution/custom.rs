@@ -23,13 +23,16 @@ impl Distribution for Custom {
             Path::new(&process.flag("kubeconfig").unwrap_or_default()),
             |name| process.flag(name),
         );
-        let control_plane = system::processes()?
-            .iter()
-            .any(|process| process.name == "kube-apiserver" && process.is_the_hosts_own());
+        let api_server = system::processes()?
+            .into_iter()
+            .find(|process| process.name == "kube-apiserver" && process.is_the_hosts_own());
         Ok(Some(Installation {
             distribution: Kind::Custom.into(),
             running: true,
-            control_plane,
+            control_plane: api_server.is_some(),
+            etcd_endpoints: super::endpoints(
+                api_server.and_then(|process| process.flag("etcd-servers")),
+            ),
             ..installation
         }))
     }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use noderoll_proto::Exit;
-use noderoll_proto::v1::{Data, Distribution as Kind, Installation, Uninstall};
+use noderoll_proto::v1::{Data, Distribution as Kind, Installation, Stop, Uninstall};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::{Hazard, detect, installed, kubelet};
+use super::{Distribution, Hazard, detect, installed, kubelet};
 use crate::cleanup::{self, Site, Stage, containers, firewall, mounts, real};
 use crate::journal::Log;
-use crate::{state, system};
+use crate::{etcd, state, system};
 
 const FILE: &str = "departure.json";
 const STOP_DEADLINE: Duration = Duration::from_secs(30);
@@ -45,6 +45,10 @@ impl Departure {
 
     fn load() -> Result<Self> {
         Ok(state::read(FILE)?.unwrap_or_default())
+    }
+
+    fn distribution(&self) -> Result<&'static dyn Distribution> {
+        super::of(Kind::try_from(self.distribution)?)
     }
 
     fn site(&self, data: &Data) -> Site {
@@ -93,7 +97,6 @@ pub async fn site() -> Result<Site> {
 /// Says why the host could not leave, before anything is changed.
 pub async fn check(uninstall: &Uninstall) -> Result<()> {
     let (distribution, installation) = installed().await?;
-    require_worker(&installation)?;
     let site = Departure::of(&installation).site(&uninstall.data.clone().unwrap_or_default());
     if !uninstall.custom {
         require_out_of_reach(&distribution.hazard(), &site, &[])
@@ -110,14 +113,6 @@ pub async fn check(uninstall: &Uninstall) -> Result<()> {
 
 const SCRIPT_REFUSED: &str =
     "the vendor's script would destroy what must be kept; leave `uninstall: Script` out";
-
-fn require_worker(installation: &Installation) -> Result<()> {
-    ensure!(
-        !installation.control_plane && !installation.etcd,
-        "it is an etcd or control-plane host, which this version does not change"
-    );
-    Ok(())
-}
 
 /// `own` is what the distribution may delete. Unless that is empty, nothing else may be in its directories.
 async fn require_out_of_reach(hazard: &Hazard, site: &Site, own: &[PathBuf]) -> Result<()> {
@@ -160,28 +155,38 @@ async fn require_out_of_reach(hazard: &Hazard, site: &Site, own: &[PathBuf]) -> 
     rules.first().map_or(Ok(()), |rule| bail!("the firewall rule `{rule}`"))
 }
 
-/// Notes how the host is set up. A second attempt, which may find it half stopped, leaves the first note as it is.
-pub async fn note_departure() -> Result<()> {
-    match detect().await? {
-        Some(installation) if installation.running || !state::path(FILE).exists() => {
-            require_worker(&installation)?;
-            state::write(FILE, &Departure::of(&installation))
-        }
-        _ => Ok(()),
+/// What comes before the stop, whoever does that.
+pub async fn prepare(stop: &Stop, log: &Log) -> Result<()> {
+    let Some(installation) = detect().await? else { return Ok(()) };
+    ensure!(
+        stop.server || !installation.control_plane && !installation.etcd,
+        "it has become an etcd or control-plane host; `noderoll skip` it, and apply a rollout for it"
+    );
+    // A second attempt, which may find the host half stopped, leaves the first note as it is.
+    if installation.running || !state::path(FILE).exists() {
+        state::write(FILE, &Departure::of(&installation))?;
     }
+    if let Some(member) = stop.resigning {
+        super::of(installation.distribution())?.forbid_restart().await?;
+        etcd::resign(member, log).await?;
+    }
+    Ok(())
 }
 
 pub fn forget_departure() -> Result<()> {
     state::remove(FILE)
 }
 
-pub async fn stop(log: &Log) -> Result<()> {
-    note_departure().await?;
-    super::of(Kind::try_from(Departure::load()?.distribution)?)?.stop(log).await?;
-    confirm_stopped(log).await
+pub async fn stop(stop: &Stop, log: &Log) -> Result<()> {
+    prepare(stop, log).await?;
+    // A host whose join failed early has nothing to stop.
+    if detect().await?.is_some() {
+        Departure::load()?.distribution()?.stop(log).await?;
+    }
+    confirm_stopped(stop, log).await
 }
 
-pub async fn confirm_stopped(log: &Log) -> Result<()> {
+pub async fn confirm_stopped(stop: &Stop, log: &Log) -> Result<()> {
     let stopped = async {
         while require_kubelet_stopped().await.is_err() {
             sleep(Duration::from_millis(200)).await;
@@ -191,7 +196,14 @@ pub async fn confirm_stopped(log: &Log) -> Result<()> {
         require_kubelet_stopped().await?;
     }
     log.say("the kubelet has stopped");
-    containers::end_pods(&Departure::load()?.site(&Data::default())).await
+    let site = Departure::load()?.site(&Data::default());
+    if !stop.server {
+        return containers::end_pods(&site).await;
+    }
+    // etcd and the API server may be pods, and must be down before its member is removed.
+    containers::let_api_server_sign_off(&site).await;
+    containers::end_pods(&site).await?;
+    Stage::Shims.clear(&site, log).await
 }
 
 pub async fn require_kubelet_stopped() -> Result<()> {
@@ -228,10 +240,10 @@ pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
         .filter_map(|path| holder(&path))
         .filter(|mount| mount.parent().is_some() && !is_rkes(mount))
         .collect();
-    if uninstall.custom {
+    if uninstall.custom || detect().await?.is_none() {
         return state::write(FILE, &departure);
     }
-    let distribution = super::of(Kind::try_from(departure.distribution)?)?;
+    let distribution = departure.distribution()?;
     let belongings = distribution.belongings(uninstall.entirely || uninstall.by_script).await?;
     departure.doomed.extend(
         belongings
@@ -241,8 +253,7 @@ pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
             .collect::<Vec<_>>(),
     );
     state::write(FILE, &departure)?;
-    // The script deletes itself, so on a second attempt there may be none.
-    if uninstall.by_script && detect().await?.is_some() {
+    if uninstall.by_script {
         let (script, site) = (distribution.vendor_script().await?, departure.site(&data));
         for stage in
             [Stage::Containers, Stage::Shims, Stage::Mounts, Stage::Firewall, Stage::Network]

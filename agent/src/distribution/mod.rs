@@ -2,7 +2,7 @@
 
 mod custom;
 pub mod k3s;
-mod kubeadm;
+pub mod kubeadm;
 mod kubelet;
 pub mod leave;
 mod rke;
@@ -22,12 +22,32 @@ use parking_lot::Mutex;
 
 use crate::journal::Log;
 use crate::link::Agent;
-use crate::system;
+use crate::{etcd, system};
 
 /// The agent may die in the middle of any call and make it again, so each is safe to repeat.
 #[async_trait]
 pub trait Distribution: Sync {
     async fn detect(&self) -> Result<Option<Installation>>;
+
+    /// The way to the etcd member that it runs on this host.
+    async fn etcd(&self) -> Result<Option<etcd::Access>> {
+        Ok(None)
+    }
+
+    /// Comes before the host's etcd member is removed while it runs.
+    async fn forbid_restart(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Has the node reach the API through another `HOST` or `HOST:PORT`.
+    async fn repoint(&self, _: &str, _: &Log) -> Result<()> {
+        bail!("noderoll cannot repoint a node of its distribution")
+    }
+
+    /// With which another host joins as a server.
+    async fn server_token(&self) -> Result<String> {
+        bail!("it is no k3s or RKE2 server")
+    }
 
     /// The kubelet stays stopped, across a reboot too.
     async fn stop(&self, log: &Log) -> Result<()>;
@@ -95,10 +115,12 @@ pub async fn detect() -> Result<Option<Installation>> {
         found.extend(of(kind)?.detect().await?);
     }
     let control_plane = found.iter().any(|installed| installed.control_plane);
-    let etcd = found.iter().any(|installed| installed.etcd)
-        || system::processes()?
-            .iter()
-            .any(|process| process.name == "etcd" && process.belongs_to_unit("etcd.service"));
+    let etcd =
+        found.iter().any(|installed| installed.etcd) || etcd::host_service().await?.is_some();
+    let stores =
+        found.iter().map(|installed| (installed.etcd_endpoints.clone(), installed.sql_datastore));
+    let (etcd_endpoints, sql_datastore) =
+        stores.min_by_key(|(endpoints, sql)| endpoints.is_empty() && !sql).unwrap_or_default();
     let in_use = found.into_iter().min_by_key(|installed| {
         (
             !installed.running,
@@ -112,8 +134,43 @@ pub async fn detect() -> Result<Option<Installation>> {
     Ok(in_use.or_else(etcd_alone).map(|installed| Installation {
         control_plane,
         etcd,
+        etcd_endpoints,
+        sql_datastore,
         ..installed
     }))
+}
+
+pub async fn etcd() -> Result<Option<etcd::Access>> {
+    for kind in DETECTION_ORDER {
+        if let Some(access) = of(kind)?.etcd().await? {
+            return Ok(Some(access));
+        }
+    }
+    etcd::host_service().await
+}
+
+/// The endpoints in an API server's `--etcd-servers`.
+fn endpoints(flag: Option<String>) -> Vec<String> {
+    flag.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect()
+}
+
+/// `url` with another `HOST`, or `HOST:PORT`.
+fn pointed_at(url: &str, target: &str) -> String {
+    let has_port = |authority: &str| {
+        authority
+            .rsplit_once(':')
+            .is_some_and(|(host, _)| !host.contains(':') || host.ends_with(']'))
+    };
+    let port = url
+        .trim_end_matches('/')
+        .rsplit_once(':')
+        .and_then(|(_, port)| port.parse().ok())
+        .unwrap_or(443);
+    match target.parse() {
+        Ok(address) => format!("https://{}", std::net::SocketAddr::new(address, port)),
+        Err(_) if has_port(target) => format!("https://{target}"),
+        Err(_) => format!("https://{target}:{port}"),
+    }
 }
 
 pub async fn installed() -> Result<(&'static dyn Distribution, Installation)> {
@@ -164,5 +221,17 @@ fn check_skew(own: &str, cluster: &str) -> Result<()> {
             bail!("its Kubernetes is {own}, which a cluster of {cluster} does not support")
         }
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repointed_url_keeps_its_port_unless_it_is_given_one() {
+        assert_eq!(pointed_at("https://old:9345/", "10.0.0.2"), "https://10.0.0.2:9345");
+        assert_eq!(pointed_at("https://[fd00::1]:6443", "fd00::2"), "https://[fd00::2]:6443");
+        assert_eq!(pointed_at("https://old:6443", "api.example:8443"), "https://api.example:8443");
     }
 }

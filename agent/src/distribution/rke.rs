@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use bollard::Docker;
 use bollard::models::{
-    ContainerCreateBody, ContainerSummaryStateEnum, ContainerUpdateBody, HostConfig, RestartPolicy,
-    RestartPolicyNameEnum,
+    ContainerCreateBody, ContainerSummary, ContainerSummaryStateEnum, ContainerUpdateBody,
+    HostConfig, RestartPolicy, RestartPolicyNameEnum,
 };
 use bollard::query_parameters::{CreateContainerOptions, CreateImageOptions};
 use futures::TryStreamExt;
@@ -16,9 +16,10 @@ use noderoll_proto::v1::{Distribution as Kind, Installation, Join, RancherInvita
 
 use super::{Distribution, Hazard, kubelet};
 use crate::cleanup::containers::{self, RANCHER_LABEL, RKE_LABEL, label};
-use crate::facts;
+use crate::etcd::Access;
 use crate::journal::Log;
 use crate::link::Agent;
+use crate::{facts, system};
 
 /// A fixed name, so that a second attempt finds the container of the first.
 const REGISTRATION: &str = "rancher-agent";
@@ -31,12 +32,7 @@ impl Distribution for Rke {
         let all = containers::docker_containers().await?;
         let part = |name| all.iter().find(|container| label(container, RKE_LABEL) == Some(name));
         let Some(kubelet) = part("kubelet") else { return Ok(None) };
-        let command = kubelet.command.clone().unwrap_or_default();
-        let flag = |name: &str| {
-            command
-                .split_whitespace()
-                .find_map(|word| word.strip_prefix(&format!("--{name}=")).map(str::to_owned))
-        };
+        let flag = |name: &str| flag_of(kubelet, name);
         let by_rancher = all.iter().any(|container| {
             label(container, RANCHER_LABEL).is_some()
                 && label(container, "io.kubernetes.pod.name").is_none()
@@ -51,12 +47,21 @@ impl Distribution for Rke {
                 .unwrap_or_default(),
             control_plane: part("kube-apiserver").is_some(),
             etcd: part("etcd").is_some(),
+            etcd_endpoints: super::endpoints(
+                part("kube-apiserver").and_then(|it| flag_of(it, "etcd-servers")),
+            ),
             running: matches!(
                 kubelet.state,
                 Some(ContainerSummaryStateEnum::RUNNING | ContainerSummaryStateEnum::RESTARTING)
             ),
             ..kubelet::installation(Path::new(&flag("kubeconfig").unwrap_or_default()), flag)
         }))
+    }
+
+    async fn etcd(&self) -> Result<Option<Access>> {
+        let all = containers::docker_containers().await?;
+        let member = all.iter().find(|container| label(container, RKE_LABEL) == Some("etcd"));
+        Ok(member.map(|member| Access::by_flags(|name| flag_of(member, name))))
     }
 
     /// Rancher's agent goes first, or it would start the kubelet again.
@@ -177,6 +182,12 @@ async fn register(
     }
     log.say("starting Rancher's agent");
     docker.start_container(REGISTRATION, None).await.context("cannot start Rancher's agent")
+}
+
+fn flag_of(container: &ContainerSummary, name: &str) -> Option<String> {
+    let words: Vec<_> =
+        container.command.as_deref()?.split_whitespace().map(str::to_owned).collect();
+    system::flag_in(&words, name)
 }
 
 fn restart(name: RestartPolicyNameEnum) -> Option<RestartPolicy> {

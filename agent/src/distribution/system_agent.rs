@@ -9,11 +9,11 @@ use noderoll_proto::v1::invitation::Invitation;
 use noderoll_proto::v1::{Distribution as Kind, Installation, Join, RancherInvitation};
 use tokio::time::{sleep, timeout};
 
-use super::k3s::{Tool, disk};
+use super::k3s::Tool;
 use super::{Distribution, invitation};
 use crate::journal::Log;
 use crate::link::Agent;
-use crate::system;
+use crate::{disk, system};
 
 const SERVICE: &str = "rancher-system-agent.service";
 const UNIT: &str = "/etc/systemd/system/rancher-system-agent.service";

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use noderoll_proto::v1::stop::Elsewhere;
 use noderoll_proto::v1::{self, Command, command::Action, from_agent::Message, outcome::Status};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -16,7 +17,8 @@ use tokio::time::{sleep, timeout};
 pub use program::HOOKS;
 
 use self::program::{Launch, Program};
-use crate::distribution::{self, leave};
+use crate::distribution::{self, kubeadm, leave};
+use crate::etcd::Member;
 use crate::journal::{Ending, Entry};
 use crate::link::{Agent, Uplink};
 use crate::{facts, lease, system};
@@ -193,19 +195,36 @@ async fn perform(
             self::reboot(entry, reboot, began_in, allowed).await.map(|()| Ending::Succeeded)
         }
         Action::KeepChanges(_) => agent.steps.reverts.disarm().map(|()| Ending::Succeeded),
-        Action::Stop(stop) if stop.leave_hook.is_empty() => {
-            built_in(Box::pin(leave::stop(&log))).await
-        }
+        Action::Stop(stop) if stop.leave_hook.is_empty() => match stop.elsewhere() {
+            Elsewhere::Nothing => built_in(Box::pin(leave::stop(stop, &log))).await,
+            Elsewhere::Next => built_in(Box::pin(leave::prepare(stop, &log))).await,
+            Elsewhere::Done => built_in(Box::pin(leave::confirm_stopped(stop, &log))).await,
+        },
         Action::Stop(stop) => {
-            leave::note_departure().await?;
+            built_in(Box::pin(leave::prepare(stop, &log))).await?;
             match launch(Program::hook(&stop.leave_hook)?).run().await? {
-                Ending::Succeeded => built_in(Box::pin(leave::confirm_stopped(&log))).await,
+                Ending::Succeeded => built_in(Box::pin(leave::confirm_stopped(stop, &log))).await,
                 other => Ok(other),
             }
         }
         Action::Uninstall(uninstall) => built_in(Box::pin(leave::uninstall(uninstall, &log))).await,
         Action::Clean(clean) => {
             built_in(Box::pin(leave::clean(clean.data.clone().unwrap_or_default(), &log))).await
+        }
+        Action::Snapshot(_) => {
+            built_in(Box::pin(Member::on_this_host().await?.save_snapshot(&log))).await
+        }
+        Action::MoveLeader(heir) => {
+            built_in(Box::pin(Member::on_this_host().await?.hand_leadership_to(*heir, &log))).await
+        }
+        Action::RemoveMember(id) => {
+            built_in(Box::pin(Member::on_this_host().await?.remove(*id, &log))).await
+        }
+        Action::Repoint(target) => {
+            built_in(distribution::installed().await?.0.repoint(target, &log)).await
+        }
+        Action::UploadCertificates(upload) => {
+            built_in(Box::pin(kubeadm::upload_certificates(upload, &log))).await
         }
         Action::Join(join) => {
             leave::require_mounts_back()?;
@@ -214,6 +233,9 @@ async fn perform(
                 .as_ref()
                 .and_then(|invitation| invitation.invitation.as_ref())
             {
+                Some(v1::invitation::Invitation::JoinHook(hook)) if hook.is_empty() => {
+                    Ending::Succeeded
+                }
                 Some(v1::invitation::Invitation::JoinHook(hook)) => {
                     let mut launch = launch(Program::hook(hook)?);
                     launch.env.insert("NODEROLL_HOLDING_TAINT".into(), join.holding_taint.clone());

@@ -18,6 +18,9 @@ pub struct Host {
     pub facts: Facts,
     #[serde(skip)]
     pub connected: bool,
+    /// The coordinator runs on it.
+    #[serde(skip)]
+    pub hosts_coordinator: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -51,6 +54,17 @@ pub struct Installation {
     pub node_name: Option<NodeName>,
     /// The URL that it was joined through.
     pub server: String,
+    pub storage: Storage,
+}
+
+/// Where a server keeps the cluster's state.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Storage {
+    #[default]
+    Unknown,
+    Sql,
+    /// Its endpoints.
+    Etcd(Vec<String>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

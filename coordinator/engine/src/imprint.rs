@@ -97,6 +97,18 @@ impl Carried {
             cordoned: node.unschedulable && !has_own_cordon(node),
         }
     }
+
+    /// What a replacement takes over from `node`.
+    pub fn handed_down(cluster: &ClusterName, node: &Node) -> Self {
+        Self { annotations: BTreeMap::new(), cordoned: false, ..Self::of(cluster, node) }
+    }
+
+    /// For a new server that is to run no workloads.
+    pub fn dedicated(cluster: &ClusterName) -> Self {
+        let key = "node-role.kubernetes.io/control-plane".into();
+        let taints = vec![Taint { key, value: String::new(), effect: "NoSchedule".into() }];
+        Self { cluster: cluster.clone(), taints, ..Self::default() }
+    }
 }
 
 pub fn has_own_cordon(node: &Node) -> bool {
@@ -190,7 +202,9 @@ fn give_back(node: &mut Node) {
     if node.annotations.remove(OWN_CORDON).is_some() {
         node.unschedulable = false;
     }
-    if node.annotations.remove(OWN_EXCLUSION).is_some() {
+    // kubeadm sets the same label, with no value, on a server that joins.
+    let is_ours = node.labels.get(EXCLUSION).is_some_and(|value| value == "noderoll");
+    if node.annotations.remove(OWN_EXCLUSION).is_some() && is_ours {
         node.labels.remove(EXCLUSION);
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use crate::host::Distribution;
 use crate::imprint::NodePatch;
 use crate::rollout::Seat;
+use crate::servers::{MemberId, Roles};
 use crate::spec::{Gate, HookName, NewAddress, Program, Reboot, Revert};
 use crate::{ClusterName, HostId, LeaseId, NodeName, Span, StepId, Wait, drain};
 
@@ -22,6 +23,10 @@ pub type Env = BTreeMap<String, String>;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Work {
     Agent(Order, AgentWork),
+    /// On this host, for the sake of the job's.
+    Errand(HostId, Order, AgentWork),
+    /// Looks at etcd and the API servers, over and over.
+    Survey,
     /// A hook on the coordinator's own host.
     LocalHook {
         hook: HookName,
@@ -59,12 +64,40 @@ pub struct Order {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AgentWork {
-    Run { program: Program, rerunnable: bool, revert: Option<Revert> },
+    Run {
+        program: Program,
+        rerunnable: bool,
+        revert: Option<Revert>,
+    },
     Reboot(Reboot),
     KeepChanges,
-    Stop { leave_hook: Option<HookName> },
+    Stop(Stopping),
+    Snapshot,
+    MoveLeader(MemberId),
+    RemoveMember(MemberId),
+    /// To this `HOST` or `HOST:PORT`.
+    Repoint(String),
     Uninstall(Uninstalling),
     Clean(Volumes),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stopping {
+    pub by: Stopper,
+    /// The plan knows that the host is a server.
+    pub server: bool,
+    /// The member to remove first, while it still runs.
+    pub resigning: Option<MemberId>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Stopper {
+    Agent,
+    Hook(HookName),
+    /// A hook on the coordinator is about to.
+    CoordinatorNext,
+    /// A hook on the coordinator has.
+    CoordinatorDone,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -91,6 +124,9 @@ pub struct Joining {
     /// Set if the plan gave it that address in place of the one it had.
     pub new_address: Option<NewAddress>,
     pub settings: SettingsFrom,
+    pub roles: Roles,
+    /// For a server: the one that lets it in, and its address.
+    pub sponsor: Option<(HostId, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -100,7 +136,7 @@ pub enum SettingsFrom {
     /// They were saved before its OS was reinstalled.
     Saved,
     Peer(HostId, NodeName),
-    /// It has none for this cluster, and no worker can lend any.
+    /// It has none for this cluster, and no peer can lend any.
     Nowhere,
 }
 

@@ -16,6 +16,7 @@ pub mod plan;
 pub mod recovery;
 pub mod rollout;
 mod scalar;
+pub mod servers;
 mod span;
 pub mod spec;
 pub mod suggest;

@@ -9,7 +9,7 @@ use crate::advance::{Advance, Context, advance};
 use crate::host::Mark;
 use crate::job::{Job, Reports, Work};
 use crate::rollout::{Control, Failure, Memory, Rollout, Stage, Turn, Verdict};
-use crate::spec::OnGateFailure;
+use crate::spec::{Method, OnGateFailure};
 use crate::{HostId, LeaseId, Wait, World, imprint};
 
 /// Who a rollback is recorded as applied by, when a failing gate starts it.
@@ -60,6 +60,13 @@ pub fn tick(rollouts: &mut Vec<Rollout>, world: &World<'_>, reports: &Reports) -
         tick.leases.extend(acting.map(|turn| (turn.host.clone(), rollout.header.lease_id(turn))));
     }
     tidy_nodes(rollouts, world, &mut tick);
+    let server_is_out =
+        rollouts.iter().flat_map(Rollout::active_turns).any(|turn| turn.roles.is_server());
+    if server_is_out
+        || tick.waits.values().any(|wait| matches!(wait, Wait::Survey | Wait::Guard(_)))
+    {
+        tick.jobs.push(Job { id: "survey".into(), host: HostId::default(), work: Work::Survey });
+    }
     tick
 }
 
@@ -71,12 +78,21 @@ fn advance_turns(
     tick: &mut Tick,
 ) {
     let is_quarantined = |turn: &Turn| turn.verdict() == Some(Verdict::Quarantined);
+    let to_come = |turn: &&Turn| turn.roles.is_server() && turn.stage == Stage::Queued;
+    let servers_to_come: Vec<_> =
+        rollout.turns.iter().filter(to_come).map(|turn| turn.host.clone()).collect();
     let mut quarantined = rollout.turns.iter().filter(|turn| is_quarantined(turn)).count();
     for (place, turn) in
         rollout.turns.iter_mut().enumerate().filter(|(_, turn)| turn.stage == Stage::Active)
     {
         quarantined -= usize::from(is_quarantined(turn));
-        let cx = Context { header: &rollout.header, world, reports, quarantined };
+        let cx = Context {
+            header: &rollout.header,
+            world,
+            reports,
+            quarantined,
+            servers_to_come: &servers_to_come,
+        };
         while turn.stage == Stage::Active {
             match advance(turn, &cx) {
                 Advance::Moved => drop(tick.changed.insert((index, place))),
@@ -133,9 +149,14 @@ pub(crate) fn take_seat(turn: &mut Turn, world: &World<'_>) {
     let seat = seat_of(turn, world).or(turn.memory.seat.take());
     let memory = &mut turn.memory;
     memory.enrolment = host.map_or(0, |host| host.enrolment);
-    memory.set_up_for = seat.as_ref().map(|seat| seat.cluster.clone());
-    memory.distribution =
-        seat.as_ref().map(|seat| world.distribution(&seat.cluster, host)).unwrap_or_default();
+    let without_a_node =
+        (turn.nodeless && turn.method != Method::Add).then(|| turn.origin.cluster.clone());
+    memory.set_up_for = seat.as_ref().map(|seat| seat.cluster.clone()).or(without_a_node);
+    memory.distribution = memory
+        .set_up_for
+        .as_ref()
+        .map(|cluster| world.distribution(cluster, host))
+        .unwrap_or_default();
     memory.seat = seat;
 }
 

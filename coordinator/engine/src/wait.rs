@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use crate::admit::budget::{Cause, Outage};
 use crate::drain::Blocker;
+use crate::servers::Danger;
 use crate::world::Trouble;
 use crate::{ClusterName, NodeName, RolloutName};
 
@@ -36,7 +37,23 @@ pub enum Wait {
     AgentAway,
     /// The host's Node cannot be found, or is in doubt.
     Unbound,
+    /// It was a worker when the rollout was applied.
     Server,
+    /// The other half of its replacement.
+    Partner {
+        node: NodeName,
+        stopped_short: bool,
+    },
+    /// This other server is out.
+    OtherServer {
+        node: NodeName,
+        by: RolloutName,
+        failed: bool,
+    },
+    Survey,
+    Guard(Danger),
+    /// These still point at a server that is to leave.
+    Repointing(Vec<String>),
     Taken {
         by: RolloutName,
     },
@@ -59,7 +76,10 @@ impl Wait {
             | Self::Approval { .. }
             | Self::Held
             | Self::Server
+            | Self::Repointing(_)
             | Self::Manual(_) => true,
+            Self::Partner { stopped_short, .. }
+            | Self::OtherServer { failed: stopped_short, .. } => *stopped_short,
             Self::Reinstall { started } => !started,
             Self::Cluster(_, trouble) => !matches!(trouble, Trouble::Away(_)),
             Self::Budget { limit, outages } => {
@@ -87,6 +107,14 @@ impl Wait {
             Self::AgentAway => format!("on {node}: systemctl status noderoll-agent"),
             Self::Unbound => format!("noderoll get hosts, or noderoll skip {rollout} {node}"),
             Self::Server => format!("noderoll skip {rollout} {node}"),
+            Self::Partner { node: first, stopped_short: true } => {
+                format!("noderoll retry {rollout} {first}, or noderoll skip {rollout} {node}")
+            }
+            Self::OtherServer { node, by, failed: true } => {
+                format!("noderoll retry {by} {node}, or noderoll write-off {node}")
+            }
+            Self::Guard(danger) => danger.remedy(),
+            Self::Repointing(_) => "point each at a load balancer in front of the servers".into(),
             Self::Taken { by } => format!("noderoll status {by}"),
             Self::Cluster(cluster, Trouble::Foreign(_)) => format!("noderoll take-over {cluster}"),
             Self::Cluster(..) => "noderoll get clusters".to_owned(),
@@ -112,6 +140,9 @@ impl Wait {
             | Self::Soak { .. }
             | Self::Window { .. }
             | Self::Domain(_)
+            | Self::Partner { .. }
+            | Self::OtherServer { .. }
+            | Self::Survey
             | Self::For(_) => return None,
         })
     }
@@ -136,7 +167,12 @@ impl fmt::Display for Wait {
             Self::Held => f.write_str("its hold to be released"),
             Self::AgentAway => f.write_str("its agent to connect"),
             Self::Unbound => f.write_str("exactly one Node that is known to be this host's"),
-            Self::Server => f.write_str("a person: it has become an etcd or control-plane host, which this version does not change"),
+            Self::Server => f.write_str("a person: it has become an etcd or control-plane host since the rollout was applied"),
+            Self::Partner { node, .. } => write!(f, "the other half of its replacement, {node}"),
+            Self::OtherServer { node, by, .. } => write!(f, "its turn: one server is out at a time, and {by} has {node}"),
+            Self::Survey => f.write_str("a fresh look at etcd and the API servers"),
+            Self::Guard(danger) => write!(f, "the control plane to allow it: {danger}"),
+            Self::Repointing(settings) => write!(f, "these to point elsewhere: {}", some_of(settings)),
             Self::Taken { by } => write!(f, "rollout {by} to finish with it"),
             Self::Cluster(cluster, trouble) => write!(f, "cluster {cluster}: {trouble}"),
             Self::Manual(text) => write!(f, "approval of a manual step: {text}"),

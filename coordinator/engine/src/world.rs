@@ -6,11 +6,13 @@ use jiff::Timestamp;
 
 use crate::binding::{Bindings, Claim};
 use crate::cluster::{Node, Snapshot};
-use crate::host::{Distribution, Host, Mark, Marks};
+use crate::host::{Distribution, Host, Installation, Mark, Marks};
+use crate::servers::{Roles, Survey};
 use crate::spec::ClusterSpec;
 use crate::{ClusterName, HostId, NodeName};
 
-const SERVER_ROLES: [&str; 4] = ["control-plane", "controlplane", "master", "etcd"];
+const CONTROL_PLANE_ROLES: [&str; 3] = ["control-plane", "controlplane", "master"];
+const ROLE: &str = "node-role.kubernetes.io/";
 
 pub struct World<'a> {
     pub now: Timestamp,
@@ -20,6 +22,7 @@ pub struct World<'a> {
     pub marks: &'a Marks,
     pub clusters: BTreeMap<ClusterName, ClusterView<'a>>,
     pub bindings: Bindings,
+    pub survey: &'a Survey,
 }
 
 pub struct ClusterView<'a> {
@@ -46,12 +49,13 @@ impl<'a> World<'a> {
         hosts: &'a BTreeMap<HostId, Host>,
         marks: &'a Marks,
         clusters: BTreeMap<ClusterName, ClusterView<'a>>,
+        survey: &'a Survey,
     ) -> Self {
         let nodes = clusters
             .iter()
             .flat_map(|(name, view)| view.snapshot.nodes.values().map(move |node| (name, node)));
         let bindings = Bindings::of(hosts.values(), nodes);
-        Self { now, awake_since, hosts, marks, clusters, bindings }
+        Self { now, awake_since, hosts, marks, clusters, bindings, survey }
     }
 
     /// The cluster, only while what we see of it can be trusted.
@@ -103,16 +107,53 @@ impl<'a> World<'a> {
         self.hosts.get(host).is_some_and(|host| host.connected)
     }
 
-    /// Whether the host's agent, or the labels of its Node, show etcd or a control plane.
-    pub fn is_server(&self, host: &HostId, node: Option<&Node>) -> bool {
-        let installation = self.hosts.get(host).and_then(|host| host.facts.installation.as_ref());
-        let has_role = |node: &Node| {
-            SERVER_ROLES
-                .iter()
-                .any(|role| node.labels.contains_key(&format!("node-role.kubernetes.io/{role}")))
+    pub fn installation(&self, host: &HostId) -> Option<&'a Installation> {
+        self.hosts.get(host)?.facts.installation.as_ref()
+    }
+
+    /// As the host's agent, or the labels and taints of its Node, show them.
+    pub fn roles(&self, host: &HostId, node: Option<&Node>) -> Roles {
+        let installed = self.installation(host);
+        let labels = node.into_iter().flat_map(|node| node.labels.keys());
+        let labelled = labels.filter_map(|key| key.strip_prefix(ROLE));
+        let is_dedicated =
+            |node: &Node| node.taints.iter().any(|taint| taint.key.starts_with(ROLE));
+        let mut roles = Roles {
+            control_plane: installed.is_some_and(|installed| installed.control_plane)
+                || labelled.clone().any(|role| CONTROL_PLANE_ROLES.contains(&role)),
+            etcd: installed.is_some_and(|installed| installed.etcd)
+                || labelled.clone().any(|role| role == "etcd"),
+            worker: node.is_some_and(|node| !is_dedicated(node)),
         };
-        installation.is_some_and(|installed| installed.control_plane || installed.etcd)
-            || node.is_some_and(has_role)
+        roles.worker |= !roles.is_server();
+        roles
+    }
+
+    pub fn is_server(&self, host: &HostId, node: Option<&Node>) -> bool {
+        self.roles(host, node).is_server()
+    }
+
+    /// The cluster's control-plane and etcd Nodes, with or without an agent.
+    pub fn servers(&self, cluster: &ClusterName) -> impl Iterator<Item = (HostId, &'a Node)> {
+        let nodes =
+            self.clusters.get(cluster).into_iter().flat_map(|view| view.snapshot.nodes.values());
+        nodes
+            .map(move |node| (self.host_of(cluster, node), node))
+            .filter(|(host, node)| self.is_server(host, Some(node)))
+    }
+
+    /// A control-plane host in service, through which `joiner` can become a server.
+    pub fn sponsor_for(
+        &self,
+        cluster: &ClusterName,
+        joiner: &HostId,
+    ) -> Option<(HostId, &'a Node)> {
+        self.servers(cluster).find(|(host, node)| {
+            host != joiner
+                && self.is_connected(host)
+                && node.ready
+                && self.roles(host, Some(node)).control_plane
+        })
     }
 
     /// The hosts that run the cluster's Nodes.
@@ -122,13 +163,18 @@ impl<'a> World<'a> {
         nodes.filter_map(move |node| Some((self.hosts.get(&self.host_of(cluster, node))?, node)))
     }
 
-    /// A worker in service whose settings and programs would suit `joiner`.
-    pub fn peer_for(&self, cluster: &ClusterName, joiner: &Host) -> Option<(&'a Host, &'a Node)> {
+    /// A host of these roles in service, whose settings and programs would suit `joiner`.
+    pub fn peer_for(
+        &self,
+        cluster: &ClusterName,
+        joiner: &Host,
+        roles: Roles,
+    ) -> Option<(&'a Host, &'a Node)> {
         let suits = |(host, node): &(&Host, &Node)| {
             host.id != joiner.id
                 && host.connected
                 && node.ready
-                && !self.is_server(&host.id, Some(node))
+                && self.roles(&host.id, Some(node)).is_like(roles)
         };
         let drawbacks = |(host, node): &(&Host, &Node)| {
             (host.facts.architecture != joiner.facts.architecture, node.unschedulable)

@@ -72,6 +72,10 @@ impl Operator for Api {
         Ok(Response::new(v1::ClusterList { clusters: self.admit(request)?.0.clusters().await }))
     }
 
+    async fn list_etcd(&self, request: Request<Nothing>) -> Answer<v1::EtcdList> {
+        Ok(Response::new(v1::EtcdList { clusters: self.admit(request)?.0.etcd().await }))
+    }
+
     async fn list_leases(&self, request: Request<Nothing>) -> Answer<v1::LeaseList> {
         Ok(Response::new(v1::LeaseList { leases: self.admit(request)?.0.leases().await }))
     }

@@ -17,6 +17,7 @@ pub enum Kind {
     Rollouts,
     #[value(alias = "cluster")]
     Clusters,
+    Etcd,
     #[value(alias = "lease")]
     Leases,
     #[value(alias = "event")]
@@ -104,6 +105,10 @@ pub async fn list(coordinator: &Coordinator, kind: Kind, output: Output) -> Resu
                 )
             })
         }
+        Kind::Etcd => output
+            .show(&answer(client.list_etcd(Nothing {}).await)?.clusters, |clusters| {
+                clusters.iter().map(show::etcd).collect::<Vec<_>>().join("\n\n")
+            }),
         Kind::Leases => {
             output.show(&answer(client.list_leases(Nothing {}).await)?.leases, |leases| {
                 let row = |it: v1::LeaseStatus| {

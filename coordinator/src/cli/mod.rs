@@ -57,7 +57,7 @@ enum Command {
     Apply(apply::Apply),
     /// Forget a rollout, a cluster or a host
     Delete { kind: Deletable, name: String },
-    /// List hosts, rollouts, clusters, leases or events
+    /// List hosts, rollouts, clusters, etcd members, leases or events
     Get {
         kind: get::Kind,
         #[command(flatten)]

@@ -40,6 +40,12 @@ pub fn plan(applied: &v1::Applied) -> String {
                 .zip(&document.waves)
                 .map(|(number, wave)| format!("  wave {number}: {}", wave.nodes.join(", "))),
         );
+        lines.extend(
+            document
+                .quorum
+                .iter()
+                .map(|step| format!("  etcd, {}: {}", step.when, quorum(step.quorum))),
+        );
         for v1::LocalVolume { node, name, path, bytes, discarded } in &document.volumes {
             let size = bytes.map_or("size unknown".into(), |bytes| HumanBytes(bytes).to_string());
             lines.push(format!(
@@ -51,6 +57,48 @@ pub fn plan(applied: &v1::Applied) -> String {
     }
     lines.extend(applied.refused.then(|| "Refused: nothing was changed.".to_owned()));
     lines.join("\n")
+}
+
+fn quorum(quorum: Option<v1::Quorum>) -> String {
+    let v1::Quorum { voters, healthy, failures_tolerated } = quorum.unwrap_or_default();
+    let margin =
+        failures_tolerated.map_or("NO QUORUM".into(), |count| format!("{count} more may fail"));
+    format!("{healthy} of {voters} voters healthy, {margin}")
+}
+
+pub fn etcd(status: &v1::EtcdStatus) -> String {
+    let datastore = match (status.quorum, &status.trouble) {
+        (_, Some(cause)) => format!("its datastore is unknown: {}", one_line(cause)),
+        (None, _) => "SQLite or an SQL database, with no quorum to keep".into(),
+        (tally, _) => format!("etcd {}, {}", status.id, quorum(tally)),
+    };
+    let mut parts = vec![format!("Cluster {}: {datastore}", status.cluster)];
+    parts.extend(status.alarms.iter().map(|alarm| format!("Alarm: {alarm}")));
+    let members = status.members.iter().cloned().map(|it| {
+        let size = if it.bytes == 0 { String::new() } else { HumanBytes(it.bytes).to_string() };
+        [
+            it.name,
+            it.id,
+            it.hostname.unwrap_or_default(),
+            it.role,
+            it.version,
+            size,
+            it.trouble.unwrap_or("healthy".into()),
+        ]
+    });
+    parts.extend(status.quorum.map(|_| {
+        table(["MEMBER", "ID", "HOSTNAME", "ROLE", "VERSION", "SIZE", "HEALTH"], members)
+    }));
+    let servers = status.api_servers.iter().cloned().map(|it| {
+        [
+            it.address,
+            it.hostname.unwrap_or_default(),
+            it.version,
+            it.trouble.unwrap_or("ready".into()),
+        ]
+    });
+    parts.push(table(["API SERVER", "HOSTNAME", "VERSION", "HEALTH"], servers));
+    parts.join("\n")
 }
 
 pub fn finding(finding: &v1::Finding) -> String {

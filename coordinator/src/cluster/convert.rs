@@ -7,6 +7,7 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use noderoll_engine::NodeName;
 use noderoll_engine::cluster::{
     AntiAffinity, Demand, DisruptionBudget, Kind, Node, NodeTerm, ObjectName, Operator, Owner,
     Placement, Pod, PodPhase, Requirement, Resources, Selector, Taint, Toleration, Volume,
@@ -15,6 +16,8 @@ use noderoll_engine::cluster::{
 
 /// On a Deployment that has a second replica for the length of a drain. It names the node.
 pub const SURGED_FOR: &str = "noderoll/surged-for";
+/// A label, without which the annotation means nothing: Kubernetes copies that to the ReplicaSet, and back at an undo.
+pub const SURGED: &str = "noderoll/surged";
 
 pub fn name(meta: &ObjectMeta) -> ObjectName {
     ObjectName::new(
@@ -250,12 +253,13 @@ pub fn workload(
         replicas: count(replicas),
         controller: controller(meta),
         placement: pods.map(placement).unwrap_or_default(),
-        surged_for: meta
-            .annotations
-            .as_ref()
-            .and_then(|annotations| annotations.get(SURGED_FOR))
-            .map(Into::into),
+        surged_for: surged_for(meta),
     }
+}
+
+pub fn surged_for(meta: &ObjectMeta) -> Option<NodeName> {
+    meta.labels.as_ref()?.get(SURGED)?;
+    meta.annotations.as_ref()?.get(SURGED_FOR).map(Into::into)
 }
 
 pub fn budget(

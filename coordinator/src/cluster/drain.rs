@@ -16,7 +16,7 @@ use noderoll_engine::{NodeName, Uid, some_of};
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::convert::{self, SURGED_FOR};
+use super::convert::{self, SURGED, SURGED_FOR};
 use super::{Cluster, is_superseded, node, plainly};
 
 const PAUSE: Duration = Duration::from_millis(500);
@@ -170,17 +170,15 @@ async fn scale(
     else {
         return Ok(());
     };
-    let is_marked = deployment
-        .metadata
-        .annotations
-        .is_some_and(|annotations| annotations.contains_key(SURGED_FOR));
+    let is_marked = convert::surged_for(&deployment.metadata).is_some();
     let replicas = match (surged_for, is_marked, deployment.spec.and_then(|spec| spec.replicas)) {
         (Some(_), false, Some(1)) => Some(2),
         (None, true, Some(2)) => Some(1),
         (None, true, theirs) => theirs,
         _ => return Ok(()),
     };
-    let metadata = json!({"resourceVersion": deployment.metadata.resource_version, "annotations": {SURGED_FOR: surged_for}});
+    let metadata = json!({"resourceVersion": deployment.metadata.resource_version, "annotations": {SURGED_FOR: surged_for},
+        "labels": {SURGED: surged_for.map(|_| "true")}});
     let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"replicas": replicas}}));
     deployments.patch(&name.name, &PatchParams::default(), &patch).await.map(drop)
 }

@@ -1,6 +1,7 @@
 //! The cluster lease, `kube-system/noderoll`: which installation owns the cluster. It never lapses.
 
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -20,6 +21,8 @@ const RENEWAL: Duration = Duration::from_secs(5);
 
 pub struct Claim {
     holder: String,
+    /// The file that keeps the addresses of its API servers.
+    pub(super) servers: PathBuf,
     /// Until it is pressed, as for a plan, the Lease is only read.
     pressed: AtomicBool,
 }
@@ -31,8 +34,8 @@ pub(super) enum Ownership {
 }
 
 impl Claim {
-    pub fn new(holder: String) -> Self {
-        Self { holder, pressed: AtomicBool::new(false) }
+    pub fn new(holder: String, servers: PathBuf) -> Self {
+        Self { holder, servers, pressed: AtomicBool::new(false) }
     }
 }
 

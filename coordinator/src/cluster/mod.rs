@@ -5,6 +5,7 @@ pub mod drain;
 mod lease;
 mod mirror;
 pub mod node;
+pub mod servers;
 
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -43,6 +44,8 @@ pub struct Access {
 pub struct Cluster {
     view: RwLock<View>,
     client: Mutex<Option<Client>>,
+    /// As the kubeconfig has it, whichever server `client` goes to.
+    config: Mutex<Option<Config>>,
     claim: Option<Claim>,
     changed: watch::Sender<()>,
     also_wakes: Arc<Notify>,
@@ -83,6 +86,7 @@ impl Watched {
         let cluster = Arc::new(Cluster {
             view: RwLock::default(),
             client: Mutex::new(None),
+            config: Mutex::new(None),
             claim,
             changed,
             also_wakes,
@@ -140,6 +144,9 @@ impl Cluster {
         // kube would retry a refused eviction silently, many times over.
         config.default_retry = false;
         config.connect_timeout = Some(CONNECT_DEADLINE);
+        *self.config.lock() = Some(config.clone());
+        let known = self.claim.as_ref().map(|claim| claim.servers.as_path());
+        let mut config = servers::choose(&config, known).await;
         let for_watches = Client::try_from(config.clone())?;
         config.read_timeout = Some(CALL_DEADLINE);
         let url = config.cluster_url.to_string();
@@ -148,6 +155,7 @@ impl Cluster {
         let ended = tokio::select! {
             ended = mirror::follow(self, &for_watches) => ended,
             ended = lease::keep(self, &client) => ended,
+            never = servers::remember(&client, known) => match never {},
         };
         ended.context(url)
     }

@@ -61,6 +61,7 @@ impl Control {
         }
         if !rollouts.is_empty() {
             self.refresh_facts().await;
+            self.survey_of(&clusters).await;
         }
         let propose_all = |state: &super::State| {
             let each = |world: &World<'_>| {
@@ -134,7 +135,7 @@ impl Control {
     }
 
     /// A hook may have been installed a moment ago. An agent sends its facts ahead of its answer.
-    async fn refresh_facts(&self) {
+    pub(super) async fn refresh_facts(&self) {
         let hosts = self.hub.hosts();
         let asked = hosts.iter().map(|host| self.hub.ask(host, About::Facts(v1::Nothing {})));
         // A host that is slow to answer is planned for as it last described itself.
@@ -201,10 +202,19 @@ impl Control {
         spec: &RolloutSpec,
         clusters: &Clusters,
     ) -> v1::Planned {
-        for (program, _) in spec
+        let custom = |cluster| clusters.get(cluster)?.spec.custom.clone();
+        let leave = custom(&spec.cluster)
+            .filter(|_| spec.method.leaves())
+            .map(|it| (Program::Hook(it.leave), it.run_on));
+        let join = custom(spec.move_to.as_ref().map_or(&spec.cluster, |target| &target.cluster))
+            .filter(|_| spec.method.joins());
+        let programs = spec
             .programs()
             .into_iter()
-            .filter(|(_, place)| *place == Place::Coordinator && !runs.is_empty())
+            .chain(leave)
+            .chain(join.map(|it| (Program::Hook(it.join), it.run_on)));
+        for (program, _) in
+            programs.filter(|(_, place)| *place == Place::Coordinator && !runs.is_empty())
         {
             let Program::Hook(hook) = program else { continue };
             if let Err(cause) = jobs::local_hook_path(self, &hook) {
@@ -232,6 +242,11 @@ impl Control {
         planned.volumes.sort_by(|one, other| one.node.cmp(&other.node));
         plan.findings.sort_by_key(|finding: &Finding| finding.severity);
         planned.findings = plan.findings.into_iter().map(wire::finding).collect();
+        planned.quorum = plan
+            .quorum
+            .into_iter()
+            .map(|step| v1::QuorumStep { when: step.when, quorum: Some(wire::quorum(step.tally)) })
+            .collect();
         planned.waves = plan
             .waves
             .iter()

@@ -133,7 +133,7 @@ impl Control {
         let mut state = self.state.lock().await;
         let known = state.host_with(host, key)?;
         let (session, outgoing) = Session::new(known.enrolment);
-        known.connected = true;
+        (known.connected, known.hosts_coordinator) = (true, is_this_machine(&known.facts));
         self.hub.open(host, &session);
         if let Some(address) = state.fleet.redirect.clone() {
             session.send(Message::Redirect(v1::Redirect { epoch: self.store.epoch, address }));
@@ -213,6 +213,14 @@ impl Control {
             state.fleet.hosts.len()
         ))
     }
+}
+
+/// A container has its host's boot id, and no machine id.
+fn is_this_machine(facts: &Facts) -> bool {
+    let own = |path| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
+    let same_boot =
+        !facts.boot_id.is_empty() && facts.boot_id == own("/proc/sys/kernel/random/boot_id");
+    same_boot && ["", &facts.machine_id].contains(&own("/etc/machine-id").as_str())
 }
 
 impl State {

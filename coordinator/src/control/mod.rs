@@ -4,6 +4,7 @@ mod apply;
 mod commands;
 mod hosts;
 mod names;
+mod survey;
 mod views;
 mod wheel;
 mod why;
@@ -18,6 +19,7 @@ use noderoll_engine::admit::Slot;
 use noderoll_engine::host::{Host, Marks};
 use noderoll_engine::job::Reports;
 use noderoll_engine::rollout::Rollout;
+use noderoll_engine::servers::Survey;
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::world::ClusterView;
 use noderoll_engine::{ClusterName, HostId, Wait, World};
@@ -49,6 +51,12 @@ pub struct Paths {
     pub hooks: PathBuf,
 }
 
+impl Paths {
+    pub fn of_cluster(&self, name: &ClusterName) -> PathBuf {
+        self.data.join("clusters").join(name.as_str())
+    }
+}
+
 struct State {
     fleet: Fleet,
     rollouts: Vec<Rollout>,
@@ -65,6 +73,7 @@ struct Fleet {
     marks: Marks,
     clusters: Clusters,
     redirect: Option<String>,
+    survey: Survey,
 }
 
 type Clusters = BTreeMap<ClusterName, Registered>;
@@ -98,6 +107,7 @@ impl Control {
             marks: stored.marks,
             clusters: Clusters::new(),
             redirect: stored.redirect,
+            survey: Survey::default(),
         };
         let control = Self {
             authority: Authority::open(&paths.data)?,
@@ -128,8 +138,9 @@ impl Control {
 
     fn watch(&self, name: &ClusterName, spec: ClusterSpec) -> Registered {
         let access = Access { kubeconfig: spec.kubeconfig.clone(), context: None };
-        let watched =
-            Watched::start(access, Some(Claim::new(self.holder(name))), Arc::clone(&self.wake));
+        let claim =
+            Claim::new(self.holder(name), self.paths.of_cluster(name).join("api-servers.json"));
+        let watched = Watched::start(access, Some(claim), Arc::clone(&self.wake));
         Registered { spec: Arc::new(spec), watched: Arc::new(watched) }
     }
 
@@ -173,6 +184,7 @@ impl Fleet {
             &self.hosts,
             &self.marks,
             views.collect(),
+            &self.survey,
         ))
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use noderoll_engine::job::{Order, Report};
-use noderoll_engine::{StepId, Wait};
+use noderoll_engine::{HostId, StepId, Wait};
 use noderoll_proto::v1::outcome::Status;
 use noderoll_proto::v1::program::Program;
 use noderoll_proto::v1::{Command, Outcome, command::Action};
@@ -19,12 +19,23 @@ impl Worker {
         order: &Order,
         action: Action,
     ) -> Result<Report> {
+        self.on_agent_of(&self.host, step, order, action).await
+    }
+
+    /// The output goes to the log of this job's host, whichever runs the step.
+    pub(super) async fn on_agent_of(
+        &self,
+        host: &HostId,
+        step: &StepId,
+        order: &Order,
+        action: Action,
+    ) -> Result<Report> {
         let (hub, title) = (&self.control.hub, title(&action));
         loop {
-            if hub.session(&self.host).is_none() {
+            if hub.session(host).is_none() {
                 self.waiting(Wait::AgentAway);
             }
-            let session = hub.next_session(&self.host).await;
+            let session = hub.next_session(host).await;
             if order.enrolment != session.enrolment {
                 return Ok(Report::Unknown("the host's OS was reinstalled meanwhile".into()));
             }
@@ -46,7 +57,7 @@ impl Worker {
                 .run_until_cancelled(self.follow(step, &title, output_offset, progress))
                 .await
             else {
-                hub.close(&self.host, Some(&session));
+                hub.close(host, Some(&session));
                 continue;
             };
             return Ok(match outcome.status() {
@@ -101,6 +112,11 @@ fn title(action: &Action) -> String {
         Action::Uninstall(_) => "uninstall",
         Action::Clean(_) => "clean",
         Action::Join(_) => "join",
+        Action::Snapshot(_) => "snapshot",
+        Action::MoveLeader(_) => "etcd's leadership",
+        Action::RemoveMember(_) => "etcd's members",
+        Action::Repoint(_) => "repointing",
+        Action::UploadCertificates(_) => "certificates",
     }
     .to_owned()
 }

@@ -1,16 +1,14 @@
 //! Leaving and joining: the cluster's half and the host's half, in order.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
-use futures::StreamExt;
-use noderoll_engine::checks::{Finding, Severity};
 use noderoll_engine::host::Distribution;
 use noderoll_engine::imprint::HOLDING_TAINT;
-use noderoll_engine::job::{Joining, Order, Preflight, Report, SettingsFrom};
+use noderoll_engine::job::{Joining, Order, Report, SettingsFrom};
 use noderoll_engine::rollout::Seat;
-use noderoll_engine::{ClusterName, HostId, NodeName, Wait, plan};
+use noderoll_engine::spec::Place;
+use noderoll_engine::{ClusterName, HostId, Span, Wait};
 use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::{self, answer::Answer, command::Action, question::About};
 use tokio::sync::mpsc;
@@ -18,38 +16,14 @@ use tokio::sync::mpsc;
 use super::Worker;
 use crate::cluster::{node, plainly};
 use crate::control::{Control, Registered};
-use crate::membership::{self, Arrival, Context, Departure};
+use crate::membership::{self, Arrival, Context, Departure, Sponsor};
 use crate::store::Write;
 use crate::wire;
 
-type Clusters = BTreeMap<ClusterName, Registered>;
+/// A playbook may visit every host of the cluster.
+const JOIN_HOOK_DEADLINE: Span = Span::minutes(45);
 
 impl Worker {
-    pub(super) async fn preflight(&self, preflight: &Preflight) -> Result<()> {
-        let mut clusters = Clusters::new();
-        for name in preflight
-            .leave
-            .iter()
-            .map(|(cluster, ..)| cluster)
-            .chain(preflight.join.iter().map(|join| &join.cluster))
-        {
-            let registered = self.control.registered(name).await?;
-            self.persist(|| async { registered.cluster().client() }).await;
-            clusters.insert(name.clone(), registered);
-        }
-        let findings = preflight_all(
-            &self.control,
-            &clusters,
-            &[(self.host.clone(), "it".into(), preflight.clone())],
-            1,
-        )
-        .await;
-        match findings.into_iter().find(|finding| finding.severity == Severity::Blocker) {
-            Some(finding) => bail!(finding.message),
-            None => Ok(()),
-        }
-    }
-
     pub(super) async fn save_settings(&self) -> Result<()> {
         let Control { hub, vault, store, .. } = &*self.control;
         let settings = export(&self.control, &self.host, Recipient::SameHost).await?;
@@ -91,6 +65,7 @@ impl Worker {
                 None
             },
             holding_taint: holding_taint(),
+            sponsor: self.sponsor(order, joining, &inside).await?,
         };
         let invitation =
             inside.run(|context| async move { membership.invite(&context, arrival).await }).await?;
@@ -105,7 +80,20 @@ impl Worker {
             lender,
             join.settings.iter().flat_map(|settings| settings.artifacts.clone()).collect(),
         );
-        let report = self.on_agent(&self.id, order, Action::Join(join)).await?;
+        let mut report = self.on_agent(&self.id, order, Action::Join(join)).await?;
+        let custom = inside
+            .registered
+            .spec
+            .custom
+            .as_ref()
+            .filter(|custom| custom.run_on == Place::Coordinator);
+        if let Some(custom) = custom.filter(|_| report == Report::Succeeded) {
+            let (step, mut env) = (format!("{}.hook", self.id).into(), order.env.clone());
+            env.insert("NODEROLL_HOLDING_TAINT".into(), holding_taint());
+            report = self.local_hook(&step, &custom.join, &env, JOIN_HOOK_DEADLINE, false).await?;
+            // Its agent tells of what the hook has set up ahead of its answer, or else within seconds.
+            let _ = control.hub.ask(&self.host, About::Facts(v1::Nothing {})).await;
+        }
         if report == Report::Succeeded {
             self.waiting(Wait::For(format!("{} to take it in", joining.distribution)));
             inside
@@ -113,6 +101,55 @@ impl Worker {
                 .await?;
         }
         Ok(report)
+    }
+
+    /// Gets from a running server, at the last moment, what lets another in.
+    async fn sponsor(
+        &self,
+        order: &Order,
+        joining: &Joining,
+        inside: &InCluster<'_>,
+    ) -> Result<Option<Sponsor>> {
+        if !joining.roles.is_server() || joining.distribution == Distribution::Custom {
+            return Ok(None);
+        }
+        let (host, address) = joining
+            .sponsor
+            .clone()
+            .context("no other server is Ready, with its agent connected, to let it in")?;
+        let hub = &self.control.hub;
+        if joining.distribution != Distribution::Kubeadm {
+            let asked = hub
+                .ask(&host, About::ServerToken(v1::Nothing {}))
+                .await
+                .with_context(|| format!("the server at {address} gave no token"))?;
+            let Answer::ServerToken(v1::ServerToken { token }) = asked else {
+                bail!("the server at {address} gave no token")
+            };
+            return Ok(Some(Sponsor { address, secret: token }));
+        }
+        let secret = self.control.vault.secret_for(&self.id);
+        let cluster_configuration = inside
+            .run(|context| async move { membership::cluster_configuration(&context).await })
+            .await?;
+        let upload = Action::UploadCertificates(v1::UploadCertificates {
+            key: secret.clone(),
+            cluster_configuration,
+        });
+        let errand = Order {
+            lease: None,
+            enrolment: hub.next_session(&host).await.enrolment,
+            ..order.clone()
+        };
+        match self
+            .on_agent_of(&host, &format!("{}.{host}", self.id).into(), &errand, upload)
+            .await?
+        {
+            Report::Failed { message, .. } | Report::Unknown(message) => {
+                bail!("the server at {address} could not upload the certificates: {message}")
+            }
+            _ => Ok(Some(Sponsor { address, secret })),
+        }
     }
 }
 
@@ -140,7 +177,7 @@ impl<'a> InCluster<'a> {
         Ok(Self {
             worker,
             registered: worker.control.registered(name).await?,
-            directory: directory(&worker.control, name),
+            directory: worker.control.paths.of_cluster(name),
             log,
         })
     }
@@ -179,118 +216,8 @@ fn is_passing(error: &anyhow::Error) -> bool {
     }
 }
 
-/// Asks each cluster once, and then each host, whether leaving and joining would work. It changes nothing.
-pub async fn preflight_all(
-    control: &Control,
-    clusters: &Clusters,
-    hosts: &[(HostId, NodeName, Preflight)],
-    at_once: usize,
-) -> Vec<Finding> {
-    let mut ways = Vec::new();
-    for (_, _, Preflight { leave, join, .. }) in hosts {
-        let leave = leave.iter().map(|(cluster, distribution, _)| (cluster, *distribution));
-        let new: Vec<_> =
-            leave.chain(join.iter().map(|join| (&join.cluster, join.distribution))).collect();
-        new.into_iter().for_each(|way| {
-            if !ways.contains(&way) {
-                ways.push(way)
-            }
-        });
-    }
-    let mut doors = BTreeMap::new();
-    for (name, distribution) in ways {
-        let checked = async {
-            let registered = clusters.get(name).context("it is not registered")?;
-            let context = Context {
-                client: registered.cluster().client()?,
-                spec: &registered.spec,
-                directory: &directory(control, name),
-                log: &|_| {},
-            };
-            membership::of(distribution).check(&context).await?;
-            membership::of(distribution).door(&context).await
-        };
-        match checked.await {
-            Ok(door) => doors.extend(door.map(|door| (name.clone(), door))),
-            Err(cause) => {
-                return vec![plan::refusal(
-                    "membership",
-                    name,
-                    format!("hosts cannot leave or join cluster {name}: {cause:#}"),
-                    "mend that, and plan again",
-                )];
-            }
-        }
-    }
-    let asked: Vec<_> = hosts
-        .iter()
-        .map(|(host, node, preflight)| ask_host(control, clusters, &doors, host, node, preflight))
-        .collect();
-    futures::stream::iter(asked).buffered(at_once).concat().await
-}
-
-async fn ask_host(
-    control: &Control,
-    clusters: &Clusters,
-    doors: &BTreeMap<ClusterName, String>,
-    host: &HostId,
-    node: &NodeName,
-    preflight: &Preflight,
-) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    let mut note = |check: &str, answer: Result<Answer>, a_step_may_mend_it: bool| {
-        findings.extend(answer.err().map(|cause| match a_step_may_mend_it {
-            true => plan::warning(
-                check,
-                node,
-                format!("{node} could not {check} now: {cause:#}"),
-                "make sure that a step mends that",
-            ),
-            false => plan::refusal(
-                check,
-                node,
-                format!("{node} cannot {check}: {cause:#}"),
-                "mend that on the host",
-            ),
-        }));
-    };
-    if let Some((_, _, uninstalling)) = preflight.leave.clone() {
-        note(
-            "leave",
-            control.hub.ask(host, About::CanUninstall(wire::uninstall(uninstalling))).await,
-            false,
-        );
-    }
-    if let Some((joining, registered)) =
-        preflight.join.as_ref().and_then(|joining| Some((joining, clusters.get(&joining.cluster)?)))
-    {
-        let asked = async {
-            control
-                .hub
-                .ask(host, About::CanJoin(join_message(control, host, joining, registered).await?))
-                .await
-        };
-        note(
-            "join",
-            asked.await,
-            preflight.steps_come_first && joining.settings != SettingsFrom::Itself,
-        );
-        // A host that is there already has its own way in, which may be a proxy.
-        if let Some(door) =
-            doors.get(&joining.cluster).filter(|_| joining.settings != SettingsFrom::Itself)
-        {
-            note(
-                "join",
-                control.hub.ask(host, About::Reach(door.clone())).await,
-                preflight.steps_come_first && joining.new_address.is_some(),
-            );
-        }
-    }
-    findings
-}
-
 /// All but the invitation.
-async fn join_message(
+pub(super) async fn join_message(
     control: &Control,
     host: &HostId,
     joining: &Joining,
@@ -298,6 +225,7 @@ async fn join_message(
 ) -> Result<v1::Join> {
     let distribution = wire::distribution(joining.distribution).into();
     let settings = match &joining.settings {
+        _ if joining.distribution == Distribution::Custom => None,
         SettingsFrom::Itself => None,
         SettingsFrom::Saved => Some(
             control.vault.unseal(
@@ -310,9 +238,13 @@ async fn join_message(
             )?,
         ),
         SettingsFrom::Peer(peer, name) => Some(
-            export(control, peer, Recipient::Peer)
-                .await
-                .with_context(|| format!("cannot borrow the settings of {name}"))?,
+            export(
+                control,
+                peer,
+                if joining.roles.is_server() { Recipient::Server } else { Recipient::Peer },
+            )
+            .await
+            .with_context(|| format!("cannot borrow the settings of {name}"))?,
         ),
         SettingsFrom::Nowhere => Some(v1::Settings { distribution, ..Default::default() }),
     };
@@ -333,6 +265,7 @@ async fn join_message(
         extra_args: registered.spec.join.extra_args.clone(),
         settings,
         invitation: None,
+        server: joining.roles.is_server(),
     })
 }
 
@@ -349,8 +282,4 @@ async fn export(control: &Control, host: &HostId, recipient: Recipient) -> Resul
 
 fn holding_taint() -> String {
     format!("{HOLDING_TAINT}:NoSchedule")
-}
-
-fn directory(control: &Control, cluster: &ClusterName) -> PathBuf {
-    control.paths.data.join("clusters").join(cluster.as_str())
 }

@@ -5,6 +5,7 @@ mod gate;
 mod local;
 mod membership;
 mod pod_network;
+mod preflight;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use noderoll_engine::{HostId, StepId, Wait};
 use tokio::time::sleep;
 
 pub use local::hook_path as local_hook_path;
-pub use membership::preflight_all;
+pub use preflight::preflight_all;
 
 use crate::cluster::drain::{self, News};
 use crate::cluster::node;
@@ -47,6 +48,13 @@ impl Worker {
             Work::Agent(order, work) => {
                 return self.on_agent(&self.id, &order, wire::action(work)).await;
             }
+            Work::Errand(host, order, work) => {
+                return self.on_agent_of(&host, &self.id, &order, wire::action(work)).await;
+            }
+            Work::Survey => loop {
+                control.survey().await;
+                sleep(PAUSE).await;
+            },
             Work::LocalHook { hook, env, timeout, rerunnable } => {
                 return self.local_hook(&self.id, &hook, &env, timeout, rerunnable).await;
             }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context as _, Result};
 use async_trait::async_trait;
+use noderoll_engine::spec::Place;
 use noderoll_proto::v1::{Invitation, invitation};
 
 use super::{Arrival, Context, Membership};
@@ -23,7 +24,8 @@ impl Membership for Custom {
     }
 }
 
+/// Empty if the host has none to run.
 fn join_hook(context: &Context<'_>) -> Result<String> {
     let hooks = context.spec.custom.as_ref().context("its distribution is not one that noderoll knows; give the Cluster `custom: {leave: HOOK, join: HOOK}`")?;
-    Ok(hooks.join.to_string())
+    Ok(if hooks.run_on == Place::Host { hooks.join.to_string() } else { String::new() })
 }

@@ -3,7 +3,6 @@
 use anyhow::{Context as _, Result, ensure};
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::ConfigMap;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::Api;
 use noderoll_engine::NodeName;
 use noderoll_proto::sha256;
@@ -11,6 +10,7 @@ use noderoll_proto::v1::{Invitation, K3sInvitation, invitation};
 
 use super::token::{BootstrapToken, delete_secret, secrets};
 use super::{Arrival, Context, Departure, Membership, certificates, delete_node, nodes};
+use crate::cluster::servers;
 
 pub enum Tool {
     K3s,
@@ -25,7 +25,7 @@ impl Membership for Tool {
     }
 
     async fn door(&self, context: &Context<'_>) -> Result<Option<String>> {
-        self.supervisor(context).await.map(Some)
+        self.supervisor(context, None).await.map(Some)
     }
 
     async fn deregister(&self, context: &Context<'_>, departure: &Departure) -> Result<()> {
@@ -36,10 +36,18 @@ impl Membership for Tool {
     async fn invite(&self, context: &Context<'_>, arrival: &Arrival) -> Result<Invitation> {
         // An earlier holder of the name, or an attempt that failed, may have left one.
         self.forget_password(context, &arrival.node).await?;
-        let token = BootstrapToken::of(&arrival.host).issue(context, &self.group(), false).await?;
+        let token = match &arrival.sponsor {
+            Some(sponsor) => sponsor.secret.clone(),
+            None => {
+                let token =
+                    BootstrapToken::of(&arrival.host).issue(context, &self.group(), false).await?;
+                format!("K10{}::{token}", pin(context).await?)
+            }
+        };
+        let sponsor = arrival.sponsor.as_ref().map(|sponsor| sponsor.address.as_str());
         let k3s = K3sInvitation {
-            server: format!("https://{}", self.supervisor(context).await?),
-            token: format!("K10{}::{token}", pin(context).await?),
+            server: format!("https://{}", self.supervisor(context, sponsor).await?),
+            token,
         };
         Ok(Invitation { invitation: Some(invitation::Invitation::K3s(k3s)) })
     }
@@ -88,25 +96,20 @@ impl Tool {
         Ok(())
     }
 
-    /// A live server's `HOST:PORT`.
-    async fn supervisor(&self, context: &Context<'_>) -> Result<String> {
-        let servers = Api::<EndpointSlice>::namespaced(context.client.clone(), "default")
-            .get("kubernetes")
-            .await
-            .context("cannot list the cluster's servers")?;
-        let address = servers
-            .endpoints
+    /// Where hosts join: on the server at `address`, or else on any that is live.
+    async fn supervisor(&self, context: &Context<'_>, address: Option<&str>) -> Result<String> {
+        let mut server = servers::addresses(&context.client)
+            .await?
             .into_iter()
-            .flat_map(|endpoint| endpoint.addresses)
             .next()
             .context("the cluster lists no server")?;
-        let port = match self {
-            Self::K3s => {
-                servers.ports.into_iter().flatten().find_map(|port| port.port).unwrap_or(6443)
-            }
-            Self::Rke2 => 9345,
-        };
-        Ok(std::net::SocketAddr::new(address.parse()?, port.try_into()?).to_string())
+        if let Some(address) = address {
+            server.set_ip(address.parse()?);
+        }
+        if let Self::Rke2 = self {
+            server.set_port(9345);
+        }
+        Ok(server.to_string())
     }
 }
 

@@ -1,4 +1,4 @@
-//! kubeadm: a worker joins with a bootstrap token, and the address and CA that the cluster publishes.
+//! kubeadm: a host joins with a bootstrap token, and the address and CA that the cluster publishes.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use noderoll_proto::sha256;
 use noderoll_proto::v1::{Invitation, KubeadmInvitation, invitation};
 use tokio::time::timeout;
 
-use super::token::BootstrapToken;
+use super::token::{BootstrapToken, delete_secret};
 use super::{Arrival, Context, Membership, certificates, host_and_port};
 
 const GROUP: &str = "system:bootstrappers:kubeadm:default-node-token";
@@ -36,6 +36,11 @@ impl Membership for Kubeadm {
         let token = BootstrapToken::of(&arrival.host);
         let kubeadm = KubeadmInvitation {
             token: token.issue(context, GROUP, false).await?,
+            certificate_key: arrival
+                .sponsor
+                .as_ref()
+                .map(|it| it.secret.clone())
+                .unwrap_or_default(),
             ..published(context).await?
         };
         // A join that starts before this signature exists sleeps five seconds before it looks again.
@@ -52,8 +57,20 @@ impl Membership for Kubeadm {
     }
 
     async fn register(&self, context: &Context<'_>, arrival: &Arrival) -> Result<()> {
+        if arrival.sponsor.is_some() {
+            delete_secret(context, "kubeadm-certs").await?;
+        }
         BootstrapToken::of(&arrival.host).withdraw(context).await
     }
+}
+
+pub async fn cluster_configuration(context: &Context<'_>) -> Result<String> {
+    let what = "cannot read ClusterConfiguration in the ConfigMap kube-system/kubeadm-config";
+    let map = Api::<ConfigMap>::namespaced(context.client.clone(), "kube-system")
+        .get("kubeadm-config")
+        .await
+        .context(what)?;
+    map.data.unwrap_or_default().remove("ClusterConfiguration").context(what)
 }
 
 fn public(context: &Context<'_>) -> Api<ConfigMap> {
@@ -83,7 +100,7 @@ async fn published(context: &Context<'_>) -> Result<KubeadmInvitation> {
         anyhow::Ok(KubeadmInvitation {
             endpoint: host_and_port(&cluster.server.context("it names no server")?)?,
             ca_hashes: authorities.iter().map(|der| hash(der)).collect::<Result<_>>()?,
-            token: String::new(),
+            ..KubeadmInvitation::default()
         })
     };
     read.await.context(

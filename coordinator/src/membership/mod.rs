@@ -4,7 +4,6 @@ mod custom;
 mod k3s;
 mod kubeadm;
 mod rancher;
-mod record;
 mod rke;
 mod token;
 
@@ -23,6 +22,7 @@ use rustls::pki_types::pem::PemObject;
 
 use crate::cluster::is_superseded;
 use crate::cluster::node::exactly;
+use crate::record;
 
 /// What every call works with.
 pub struct Context<'a> {
@@ -52,6 +52,15 @@ pub struct Arrival {
     pub peer: Option<NodeName>,
     /// `KEY:EFFECT`. The node registers with it, and it must not stay in any configuration.
     pub holding_taint: String,
+    /// Set if it joins as a server.
+    pub sponsor: Option<Sponsor>,
+}
+
+/// The server that lets another in.
+pub struct Sponsor {
+    pub address: String,
+    /// kubeadm's certificate key, or the token of k3s or RKE2.
+    pub secret: String,
 }
 
 /// The coordinator may die in the middle of any call and make it again, so each is safe to repeat.
@@ -78,6 +87,8 @@ pub trait Membership: Sync {
     /// Runs after the agent's join has succeeded: finishes the joining, and withdraws the invitation.
     async fn register(&self, context: &Context<'_>, arrival: &Arrival) -> Result<()>;
 }
+
+pub use kubeadm::cluster_configuration;
 
 pub fn of(distribution: Distribution) -> &'static dyn Membership {
     match distribution {

@@ -2,7 +2,7 @@ apiVersion: kubeadm.k8s.io/v1beta4
 kind: InitConfiguration
 bootstrapTokens: [{token: "@TOKEN@"}]
 nodeRegistration: {ignorePreflightErrors: [SystemVerification, ImagePull]}
-patches: {directory: /root/patches}
+patches: {directory: /etc/kubeadm-patches}
 skipPhases: [addon/coredns]
 ---
 apiVersion: kubeadm.k8s.io/v1beta4
@@ -10,11 +10,10 @@ kind: ClusterConfiguration
 clusterName: "@NAME@"
 kubernetesVersion: "v@VERSION@"
 controlPlaneEndpoint: "@ENDPOINT@"
-etcd: {local: {imageTag: 3.5.16-0}}
+etcd: @ETCD@
 dns: {disabled: true}
-# There is one of each, and on a loaded machine an election only gives them a lease to lose.
-controllerManager: {extraArgs: [{name: leader-elect, value: "false"}]}
-scheduler: {extraArgs: [{name: leader-elect, value: "false"}]}
+controllerManager: {extraArgs: [{name: leader-elect, value: "@ELECT@"}]}
+scheduler: {extraArgs: [{name: leader-elect, value: "@ELECT@"}]}
 ---
 apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration

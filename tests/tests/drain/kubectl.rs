@@ -47,20 +47,14 @@ fn populate(fleet: &Fleet) -> Result<Vec<Workload>> {
         cluster.apply(&workload.manifest())?;
         all.push(workload);
     }
-    // The garbage collector would take the pod of a DaemonSet that is gone, but for the finalizer.
-    let orphan = Workload::new("Pod", "orphan")
-        .metadata("finalizers", json!(["example.com/hold"]))
-        .script("trap '' TERM; sleep 2147483647 & wait");
+    // The garbage collector would take the pod of a DaemonSet that is gone, but for an owner that it cannot look up.
+    let owners = json!([owned("apps/v1", "DaemonSet")[0], {"apiVersion": "example.com/v1", "kind": "Widget", "name": "unknown", "uid": "2"}]);
     all.push(
-        orphan.pod("terminationGracePeriodSeconds", json!(3600)).only_on("w1").start(cluster)?,
+        Workload::new("Pod", "orphan")
+            .metadata("ownerReferences", owners)
+            .only_on("w1")
+            .start(cluster)?,
     );
-    cluster.kubectl(&[
-        "patch",
-        "pod",
-        "orphan",
-        "-p",
-        &json!({"metadata": {"ownerReferences": owned("apps/v1", "DaemonSet")}}).to_string(),
-    ])?;
     cluster.kubectl(&["delete", "pod", "held", "--grace-period=1", "--wait=false"])?;
     cluster.run("kubectl wait --for=create pod/mirror-w1 --timeout=60s
                  kubectl wait --for=jsonpath=.status.phase=Succeeded pod/done; kubectl wait --for=jsonpath=.status.phase=Failed pod/failed
@@ -129,7 +123,7 @@ fn both_pick_the_same_pods_for_every_combination_of_flags() -> Result<()> {
         ];
         let (_, picked) = verdict(&drain("kubectl", &flags)?, &pods);
         cluster
-            .run(r#"kubectl patch pod held orphan -p '{"metadata": {"finalizers": null}}'"#)?
+            .run(r#"kubectl patch pod held -p '{"metadata": {"finalizers": null}}'"#)?
             .exited(0)?;
         drain(
             "noderoll",

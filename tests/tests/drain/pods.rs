@@ -19,6 +19,7 @@ fn slow(name: &str, seconds: u32) -> Workload {
 fn the_change_waits_until_none_one_or_two_slow_pods_have_stopped() -> Result<()> {
     FLEET.test(|_, fleet| {
         let (cluster, coordinator) = (&fleet.cluster, &fleet.coordinator);
+        fleet.workers.iter().try_for_each(|worker| worker.sh("rm -rf /data/stopped").map(drop))?;
         fleet.install_hook("markers", "echo found: $(ls /data/stopped 2>/dev/null).")?;
         let placed = [("one", "w2"), ("two", "w3"), ("three", "w3")];
         let started = placed.iter().map(|(name, node)| slow(name, 6).only_on(node).start(cluster));

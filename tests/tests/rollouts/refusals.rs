@@ -20,7 +20,8 @@ fn a_rollout_that_cannot_work_changes_nothing() -> Result<()> {
         let step = "steps: [{run: 'true'}]";
         refused(&["nodes: {selector: rack=nowhere}", step], "matches no Node")?;
         refused(&["nodes: {names: [w11]}", step], "did you mean w1?")?;
-        refused(&[step], "cp1 is an etcd or control-plane host")?;
+        refused(&[step], "etcd needs 1 of its 1 voters")?;
+        refused(&["nodes: {names: [cp1]}", "method: Rejoin"], "only server, and is never wiped")?;
         refused(&[WORKERS, "steps: [{hook: uneven}]"], "w3 has no hook uneven")?;
         refused(
             &[WORKERS, "steps: [{hook: absent, runOn: Coordinator}]"],

@@ -8,16 +8,18 @@ use anyhow::{Result, anyhow};
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
-use super::disk::Disk;
 use super::tool::Tool;
-use super::unit::Unit;
+use crate::disk::Disk;
+use crate::systemd::unit::Unit;
 
 const ALIASES: [(&str, &str); 5] =
     [("c", "config"), ("d", "data-dir"), ("i", "node-ip"), ("s", "server"), ("t", "token")];
 
 /// The flags that matter here and can be set by a variable, whose name starts with `K3S_` or `RKE2_`.
-pub const VARIABLES: [(&str, &str); 8] = [
+pub const VARIABLES: [(&str, &str); 10] = [
+    ("cluster-init", "CLUSTER_INIT"),
     ("data-dir", "DATA_DIR"),
+    ("datastore-endpoint", "DATASTORE_ENDPOINT"),
     ("node-name", "NODE_NAME"),
     ("resolv-conf", "RESOLV_CONF"),
     ("server", "URL"),

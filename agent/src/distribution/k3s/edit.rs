@@ -5,8 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::config::{self, Keys, VARIABLES};
-use super::disk::{self, Disk};
-use super::{Service, Tool, syntax};
+use super::{Service, Tool};
+use crate::disk::{self, Disk};
+use crate::systemd::syntax;
 
 const OUR_FILE: &str = "zz-noderoll.yaml";
 

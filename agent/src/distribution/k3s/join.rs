@@ -12,8 +12,8 @@ use noderoll_proto::v1::{Artifact, FetchArtifactRequest, Join};
 use ring::digest;
 use tokio::time::{Instant, sleep};
 
-use super::disk::{self, Disk};
-use super::{Service, Tool, config, edit, settings};
+use super::{Service, Tool, config, edit, server, settings};
+use crate::disk::{self, Disk};
 use crate::distribution::kubeadm::with_address;
 use crate::distribution::{check_skew, has_floating_address, invitation, version};
 use crate::journal::Log;
@@ -43,11 +43,23 @@ impl Plan {
             artifacts.clone_from(&lent.artifacts);
         }
         let Service { config, is_server, .. } = edit::service(tool, &disk)?;
-        ensure!(!is_server, "its {tool} service is a server; this version joins only workers");
-        if let Some(Invitation::K3s(k3s)) =
-            invitation(join).filter(|_| config.value("server").is_none())
-        {
-            edit::set(tool, &mut disk, "server", vec![k3s.server.clone()])?;
+        let role = |is_server| if is_server { "a server" } else { "a worker" };
+        ensure!(
+            is_server == join.server,
+            "its {tool} service is that of {}, and it is to join as {}",
+            role(is_server),
+            role(join.server)
+        );
+        match invitation(join) {
+            Some(Invitation::K3s(survivor)) if is_server => {
+                server::point_at_survivor(tool, &mut disk, survivor)?
+            }
+            Some(Invitation::K3s(k3s)) if config.value("server").is_none() => {
+                edit::set(tool, &mut disk, "server", vec![k3s.server.clone()])?
+            }
+            // What would keep it from being pointed at a survivor must show before it leaves.
+            None if is_server => edit::unset(tool, &mut disk, "cluster-init")?,
+            _ => {}
         }
         let suffix = disk
             .text(&Path::new(super::NODE_DIR).join("id"))?
@@ -64,7 +76,7 @@ impl Plan {
         if let Ok(address) = join.address.parse() {
             let pinned = config.values("node-ip").join(",");
             edit::set(tool, &mut disk, "node-ip", vec![with_address(&pinned, address)])?;
-            for flag in ["node-external-ip", "bind-address"]
+            for flag in ["node-external-ip", "bind-address", "advertise-address"]
                 .into_iter()
                 .filter(|flag| config.value(flag) == Some(&pinned))
             {
@@ -127,7 +139,15 @@ impl Plan {
 
         // Under /run, and for the first start alone: neither the taint nor the token stays in the configuration.
         let mut arguments = vec![format!("--node-taint={}", join.holding_taint)];
-        if !self.has_lasting_token()? {
+        if join.server {
+            // Its own setting may name a host that is long gone, or a load balancer that leads back to itself.
+            arguments.extend(
+                self.service
+                    .config
+                    .value("server")
+                    .map(|_| format!("--server={}", invitation.server)),
+            );
+        } else if !self.has_lasting_token()? {
             disk::write(&disk::file(
                 Path::new(TOKEN_FILE),
                 disk::PRIVATE,
@@ -135,13 +155,13 @@ impl Plan {
             ))?;
             arguments.push(format!("--token-file={TOKEN_FILE}"));
         }
-        disk::write(&disk::file(&unit.join_drop_in(), 0o644, unit.with_arguments(&arguments)))?;
+        disk::write(&disk::file(&unit.passing_drop_in(), 0o644, unit.with_arguments(&arguments)))?;
         system::systemctl(["daemon-reload"]).await?;
         let started = self.start(&name, log).await;
         if started.is_err() {
             system::systemctl(["stop", &name]).await?;
         }
-        [unit.join_drop_in(), PathBuf::from(TOKEN_FILE)]
+        [unit.passing_drop_in(), PathBuf::from(TOKEN_FILE)]
             .iter()
             .try_for_each(|path| system::remove_file(path))?;
         system::systemctl(["daemon-reload"]).await?;

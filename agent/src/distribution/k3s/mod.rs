@@ -1,13 +1,11 @@
 //! k3s and RKE2. We do the uninstalling, because their scripts delete volumes and the operator's firewall rules.
 
 mod config;
-pub mod disk;
 mod edit;
 mod join;
+mod server;
 mod settings;
-mod syntax;
 mod tool;
-mod unit;
 
 use std::path::{Path, PathBuf};
 
@@ -20,13 +18,15 @@ pub use self::settings::lends;
 pub use self::tool::Tool;
 
 use self::config::Config;
-use self::disk::Disk;
-use self::unit::Unit;
+use self::server::Datastore;
 use super::{Distribution, Hazard, VendorScript, kubelet};
 use crate::cleanup::real;
+use crate::disk::{self, Disk};
+use crate::etcd::Access;
 use crate::journal::Log;
 use crate::link::Agent;
 use crate::system::{self, entries, file_name};
+use crate::systemd::unit::{self, Unit};
 
 const NODE_DIR: &str = "/etc/rancher/node";
 
@@ -58,15 +58,10 @@ impl Service {
                 });
             }
         }
-        let is_enabled = |service: &Self| {
-            Path::new("/etc/systemd/system/multi-user.target.wants")
-                .join(service.unit.service())
-                .is_symlink()
-        };
-        let has_served = |service: &Self| service.data_dir().join("server/db").exists();
-        Ok(services
-            .into_iter()
-            .min_by_key(|service| (!is_enabled(service), service.is_server != has_served(service))))
+        let was_a_server = |service: &Self| service.data_dir().join("server").exists();
+        Ok(services.into_iter().min_by_key(|service| {
+            (!service.unit.is_enabled(), service.is_server != was_a_server(service))
+        }))
     }
 
     fn on_host(tool: Tool) -> Result<Self> {
@@ -106,13 +101,18 @@ impl Service {
             entries(&agent)?.into_iter().chain(entries(agent.join("etc"))?).filter(is_issued);
         let written = ["etc/cni", "etc/flannel", "pod-manifests/kube-proxy.yaml"]
             .map(|path| agent.join(path));
-        Ok(issued.chain(written).chain([Path::new(NODE_DIR).join("password")]).collect())
+        Ok(issued
+            .chain(written)
+            .chain(self.membership())
+            .chain([Path::new(NODE_DIR).join("password")])
+            .collect())
     }
 
     /// As much as the vendor's script removes, but for volumes. The unit comes last, since all else is found through it.
     fn everything(&self) -> Result<Vec<PathBuf>> {
         let (program, data) = (self.unit.program(), self.data_dir());
         let mut paths: Vec<_> = ["agent", "bin", "data"].map(|part| data.join(part)).into();
+        paths.extend(self.membership());
         paths.extend(entries(data.join("storage"))?.is_empty().then(|| data.join("storage")));
         paths.extend([
             self.tool.config_dir(),
@@ -158,8 +158,10 @@ impl Distribution for Tool {
             } else {
                 String::new()
             },
-            control_plane: service.is_server && !config.is_on("disable-apiserver"),
-            etcd: service.is_server && data_dir.join("server/db/etcd").exists(),
+            control_plane: service.has_served() && !config.is_on("disable-apiserver"),
+            etcd: service.datastore() == Datastore::Embedded,
+            etcd_endpoints: service.etcd_endpoints(),
+            sql_datastore: matches!(service.datastore(), Datastore::Sql | Datastore::Sqlite),
             running: system::unit_is_busy(&service.unit.service()).await?,
             node_name: service.node_name().unwrap_or_default(),
             server: config.value("server").unwrap_or_default().to_owned(),
@@ -173,8 +175,35 @@ impl Distribution for Tool {
         }))
     }
 
+    async fn etcd(&self) -> Result<Option<Access>> {
+        Ok(Service::find(*self, &Disk::host())?.and_then(|service| service.etcd()))
+    }
+
+    /// A server whose member was removed starts afresh, as a new member or a new cluster.
+    async fn forbid_restart(&self) -> Result<()> {
+        let unit = Service::on_host(*self)?.unit;
+        disk::write(&disk::file(&unit.passing_drop_in(), 0o644, "[Service]\nRestart=no\n"))?;
+        system::systemctl(["disable", &unit.service()]).await
+    }
+
+    /// A running node knows every server already, so this matters only for its next start.
+    async fn repoint(&self, target: &str, log: &Log) -> Result<()> {
+        let (mut disk, config) = (Disk::host(), Service::on_host(*self)?.config);
+        let url = super::pointed_at(config.value("server").unwrap_or_default(), target);
+        edit::set(*self, &mut disk, "server", vec![url.clone()])?;
+        disk.written().try_for_each(disk::write)?;
+        log.say(format!("{self} on {} names {url} now", crate::facts::hostname()));
+        system::systemctl(["daemon-reload"]).await
+    }
+
+    async fn server_token(&self) -> Result<String> {
+        Service::on_host(*self)?.server_token()
+    }
+
     async fn stop(&self, _: &Log) -> Result<()> {
-        system::systemctl(["disable", "--now", &Service::on_host(*self)?.unit.service()]).await
+        let unit = Service::on_host(*self)?.unit;
+        system::systemctl(["disable", "--now", &unit.service()]).await?;
+        system::remove_file(&unit.passing_drop_in())
     }
 
     async fn belongings(&self, entirely: bool) -> Result<Vec<PathBuf>> {

@@ -1,5 +1,6 @@
 //! What another host, or this one after a reinstall, needs in order to be set up the same way.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Read;
@@ -13,13 +14,12 @@ use noderoll_proto::v1::{Artifact, Settings};
 use parking_lot::Mutex;
 use ring::digest;
 
-use super::disk::Disk;
 use super::{NODE_DIR, Service, Tool, config, edit};
+use crate::disk::Disk;
 use crate::system::entries;
 
 /// What names or admits one host. A worker's token is often the servers' own, which no other host may be given.
-pub const PERSONAL: [&str; 12] = [
-    "agent-token",
+pub const PERSONAL: [&str; 11] = [
     "bind-address",
     "node-external-dns",
     "node-external-ip",
@@ -35,7 +35,13 @@ pub const PERSONAL: [&str; 12] = [
 
 pub async fn export(tool: Tool, recipient: Recipient) -> Result<Settings> {
     let (service, host) = (Service::on_host(tool)?, Disk::host());
-    ensure!(!service.is_server, "it is a server, whose settings no worker may have");
+    ensure!(
+        !service.is_server || recipient != Recipient::Peer,
+        "it is a server, whose settings no worker may have"
+    );
+    if recipient == Recipient::Server {
+        service.require_room_for_servers()?;
+    }
     let mut paths = files(&service, &host)?;
     paths.extend(service.scripts());
     paths.extend(
@@ -71,9 +77,12 @@ pub async fn export(tool: Tool, recipient: Recipient) -> Result<Settings> {
     let mut disk = Disk::of(
         &paths.iter().filter_map(|path| host.read(path).transpose()).collect::<Result<Vec<_>>>()?,
     );
-    if recipient == Recipient::Peer {
-        PERSONAL.iter().try_for_each(|flag| edit::unset(tool, &mut disk, flag))?;
-    }
+    let withheld: &[&[&str]] = match recipient {
+        Recipient::SameHost => &[],
+        Recipient::Peer => &[&PERSONAL, &["agent-token"]],
+        Recipient::Server => &[&PERSONAL, &["advertise-address", "cluster-init", "server"]],
+    };
+    withheld.concat().iter().try_for_each(|flag| edit::unset(tool, &mut disk, flag))?;
     let (lent, version) = (
         artifacts(&service)?,
         super::super::version(service.unit.program(), &["--version"]).await?,
@@ -119,17 +128,18 @@ pub fn lends(path: &Path) -> Result<bool> {
 
 /// Each joining host's plan asks, and the images may come to a gigabyte, so a hash is worked out once.
 fn describe(path: &Path) -> Result<Artifact> {
-    static HASHES: LazyLock<Mutex<HashMap<(u64, u64, i64, i64), String>>> =
-        LazyLock::new(Mutex::default);
+    /// Its device, its inode and when it last changed.
+    type Version = (u64, u64, i64, i64);
+    static HASHES: LazyLock<Mutex<HashMap<Version, String>>> = LazyLock::new(Mutex::default);
     let mut file = File::open(path)?;
     let (about, mut hashes) = (file.metadata()?, HASHES.lock());
     let version = (about.dev(), about.ino(), about.ctime(), about.ctime_nsec());
-    if !hashes.contains_key(&version) {
+    if let Entry::Vacant(unknown) = hashes.entry(version) {
         let (mut digest, mut buffer) = (digest::Context::new(&digest::SHA256), vec![0; 1 << 16]);
         while let length @ 1.. = file.read(&mut buffer)? {
             digest.update(&buffer[..length]);
         }
-        hashes.insert(version, hex::encode(digest.finish()));
+        unknown.insert(hex::encode(digest.finish()));
     }
     Ok(Artifact {
         path: path.display().to_string(),

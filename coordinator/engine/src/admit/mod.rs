@@ -1,17 +1,23 @@
 //! Which hosts to admit: the first of the engine's two decisions.
 
 pub mod budget;
+pub mod order;
 pub mod pace;
 
 use std::collections::BTreeMap;
 
 use budget::{Budget, Cause, Outage};
+use order::Order;
 use pace::Pace;
 
 use crate::host::{Distribution, Mark};
 use crate::rollout::{Control, Direction, Lease, Rollout, Seat, Stage, Task, Turn};
+use crate::servers::{Allowances, Move, Plane};
 use crate::spec::{Method, Window};
-use crate::{ClusterName, HostId, Wait, World};
+use crate::{ClusterName, HostId, Span, Wait, World};
+
+/// An older survey admits no server.
+const SURVEY_HOLDS_FOR: Span = Span::seconds(10);
 
 /// A turn's place: its rollout's index, and its own.
 pub type Slot = (usize, usize);
@@ -48,7 +54,14 @@ pub fn admit(rollouts: &[Rollout], world: &World<'_>) -> Admissions {
             .enumerate()
             .filter(|(_, turn)| turn.stage == Stage::Active || turn.lease.is_some());
         desk.claims.extend(claimed.map(|(place, turn)| {
-            (&turn.host, Claim { slot: (index, place), at_work: turn.stage != Stage::Ended })
+            (
+                &turn.host,
+                Claim {
+                    slot: (index, place),
+                    at_work: turn.stage != Stage::Ended,
+                    leased: turn.lease.is_some(),
+                },
+            )
         }));
     }
     for (index, rollout) in rollouts.iter().enumerate() {
@@ -61,6 +74,7 @@ pub fn admit(rollouts: &[Rollout], world: &World<'_>) -> Admissions {
 struct Claim {
     slot: Slot,
     at_work: bool,
+    leased: bool,
 }
 
 struct Desk<'a> {
@@ -87,7 +101,7 @@ impl<'a> Desk<'a> {
         queue.sort_by_key(|(_, turn)| turn.wave.is_none());
         let halted = rollout.is_halted();
         let window = self.closed_window(rollout);
-        let mut pace = pace::of(rollout, self.world.now);
+        let (mut pace, mut order) = (pace::of(rollout, self.world.now), Order::of(rollout));
         let mut out: Vec<&Turn> = rollout
             .turns
             .iter()
@@ -104,9 +118,12 @@ impl<'a> Desk<'a> {
             };
             let admission = wave.and_then(|wave| {
                 // What has begun finishes, and so does the rollback of a node that failed.
-                let begun = self.claims.get(&turn.host).is_some()
+                let begun = self.claims.contains_key(&turn.host)
                     || rollout.header.direction == Direction::Back { automatic: true };
                 window.clone().filter(|_| !begun).map_or(Ok(()), Err)?;
+                let ailing =
+                    self.world.node_of(&turn.host).is_some_and(|(_, node)| !node.is_serving());
+                order.allows(turn, wave, ailing)?;
                 same_domain(turn, &out)?;
                 self.consider((index, place), rollout, turn, wave)
             });
@@ -120,7 +137,10 @@ impl<'a> Desk<'a> {
                         };
                     }
                     out.push(turn);
-                    self.claims.insert(&turn.host, Claim { slot: admission.slot, at_work: true });
+                    order.note_start(turn);
+                    let leased = admission.lease.is_some();
+                    self.claims
+                        .insert(&turn.host, Claim { slot: admission.slot, at_work: true, leased });
                     self.result.admitted.push(admission);
                 }
                 Err(wait) => self.result.waiting.push(((index, place), wait)),
@@ -156,13 +176,17 @@ impl<'a> Desk<'a> {
         if !turn.confirmed_off && !world.is_connected(&turn.host) {
             return Err(Wait::AgentAway);
         }
-        let lease = self.lease_for(rollout, turn, from.and_then(|slot| self.turn(slot)))?;
+        let lease = self.lease_for(turn, from.and_then(|slot| self.turn(slot)))?;
         for cluster in [&lease.cluster, &turn.goal.cluster] {
             world.cluster(cluster).map_err(|trouble| Wait::Cluster(cluster.clone(), trouble))?;
         }
-        self.one_rke_host_at_a_time(slot, rollout, turn, &lease)?;
+        self.one_rke_host_at_a_time(slot, turn, &lease)?;
 
         let wants_lease = turn.task() == Some(Task::Lease);
+        let guarded =
+            if wants_lease && turn.roles.is_server() { self.guard(rollout, turn) } else { Ok(()) };
+        // Nothing is surveyed for a server that the budget keeps waiting anyway.
+        guarded.clone().or_else(|wait| if wait == Wait::Survey { Ok(()) } else { Err(wait) })?;
         if !lease.extra {
             let rollouts = self.rollouts;
             let budget = self
@@ -170,7 +194,7 @@ impl<'a> Desk<'a> {
                 .entry(lease.cluster.clone())
                 .or_insert_with(|| Budget::of(&lease.cluster, rollouts, world));
             budget.allows(&turn.host, rollout.limit())?;
-            if wants_lease {
+            if wants_lease && guarded.is_ok() {
                 budget.take(
                     &turn.host,
                     Outage {
@@ -180,6 +204,7 @@ impl<'a> Desk<'a> {
                 );
             }
         }
+        guarded?;
         Ok(Admission {
             slot,
             wave,
@@ -188,19 +213,43 @@ impl<'a> Desk<'a> {
         })
     }
 
+    /// One server at a time, and only while the rest of the control plane can do without it.
+    fn guard(&self, rollout: &Rollout, turn: &Turn) -> Result<(), Wait> {
+        let cluster = &turn.origin.cluster;
+        for claim in self.claims.values().filter(|claim| claim.leased) {
+            let Some((by, other)) = self.rollouts.get(claim.slot.0).zip(self.turn(claim.slot))
+            else {
+                continue;
+            };
+            if other.roles.is_server()
+                && other.origin.cluster == *cluster
+                && other.host != turn.host
+            {
+                let (node, by) = (other.origin.name.clone(), by.header.name.clone());
+                return Err(Wait::OtherServer { node, by, failed: !claim.at_work });
+            }
+        }
+        // It is counted already, and each of its tasks asks the guard for itself.
+        if self.claims.get(&turn.host).is_some_and(|claim| claim.leased) {
+            return Ok(());
+        }
+        if SURVEY_HOLDS_FOR.after(self.world.survey.began_at) < self.world.now {
+            return Err(Wait::Survey);
+        }
+        let allowed = Allowances::of(turn, rollout.header.spec_of(turn));
+        Plane::of(cluster, self.world).permits(turn, Move::of(turn), allowed).map_err(Wait::Guard)
+    }
+
     /// The lease that the turn would get, provided that we know where its host is.
-    fn lease_for(
-        &self,
-        rollout: &Rollout,
-        turn: &Turn,
-        predecessor: Option<&Turn>,
-    ) -> Result<Lease, Wait> {
-        let method = rollout.header.spec_of(turn).method;
+    fn lease_for(&self, turn: &Turn, predecessor: Option<&Turn>) -> Result<Lease, Wait> {
+        let method = turn.method;
         let seat = seat_of(turn, self.world);
-        if self.world.is_server(
-            &turn.host,
-            seat.as_ref().and_then(|seat| self.world.node(&seat.cluster, &seat.node)),
-        ) {
+        if !turn.roles.is_server()
+            && self.world.is_server(
+                &turn.host,
+                seat.as_ref().and_then(|seat| self.world.node(&seat.cluster, &seat.node)),
+            )
+        {
             return Err(Wait::Server);
         }
         let in_origin = |cluster: &ClusterName| Lease {
@@ -218,7 +267,7 @@ impl<'a> Desk<'a> {
             {
                 earlier.lease.clone().ok_or(Wait::Unbound)
             }
-            _ if turn.memory.out => Ok(in_origin(&turn.origin.cluster)),
+            _ if turn.memory.out || turn.nodeless => Ok(in_origin(&turn.origin.cluster)),
             (None, _) if method == Method::Add => Ok(in_origin(&turn.origin.cluster)),
             (Some(seat), _) if method != Method::Add || turn.memory.changed => {
                 let expected = [&turn.origin.cluster, &turn.goal.cluster].contains(&&seat.cluster);
@@ -232,25 +281,17 @@ impl<'a> Desk<'a> {
     }
 
     /// `rke up` uncordons every Ready node and fails on a stopped one, so it must find no other host half done.
-    fn one_rke_host_at_a_time(
-        &self,
-        slot: Slot,
-        rollout: &Rollout,
-        turn: &Turn,
-        lease: &Lease,
-    ) -> Result<(), Wait> {
-        let runs_rke =
-            |rollout: &Rollout, turn: &Turn| rollout.header.spec_of(turn).method != Method::InPlace;
+    fn one_rke_host_at_a_time(&self, slot: Slot, turn: &Turn, lease: &Lease) -> Result<(), Wait> {
+        let runs_rke = |turn: &Turn| turn.method != Method::InPlace;
         for cluster in [&lease.cluster, &turn.goal.cluster] {
             let is_rke =
                 self.world.clusters.get(cluster).is_some_and(|view| view.spec.rke.is_some());
             let clashes = |claim: &&Claim| {
-                let other = self.rollouts.get(claim.slot.0).zip(self.turn(claim.slot));
-                other.is_some_and(|(its_rollout, other)| {
+                self.turn(claim.slot).is_some_and(|other| {
                     let here = [&other.origin.cluster, &other.goal.cluster].contains(&cluster);
                     here && claim.at_work
                         && claim.slot != slot
-                        && (runs_rke(rollout, turn) || runs_rke(its_rollout, other))
+                        && (runs_rke(turn) || runs_rke(other))
                 })
             };
             if is_rke && self.claims.values().any(|claim| clashes(&claim)) {

@@ -2,14 +2,17 @@
 
 use std::path::Path;
 
-use super::steps::{BUILT_IN, on_the_host, order, worded};
+use super::steps::{BUILT_IN, environment, on_the_host, order, worded};
 use super::{Context, Progress, node};
 use crate::cluster::{Pod, Snapshot};
 use crate::host::{Distribution, Host};
 use crate::imprint::{self, Carried};
-use crate::job::{AgentWork, Joining, Preflight, SettingsFrom, Uninstalling, Volumes, Work};
+use crate::job::{
+    AgentWork, Job, Joining, Preflight, Report, SettingsFrom, Stopper, Stopping, Uninstalling,
+    Volumes, Work,
+};
 use crate::rollout::{Seat, Task, Turn};
-use crate::spec::{Method, NewAddress, RolloutSpec, Uninstaller};
+use crate::spec::{CustomSpec, Method, NewAddress, Place, RolloutSpec, Uninstaller};
 use crate::{NodeName, Span, Wait, World, checks};
 
 /// `rke up` visits every host of the cluster, and Rancher provisions at its own pace.
@@ -50,7 +53,7 @@ fn uninstalling(
     let stays_the_same = turn.goal.cluster == turn.origin.cluster
         || world.distribution(&turn.goal.cluster, None) == leaving;
     Uninstalling {
-        entirely: spec.method == Method::Remove || !stays_the_same,
+        entirely: turn.method == Method::Remove || !stays_the_same,
         by_script: spec.uninstall == Uninstaller::Script,
         custom: leaving == Distribution::Custom,
         volumes,
@@ -61,7 +64,7 @@ fn joining(turn: &Turn, host: &Host, world: &World<'_>) -> Joining {
     let heading = turn.heading();
     let memory = &turn.memory;
     let was_here = memory.set_up_for.as_ref() == Some(&heading.cluster);
-    let settings = match world.peer_for(&heading.cluster, host) {
+    let settings = match world.peer_for(&heading.cluster, host, turn.roles) {
         _ if was_here
             && host.enrolment == memory.enrolment
             && host.facts.installation.is_some() =>
@@ -76,7 +79,10 @@ fn joining(turn: &Turn, host: &Host, world: &World<'_>) -> Joining {
         Some(NewAddress::Fixed(address)) => address.to_string(),
         Some(NewAddress::Auto) | None => host.facts.addresses.first().cloned().unwrap_or_default(),
     };
+    let sponsor = world.sponsor_for(&heading.cluster, &host.id).filter(|_| turn.roles.is_server());
     Joining {
+        roles: turn.roles,
+        sponsor: sponsor.and_then(|(host, node)| Some((host, node.addresses.first()?.clone()))),
         distribution: if was_here {
             memory.distribution
         } else {
@@ -99,7 +105,7 @@ pub(crate) fn preflight(
 ) -> Preflight {
     let memory = &turn.memory;
     let leave =
-        memory.seat.as_ref().filter(|_| spec.method.leaves() && !memory.out).and_then(|seat| {
+        memory.seat.as_ref().filter(|_| turn.method.leaves() && !memory.out).and_then(|seat| {
             let volumes = volumes(spec, world.clusters.get(&seat.cluster)?.snapshot, &seat.node);
             Some((
                 seat.cluster.clone(),
@@ -107,7 +113,7 @@ pub(crate) fn preflight(
                 uninstalling(turn, spec, memory.distribution, volumes, world),
             ))
         });
-    let join = spec.method.joins().then(|| joining(turn, host, world));
+    let join = turn.method.joins().then(|| joining(turn, host, world));
     Preflight {
         leave,
         join,
@@ -141,8 +147,8 @@ pub(super) fn before_leaving(turn: &mut Turn, cx: &Context<'_>) -> Progress {
     };
     cx.agent_is_there(turn).and_then(|| {
         cx.observe(&seat, |_, node| {
-            if cx.world.is_server(&turn.host, node) {
-                return Progress::Failed("it has become an etcd or control-plane host, which this version does not change".into());
+            if !turn.roles.is_server() && cx.world.is_server(&turn.host, node) {
+                return Progress::Failed("it has become an etcd or control-plane host; `noderoll skip` it, and apply a rollout for it".into());
             }
             // On the way back from a move, what was saved in the first cluster is what must be restored.
             let returning = seat.cluster != turn.goal.cluster && turn.memory.carried.as_ref().is_some_and(|carried| carried.cluster == turn.goal.cluster);
@@ -171,11 +177,73 @@ pub(super) fn still_off(turn: &Turn, cx: &Context<'_>) -> Progress {
 }
 
 pub(super) fn stop(turn: &mut Turn, cx: &Context<'_>) -> Progress {
-    let cluster =
-        turn.memory.set_up_for.as_ref().and_then(|cluster| cx.world.clusters.get(cluster));
-    let leave_hook =
-        cluster.and_then(|view| view.spec.custom.as_ref()).map(|custom| custom.leave.clone());
-    on_the_host(turn, AgentWork::Stop { leave_hook }, BUILT_IN, "the stop of its kubelet", cx)
+    let (server, resigning) =
+        (turn.roles.is_server(), turn.memory.member.filter(|_| turn.memory.resigns));
+    let stop = |by| AgentWork::Stop(Stopping { by, server, resigning });
+    let by = match hooks(turn, cx) {
+        None => Stopper::Agent,
+        Some(custom) if custom.run_on == Place::Host => Stopper::Hook(custom.leave.clone()),
+        Some(custom) => {
+            let on_host = |by| Work::Agent(order(turn, BUILT_IN, cx), stop(by));
+            let parts = [
+                on_host(Stopper::CoordinatorNext),
+                leave_hook(turn, custom, cx),
+                on_host(Stopper::CoordinatorDone),
+            ];
+            return in_sequence(turn, parts, &format!("hook {}", custom.leave), cx);
+        }
+    };
+    on_the_host(turn, stop(by), BUILT_IN, "the stop of its kubelet", cx)
+}
+
+pub(super) fn farewell(turn: &Turn, cx: &Context<'_>) -> Progress {
+    match hooks(turn, cx).filter(|custom| custom.run_on == Place::Coordinator) {
+        Some(custom) => {
+            worded(turn, leave_hook(turn, custom, cx), format!("hook {}", custom.leave), cx)
+        }
+        None => Progress::Done,
+    }
+}
+
+fn hooks<'a>(turn: &Turn, cx: &Context<'a>) -> Option<&'a CustomSpec> {
+    let cluster = turn.memory.set_up_for.as_ref().unwrap_or(&turn.origin.cluster);
+    cx.world.clusters.get(cluster)?.spec.custom.as_ref()
+}
+
+fn leave_hook(turn: &Turn, custom: &CustomSpec, cx: &Context<'_>) -> Work {
+    Work::LocalHook {
+        hook: custom.leave.clone(),
+        env: environment(turn, cx),
+        timeout: CLUSTER_HALF,
+        rerunnable: false,
+    }
+}
+
+/// Each part starts when the one before has succeeded. Those stay named, so that their reports are kept.
+fn in_sequence(turn: &Turn, parts: [Work; 3], what: &str, cx: &Context<'_>) -> Progress {
+    let mut jobs = Vec::new();
+    for (part, work) in parts.into_iter().enumerate() {
+        let id = format!("{}.{part}", cx.header.step_id(turn)).into();
+        let report = cx.reports.get(&id);
+        jobs.push(Job { id, host: turn.host.clone(), work });
+        match report {
+            Some(Report::Succeeded) => {}
+            Some(Report::Pending(_)) | None => {
+                return Progress::Pending(Wait::For(what.into()), jobs);
+            }
+            Some(
+                Report::Failed { message, .. }
+                | Report::Unknown(message)
+                | Report::Reverted(message),
+            ) => {
+                return Progress::Failed(format!(
+                    "leaving by {what} failed: {message}; see `noderoll logs {}`",
+                    turn.origin.name
+                ));
+            }
+        }
+    }
+    Progress::Done
 }
 
 pub(super) fn deregister(turn: &mut Turn, cx: &Context<'_>) -> Progress {
@@ -242,8 +310,8 @@ pub(super) fn join(turn: &mut Turn, cx: &Context<'_>) -> Progress {
     let Some(host) = cx.host(turn) else { return cx.agent_is_there(turn) };
     let joining = joining(turn, host, cx.world);
     let (cluster, distribution) = (joining.cluster.clone(), joining.distribution);
-    let node =
-        cx.world.cluster(&cluster).ok().and_then(|view| view.snapshot.nodes.get(&joining.node));
+    let view = cx.world.cluster(&cluster).ok().filter(|_| !turn.nodeless);
+    let node = view.and_then(|view| view.snapshot.nodes.get(&joining.node));
     let seat = node.map(|node| Seat {
         cluster: cluster.clone(),
         node: node.name.clone(),
@@ -259,6 +327,7 @@ pub(super) fn join(turn: &mut Turn, cx: &Context<'_>) -> Progress {
         Some((node, seat)) => {
             node::patch(turn, seat, imprint::restore(node, carried, cx.header.name.as_str()), cx)
         }
+        None if turn.nodeless => Progress::Done,
         None => {
             Progress::waiting(format!("Node {} to register in cluster {cluster}", joining.node))
         }

@@ -2,6 +2,7 @@
 
 mod membership;
 mod node;
+mod servers;
 mod steps;
 
 use jiff::Timestamp;
@@ -12,9 +13,10 @@ use crate::cluster::{Node, Snapshot};
 use crate::host::{Host, Mark};
 use crate::job::{Job, Report, Reports, Work};
 use crate::rollout::{Begun, Failure, Header, Seat, Stage, Task, Turn, Verdict};
+use crate::servers::Move;
 use crate::spec::RolloutSpec;
 use crate::world::Trouble;
-use crate::{Span, Wait, World};
+use crate::{HostId, Span, Wait, World};
 
 /// How long a task may wait for its agent or its cluster before it can begin, and how long past its
 /// own timeout we wait to hear how it ended. It covers a server's slow boot.
@@ -26,6 +28,8 @@ pub struct Context<'a> {
     pub reports: &'a Reports,
     /// How many of the rollout's other nodes are in quarantine.
     pub quarantined: usize,
+    /// The servers that it has yet to take.
+    pub servers_to_come: &'a [HostId],
 }
 
 #[derive(Debug)]
@@ -112,15 +116,28 @@ fn hands_off(turn: &Turn, task: Task, world: &World<'_>) -> Option<Wait> {
 /// Checks again what the task depends on, and records the intent to do it.
 fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
     let ready = match task {
-        Task::Cordon => node::remember(turn, cx),
+        Task::Snapshot => servers::guard(turn, Move::of(turn), cx),
+        Task::Cordon => servers::may_upgrade(turn, cx).and_then(|| node::remember(turn, cx)),
         Task::Stop => {
-            node::still_drained(turn, cx).and_then(|| membership::before_leaving(turn, cx))
+            let leaves = Move::Leaves { for_good: !turn.method.joins() };
+            node::still_drained(turn, cx)
+                .and_then(|| servers::guard(turn, leaves, cx))
+                .and_then(|| membership::before_leaving(turn, cx))
         }
         Task::Step(_) | Task::Undo(_) => {
-            node::still_drained(turn, cx).and_then(|| cx.agent_is_there(turn))
+            let rests = Move::of(turn) == Move::Rests;
+            node::still_drained(turn, cx).and_then(|| cx.agent_is_there(turn)).and_then(|| {
+                if rests { servers::guard(turn, Move::Rests, cx) } else { Progress::Done }
+            })
         }
-        Task::Deregister => membership::still_off(turn, cx),
-        Task::Join => cx.agent_is_there(turn).and_then(|| membership::before_joining(turn, cx)),
+        Task::RemoveMember if turn.confirmed_off => {
+            membership::still_off(turn, cx).and_then(|| servers::guard(turn, Move::of(turn), cx))
+        }
+        Task::Farewell | Task::Deregister => membership::still_off(turn, cx),
+        Task::Join => cx
+            .agent_is_there(turn)
+            .and_then(|| membership::before_joining(turn, cx))
+            .and_then(|| servers::guard(turn, Move::Joins, cx)),
         Task::Needed
         | Task::Prepare(_)
         | Task::Preflight
@@ -136,7 +153,8 @@ fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
     turn.begun = Some(Begun { at: now, enrolment: cx.host(turn).map_or(0, |host| host.enrolment) });
     turn.memory.changed |= task.changes_the_host();
     turn.memory.disrupted |= task.changes_the_host() || task == Task::Cordon;
-    turn.memory.out |= matches!(task, Task::Stop | Task::Deregister | Task::Join);
+    turn.memory.out |=
+        matches!(task, Task::Stop | Task::RemoveMember | Task::Deregister | Task::Join);
     if let Some(phase) =
         task.phase().filter(|phase| turn.history.last().is_none_or(|(last, _)| last != phase))
     {
@@ -172,7 +190,13 @@ fn carry_on(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
         Task::Deregister => membership::deregister(turn, cx),
         Task::Uninstall => membership::uninstall(turn, cx),
         Task::Clean => membership::clean(turn, cx),
-        Task::Join => membership::join(turn, cx),
+        Task::Join => servers::not_astray(turn, cx).and_then(|| membership::join(turn, cx)),
+        Task::Farewell => membership::farewell(turn, cx),
+        Task::Snapshot => servers::snapshot(turn, cx),
+        Task::Repoint => servers::repoint(turn, cx),
+        Task::MoveLeader => servers::move_leader(turn, cx),
+        Task::RemoveMember => servers::remove_member(turn, cx),
+        Task::Serve => servers::serves(turn, cx),
         Task::Revoke => cx.run(turn, Work::Revoke, "its identity to be revoked"),
     }
 }
@@ -187,11 +211,13 @@ fn time_allowed(task: Task, spec: &RolloutSpec) -> Option<Span> {
             Some(spec.gates.get(index)?.timeout)
         }
         Task::Drain => Some(spec.drain.timeout),
-        Task::Deregister | Task::Join => return Some(membership::CLUSTER_HALF),
-        Task::Needed | Task::KeepChanges | Task::Stop | Task::Uninstall | Task::Clean => {
+        Task::Stop | Task::Farewell | Task::Deregister | Task::Join => {
+            Some(membership::CLUSTER_HALF)
+        }
+        Task::Needed | Task::KeepChanges | Task::Snapshot | Task::Uninstall | Task::Clean => {
             Some(steps::BUILT_IN)
         }
-        Task::Verify | Task::Heartbeat => return Some(spec.verify_timeout),
+        Task::Verify | Task::Heartbeat | Task::Serve => return Some(spec.verify_timeout),
         Task::Settle => return Some(spec.settle_timeout),
         _ => return Some(PATIENCE),
     };

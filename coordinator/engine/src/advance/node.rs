@@ -1,6 +1,6 @@
 //! The tasks that act on the Node and its pods: cordon, drain, verify, uncordon and settle.
 
-use super::{Context, Progress, volumes};
+use super::{Context, Progress, servers, volumes};
 use crate::cluster::Node;
 use crate::drain::{self, Undrainable};
 use crate::imprint::{self, NodePatch};
@@ -38,7 +38,8 @@ pub(super) fn remember(turn: &mut Turn, cx: &Context<'_>) -> Progress {
     let Some(seat) = seat_in_service(turn).filter(|_| turn.memory.baseline.is_none()) else {
         return Progress::Done;
     };
-    cx.observe(&seat, |snapshot, _| {
+    cx.observe(&seat, |snapshot, node| {
+        turn.memory.kubelet_minor = node.and_then(Node::minor_version);
         let volumes = volumes(cx.spec(turn), snapshot, &seat.node);
         (turn.memory.keep, turn.memory.discard) = (volumes.keep, volumes.discard);
         turn.memory.baseline =
@@ -197,7 +198,7 @@ pub(super) fn verify(turn: &Turn, cx: &Context<'_>) -> Progress {
             ));
         }
         match &recovery::unready_daemons(snapshot, node, turn.memory.baseline.as_ref())[..] {
-            [] => Progress::Done,
+            [] => servers::within_skew(turn, node, cx),
             daemons => {
                 Progress::waiting(format!("DaemonSet pods to be ready: {}", some_of(daemons)))
             }

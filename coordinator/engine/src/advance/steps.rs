@@ -22,6 +22,12 @@ pub(super) fn environment(turn: &Turn, cx: &Context<'_>) -> Env {
         ("NODEROLL_ROLLOUT", cx.header.name.to_string()),
         ("NODEROLL_NEW_NAME", heading.name.to_string()),
         ("NODEROLL_NEW_ADDRESS", address),
+        ("NODEROLL_ROLES", turn.roles.to_string()),
+        ("NODEROLL_CONFIRMED_OFF", if turn.confirmed_off { "true" } else { "" }.into()),
+        (
+            "NODEROLL_KUBERNETES_VERSION",
+            cx.spec(turn).kubernetes_version.clone().map(String::from).unwrap_or_default(),
+        ),
     ];
     let mut env = cx.spec(turn).env.clone();
     env.extend(turn.env.clone());
@@ -49,10 +55,12 @@ pub(super) fn on_the_host(
     if let Some(Report::Reverted(message)) = cx.report(turn) {
         // Whoever it was, it comes back as; and it stays cordoned, because the change did not happen.
         let rejoins = turn.memory.out && turn.todo.contains(&Task::Join);
-        let instead: &[Task] = if rejoins { &[Task::Join, Task::Verify] } else { &[] };
+        let way_back = [Task::Join, Task::Serve, Task::Verify];
+        let instead: Vec<_> =
+            way_back.into_iter().filter(|task| rejoins && turn.todo.contains(task)).collect();
         let reason =
             format!("the host was cut off from the coordinator and reverted its change: {message}");
-        turn.stop_short(Verdict::Failed(Failure::Reverted), reason, instead, cx.world.now);
+        turn.stop_short(Verdict::Failed(Failure::Reverted), reason, &instead, cx.world.now);
         return Progress::Moved;
     }
     worded(turn, Work::Agent(order(turn, timeout, cx), work), what, cx)

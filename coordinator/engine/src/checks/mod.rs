@@ -36,6 +36,7 @@ pub enum Check {
     OtherNodeManager,
     StorageWithoutGate,
     VersionSkew,
+    LoneEtcdMember,
 }
 
 impl fmt::Display for Check {

@@ -40,7 +40,7 @@ pub type Resources = BTreeMap<String, i128>;
 impl Node {
     /// The 34 of `v1.34.3+k3s1`.
     pub fn minor_version(&self) -> Option<u32> {
-        self.kubelet_version.split('.').nth(1)?.parse().ok()
+        crate::servers::skew::minor(&self.kubelet_version)
     }
 
     pub fn is_serving(&self) -> bool {

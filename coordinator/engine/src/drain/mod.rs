@@ -81,7 +81,7 @@ pub fn remaining(
 
 pub fn is_in_the_way(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestamp) -> bool {
     // A DaemonSet replaces its finished pod on the spot, for as long as that keeps failing.
-    fate(snapshot, pod, policy, now) != Fate::Stays && !(pod.is_daemon() && !pod.is_live())
+    fate(snapshot, pod, policy, now) != Fate::Stays && (pod.is_live() || !pod.is_daemon())
 }
 
 impl Drain {

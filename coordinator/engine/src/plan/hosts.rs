@@ -17,19 +17,16 @@ pub(super) fn check(
     findings: &mut Vec<Finding>,
 ) {
     let name = turn.origin.name.clone();
-    let node = world.node(&spec.cluster, &name).filter(|_| spec.method != Method::Add);
+    let node = world.node(&spec.cluster, &name).filter(|_| turn.method != Method::Add);
     let host = world.hosts.get(&turn.host).filter(|host| host.connected);
     let mut refuse = |check, message: String, remedy: &str| {
         findings.push(refusal(check, &name, message, remedy))
     };
 
-    if world.is_server(&turn.host, node) {
-        let remedy = "select only workers, as with nodes: {selector: \"!node-role.kubernetes.io/control-plane\"}";
-        return refuse(
-            "control-plane",
-            format!("{name} is an etcd or control-plane host, which this version does not change"),
-            remedy,
-        );
+    if turn.hosts_coordinator && turn.method.leaves() {
+        let message =
+            format!("the coordinator runs on {name}, and changes its own host only in place");
+        return refuse("coordinator-host", message, "leave it out, or move the coordinator first");
     }
     if let Some(Claim::Ambiguous(hosts)) =
         node.and_then(|_| world.bindings.claim_on(&spec.cluster, &name))
@@ -59,7 +56,7 @@ pub(super) fn check(
     let Some(host) = host else {
         let remedy =
             "on the host, run `noderoll-agent enroll` and `systemctl enable --now noderoll-agent`";
-        match spec.method {
+        match turn.method {
             _ if alive || node.is_none() => {
                 refuse("no-agent", format!("{name} has no connected agent"), remedy)
             }
@@ -92,14 +89,14 @@ pub(super) fn check(
             "mend that on the host",
         );
     }
-    if spec.method == Method::Add && (!host.is_spare() || world.node_of(&host.id).is_some()) {
+    if turn.method == Method::Add && (!host.is_spare() || world.node_of(&host.id).is_some()) {
         return refuse(
             "not-spare",
             format!("{name} is in a cluster already"),
             "use `method: Rejoin` with `moveTo`, or `Remove` it first",
         );
     }
-    if spec.method.leaves() {
+    if turn.method.leaves() {
         findings.extend(way_out(host, turn, spec, world));
     }
     findings.extend(programs(host, turn, spec, world));
@@ -158,17 +155,19 @@ fn way_out(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> O
 
 fn programs(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> Vec<Finding> {
     let name = &turn.origin.name;
-    let custom = |cluster| world.clusters.get(cluster).and_then(|view| view.spec.custom.as_ref());
+    let custom = |cluster| {
+        world.clusters.get(cluster)?.spec.custom.as_ref().filter(|it| it.run_on == Place::Host)
+    };
     let leave = custom(&turn.origin.cluster)
-        .filter(|_| spec.method.leaves())
+        .filter(|_| turn.method.leaves())
         .map(|custom| custom.leave.clone());
     let join = custom(&turn.goal.cluster)
-        .filter(|_| spec.method.joins())
+        .filter(|_| turn.method.joins())
         .map(|custom| custom.join.clone());
     let own = spec
         .programs()
         .into_iter()
-        .filter(|(_, place)| *place == Place::Host)
+        .filter(|(_, place)| *place == Place::Host && turn.has_steps(spec))
         .map(|(program, _)| program);
 
     let mut findings = Vec::new();

@@ -6,7 +6,7 @@ use super::{PlannedVolume, refusal};
 use crate::checks::{self, Check, Finding};
 use crate::cluster::Node;
 use crate::host::Distribution;
-use crate::rollout::Turn;
+use crate::rollout::{Identity, Turn};
 use crate::spec::{Method, NewAddress, RolloutSpec};
 use crate::{World, suggest};
 
@@ -20,12 +20,16 @@ pub(super) fn check(
     let mut names = BTreeSet::new();
     let mut volumes = Vec::new();
     for turn in going {
-        if spec.method.joins() {
-            findings.extend(name_is_free(turn, spec, names.insert(&turn.goal.name), world));
-            findings.extend(address_is_free(turn, world));
+        if turn.method.joins() && !turn.nodeless {
+            // A dead host is removed before its replacement joins, which may so take its name and address.
+            let dead = going.iter().find(|other| turn.after.as_ref() == Some(&other.host));
+            let own =
+                dead.or(Some(turn).filter(|_| turn.method == Method::Rejoin)).map(|it| &it.origin);
+            findings.extend(name_is_free(turn, own, names.insert(&turn.goal.name), world));
+            findings.extend(address_is_free(turn, own, world));
             findings.extend(version_suits(turn, spec, world));
         }
-        if spec.method.leaves() && !turn.confirmed_off {
+        if turn.method.leaves() && !turn.confirmed_off {
             volumes.extend(local_data(turn, spec, world, findings));
         }
     }
@@ -48,13 +52,13 @@ pub(super) fn check(
 
 fn name_is_free(
     turn: &Turn,
-    spec: &RolloutSpec,
+    own: Option<&Identity>,
     first_to_want_it: bool,
     world: &World<'_>,
 ) -> Option<Finding> {
     let (node, goal) = (&turn.origin.name, &turn.goal);
-    let keeps_its_own = spec.method == Method::Rejoin
-        && (&goal.cluster, &goal.name) == (&turn.origin.cluster, node);
+    let keeps_its_own =
+        own.is_some_and(|own| (&goal.cluster, &goal.name) == (&own.cluster, &own.name));
     let taken =
         !first_to_want_it || !keeps_its_own && world.node(&goal.cluster, &goal.name).is_some();
     let remedy = format!("give it another under `overrides: {{{node}: {{name: NAME}}}}`");
@@ -76,11 +80,11 @@ fn name_is_free(
     })
 }
 
-fn address_is_free(turn: &Turn, world: &World<'_>) -> Option<Finding> {
+fn address_is_free(turn: &Turn, own: Option<&Identity>, world: &World<'_>) -> Option<Finding> {
     let Some(NewAddress::Fixed(wanted)) = turn.goal.address else { return None };
     let mut nodes = world.clusters.get(&turn.goal.cluster)?.snapshot.nodes.values();
     let holder = nodes.find(|node| {
-        node.name != turn.origin.name
+        own.is_none_or(|own| own.name != node.name)
             && node.addresses.iter().any(|address| address.parse() == Ok(wanted))
     })?;
     Some(refusal(
@@ -96,10 +100,7 @@ fn version_suits(turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> Option<F
     let (node, target) = (&turn.origin.name, &spec.move_to.as_ref()?.cluster);
     let keeps_its_kubelet =
         [turn.memory.distribution, world.distribution(target, None)] == [Distribution::Kubeadm; 2];
-    let waived = spec
-        .waive
-        .iter()
-        .any(|waiver| waiver.check == Check::VersionSkew && waiver.object == node.as_str());
+    let waived = spec.waives(Check::VersionSkew, node.as_str());
     let ours = world.node(&turn.origin.cluster, node)?.minor_version()?;
     let theirs = world
         .clusters

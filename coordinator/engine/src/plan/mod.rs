@@ -3,8 +3,12 @@
 mod hosts;
 mod identity;
 mod select;
+mod servers;
+
+pub use servers::QuorumStep;
 
 use crate::admit::budget::Budget;
+use crate::admit::order::Order;
 use crate::admit::pace::{self, Pace};
 use crate::checks::{self, Check, Finding, Severity};
 use crate::drain::Undrainable;
@@ -19,6 +23,7 @@ pub struct Plan {
     pub turns: Vec<Turn>,
     /// Who would be out together, if every node took equally long.
     pub waves: Vec<Vec<NodeName>>,
+    pub quorum: Vec<QuorumStep>,
     pub findings: Vec<Finding>,
     pub volumes: Vec<PlannedVolume>,
     /// What the edge must still ask the cluster and each host.
@@ -72,6 +77,7 @@ pub fn plan(
     going.iter_mut().for_each(|turn| crate::tick::take_seat(turn, world));
     plan.volumes = identity::check(&going, spec, edited.is_some(), world, &mut plan.findings);
 
+    plan.quorum = servers::check(&going, spec, world, &mut plan.findings);
     let rollout = Rollout::new(name.clone(), 1, spec.clone(), plan.turns.clone(), "", world.now);
     let budget = Budget::of(&spec.cluster, rollouts, world);
     plan.waves = waves(rollout.clone(), budget.limit(rollout.limit()), world);
@@ -110,16 +116,31 @@ fn waves(mut rollout: Rollout, limit: usize, world: &World<'_>) -> Vec<Vec<NodeN
 
     let mut waves = Vec::new();
     while let Pace::Open { wave, room } = pace::of(&rollout, world.now) {
-        let mut queue =
-            rollout.turns.iter_mut().filter(|turn| turn.stage == Stage::Queued).peekable();
-        let Some(domain) = queue.peek().map(|turn| turn.domain.clone()) else { break };
-        let members =
-            queue.filter(|turn| turn.domain == domain).take(room.min(limit).max(1)).map(|turn| {
-                turn.wave = Some(wave);
-                turn.end(false, world.now);
-                turn.origin.name.clone()
-            });
-        waves.push(members.collect());
+        let (mut order, mut members) = (Order::of(&rollout), Vec::<(usize, &Turn)>::new());
+        for (place, turn) in
+            rollout.turns.iter().enumerate().filter(|(_, turn)| turn.stage == Stage::Queued)
+        {
+            let goes_with = |(_, first): &(_, &Turn)| {
+                first.domain == turn.domain && !first.roles.is_server() && !turn.roles.is_server()
+            };
+            if members.len() < room.min(limit).max(1)
+                && members.first().is_none_or(goes_with)
+                && order.allows(turn, wave, false).is_ok()
+            {
+                order.note_start(turn);
+                members.push((place, turn));
+            }
+        }
+        let (places, names): (Vec<_>, Vec<_>) =
+            members.into_iter().map(|(place, turn)| (place, turn.origin.name.clone())).unzip();
+        if places.is_empty() {
+            break;
+        }
+        for place in places {
+            rollout.turns[place].wave = Some(wave);
+            rollout.turns[place].end(false, world.now);
+        }
+        waves.push(names);
     }
     waves
 }
@@ -136,7 +157,7 @@ fn delays(rollout: &Rollout, budget: &Budget, world: &World<'_>) -> Vec<Finding>
     let queued = rollout
         .turns
         .iter()
-        .filter(|turn| turn.stage == Stage::Queued && header.spec.method != Method::Add);
+        .filter(|turn| turn.stage == Stage::Queued && turn.method != Method::Add);
     let full = queued
         .filter_map(|turn| budget.allows(&turn.host, rollout.limit()).err())
         .next()
@@ -157,9 +178,10 @@ fn drain_findings(going: &[Turn], spec: &RolloutSpec, world: &World<'_>) -> Vec<
     };
     let nodes: Vec<NodeName> = going
         .iter()
-        .filter(|turn| !turn.confirmed_off)
+        .filter(|turn| !turn.confirmed_off && turn.method != Method::Add)
         .map(|turn| turn.origin.name.clone())
         .collect();
+    // A replacement has the labels and taints of the node that it replaces.
     let nodes_return = spec.method != Method::Remove && spec.move_to.is_none();
     let policy = spec.drain_policy();
     let mut findings = checks::findings(

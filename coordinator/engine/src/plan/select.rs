@@ -5,19 +5,29 @@ use std::collections::BTreeMap;
 use super::refusal;
 use crate::checks::Finding;
 use crate::cluster::Node;
-use crate::host::Host;
+use crate::host::Distribution;
+use crate::imprint::Carried;
 use crate::rollout::{Direction, Identity, Rollout, Turn, itinerary};
-use crate::spec::{Method, NewAddress, RolloutSpec};
+use crate::servers::{Plane, Role, Roles};
+use crate::spec::{Method, NewAddress, Override, RolloutSpec};
 use crate::{HostId, NodeName, World, suggest};
 
 /// A Node, or for `Add` a host, that `nodes` may pick.
 struct Candidate<'a> {
     host: HostId,
     name: NodeName,
+    node: Option<&'a Node>,
     labels: &'a BTreeMap<String, String>,
     address: Option<&'a String>,
-    /// False for a host that only its name can pick, to be told why it cannot be added.
+    /// False for a host that only its name can pick.
     eligible: bool,
+}
+
+impl Candidate<'_> {
+    fn is_named(&self, name: &NodeName) -> bool {
+        name.as_str().eq_ignore_ascii_case(self.name.as_str())
+            || name.as_str() == self.host.as_str()
+    }
 }
 
 pub(super) fn turns(
@@ -26,27 +36,30 @@ pub(super) fn turns(
     world: &World<'_>,
     findings: &mut Vec<Finding>,
 ) -> Vec<Turn> {
-    let candidates = candidates(spec, world);
+    let plane = Plane::of(&spec.cluster, world);
+    let candidates = candidates(spec, &plane, world);
     let earlier = edited.map_or(&[][..], |rollout| &rollout.turns);
     let begun = |is_it: &dyn Fn(&Turn) -> bool| {
-        earlier.iter().any(|turn| !turn.is_untouched() && is_it(turn))
+        edited.is_some_and(|rollout| {
+            rollout.turns.iter().any(|turn| is_it(turn) && !rollout.edit_reaches(turn))
+        })
     };
     let same_selection = edited.is_some_and(|rollout| {
         (&rollout.header.spec.nodes, rollout.header.spec.method) == (&spec.nodes, spec.method)
     });
-    let is_named = |candidate: &Candidate<'_>, name: &NodeName| {
-        name.as_str().eq_ignore_ascii_case(candidate.name.as_str())
-            || name.as_str() == candidate.host.as_str()
-    };
+
     let picks = |candidate: &&Candidate<'_>| match (&spec.nodes.names, &spec.nodes.selector) {
+        (None, None) if spec.method == Method::Replace => {
+            change_for(spec, |name| candidate.is_named(name)).is_some()
+        }
         _ if same_selection => earlier.iter().any(|turn| turn.host == candidate.host),
-        (Some(names), _) => names.iter().any(|name| is_named(candidate, name)),
+        (Some(names), _) => names.iter().any(|name| candidate.is_named(name)),
         (None, selector) => {
             candidate.eligible
                 && selector.as_ref().is_none_or(|selector| selector.matches(candidate.labels))
         }
     };
-    let mut picked: Vec<_> = candidates
+    let picked: Vec<_> = candidates
         .iter()
         .filter(picks)
         .filter(|candidate| !begun(&|turn| turn.host == candidate.host))
@@ -58,7 +71,7 @@ pub(super) fn turns(
         format!("Node in cluster {}", spec.cluster)
     };
     let unknown = |name: &&NodeName, among: &[&Candidate<'_>]| {
-        !among.iter().any(|candidate| is_named(candidate, name))
+        !among.iter().any(|candidate| candidate.is_named(name))
             && !begun(&|turn| turn.answers_to(name.as_str()))
     };
     for name in spec.nodes.names.iter().flatten().filter(|name| unknown(name, &picked)) {
@@ -101,74 +114,191 @@ pub(super) fn turns(
         ));
     }
 
-    let domain = |candidate: &Candidate<'_>| {
-        spec.one_at_a_time_by.as_ref().and_then(|label| candidate.labels.get(label)).cloned()
-    };
     let place = |candidate: &Candidate<'_>| {
-        spec.nodes.names.iter().flatten().position(|name| is_named(candidate, name))
+        spec.nodes.names.iter().flatten().position(|name| candidate.is_named(name))
     };
-    picked.sort_by_cached_key(|candidate| {
-        (domain(candidate), place(candidate), candidate.name.clone())
+    let upgrades = spec.kubernetes_version.is_some();
+    let mut turns: Vec<_> = picked
+        .into_iter()
+        .map(|candidate| (candidate, turn(candidate, spec, &plane, world)))
+        .collect();
+    turns.sort_by_cached_key(|(candidate, turn)| {
+        // A member that is down must be mended before another can go, and the leader need then move only once.
+        let member = plane.member_on(&turn.host).map(|it| (it.trouble.is_none(), it.leader));
+        (
+            turn.rank(upgrades, false),
+            member.unwrap_or((true, false)),
+            turn.domain.clone(),
+            place(candidate),
+            candidate.name.clone(),
+        )
     });
-    let turn = |candidate: &Candidate<'_>| {
-        let change = spec
-            .overrides
-            .iter()
-            .find(|(name, _)| is_named(candidate, name))
-            .map(|(_, change)| change.clone())
-            .unwrap_or_default();
-        let confirmed_off = spec.confirmed_off.iter().any(|name| is_named(candidate, name));
-        let address =
-            candidate.address.and_then(|address| address.parse().ok()).map(NewAddress::Fixed);
-        Turn {
-            host: candidate.host.clone(),
-            origin: Identity {
-                cluster: spec.cluster.clone(),
-                name: candidate.name.clone(),
-                address,
-            },
-            goal: Identity {
-                cluster: spec
-                    .move_to
-                    .as_ref()
-                    .map_or(&spec.cluster, |target| &target.cluster)
-                    .clone(),
-                name: change.name.unwrap_or_else(|| candidate.name.clone()),
-                address: change.address,
-            },
-            env: change.env,
-            domain: domain(candidate),
-            confirmed_off,
-            todo: itinerary(spec, Direction::Forward, confirmed_off),
-            ..Turn::default()
-        }
-    };
-    picked.into_iter().map(turn).collect()
+    let is_plain = |(_, turn): &&mut (_, Turn)| turn.rank(upgrades, true) == 0;
+    let (servers, canaries) = (
+        turns.iter_mut().take_while(|it| !is_plain(it)).count(),
+        turns.iter_mut().filter(is_plain).count().min(spec.canary.count),
+    );
+    turns[..servers + canaries].rotate_right(canaries);
+
+    let mut turns: Vec<_> = turns.into_iter().map(|(_, turn)| turn).collect();
+    if spec.method == Method::Replace {
+        let spares = hosts(world).collect::<Vec<_>>();
+        turns = turns
+            .into_iter()
+            .flat_map(|old| {
+                replacement(old, &spares, spec, &plane, world).unwrap_or_else(|refused| {
+                    findings.push(*refused);
+                    Vec::new()
+                })
+            })
+            .collect();
+    }
+    for turn in &mut turns {
+        turn.todo = itinerary(spec, Direction::Forward, turn);
+    }
+    turns
 }
 
-fn candidates<'a>(spec: &RolloutSpec, world: &World<'a>) -> Vec<Candidate<'a>> {
-    let of_host = |host: &'a Host| Candidate {
+fn change_for(spec: &RolloutSpec, is_named: impl Fn(&NodeName) -> bool) -> Option<&Override> {
+    spec.overrides.iter().find(|(name, _)| is_named(name)).map(|(_, change)| change)
+}
+
+fn turn(candidate: &Candidate<'_>, spec: &RolloutSpec, plane: &Plane, world: &World<'_>) -> Turn {
+    let change = change_for(spec, |name| candidate.is_named(name)).cloned().unwrap_or_default();
+    let address = candidate.address.and_then(|address| address.parse().ok()).map(NewAddress::Fixed);
+    let mut roles = world.roles(&candidate.host, candidate.node);
+    roles.etcd |= plane.member_on(&candidate.host).is_some();
+    let mut turn = Turn {
+        host: candidate.host.clone(),
+        method: spec.method,
+        roles,
+        nodeless: candidate.node.is_none(),
+        hosts_coordinator: world
+            .hosts
+            .get(&candidate.host)
+            .is_some_and(|host| host.hosts_coordinator),
+        origin: Identity { cluster: spec.cluster.clone(), name: candidate.name.clone(), address },
+        goal: Identity {
+            cluster: spec.move_to.as_ref().map_or(&spec.cluster, |target| &target.cluster).clone(),
+            name: change.name.unwrap_or_else(|| candidate.name.clone()),
+            address: change.address,
+        },
+        env: change.env,
+        domain: spec
+            .one_at_a_time_by
+            .as_ref()
+            .and_then(|label| candidate.labels.get(label))
+            .cloned(),
+        confirmed_off: spec.confirmed_off.iter().any(|name| candidate.is_named(name)),
+        ..Turn::default()
+    };
+    if spec.method == Method::Add {
+        turn.roles = Roles::from(&spec.roles[..]);
+        turn.nodeless = spec.roles == [Role::Etcd]
+            && world.distribution(&spec.cluster, None) == Distribution::Custom;
+        turn.memory.carried = (!turn.roles.worker).then(|| Carried::dedicated(&spec.cluster));
+    }
+    turn
+}
+
+/// The `Add` and then the `Remove`; for a host that is off, the other way round.
+fn replacement(
+    old: Turn,
+    spares: &[Candidate<'_>],
+    spec: &RolloutSpec,
+    plane: &Plane,
+    world: &World<'_>,
+) -> Result<Vec<Turn>, Box<Finding>> {
+    let node = &old.origin.name;
+    let refuse =
+        |message: String, remedy: String| Box::new(refusal("replacement", node, message, remedy));
+    let change = change_for(spec, |name| {
+        name.as_str().eq_ignore_ascii_case(node.as_str()) || name.as_str() == old.host.as_str()
+    });
+    let Some((change, wanted)) =
+        change.and_then(|change| Some((change, change.replacement.as_ref()?)))
+    else {
+        return Err(refuse(
+            format!("{node} has no replacement"),
+            format!("say `overrides: {{{node}: {{replacement: HOST}}}}`"),
+        ));
+    };
+    let spare = match spares
+        .iter()
+        .filter(|spare| spare.is_named(wanted) && spare.host != old.host)
+        .collect::<Vec<_>>()[..]
+    {
+        [spare] => spare,
+        [] => {
+            let hint = suggest::hint(
+                wanted.as_str(),
+                spares.iter().filter(|it| it.eligible).map(|it| it.name.as_str()),
+            );
+            return Err(refuse(
+                format!("there is no enrolled host named {wanted}{hint}"),
+                "see `noderoll get hosts`".into(),
+            ));
+        }
+        _ => {
+            return Err(refuse(
+                format!("several hosts are named {wanted}"),
+                "give the id from `noderoll get hosts`".into(),
+            ));
+        }
+    };
+    let mut new = Turn {
+        method: Method::Add,
+        roles: old.roles,
+        nodeless: old.nodeless,
+        env: old.env.clone(),
+        domain: old.domain.clone(),
+        confirmed_off: false,
+        ..turn(spare, spec, plane, world)
+    };
+    new.goal = Identity {
+        name: change.name.clone().unwrap_or_else(|| spare.name.clone()),
+        ..old.goal.clone()
+    };
+    new.memory.carried =
+        world.node(&spec.cluster, node).map(|node| Carried::handed_down(&spec.cluster, node));
+    let old = Turn {
+        method: Method::Remove,
+        goal: Identity { address: None, ..old.origin.clone() },
+        ..old
+    };
+    let (first, second) = if old.confirmed_off { (old, new) } else { (new, old) };
+    let after = Some(first.host.clone());
+    Ok(vec![first, Turn { after, ..second }])
+}
+
+fn hosts<'a>(world: &World<'a>) -> impl Iterator<Item = Candidate<'a>> {
+    world.hosts.values().map(|host| Candidate {
         host: host.id.clone(),
         name: host.facts.hostname.to_lowercase().into(),
+        node: None,
         labels: &host.labels,
         address: host.facts.addresses.first(),
         eligible: host.is_spare() && world.node_of(&host.id).is_none(),
-    };
+    })
+}
+
+fn candidates<'a>(spec: &RolloutSpec, plane: &Plane, world: &World<'a>) -> Vec<Candidate<'a>> {
+    if spec.method == Method::Add {
+        return hosts(world).collect();
+    }
     let of_node = |node: &'a Node| Candidate {
         host: world.host_of(&spec.cluster, node),
         name: node.name.clone(),
+        node: Some(node),
         labels: &node.labels,
         address: node.addresses.iter().find(|address| address.parse::<std::net::IpAddr>().is_ok()),
         eligible: true,
     };
-    if spec.method == Method::Add {
-        return world.hosts.values().map(of_host).collect();
-    }
-    world
-        .clusters
-        .get(&spec.cluster)
-        .into_iter()
-        .flat_map(|view| view.snapshot.nodes.values())
-        .map(of_node)
-        .collect()
+    let nodes =
+        world.clusters.get(&spec.cluster).into_iter().flat_map(|view| view.snapshot.nodes.values());
+    // A selector for workers is usually the lack of a label, which these would match.
+    let is_etcd_alone = |it: &Candidate<'_>| {
+        plane.member_on(&it.host).is_some() && world.node_of(&it.host).is_none() && !it.eligible
+    };
+    nodes.map(of_node).chain(hosts(world).filter(is_etcd_alone)).collect()
 }

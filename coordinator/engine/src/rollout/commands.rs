@@ -193,10 +193,18 @@ impl Rollout {
         }
         let earlier = std::mem::replace(&mut self.header.spec, spec);
         self.header.earlier.push(earlier);
-        self.turns.retain(|turn| !turn.is_untouched());
+        self.turns = self.turns.iter().filter(|turn| !self.edit_reaches(turn)).cloned().collect();
         let revision = self.header.earlier.len();
         self.turns.extend(turns.into_iter().map(|turn| Turn { revision, ..turn }));
         Ok(())
+    }
+
+    /// The two halves of a replacement are edited together or not at all.
+    pub fn edit_reaches(&self, turn: &Turn) -> bool {
+        let is_its_partner = |other: &&Turn| turn.after.as_ref() == Some(&other.host);
+        turn.is_untouched()
+            && (turn.after.is_none()
+                || self.turns.iter().filter(is_its_partner).all(Turn::is_untouched))
     }
 
     fn require_unfinished(&self) -> Result<(), Refusal> {
@@ -247,7 +255,7 @@ fn resumption(
     spec: &RolloutSpec,
     direction: Direction,
 ) -> std::collections::VecDeque<Task> {
-    let whole = itinerary(spec, direction, turn.confirmed_off);
+    let whole = itinerary(spec, direction, turn);
     let from = |first: &dyn Fn(Task) -> bool| {
         whole.iter().copied().skip_while(|task| !first(*task)).collect::<Vec<_>>()
     };
@@ -255,6 +263,10 @@ fn resumption(
     let rest =
         match turn.unfinished.front() {
             _ if !turn.memory.changed => return whole,
+            // Half a server may be a member of etcd, or of an etcd of its own, so it leaves and is cleaned first.
+            Some(Task::Join) if turn.roles.is_server() && !reverted => {
+                Task::LEAVING.into_iter().chain(turn.unfinished.iter().copied()).collect()
+            }
             Some(task) if task.comes_after_the_change() && !reverted => {
                 from(&Task::comes_after_the_change)
             }

@@ -156,11 +156,12 @@ impl Rollout {
         self.turns.iter().any(|turn| turn.stage != Stage::Ended)
     }
 
-    /// `maxFailures` forgives only a task's failure, and never the canary's.
+    /// `maxFailures` forgives only a task's failure, and never the canary's or a server's.
     pub fn is_halted(&self) -> bool {
         let failed = || self.turns.iter().filter(|turn| turn.has_failed());
         let unforgivable = |turn: &Turn| {
             turn.wave == Some(0)
+                || turn.roles.is_server()
                 || matches!(turn.verdict(), Some(Verdict::Failed(Failure::Gate | Failure::Drain)))
         };
         failed().count() > self.header.spec.max_failures || failed().any(unforgivable)
@@ -168,6 +169,10 @@ impl Rollout {
 
     /// How many of its own nodes may be out at once.
     pub fn limit(&self) -> usize {
-        self.header.spec.max_unavailable.of(self.turns.len())
+        self.header.spec.max_unavailable.of(self
+            .turns
+            .iter()
+            .filter(|turn| turn.after.is_none())
+            .count())
     }
 }

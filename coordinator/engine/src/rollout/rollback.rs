@@ -9,7 +9,7 @@ use crate::spec::{Method, NewAddress, RolloutSpec};
 
 pub fn reversible(spec: &RolloutSpec) -> Result<(), Refusal> {
     match spec.method {
-        Method::Add | Method::Remove => Err(Refusal::Irreversible(spec.method)),
+        Method::Add | Method::Remove | Method::Replace => Err(Refusal::Irreversible(spec.method)),
         _ if spec.reinstalls() => Err(Refusal::Reinstalled),
         _ if spec.undo.is_empty() && !spec.steps.is_empty() => Err(Refusal::NoUndo),
         Method::InPlace | Method::Rejoin => Ok(()),
@@ -69,11 +69,15 @@ impl Rollout {
             Some(NewAddress::Fixed(_)) => turn.origin.address.or(Some(NewAddress::Auto)),
             other => other,
         };
-        let mut todo = itinerary(spec, direction, false);
+        let mut todo = itinerary(spec, direction, turn);
         // A gate over the whole cluster can be expected to pass only once every node is back.
         todo.retain(|task| is_last || !matches!(task, Task::GateAfter(_)));
         Ok(Turn {
             host: turn.host.clone(),
+            method: turn.method,
+            roles: turn.roles,
+            nodeless: turn.nodeless,
+            hosts_coordinator: turn.hosts_coordinator,
             origin: turn.goal.clone(),
             goal: Identity { address, ..turn.origin.clone() },
             env: turn.env.clone(),

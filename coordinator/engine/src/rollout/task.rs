@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Direction;
+use super::{Direction, Turn};
 use crate::spec::{Method, Probe, RolloutSpec, Uninstaller};
 
 /// The numbers are places in the rollout's `prepare`, `steps`, `undo` and `gates`.
@@ -18,11 +18,19 @@ pub enum Task {
     GateBefore(usize),
     /// Could the host leave and join right now?
     Preflight,
+    /// Of etcd, on a host that stays.
+    Snapshot,
+    /// Points other nodes away from a server that is to leave.
+    Repoint,
     Cordon,
     Drain,
     /// Keeps on the coordinator what a reinstall, or the vendor's script, would destroy.
     SaveSettings,
+    MoveLeader,
     Stop,
+    RemoveMember,
+    /// The coordinator's leave hook, for a host that is off.
+    Farewell,
     Deregister,
     Uninstall,
     Clean,
@@ -32,6 +40,8 @@ pub enum Task {
     KeepChanges,
     Join,
     Heartbeat,
+    /// A server votes again, and serves the same cluster.
+    Serve,
     Verify,
     /// A gate that is passed before workloads return.
     GateCordoned(usize),
@@ -53,6 +63,7 @@ pub enum Task {
 pub enum Phase {
     Prepare,
     Gate,
+    Snapshot,
     Cordon,
     Drain,
     Leave,
@@ -71,24 +82,50 @@ impl fmt::Display for Phase {
 }
 
 impl Task {
+    pub(super) const LEAVING: [Self; 5] =
+        [Self::Stop, Self::RemoveMember, Self::Deregister, Self::Uninstall, Self::Clean];
+
+    fn suits(self, turn: &Turn) -> bool {
+        match self {
+            Self::Snapshot
+            | Self::Repoint
+            | Self::MoveLeader
+            | Self::RemoveMember
+            | Self::Serve => turn.roles.is_server(),
+            Self::Cordon
+            | Self::Drain
+            | Self::Heartbeat
+            | Self::Verify
+            | Self::GateCordoned(_)
+            | Self::Uncordon => !turn.nodeless,
+            _ => true,
+        }
+    }
+
     /// `None` for bookkeeping, which shows under the phase around it.
     pub fn phase(self) -> Option<Phase> {
         Some(match self {
             Self::Needed | Self::Prepare(_) => Phase::Prepare,
             Self::GateBefore(_) | Self::GateCordoned(_) | Self::GateAfter(_) => Phase::Gate,
-            Self::Cordon => Phase::Cordon,
+            Self::Snapshot => Phase::Snapshot,
+            Self::Repoint | Self::Cordon => Phase::Cordon,
             Self::Drain => Phase::Drain,
-            Self::SaveSettings | Self::Stop | Self::Deregister | Self::Uninstall | Self::Revoke => {
-                Phase::Leave
-            }
+            Self::SaveSettings
+            | Self::Stop
+            | Self::RemoveMember
+            | Self::Farewell
+            | Self::Deregister
+            | Self::Uninstall
+            | Self::Revoke => Phase::Leave,
             Self::Clean => Phase::Clean,
             Self::Step(_) | Self::Undo(_) | Self::KeepChanges => Phase::Steps,
             Self::Join => Phase::Join,
-            Self::Heartbeat | Self::Verify => Phase::Verify,
+            Self::Heartbeat | Self::Serve | Self::Verify => Phase::Verify,
             Self::Uncordon => Phase::Uncordon,
             Self::Settle => Phase::Settle,
             Self::Lease
             | Self::Preflight
+            | Self::MoveLeader
             | Self::PutBack
             | Self::Fence
             | Self::Quarantine
@@ -98,13 +135,23 @@ impl Task {
 
     /// Once one of these has begun, the host is no longer as we found it.
     pub fn changes_the_host(self) -> bool {
-        matches!(self, Self::Stop | Self::Deregister | Self::Step(_) | Self::Undo(_) | Self::Join)
+        matches!(
+            self,
+            Self::Stop
+                | Self::RemoveMember
+                | Self::Farewell
+                | Self::Deregister
+                | Self::Step(_)
+                | Self::Undo(_)
+                | Self::Join
+        )
     }
 
     pub fn comes_after_the_change(self) -> bool {
         matches!(
             self,
             Self::Heartbeat
+                | Self::Serve
                 | Self::Verify
                 | Self::GateCordoned(_)
                 | Self::Uncordon
@@ -116,55 +163,70 @@ impl Task {
 }
 
 /// Every task of one host's turn, in order.
-pub fn itinerary(spec: &RolloutSpec, direction: Direction, confirmed_off: bool) -> VecDeque<Task> {
-    let forward = direction == Direction::Forward;
+pub fn itinerary(spec: &RolloutSpec, direction: Direction, turn: &Turn) -> VecDeque<Task> {
+    let (forward, method) = (direction == Direction::Forward, turn.method);
     let gates = |cordoned: bool, task: fn(usize) -> Task| {
         let gates = spec.gates.iter().enumerate();
         gates
             .filter(move |(_, gate)| matches!(gate.probe, Probe::PodNetwork(_)) == cordoned)
             .map(move |(index, _)| task(index))
     };
+    let has_steps = turn.has_steps(spec);
     let mut tasks = VecDeque::new();
-    if forward && !confirmed_off {
+    if forward && has_steps {
         tasks.extend(spec.needed.as_ref().map(|_| Task::Needed));
         tasks.extend((0..spec.prepare.len()).map(Task::Prepare));
     }
     tasks.push_back(Task::Lease);
-    if confirmed_off {
-        tasks.extend([Task::Cordon, Task::Deregister, Task::Revoke, Task::Settle]);
+    if turn.confirmed_off {
+        tasks.extend([
+            Task::Snapshot,
+            Task::Repoint,
+            Task::Cordon,
+            Task::RemoveMember,
+            Task::Farewell,
+        ]);
+        tasks.extend([Task::Deregister, Task::Revoke, Task::Settle]);
+        tasks.retain(|task| task.suits(turn));
         return tasks;
     }
     // A rollback is the cure for a failing gate, so it cannot wait for one.
     if forward {
         tasks.extend(gates(false, Task::GateBefore));
     }
-    if spec.method != Method::InPlace {
-        tasks.push_back(Task::Preflight);
-    }
-    if spec.method != Method::Add {
+    tasks.extend((method != Method::InPlace).then_some(Task::Preflight));
+    tasks.push_back(Task::Snapshot);
+    tasks.extend(method.leaves().then_some(Task::Repoint));
+    if method != Method::Add {
         tasks.extend([Task::Cordon, Task::Drain]);
+        tasks.extend(method.leaves().then_some(Task::Preflight));
+        let loses_its_settings =
+            spec.reinstalls() || method.joins() && spec.uninstall == Uninstaller::Script;
+        tasks.extend(loses_its_settings.then_some(Task::SaveSettings));
+        tasks.push_back(Task::MoveLeader);
     }
-    if spec.method.leaves() {
-        tasks.push_back(Task::Preflight);
-        tasks.extend(
-            (spec.reinstalls() || spec.method.joins() && spec.uninstall == Uninstaller::Script)
-                .then_some(Task::SaveSettings),
-        );
-        tasks.extend([Task::Stop, Task::Deregister, Task::Uninstall, Task::Clean]);
+    if method.leaves() {
+        tasks.extend(Task::LEAVING);
     }
     let (steps, task): (_, fn(usize) -> Task) =
         if forward { (&spec.steps, Task::Step) } else { (&spec.undo, Task::Undo) };
-    tasks.extend((0..steps.len()).map(task));
-    tasks.extend(steps.iter().any(|step| step.revert().is_some()).then_some(Task::KeepChanges));
-    if spec.method != Method::Remove {
+    if has_steps {
+        tasks.extend((0..steps.len()).map(task));
+        tasks.extend(steps.iter().any(|step| step.revert().is_some()).then_some(Task::KeepChanges));
+    }
+    if method != Method::Remove {
         // A Node that has just registered needs no further proof that its kubelet is alive.
-        tasks
-            .extend([if spec.method.joins() { Task::Join } else { Task::Heartbeat }, Task::Verify]);
+        tasks.extend([
+            if method.joins() { Task::Join } else { Task::Heartbeat },
+            Task::Serve,
+            Task::Verify,
+        ]);
         tasks.extend(gates(true, Task::GateCordoned));
         tasks.push_back(Task::Uncordon);
     }
-    tasks.extend((spec.method != Method::Add).then_some(Task::Settle));
+    tasks.extend((method != Method::Add).then_some(Task::Settle));
     tasks.extend(gates(false, Task::GateAfter));
     tasks.push_back(Task::Release);
+    tasks.retain(|task| task.suits(turn));
     tasks
 }

@@ -10,13 +10,22 @@ use super::{Phase, Task};
 use crate::host::Distribution;
 use crate::imprint::Carried;
 use crate::recovery::Baseline;
-use crate::spec::NewAddress;
+use crate::servers::{EtcdId, MemberId, Roles};
+use crate::spec::{Method, NewAddress, RolloutSpec};
 use crate::{ClusterName, HostId, NodeName, Uid};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Turn {
     pub host: HostId,
+    /// Never `Replace`, which makes two turns.
+    pub method: Method,
+    pub roles: Roles,
+    /// It runs etcd as a service, and is no Node.
+    pub nodeless: bool,
+    pub hosts_coordinator: bool,
+    /// The other half of its replacement, which must be done first.
+    pub after: Option<HostId>,
     /// Who the host was when the rollout was applied.
     pub origin: Identity,
     /// Who it is to be. The address is set only if it is to change.
@@ -145,6 +154,13 @@ pub struct Memory {
     /// The paths of its node-local volumes.
     pub keep: Vec<String>,
     pub discard: Vec<String>,
+    pub kubelet_minor: Option<u32>,
+    /// What a server must belong to afterwards: this etcd, and the cluster with this `kube-system`.
+    pub etcd: Option<EtcdId>,
+    pub cluster_identity: Option<Uid>,
+    pub member: Option<MemberId>,
+    /// It is one of two voters, so its member must be removed while it still runs.
+    pub resigns: bool,
 }
 
 impl Turn {
@@ -164,6 +180,11 @@ impl Turn {
     /// Admitted, and not yet ended. It may be back in the queue for its lease.
     pub fn is_under_way(&self) -> bool {
         self.stage != Stage::Ended && self.wave.is_some()
+    }
+
+    /// A replacement's steps set up the new host, and not the old.
+    pub fn has_steps(&self, spec: &RolloutSpec) -> bool {
+        !self.confirmed_off && (spec.method, self.method) != (Method::Replace, Method::Remove)
     }
 
     pub fn task(&self) -> Option<Task> {

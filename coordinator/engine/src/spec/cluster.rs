@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, HookName, Window};
+use super::{Amount, HookName, Place, Window};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
@@ -52,10 +52,12 @@ pub struct RancherSpec {
 #[serde(transparent)]
 pub struct Credential(pub String);
 
-/// The hooks, installed on each host, that leave and join.
+/// The hooks that leave and join.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct CustomSpec {
     pub leave: HookName,
     pub join: HookName,
+    #[serde(default)]
+    pub run_on: Place,
 }

@@ -11,6 +11,8 @@ use super::amount::count;
 use super::{Amount, Gate, Place, Probe, Program, Step, StepKind, Window};
 use crate::checks::Check;
 use crate::cluster::Selector;
+use crate::servers::Role;
+use crate::servers::skew::Version;
 use crate::{ClusterName, NodeName, Span, drain};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,6 +21,11 @@ pub struct RolloutSpec {
     pub cluster: ClusterName,
     pub nodes: Nodes,
     pub method: Method,
+    /// Those of the hosts that are added.
+    pub roles: Vec<Role>,
+    /// The version that the steps bring each node to.
+    pub kubernetes_version: Option<Version>,
+    pub allow_control_plane_downtime: bool,
     /// Exit 0: change this node. Exit 1: it needs nothing.
     pub needed: Option<Program>,
     pub prepare: Vec<Step>,
@@ -60,6 +67,9 @@ impl Default for RolloutSpec {
             cluster: "default".into(),
             nodes: Nodes::default(),
             method: Method::default(),
+            roles: vec![Role::Worker],
+            kubernetes_version: None,
+            allow_control_plane_downtime: false,
             needed: None,
             prepare: Vec::new(),
             steps: Vec::new(),
@@ -108,6 +118,10 @@ impl RolloutSpec {
         drain::Policy { waived, ..self.drain.clone() }
     }
 
+    pub fn waives(&self, check: Check, object: &str) -> bool {
+        self.waive.iter().any(|waiver| waiver.check == check && waiver.object == object)
+    }
+
     pub fn reinstalls(&self) -> bool {
         self.steps.iter().any(|step| matches!(step.kind, StepKind::Reinstall(_)))
     }
@@ -143,15 +157,17 @@ pub enum Method {
     Rejoin,
     Add,
     Remove,
+    /// An `Add` of another host, and a `Remove`.
+    Replace,
 }
 
 impl Method {
     pub fn leaves(self) -> bool {
-        matches!(self, Self::Rejoin | Self::Remove)
+        matches!(self, Self::Rejoin | Self::Remove | Self::Replace)
     }
 
     pub fn joins(self) -> bool {
-        matches!(self, Self::Rejoin | Self::Add)
+        matches!(self, Self::Rejoin | Self::Add | Self::Replace)
     }
 }
 
@@ -162,10 +178,16 @@ impl fmt::Display for Method {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, default, expecting = "a node's `name`, `address` or `env`")]
+#[serde(
+    deny_unknown_fields,
+    default,
+    expecting = "a node's `name`, `address`, `env` or `replacement`"
+)]
 pub struct Override {
     pub name: Option<NodeName>,
     pub address: Option<NewAddress>,
+    /// An enrolled host, by hostname or id. The name and address are then that host's.
+    pub replacement: Option<NodeName>,
     pub env: BTreeMap<String, String>,
 }
 

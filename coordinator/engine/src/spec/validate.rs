@@ -6,6 +6,7 @@ use super::{
     ClusterSpec, Method, NewAddress, OnGateFailure, Probe, RolloutSpec, Step, StepKind, Uninstaller,
 };
 use crate::Span;
+use crate::servers::Role;
 
 /// A mistake, and the keys that lead to it from `spec`.
 pub(super) struct Problem {
@@ -126,9 +127,9 @@ pub(super) fn rollout(spec: &RolloutSpec) -> Result<(), Problem> {
     )?;
     let off = !spec.confirmed_off.is_empty();
     require(
-        !off || method == Method::Remove,
+        !off || matches!(method, Method::Remove | Method::Replace),
         &["confirmedOff"],
-        "`confirmedOff` needs `method: Remove`",
+        "`confirmedOff` needs `method: Remove` or `Replace`",
     )?;
     for (index, kept) in spec.keep.iter().enumerate() {
         let message = format!("volume {} is under both `keep` and `discard`", kept.volume);
@@ -156,9 +157,36 @@ pub(super) fn rollout(spec: &RolloutSpec) -> Result<(), Problem> {
         )?;
     }
     environment(&spec.env, &["env"])?;
+    servers(spec)?;
     steps(spec)?;
     gates(spec)?;
     overrides(spec)
+}
+
+fn servers(spec: &RolloutSpec) -> Result<(), Problem> {
+    let method = spec.method;
+    require(
+        !spec.roles.is_empty(),
+        &["roles"],
+        "`roles` is empty; use controlplane, etcd or worker",
+    )?;
+    let message = "`roles` needs `method: Add`; a host that rejoins or is replaced keeps its own";
+    require(spec.roles == [Role::Worker] || method == Method::Add, &["roles"], message)?;
+    let message = "`allowControlPlaneDowntime` needs `method: InPlace`; a server is never wiped at the cost of an outage";
+    require(
+        !spec.allow_control_plane_downtime || method == Method::InPlace,
+        &["allowControlPlaneDowntime"],
+        message,
+    )?;
+    let message = "`kubernetesVersion` cannot go with `method: Remove` or `moveTo`";
+    let nowhere = method == Method::Remove || spec.move_to.is_some();
+    require(spec.kubernetes_version.is_none() || !nowhere, &["kubernetesVersion"], message)?;
+    if method == Method::Replace {
+        let message = "`Replace` needs `overrides: {NODE: {replacement: HOST}}`";
+        require(spec.overrides.values().any(|it| it.replacement.is_some()), &["method"], message)?;
+        require(spec.needed.is_none(), &["needed"], "`needed` cannot go with `method: Replace`")?;
+    }
+    Ok(())
 }
 
 fn steps(spec: &RolloutSpec) -> Result<(), Problem> {
@@ -203,7 +231,8 @@ fn gates(spec: &RolloutSpec) -> Result<(), Problem> {
 }
 
 fn overrides(spec: &RolloutSpec) -> Result<(), Problem> {
-    let (mut names, mut addresses) = (BTreeSet::new(), BTreeSet::new());
+    let (mut names, mut addresses, mut replacements) =
+        (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
     for (node, change) in &spec.overrides {
         let at = |key| ["overrides", node.as_str(), key];
         let new_identity = "a new name or address needs `method: Rejoin`";
@@ -222,6 +251,18 @@ fn overrides(spec: &RolloutSpec) -> Result<(), Problem> {
                 addresses.insert(address),
                 &at("address"),
                 format!("two nodes would have the address {address}"),
+            )?;
+        }
+        if let Some(host) = &change.replacement {
+            require(
+                spec.method == Method::Replace,
+                &at("replacement"),
+                "`replacement` needs `method: Replace`",
+            )?;
+            require(
+                replacements.insert(host),
+                &at("replacement"),
+                format!("{host} would replace two nodes"),
             )?;
         }
         environment(&change.env, &at("env"))?;

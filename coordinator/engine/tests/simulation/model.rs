@@ -7,6 +7,7 @@ use noderoll_engine::cluster::{Node, Snapshot, Taint};
 use noderoll_engine::host::{Facts, Host, Installation, Marks};
 use noderoll_engine::imprint::{HOLDING_TAINT, NodePatch};
 use noderoll_engine::job::{AgentWork, Job, Order, Report, Work};
+use noderoll_engine::servers::Survey;
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::world::{ClusterView, Trouble};
 use noderoll_engine::{HostId, LeaseId, NodeName, Span, StepId, World};
@@ -29,6 +30,7 @@ pub struct Model {
     versions: u64,
     spec: ClusterSpec,
     marks: Marks,
+    survey: Survey,
 }
 
 impl Model {
@@ -48,6 +50,7 @@ impl Model {
             versions: 0,
             spec: ClusterSpec::default(),
             marks: Marks::new(),
+            survey: Survey::default(),
         };
         for name in (0..model.random.usize(3..=8)).map(|number| format!("n{number}")) {
             let installation = Installation {
@@ -87,6 +90,7 @@ impl Model {
             &self.hosts,
             &self.marks,
             [("default".into(), view)].into(),
+            &self.survey,
         )
     }
 

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::disk::Disk;
 use super::syntax::{self, Word};
+use crate::disk::Disk;
 
 /// In systemd's order of precedence.
 const UNIT_DIRS: [&str; 5] = [
@@ -18,8 +18,8 @@ const UNIT_DIRS: [&str; 5] = [
     "/lib/systemd/system",
 ];
 
-/// Holds the arguments of the first start alone, so it is no part of the host's settings.
-const JOIN_DROP_IN: &str = "zz-noderoll-join.conf";
+/// It holds for the first start or the last alone, so it is no part of the host's settings.
+const PASSING_DROP_IN: &str = "zz-noderoll.conf";
 
 pub struct Unit {
     /// Without `.service`.
@@ -83,6 +83,10 @@ impl Unit {
         format!("{}.service", self.name)
     }
 
+    pub fn is_enabled(&self) -> bool {
+        Path::new("/etc/systemd/system/multi-user.target.wants").join(self.service()).is_symlink()
+    }
+
     pub fn program(&self) -> &Path {
         let first = self.command.first().map_or("", |word| &word.text);
         Path::new(first.trim_start_matches(['-', '+', '!', ':']))
@@ -118,8 +122,8 @@ impl Unit {
         Ok((path, syntax::edit(text, cuts)))
     }
 
-    pub fn join_drop_in(&self) -> PathBuf {
-        format!("/run/systemd/system/{}.d/{JOIN_DROP_IN}", self.service()).into()
+    pub fn passing_drop_in(&self) -> PathBuf {
+        format!("/run/systemd/system/{}.d/{PASSING_DROP_IN}", self.service()).into()
     }
 
     /// A drop-in that adds arguments. The others stay as written, so no variable's secret is spelt out.
@@ -141,7 +145,7 @@ fn files(disk: &Disk, name: &str) -> Result<Vec<(PathBuf, String)>> {
         main = disk.text(&path)?.map(|text| (path, text)).or(main);
         for path in disk.list(Path::new(&format!("{directory}/{name}.service.d")))? {
             let file_name = crate::system::file_name(&path).to_owned();
-            if file_name.ends_with(".conf") && file_name != JOIN_DROP_IN {
+            if file_name.ends_with(".conf") && file_name != PASSING_DROP_IN {
                 let text = disk.text(&path)?.unwrap_or_default();
                 drop_ins.insert(file_name, (path, text));
             }

@@ -1,5 +1,7 @@
 //! kubeadm. The programs and the unit belong to the host's packages, and stay.
 
+mod server;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::IpAddr;
@@ -16,7 +18,10 @@ use noderoll_proto::v1::{
 };
 use serde_json::{Value, json};
 
+use self::server::StaticPod;
+pub use self::server::upload_certificates;
 use super::{Distribution, Hazard, VendorScript, check_skew, has_floating_address, kubelet, minor};
+use crate::etcd::Access;
 use crate::journal::Log;
 use crate::link::Agent;
 use crate::{state, system};
@@ -31,8 +36,12 @@ const EXTRA_FLAGS: [&str; 2] = ["/etc/default/kubelet", "/etc/sysconfig/kubelet"
 /// The kubelet's flags, while the host is out of its cluster.
 const SAVED: &str = "kubeadm.json";
 const RUNTIME: &str = "container-runtime-endpoint";
+/// A server's join needs these two of its API server's flags, which are kept among the kubelet's.
+const ADVERTISED: &str = "advertise-address";
+const PORT: &str = "secure-port";
 /// Flags that name or place one host, and suit no other host or cluster.
-const PERSONAL: [&str; 4] = ["hostname-override", "node-ip", "node-labels", "provider-id"];
+const PERSONAL: [&str; 5] =
+    [ADVERTISED, "hostname-override", "node-ip", "node-labels", "provider-id"];
 const JOIN_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
 type Flags = BTreeMap<String, String>;
@@ -42,7 +51,9 @@ pub struct Kubeadm;
 #[async_trait]
 impl Distribution for Kubeadm {
     async fn detect(&self) -> Result<Option<Installation>> {
-        let is_set_up = Path::new(KUBECONFIG).exists() || state::path(SAVED).exists();
+        let is_set_up = Path::new(KUBECONFIG).exists()
+            || state::path(SAVED).exists()
+            || server::has_static_pods();
         let Some(program) = system::find_program("kubeadm", &[]).filter(|_| is_set_up) else {
             return Ok(None);
         };
@@ -56,24 +67,48 @@ impl Distribution for Kubeadm {
                 .and_then(|process| process.flag(name))
                 .or_else(|| flags.get(name).cloned())
         };
-        let has_manifest = |name| Path::new("/etc/kubernetes/manifests").join(name).exists();
+        let (api_server, etcd) =
+            (StaticPod::read(server::API_SERVER)?, StaticPod::read(server::ETCD)?);
         Ok(Some(Installation {
             distribution: Kind::Kubeadm.into(),
             version: version(&program).await?,
-            control_plane: has_manifest("kube-apiserver.yaml"),
-            etcd: has_manifest("etcd.yaml"),
+            control_plane: api_server.is_some(),
+            etcd: etcd.is_some(),
+            etcd_endpoints: super::endpoints(api_server.and_then(|pod| pod.flag("etcd-servers"))),
+            data_dir: etcd.and_then(|pod| pod.flag("data-dir")).unwrap_or_default(),
             running: process.is_some(),
             ..kubelet::installation(Path::new(KUBECONFIG), flag)
         }))
     }
 
-    async fn stop(&self, _: &Log) -> Result<()> {
+    async fn etcd(&self) -> Result<Option<Access>> {
+        server::etcd()
+    }
+
+    async fn repoint(&self, target: &str, log: &Log) -> Result<()> {
+        let (path, old) =
+            (Path::new(KUBECONFIG), kubelet::installation(Path::new(KUBECONFIG), |_| None).server);
+        ensure!(!old.is_empty(), "{KUBECONFIG} names no server");
+        let new = super::pointed_at(&old, target);
+        files::replace(path, fs::read_to_string(path)?.replace(&old, &new).as_bytes(), 0o600)?;
+        log.say(format!("{KUBECONFIG} on {} names {new} now", crate::facts::hostname()));
+        system::systemctl(["try-restart", "kubelet"]).await
+    }
+
+    async fn stop(&self, log: &Log) -> Result<()> {
         state::write(SAVED, &flags()?)?;
+        server::keep_copies_of_manifests(log)?;
         system::systemctl(["disable", "--now", "kubelet"]).await
     }
 
     async fn belongings(&self, entirely: bool) -> Result<Vec<PathBuf>> {
-        Ok(IDENTITY.iter().map(PathBuf::from).chain(entirely.then(|| state::path(SAVED))).collect())
+        let of_server = if server::has_static_pods() { server::belongings()? } else { Vec::new() };
+        Ok(IDENTITY
+            .iter()
+            .map(PathBuf::from)
+            .chain(of_server)
+            .chain(entirely.then(|| state::path(SAVED)))
+            .collect())
     }
 
     async fn vendor_script(&self) -> Result<VendorScript> {
@@ -107,6 +142,7 @@ impl Distribution for Kubeadm {
     async fn check_join(&self, join: &Join) -> Result<()> {
         system::find_program("kubelet", &[])
             .context("it has no kubelet; install it in its image or in a step")?;
+        server::require_own_authority()?;
         check_skew(&version(&program()?).await?, &join.cluster_version)
     }
 
@@ -115,6 +151,11 @@ impl Distribution for Kubeadm {
             bail!("the invitation is not kubeadm's")
         };
         self.check_join(join).await?;
+        // Half a server may be a member of etcd already, and only the coordinator can tell.
+        ensure!(
+            !server::has_static_pods(),
+            "an earlier join was cut short; `noderoll retry` cleans the host and joins it afresh"
+        );
         // An attempt that was cut short may have got as far as its certificate, and registered with it.
         match kubelet::installation(Path::new(KUBECONFIG), |_| None).node_name {
             name if name == join.node_name => log.say("it has its certificate already"),
@@ -150,7 +191,7 @@ async fn run_kubeadm(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> 
         .filter(|file| EXTRA_FLAGS.contains(&file.path.as_str()))
     {
         if !Path::new(&file.path).exists() {
-            super::k3s::disk::write(file)?;
+            crate::disk::write(file)?;
         }
     }
     if let Ok(address) = join.address.parse() {
@@ -158,39 +199,72 @@ async fn run_kubeadm(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> 
             "node-ip".into(),
             with_address(flags.get("node-ip").map_or("", String::as_str), address),
         );
+        flags.insert(ADVERTISED.into(), address.to_string());
     }
     if has_floating_address(join) {
         flags.remove("node-ip");
+        flags.remove(ADVERTISED);
     }
     repin(join, log)?;
     system::systemctl(["stop", "kubelet"]).await?;
     IDENTITY.iter().try_for_each(|path| system::remove_file(Path::new(path)))?;
 
-    let (program, mut extra) = (program()?, join.extra_args.clone());
-    // kubeadm does not take this flag beside a file.
-    let socket = extra.extract_if(.., |argument| argument.starts_with("--cri-socket=")).last();
-    flags.extend(
-        socket.and_then(|socket| Some((RUNTIME.to_owned(), socket.split_once('=')?.1.to_owned()))),
-    );
-    // In a file, so that the token is in no process's arguments.
+    // kubeadm takes neither of these beside a file.
+    let mut extra = join.extra_args.clone();
+    let mut take = |flag: &str| {
+        Some(
+            extra
+                .extract_if(.., |argument| argument.starts_with(flag))
+                .last()?
+                .strip_prefix(flag)?
+                .to_owned(),
+        )
+    };
+    flags.extend(take("--cri-socket=").map(|socket| (RUNTIME.to_owned(), socket)));
+    let patches = take("--patches=");
+
+    let mut configuration =
+        configuration(join, invitation, flags, minor(&version(&program()?).await?))?;
+    configuration["patches"] = json!(patches.map(|directory| json!({"directory": directory})));
+    let secrets = [invitation.token.as_str(), &invitation.certificate_key];
+    let joined = run_with(&["join"], &configuration.to_string(), &extra, &secrets, log).await;
+    if joined.is_err() {
+        // kubeadm can only say that the kubelet did not come up.
+        log.say(
+            system::run("journalctl", ["--quiet", "--output=cat", "--lines=10", "--unit=kubelet"])
+                .await
+                .unwrap_or_default(),
+        );
+    }
+    joined
+}
+
+/// The configuration goes in a file, so that its secrets are in no process's arguments.
+async fn run_with(
+    words: &[&str],
+    configuration: &str,
+    extra: &[String],
+    secrets: &[&str],
+    log: &Log,
+) -> Result<()> {
     let file = tempfile::NamedTempFile::new_in(state::path(""))?;
-    fs::write(
-        &file,
-        configuration(join, invitation, flags, minor(&version(&program).await?))?.to_string(),
-    )?;
-    let mut command = system::command(program, ["join", "--config"]);
-    command.arg(file.path()).args(extra);
+    fs::write(&file, configuration)?;
+    let mut command = system::command(program()?, words);
+    command.arg("--config").arg(file.path()).args(extra);
     let ended = system::attempt(command, b"", JOIN_DEADLINE).await?;
-    let said =
-        |bytes: &[u8]| String::from_utf8_lossy(bytes).replace(&invitation.token, "[the token]");
-    log.say(format!("{}{}", said(&ended.stderr), said(&ended.stdout)).trim_end());
-    let errors = said(&ended.stderr);
-    let errors: Vec<_> = errors
+
+    let said = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();
+    let said = secrets
+        .iter()
+        .filter(|secret| !secret.is_empty())
+        .fold(said, |said, secret| said.replace(secret, "[a secret]"));
+    log.say(said.trim_end());
+    let errors: Vec<_> = said
         .lines()
         .map(str::trim)
         .filter(|line| line.starts_with("[ERROR") || line.starts_with("error"))
         .collect();
-    ensure!(ended.status.success(), "`kubeadm join` says: {}", errors.join(" "));
+    ensure!(ended.status.success(), "`kubeadm {}` says: {}", words.join(" "), errors.join(" "));
     Ok(())
 }
 
@@ -201,12 +275,22 @@ fn configuration(
     minor: Option<u32>,
 ) -> Result<Value> {
     let (key, effect) = join.holding_taint.split_once(':').context("the taint has no effect")?;
-    let socket = flags.remove(RUNTIME);
+    let (socket, advertised, port) =
+        (flags.remove(RUNTIME), flags.remove(ADVERTISED), flags.remove(PORT));
     // kubeadm works these out afresh.
     flags.retain(|name, _| {
         !["hostname-override", "pod-infra-container-image", "register-with-taints"]
             .contains(&name.as_str())
     });
+    let (mut taints, mut control_plane) = (json!([{"key": key, "effect": effect}]), Value::Null);
+    if join.server {
+        // kubeadm would taint a server at the end of its join, which may be after the taint was lifted.
+        flags.insert("register-with-taints".into(), join.holding_taint.clone());
+        taints = json!([]);
+        let endpoint = json!({"advertiseAddress": advertised, "bindPort": port.and_then(|port| port.parse::<u16>().ok())});
+        control_plane =
+            json!({"certificateKey": invitation.certificate_key, "localAPIEndpoint": endpoint});
+    }
     let (api, flags) = match minor {
         Some(..=30) => ("v1beta3", json!(flags)),
         _ => (
@@ -217,8 +301,9 @@ fn configuration(
     Ok(json!({
         "apiVersion": format!("kubeadm.k8s.io/{api}"),
         "kind": "JoinConfiguration",
+        "controlPlane": control_plane,
         "discovery": {"bootstrapToken": {"apiServerEndpoint": invitation.endpoint, "token": invitation.token, "caCertHashes": invitation.ca_hashes}},
-        "nodeRegistration": {"name": join.node_name, "criSocket": socket, "kubeletExtraArgs": flags, "taints": [{"key": key, "effect": effect}]},
+        "nodeRegistration": {"name": join.node_name, "criSocket": socket, "kubeletExtraArgs": flags, "taints": taints},
     }))
 }
 
@@ -240,7 +325,7 @@ fn repin(join: &Join, log: &Log) -> Result<()> {
         }
         if after != before {
             log.say(format!("bringing {} up to date", path.display()));
-            super::k3s::disk::write(&super::k3s::disk::file(path, 0o644, after))?;
+            crate::disk::write(&crate::disk::file(path, 0o644, after))?;
         }
     }
     Ok(())
@@ -297,6 +382,13 @@ fn flags() -> Result<Flags> {
     flags.extend(
         instance["containerRuntimeEndpoint"].as_str().map(|socket| (RUNTIME.into(), socket.into())),
     );
+    let (api_server, saved) =
+        (StaticPod::read(server::API_SERVER)?, state::read::<Flags>(SAVED)?.unwrap_or_default());
+    for name in [ADVERTISED, PORT] {
+        let value =
+            api_server.as_ref().and_then(|pod| pod.flag(name)).or_else(|| saved.get(name).cloned());
+        flags.extend(value.map(|value| (name.to_owned(), value)));
+    }
     Ok(flags)
 }
 

@@ -1,4 +1,4 @@
-//! What a distribution must remember of a host between its leaving and its joining.
+//! Small JSON files in a cluster's directory, for what must outlast a restart of the coordinator.
 
 use std::path::Path;
 use std::{fs, io};

@@ -1,0 +1,114 @@
+//! What kubeadm puts on a control-plane host: static pods, kubeconfigs, certificates and etcd's data.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use noderoll_proto::v1::UploadCertificates;
+use serde_json::{Value, json};
+
+use crate::etcd::Access;
+use crate::journal::Log;
+use crate::{state, system};
+
+const HOME: &str = "/etc/kubernetes";
+pub(super) const API_SERVER: &str = "kube-apiserver";
+pub(super) const ETCD: &str = "etcd";
+const STATIC_PODS: [&str; 4] = [API_SERVER, "kube-controller-manager", "kube-scheduler", ETCD];
+const KUBECONFIGS: [&str; 4] = ["admin", "super-admin", "controller-manager", "scheduler"];
+/// Operators keep other keys beside these.
+const CERTIFICATES: [&str; 6] =
+    ["ca", "apiserver", "apiserver-kubelet-client", "front-proxy-ca", "front-proxy-client", "sa"];
+/// With an etcd that is not stacked, files of these names are the operator's.
+const ETCD_CERTIFICATES: [&str; 5] =
+    ["apiserver-etcd-client", "etcd/ca", "etcd/server", "etcd/peer", "etcd/healthcheck-client"];
+
+/// A static pod, as far as its command line goes.
+pub(super) struct StaticPod(Vec<String>);
+
+impl StaticPod {
+    pub fn read(name: &str) -> Result<Option<Self>> {
+        let path = manifest(name);
+        let Some(text) = system::unless_absent(fs::read_to_string(&path), &path)? else {
+            return Ok(None);
+        };
+        let pod: Value = serde_saphyr::from_str(&text)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        let words = ["command", "args"]
+            .into_iter()
+            .filter_map(|part| pod["spec"]["containers"][0][part].as_array());
+        Ok(Some(Self(words.flatten().filter_map(Value::as_str).map(str::to_owned).collect())))
+    }
+
+    pub fn flag(&self, name: &str) -> Option<String> {
+        system::flag_in(&self.0, name)
+    }
+}
+
+fn manifest(name: &str) -> PathBuf {
+    format!("{HOME}/manifests/{name}.yaml").into()
+}
+
+pub(super) fn has_static_pods() -> bool {
+    STATIC_PODS.iter().any(|name| manifest(name).exists())
+}
+
+fn certificates_dir() -> Result<PathBuf> {
+    let authority = StaticPod::read(API_SERVER)?.and_then(|pod| pod.flag("client-ca-file"));
+    Ok(authority
+        .and_then(|file| Some(Path::new(&file).parent()?.to_owned()))
+        .unwrap_or_else(|| Path::new(HOME).join("pki")))
+}
+
+pub(super) fn etcd() -> Result<Option<Access>> {
+    Ok(StaticPod::read(ETCD)?.map(|pod| Access::by_flags(|name| pod.flag(name))))
+}
+
+/// A join writes them afresh from the cluster's configuration, without what was edited in by hand.
+pub(super) fn keep_copies_of_manifests(log: &Log) -> Result<()> {
+    let copies = state::path("manifests");
+    for path in STATIC_PODS.map(manifest).into_iter().filter(|path| path.exists()) {
+        state::make_directory(&copies)?;
+        fs::copy(&path, copies.join(system::file_name(&path)))?;
+        log.say(format!("kept a copy of {} in {}", path.display(), copies.display()));
+    }
+    Ok(())
+}
+
+pub(super) fn belongings() -> Result<Vec<PathBuf>> {
+    let (directory, etcd) = (certificates_dir()?, StaticPod::read(ETCD)?);
+    let names = CERTIFICATES.iter().chain(ETCD_CERTIFICATES.iter().filter(|_| etcd.is_some()));
+    let certificates = names
+        .flat_map(|name| ["crt", "key", "pub"].map(|end| directory.join(format!("{name}.{end}"))));
+    let kubeconfigs = KUBECONFIGS.map(|name| PathBuf::from(format!("{HOME}/{name}.conf")));
+    let data = etcd
+        .as_ref()
+        .and_then(|pod| pod.flag("data-dir"))
+        .map(|directory| Path::new(&directory).join("member"));
+    Ok(certificates.chain(kubeconfigs).chain(data).chain(STATIC_PODS.map(manifest)).collect())
+}
+
+pub(super) fn require_own_authority() -> Result<()> {
+    let key = certificates_dir()?.join("ca.key");
+    ensure!(
+        !manifest(API_SERVER).exists() || key.exists(),
+        "it has no {}, so kubeadm could not issue its certificates again; change it in place, or by `custom` hooks",
+        key.display()
+    );
+    Ok(())
+}
+
+pub async fn upload_certificates(upload: &UploadCertificates, log: &Log) -> Result<()> {
+    let cluster: Value = serde_saphyr::from_str(&upload.cluster_configuration)
+        .context("cannot read the cluster's kubeadm configuration")?;
+    let own = json!({"apiVersion": cluster["apiVersion"], "kind": "InitConfiguration", "certificateKey": upload.key});
+    let configuration = format!("---\n{own}\n---\n{cluster}\n");
+    super::run_with(
+        &["init", "phase", "upload-certs", "--upload-certs"],
+        &configuration,
+        &[],
+        &[&upload.key],
+        log,
+    )
+    .await
+}

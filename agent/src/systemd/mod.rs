@@ -1,0 +1,4 @@
+//! Reading and editing systemd's unit files.
+
+pub mod syntax;
+pub mod unit;

@@ -1,0 +1,255 @@
+//! Walks the guard through every server of a plan, as the control plane would be by then.
+
+use super::{refusal, warning};
+use crate::checks::{Check, Finding};
+use crate::host::{Distribution, Storage};
+use crate::rollout::Turn;
+use crate::servers::{
+    Allowances, ApiServer, Datastore, Member, Move, Plane, Tally, references, skew,
+};
+use crate::spec::{Method, RolloutSpec, Uninstaller};
+use crate::{NodeName, World, some_of};
+
+/// etcd's voters at one point of the rollout.
+#[derive(Debug, PartialEq)]
+pub struct QuorumStep {
+    pub when: String,
+    pub tally: Tally,
+}
+
+pub(super) fn check(
+    going: &[Turn],
+    spec: &RolloutSpec,
+    world: &World<'_>,
+    findings: &mut Vec<Finding>,
+) -> Vec<QuorumStep> {
+    let now = Plane::of(&spec.cluster, world);
+    findings.extend(versions(going, spec, &now, world));
+    let (mut plane, mut steps) = (now.clone(), Vec::new());
+    for turn in going.iter().filter(|turn| turn.roles.is_server()) {
+        let name = &turn.origin.name;
+        if steps.is_empty() {
+            steps.extend(tally(&plane, "now".into()));
+        }
+        findings.extend(unsupported(turn, spec, &now, world));
+        if let Err(danger) = plane.permits(turn, Move::of(turn), Allowances::of(turn, spec)) {
+            findings.push(refusal(&danger.check(), name, danger.to_string(), danger.remedy()));
+            break;
+        }
+        if turn.method != Method::Add {
+            findings.extend(pointers(turn, &now, world));
+        }
+        rehearse(turn, &mut plane, &mut steps);
+    }
+    steps
+}
+
+fn tally(plane: &Plane, when: String) -> Option<QuorumStep> {
+    plane.etcd().map(|etcd| QuorumStep { when, tally: etcd.tally() })
+}
+
+/// Takes the host out and, unless it goes for good, brings it back healthy.
+fn rehearse(turn: &Turn, plane: &mut Plane, steps: &mut Vec<QuorumStep>) {
+    let (host, name) = (Some(turn.host.clone()), &turn.origin.name);
+    let returns = turn.method != Method::Remove;
+    plane.api_servers.retain(|(on, _)| *on != host);
+    plane.api_servers.extend(
+        (returns && turn.roles.control_plane).then(|| (host.clone(), ApiServer::default())),
+    );
+    let mut change = |member: Option<Option<String>>, when: String| {
+        if let Datastore::Etcd(etcd) = &mut plane.datastore {
+            etcd.members.retain(|member| member.host != host);
+            let as_member = |trouble| Member {
+                name: name.to_string(),
+                host: host.clone(),
+                trouble,
+                ..Member::default()
+            };
+            etcd.members.extend(member.map(as_member));
+        }
+        steps.extend(tally(plane, when));
+    };
+    match turn.method {
+        _ if !turn.roles.etcd => return,
+        Method::Add => return change(Some(None), format!("with {}", turn.goal.name)),
+        Method::InPlace => change(Some(Some(String::new())), format!("while {name} is down")),
+        _ => change(None, format!("without {name}")),
+    }
+    if returns {
+        change(Some(None), format!("with {} back", turn.goal.name));
+    }
+}
+
+fn unsupported(
+    turn: &Turn,
+    spec: &RolloutSpec,
+    plane: &Plane,
+    world: &World<'_>,
+) -> Option<Finding> {
+    let (name, host) = (&turn.origin.name, world.hosts.get(&turn.host));
+    let distribution =
+        world.distribution(&spec.cluster, host.filter(|_| turn.method != Method::Add));
+    let api = world.survey.clusters.get(&spec.cluster).and_then(|api| api.as_ref().ok());
+    let is_murky =
+        |it: &crate::host::Installation| it.control_plane && it.storage == Storage::Unknown;
+    let (check, message, remedy) = match distribution {
+        _ if world.installation(&turn.host).is_some_and(is_murky) && !turn.confirmed_off => (
+            "datastore",
+            format!("the agent on {name} cannot tell which datastore its API server uses"),
+            "start its API server, or mend its configuration".to_owned(),
+        ),
+        _ if turn.confirmed_off && plane.leans_on(&turn.host) => (
+            "not-off",
+            format!("{name} is under `confirmedOff`, but its etcd or API server still answers"),
+            "power it off".into(),
+        ),
+        _ if turn.method == Method::InPlace => return None,
+        _ if spec.move_to.is_some() => (
+            "server",
+            format!("{name} is a server, and cannot move"),
+            "`Remove` it, and then `Add` it there".into(),
+        ),
+        _ if spec.uninstall == Uninstaller::Script => (
+            "server",
+            format!("the vendor's script would delete the etcd snapshots on {name}"),
+            "leave `uninstall: Script` out".into(),
+        ),
+        Distribution::Rke | Distribution::RancherDocker | Distribution::RancherSystemAgent => (
+            "server",
+            format!("{name} is a {distribution} server, which noderoll changes only in place"),
+            "use `method: InPlace`, or give the Cluster `custom` hooks".into(),
+        ),
+        Distribution::Custom => return None,
+        _ if turn.nodeless => (
+            "server",
+            format!(
+                "etcd is a service of its own on {name}, and only your hooks know how it leaves and joins"
+            ),
+            "add `custom: {leave: HOOK, join: HOOK}` to the Cluster".into(),
+        ),
+        _ if !turn.method.joins() => return None,
+        Distribution::Kubeadm if api.is_some_and(|api| api.lacks_endpoint) => (
+            "control-plane-endpoint",
+            "kubeadm joins no server to a cluster that has no `controlPlaneEndpoint`".into(),
+            "set it, to a load balancer, in the ConfigMap kube-system/kubeadm-config".into(),
+        ),
+        _ => {
+            let mut theirs: Vec<_> = world
+                .servers(&spec.cluster)
+                .map(|(host, node)| world.roles(&host, Some(node)))
+                .collect();
+            if theirs.iter().any(|roles| roles.is_like(turn.roles)) {
+                return None;
+            }
+            let example =
+                theirs.pop().map(|roles| format!(", such as [{roles}]")).unwrap_or_default();
+            (
+                "roles",
+                format!("no server of the cluster has the roles {}", turn.roles),
+                format!("give it a server's `roles`{example}"),
+            )
+        }
+    };
+    Some(refusal(check, name, message, remedy))
+}
+
+fn pointers(turn: &Turn, plane: &Plane, world: &World<'_>) -> Vec<Finding> {
+    const CHECK: &str = "points-at-server";
+    let (name, found) = (&turn.origin.name, references::to(turn, plane, world));
+    let (leaves, mut findings) = (turn.method.leaves(), Vec::new());
+    for obstacle in found.obstacles() {
+        let (message, remedy) = (
+            format!("{obstacle} points at {name}"),
+            "point it at a load balancer in front of the servers",
+        );
+        findings.push(if leaves {
+            refusal(CHECK, name, message, remedy)
+        } else {
+            warning(CHECK, name, message, remedy)
+        });
+    }
+    let mut warn = |nodes: Vec<&NodeName>, what: &str, remedy: &str| {
+        if !nodes.is_empty() {
+            findings.push(warning(
+                CHECK,
+                name,
+                format!("{name} is {what} {}", some_of(&nodes)),
+                remedy,
+            ));
+        }
+    };
+    let remedy = if leaves {
+        "nothing; they are repointed before it leaves"
+    } else {
+        "expect them to be NotReady while it is down"
+    };
+    warn(found.dependants.iter().map(|it| it.node).collect(), "the server address of", remedy);
+    if leaves {
+        warn(
+            found.etcd_clients.iter().map(|(node, _)| *node).collect(),
+            "an etcd endpoint of the API server on",
+            "have your hooks update `--etcd-servers`",
+        );
+    }
+    if found.our_kubeconfig && plane.api_servers_without(&turn.host).next().is_some() {
+        let message = format!("the coordinator's kubeconfig points at {name}");
+        findings.push(warning(
+            CHECK,
+            name,
+            message,
+            "nothing; the coordinator fails over to another API server",
+        ));
+    }
+    findings
+}
+
+fn versions(
+    going: &[Turn],
+    spec: &RolloutSpec,
+    plane: &Plane,
+    world: &World<'_>,
+) -> Option<Finding> {
+    let wanted = spec.kubernetes_version.as_ref()?;
+    let refuse = |message: String, remedy: &str| {
+        Some(refusal(&Check::VersionSkew.to_string(), wanted, message, remedy))
+    };
+    let api = world.survey.clusters.get(&spec.cluster).and_then(|api| api.as_ref().ok());
+    let Some((oldest, newest)) = api.and_then(skew::range) else {
+        return refuse(
+            "the API servers' versions are unknown".into(),
+            "see `noderoll get clusters`",
+        );
+    };
+    let (target, goes) =
+        (wanted.minor, |host: &crate::HostId| going.iter().any(|turn| turn.host == *host));
+    if target > oldest + 1 {
+        return refuse(
+            format!("an API server is of 1.{oldest}, and no minor version may be skipped"),
+            &format!("go to 1.{} first", oldest + 1),
+        );
+    }
+    if target < newest && going.iter().any(|turn| turn.roles.control_plane) {
+        return refuse(
+            format!("an API server is of 1.{newest}, and Kubernetes supports no downgrade"),
+            "restore a snapshot, if you must go back",
+        );
+    }
+    let staying = plane.api_servers.iter().filter(|(on, _)| !on.as_ref().is_some_and(goes));
+    let oldest = match staying.filter_map(|(_, server)| skew::minor(&server.version)).min() {
+        _ if !going.iter().any(|turn| turn.roles.control_plane) => oldest,
+        left_out => left_out.unwrap_or(target),
+    };
+    if let Some(cause) = skew::of_kubelet(target, (oldest, newest))
+        .filter(|_| going.iter().any(|turn| !turn.roles.is_server()))
+    {
+        return refuse(
+            format!("with the servers that it selects, {cause}"),
+            "select every server too",
+        );
+    }
+    let nodes = world.clusters.get(&spec.cluster)?.snapshot.nodes.values();
+    let (node, cause) = nodes
+        .filter_map(|node| Some((node, node.minor_version().filter(|minor| *minor < target)?)))
+        .find_map(|(node, minor)| Some((node, skew::of_kubelet(minor, (target, target))?)))?;
+    refuse(format!("on {}, {cause}", node.name), "upgrade that node first")
+}

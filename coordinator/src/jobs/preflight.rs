@@ -1,0 +1,155 @@
+//! Asking the cluster and its hosts, with nothing changed, whether leaving and joining would work.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result, bail};
+use futures::StreamExt;
+use noderoll_engine::checks::{Finding, Severity};
+use noderoll_engine::job::{Preflight, SettingsFrom};
+use noderoll_engine::{ClusterName, HostId, NodeName, plan};
+use noderoll_proto::v1::{answer::Answer, question::About};
+
+use super::Worker;
+use super::membership::join_message;
+use crate::control::{Control, Registered};
+use crate::membership::{self, Context};
+use crate::wire;
+
+type Clusters = BTreeMap<ClusterName, Registered>;
+
+impl Worker {
+    pub(super) async fn preflight(&self, preflight: &Preflight) -> Result<()> {
+        let mut clusters = Clusters::new();
+        for name in preflight
+            .leave
+            .iter()
+            .map(|(cluster, ..)| cluster)
+            .chain(preflight.join.iter().map(|join| &join.cluster))
+        {
+            let registered = self.control.registered(name).await?;
+            self.persist(|| async { registered.cluster().client() }).await;
+            clusters.insert(name.clone(), registered);
+        }
+        let findings = preflight_all(
+            &self.control,
+            &clusters,
+            &[(self.host.clone(), "it".into(), preflight.clone())],
+            1,
+        )
+        .await;
+        match findings.into_iter().find(|finding| finding.severity == Severity::Blocker) {
+            Some(finding) => bail!(finding.message),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Asks each cluster once, and then each host, whether leaving and joining would work. It changes nothing.
+pub async fn preflight_all(
+    control: &Control,
+    clusters: &Clusters,
+    hosts: &[(HostId, NodeName, Preflight)],
+    at_once: usize,
+) -> Vec<Finding> {
+    let mut ways = Vec::new();
+    for (_, _, Preflight { leave, join, .. }) in hosts {
+        let leave = leave.iter().map(|(cluster, distribution, _)| (cluster, *distribution));
+        let new: Vec<_> =
+            leave.chain(join.iter().map(|join| (&join.cluster, join.distribution))).collect();
+        new.into_iter().for_each(|way| {
+            if !ways.contains(&way) {
+                ways.push(way)
+            }
+        });
+    }
+    let mut doors = BTreeMap::new();
+    for (name, distribution) in ways {
+        let checked = async {
+            let registered = clusters.get(name).context("it is not registered")?;
+            let context = Context {
+                client: registered.cluster().client()?,
+                spec: &registered.spec,
+                directory: &control.paths.of_cluster(name),
+                log: &|_| {},
+            };
+            membership::of(distribution).check(&context).await?;
+            membership::of(distribution).door(&context).await
+        };
+        match checked.await {
+            Ok(door) => doors.extend(door.map(|door| (name.clone(), door))),
+            Err(cause) => {
+                return vec![plan::refusal(
+                    "membership",
+                    name,
+                    format!("hosts cannot leave or join cluster {name}: {cause:#}"),
+                    "mend that, and plan again",
+                )];
+            }
+        }
+    }
+    let asked: Vec<_> = hosts
+        .iter()
+        .map(|(host, node, preflight)| ask_host(control, clusters, &doors, host, node, preflight))
+        .collect();
+    futures::stream::iter(asked).buffered(at_once).concat().await
+}
+
+async fn ask_host(
+    control: &Control,
+    clusters: &Clusters,
+    doors: &BTreeMap<ClusterName, String>,
+    host: &HostId,
+    node: &NodeName,
+    preflight: &Preflight,
+) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut note = |check: &str, answer: Result<Answer>, a_step_may_mend_it: bool| {
+        findings.extend(answer.err().map(|cause| match a_step_may_mend_it {
+            true => plan::warning(
+                check,
+                node,
+                format!("{node} could not {check} now: {cause:#}"),
+                "make sure that a step mends that",
+            ),
+            false => plan::refusal(
+                check,
+                node,
+                format!("{node} cannot {check}: {cause:#}"),
+                "mend that on the host",
+            ),
+        }));
+    };
+    if let Some((_, _, uninstalling)) = preflight.leave.clone() {
+        note(
+            "leave",
+            control.hub.ask(host, About::CanUninstall(wire::uninstall(uninstalling))).await,
+            false,
+        );
+    }
+    if let Some((joining, registered)) =
+        preflight.join.as_ref().and_then(|joining| Some((joining, clusters.get(&joining.cluster)?)))
+    {
+        let asked = async {
+            control
+                .hub
+                .ask(host, About::CanJoin(join_message(control, host, joining, registered).await?))
+                .await
+        };
+        note(
+            "join",
+            asked.await,
+            preflight.steps_come_first && joining.settings != SettingsFrom::Itself,
+        );
+        // A host that is there already has its own way in, which may be a proxy.
+        if let Some(door) =
+            doors.get(&joining.cluster).filter(|_| joining.settings != SettingsFrom::Itself)
+        {
+            note(
+                "join",
+                control.hub.ask(host, About::Reach(door.clone())).await,
+                preflight.steps_come_first && joining.new_address.is_some(),
+            );
+        }
+    }
+    findings
+}

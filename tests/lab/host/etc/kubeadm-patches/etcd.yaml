@@ -1,0 +1,1 @@
+spec: {containers: [{name: etcd, livenessProbe: null, startupProbe: null}]}

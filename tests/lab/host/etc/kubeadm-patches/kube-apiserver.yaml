@@ -1,0 +1,1 @@
+spec: {containers: [{name: kube-apiserver, livenessProbe: null, startupProbe: null}]}

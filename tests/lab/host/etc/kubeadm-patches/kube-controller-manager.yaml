@@ -1,0 +1,1 @@
+spec: {containers: [{name: kube-controller-manager, livenessProbe: null, startupProbe: null}]}

@@ -1,0 +1,1 @@
+spec: {containers: [{name: kube-scheduler, livenessProbe: null, startupProbe: null}]}
