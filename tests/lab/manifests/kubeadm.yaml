@@ -1,7 +1,7 @@
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: InitConfiguration
 bootstrapTokens: [{token: "@TOKEN@"}]
-nodeRegistration: {ignorePreflightErrors: [SystemVerification, ImagePull]}
+nodeRegistration: {ignorePreflightErrors: [SystemVerification, ImagePull, ExternalEtcdVersion]}
 patches: {directory: /etc/kubeadm-patches}
 skipPhases: [addon/coredns]
 ---

@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # What the operator has on the host. Much of it looks like Kubernetes' own.
 systemctl start docker
 docker load -qi /opt/images/busybox.tar

@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # What each network plugin leaves. A bridge takes the place of the kinds of link that some kernels lack.
 vxlan=0
 for link in flannel.1 flannel-v6.1 vxlan.calico vxlan-v6.calico cilium_vxlan; do
