@@ -12,6 +12,7 @@ const NEW: &str = "v1.34.3";
 const PACKAGES: &str = r#"
 ln -sf /opt/noderoll/$OLD/kube{adm,let} /usr/bin
 for archive in /opt/noderoll/$OLD/*.tar; do ctr -n k8s.io images import --no-unpack $archive; done
+ctr -n k8s.io images tag registry.k8s.io/pause:3.10{.1,}
 mkdir -p /srv/stable:/${NEW%.*}; cd /srv/stable:/${NEW%.*}
 for package in kubeadm kubelet kubectl; do
   mkdir -p $package/{DEBIAN,usr/bin}; ln -s /opt/kubernetes/bin/$package $package/usr/bin
