@@ -5,7 +5,8 @@ use tonic_prost_build::Builder;
 const CONTRACTS: [&str; 2] = ["noderoll/v1/agent.proto", "noderoll/v1/operator.proto"];
 
 /// Their derived `Debug` would print secrets; `src/redacted.rs` has the one they get.
-const HOLD_SECRETS: [&str; 10] = [
+const HOLD_SECRETS: [&str; 11] = [
+    ".noderoll.v1.CredentialRequest",
     ".noderoll.v1.ApplyRequest",
     ".noderoll.v1.K3sInvitation",
     ".noderoll.v1.NewToken",
@@ -19,10 +20,12 @@ const HOLD_SECRETS: [&str; 10] = [
 ];
 
 /// What `-o json` prints.
-const PRINTED: [&str; 18] = [
+const PRINTED: [&str; 24] = [
     "ApiServerStatus",
     "Applied",
     "ClusterStatus",
+    "CredentialStatus",
+    "DriverStatus",
     "EtcdStatus",
     "Event",
     "Explanation",
@@ -30,13 +33,17 @@ const PRINTED: [&str; 18] = [
     "HostStatus",
     "LeaseStatus",
     "LocalVolume",
+    "MachineStatus",
     "MemberStatus",
     "NodeStatus",
     "Planned",
+    "PlannedMachine",
+    "PoolStatus",
     "Quorum",
     "QuorumStep",
     "Reason",
     "RolloutStatus",
+    "TemplateStatus",
     "Wave",
 ];
 const AS_JSON: &str = r#"#[derive(serde::Serialize)] #[serde(rename_all = "camelCase")]"#;

@@ -49,6 +49,10 @@ impl AdminFile {
                 }
             }
         };
-        Ok(files::replace(path, serde_saphyr::to_string(&file)?.as_bytes(), 0o600)?)
+        file.save(path)
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        Ok(files::replace(path, serde_saphyr::to_string(self)?.as_bytes(), 0o600)?)
     }
 }

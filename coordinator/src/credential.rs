@@ -8,7 +8,7 @@ use kube::Api;
 use noderoll_engine::spec::Credential;
 
 /// Where a Secret is looked for when the credential names no namespace.
-const NAMESPACE: &str = "kube-system";
+pub const NAMESPACE: &str = "kube-system";
 
 /// The key that is read from a Secret that has several.
 const KEY: &str = "token";

@@ -6,6 +6,7 @@ pub mod cli;
 mod cluster;
 mod control;
 mod credential;
+mod drivers;
 mod hub;
 mod jobs;
 mod membership;

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use noderoll_engine::HostId;
-use noderoll_proto::{files, sha256, tls};
+use noderoll_engine::pools::Actor;
+use noderoll_proto::{Exit, files, sha256, tls};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName,
     DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
@@ -16,6 +17,7 @@ use rustls::pki_types::pem::PemObject;
 const AUTHORITY_YEARS: i32 = 30;
 const CERTIFICATE_YEARS: i32 = 10;
 const AGENT: &str = "noderoll-agent";
+const OPERATOR: &str = "noderoll-operator";
 const ADMIN: &str = "noderoll-admin";
 
 pub struct Authority {
@@ -34,7 +36,7 @@ pub struct Credentials {
 /// Who a verified client certificate says that its holder is.
 pub enum Identity {
     Agent { host: HostId, key: KeyFingerprint },
-    Operator(String),
+    Operator(Actor),
 }
 
 /// The SHA-256 of a public key.
@@ -46,7 +48,10 @@ pub struct RequestedKey(rcgen::PublicKey);
 
 impl RequestedKey {
     pub fn from_pem(request: &str) -> Result<Self> {
-        Ok(Self(CertificateSigningRequestParams::from_pem(request)?.public_key))
+        let request = CertificateSigningRequestParams::from_pem(request).map_err(|cause| {
+            Exit::BadInput.because(format!("the signing request is bad: {cause}"))
+        })?;
+        Ok(Self(request.public_key))
     }
 
     pub fn fingerprint(&self) -> KeyFingerprint {
@@ -102,6 +107,10 @@ impl Authority {
         Ok(Credentials { certificate: self.client(ADMIN, name, &key)?, key: key.serialize_pem() })
     }
 
+    pub fn user(&self, user: &Actor, key: &RequestedKey) -> Result<String> {
+        self.client(if user.is_admin { ADMIN } else { OPERATOR }, user.name.as_str(), &key.0)
+    }
+
     pub fn agent(&self, host: &HostId, key: &RequestedKey) -> Result<String> {
         self.client(AGENT, host.as_str(), &key.0)
     }
@@ -133,7 +142,9 @@ impl Identity {
         let key = KeyFingerprint(sha256(&certificate.public_key().subject_public_key.data));
         match certificate.subject().iter_organization().next()?.as_str().ok()? {
             AGENT => Some(Self::Agent { host: name.into(), key }),
-            ADMIN => Some(Self::Operator(name.to_owned())),
+            role @ (ADMIN | OPERATOR) => {
+                Some(Self::Operator(Actor { name: name.into(), is_admin: role == ADMIN }))
+            }
             _ => None,
         }
     }

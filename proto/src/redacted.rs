@@ -16,6 +16,7 @@ macro_rules! redact {
 
 redact!(
     v1::ApplyRequest,
+    v1::CredentialRequest,
     v1::K3sInvitation,
     v1::NewToken,
     v1::EnrolRequest,

@@ -36,6 +36,10 @@ impl Cache {
         Ok(Self { dir, kubernetes_version, os, kubernetes, images })
     }
 
+    pub fn opentofu(&self) -> Result<PathBuf> {
+        Ok(Builder::lock(&self.dir)?.layer("opentofu", &[])?.join("tofu"))
+    }
+
     /// The layers of programs and of images for another version of Kubernetes.
     pub fn other_release(&self, version: &str) -> Result<(PathBuf, PathBuf)> {
         Builder::lock(&self.dir)?.release(version, &self.os)

@@ -34,6 +34,14 @@ impl Host {
         Ok(host)
     }
 
+    /// One that `lab-vm` made.
+    pub fn existing(lab: &Lab, name: &str) -> Result<Self> {
+        let address = lab
+            .sh(&format!("awk 'NR == 2 {{ print $1 }}' disks/{name}/root/etc/hosts"))?
+            .parse()?;
+        Ok(Self { lab: lab.clone(), name: name.to_owned(), address })
+    }
+
     /// The lab's name for this host, and its hostname until something changes that.
     pub fn name(&self) -> &str {
         &self.name

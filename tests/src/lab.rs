@@ -56,6 +56,9 @@ impl Lab {
             let inside = dir.join("programs").join(program.file_name().unwrap_or_default());
             fs::hard_link(&program, &inside).or_else(|_| fs::copy(&program, &inside).map(drop))?;
         }
+        let layers = [&cache.os, &cache.kubernetes, &cache.images]
+            .map(|layer| format!("{}\n", layer.display()));
+        fs::write(dir.join("layers"), layers.concat())?;
         Ok(Self(Arc::new(Inner { cache, dir, init, _warden: warden })))
     }
 
@@ -79,6 +82,16 @@ impl Lab {
             .map(drop)
     }
 
+    /// Puts the real `tofu` on the lab's `PATH`.
+    pub fn offer_opentofu(&self) -> Result<()> {
+        self.command("ln")
+            .arg("-sf")
+            .arg(self.cache().opentofu()?)
+            .arg("programs")
+            .succeed()
+            .map(drop)
+    }
+
     pub(crate) fn cache(&self) -> &Cache {
         &self.0.cache
     }
@@ -93,7 +106,7 @@ impl Lab {
     }
 
     /// A program of this machine, run at [`GATEWAY`]. Its `PATH` has `noderoll`, `kubectl`,
-    /// `on-host NAME PROGRAM...` and whatever is put in `$LAB/programs`.
+    /// `on-host NAME PROGRAM...`, `lab-vm` and whatever is put in `$LAB/programs`.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let path = format!(
             "{}:{}:{}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",

@@ -19,6 +19,8 @@ pub struct OutageWatch {
 #[derive(Debug, Default, PartialEq)]
 pub struct Outages {
     pub most_at_once: usize,
+    /// The most that were in service at once, beyond those at the start.
+    pub most_extra: usize,
     /// The nodes that were ever out, in the order in which they first went.
     pub order: Vec<String>,
 }
@@ -64,6 +66,7 @@ fn replay(nodes: usize, changes: &str) -> Result<Outages> {
             }
         }
         if position + 1 >= nodes {
+            outages.most_extra = outages.most_extra.max(serving.len().saturating_sub(nodes));
             outages.most_at_once = outages.most_at_once.max(nodes.saturating_sub(serving.len()));
         }
     }
@@ -80,7 +83,10 @@ mod tests {
     fn a_deleted_node_is_out_beside_a_cordoned_one() {
         let outages =
             replay(2, &format!("{TWO_NODES}DELETED w2 True \nMODIFIED w1 True true\n")).unwrap();
-        assert_eq!(outages, Outages { most_at_once: 2, order: vec!["w2".into(), "w1".into()] });
+        assert_eq!(
+            outages,
+            Outages { most_at_once: 2, most_extra: 0, order: vec!["w2".into(), "w1".into()] }
+        );
     }
 
     #[test]

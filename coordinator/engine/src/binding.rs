@@ -8,13 +8,13 @@ use crate::{ClusterName, HostId, NodeName};
 
 type Address = (ClusterName, NodeName);
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Bindings {
     nodes: BTreeMap<HostId, Address>,
     hosts: BTreeMap<ClusterName, BTreeMap<NodeName, Claim>>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Claim {
     Bound(HostId),
     /// These hosts match the Node, or the one host matches other Nodes too.

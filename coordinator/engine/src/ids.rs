@@ -46,6 +46,12 @@ names! {
     Uid,
     ClusterName,
     RolloutName,
+    /// A pool's changes are the runs of a rollout of the same name.
+    PoolName,
+    TemplateName,
+    DriverName,
+    CredentialName,
+    UserName,
     /// One run of one rollout, never used again.
     RunId,
     /// One attempt at one task on one host. The agent runs each at most once.

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Node, Taint};
-use crate::{ClusterName, NodeName, Uid};
+use crate::pools::{Endowment, POOL_LABEL};
+use crate::spec::Effect;
+use crate::{ClusterName, NodeName, PoolName, Uid};
 
 /// Shows which rollout holds the node lease.
 pub const LEASE: &str = "noderoll/lease";
@@ -18,8 +20,13 @@ const QUARANTINED: &str = "Quarantined";
 /// Keeps pods off a new Node until it has its labels, taints and cordon back.
 pub const HOLDING_TAINT: &str = "noderoll/joining";
 
+/// Keeps pods off a Node that is about to be removed. A cordon would also take it out of some load balancers.
+const FENCE: &str = "noderoll/retiring";
+/// Lists the labels and taints that a pool gave the Node, so that one which it no longer gives can be taken off.
+const GIVEN: &str = "noderoll/given";
+
 /// Keys that the kubelet, a controller or a network plugin derives afresh for a new Node. An old value would mislead.
-const DERIVED: [&str; 32] = [
+const DERIVED: [&str; 33] = [
     "alpha.kubernetes.io/",
     "beta.kubernetes.io/",
     "cluster.x-k8s.io/",
@@ -46,6 +53,7 @@ const DERIVED: [&str; 32] = [
     "noderoll/joining",
     "noderoll/lease",
     "noderoll/load-balancer-exclusion",
+    "noderoll/retiring",
     "noderoll/upgrade-status",
     "projectcalico.org/IPv",
     "projectcalico.org/Wireguard",
@@ -105,10 +113,65 @@ impl Carried {
 
     /// For a new server that is to run no workloads.
     pub fn dedicated(cluster: &ClusterName) -> Self {
-        let key = "node-role.kubernetes.io/control-plane".into();
-        let taints = vec![Taint { key, value: String::new(), effect: "NoSchedule".into() }];
-        Self { cluster: cluster.clone(), taints, ..Self::default() }
+        Self {
+            cluster: cluster.clone(),
+            taints: vec![Taint::of_dedicated_server()],
+            ..Self::default()
+        }
     }
+
+    pub fn given(cluster: &ClusterName, given: Endowment) -> Self {
+        let annotations = [(GIVEN.to_owned(), listing(&given))].into();
+        Self {
+            cluster: cluster.clone(),
+            labels: given.labels,
+            annotations,
+            taints: given.taints,
+            cordoned: false,
+        }
+    }
+
+    /// A Node that has all of this, and is otherwise like `model`.
+    pub(crate) fn imagine(&self, name: &NodeName, model: &Node) -> Node {
+        let mut labels = model.labels.clone();
+        labels.retain(|key, _| key.contains("kubernetes.io/") && !key.starts_with("node-role."));
+        labels.insert("kubernetes.io/hostname".into(), name.to_string());
+        labels.extend(self.labels.clone());
+        Node {
+            name: name.clone(),
+            labels,
+            taints: self.taints.clone(),
+            ready: true,
+            allocatable: model.allocatable.clone(),
+            ..Node::default()
+        }
+    }
+}
+
+fn listing(given: &Endowment) -> String {
+    let taints = given.taints.iter().map(|taint| format!("{}:{}", taint.key, taint.effect));
+    given
+        .labels
+        .keys()
+        .filter(|key| *key != POOL_LABEL)
+        .cloned()
+        .chain(taints)
+        .collect::<Vec<_>>()
+        .join(",")
+}
+
+/// What a Node should bear while no turn is at work on it.
+#[derive(Default)]
+pub struct Rest<'a> {
+    pub leased: bool,
+    pub fence: Option<Effect>,
+    pub pool: Option<&'a PoolName>,
+    /// Set if its pool keeps its labels and taints up to date.
+    pub given: Option<Endowment>,
+}
+
+pub fn is_fenced(node: &Node) -> bool {
+    node.taints.iter().any(|taint| taint.key == FENCE)
 }
 
 pub fn has_own_cordon(node: &Node) -> bool {
@@ -168,10 +231,12 @@ pub fn release(node: &Node) -> Option<NodePatch> {
 
 /// For a node that no rollout is working on. Once a person has uncordoned it our traces must go, or
 /// it would stay out of load balancers and their next cordon would pass for ours.
-pub fn tidy(node: &Node, leased: bool) -> Option<NodePatch> {
+pub fn tidy(node: &Node, Rest { leased, fence, pool, given }: Rest<'_>) -> Option<NodePatch> {
     let traced =
         [LEASE, OWN_CORDON, OWN_EXCLUSION].iter().any(|key| node.annotations.contains_key(*key));
-    if !traced && !is_quarantined(node) {
+    let is_in_order = node.labels.get(POOL_LABEL).map(String::as_str) == pool.map(PoolName::as_str)
+        && is_fenced(node) == fence.is_some();
+    if !traced && !is_quarantined(node) && is_in_order && given.is_none() {
         return None;
     }
     edit(node, |node| {
@@ -181,7 +246,34 @@ pub fn tidy(node: &Node, leased: bool) -> Option<NodePatch> {
         if !leased {
             node.annotations.remove(LEASE);
         }
+        match fence {
+            Some(_) if is_fenced(node) => {}
+            Some(effect) => node.taints.push(Taint {
+                key: FENCE.into(),
+                value: String::new(),
+                effect: format!("{effect:?}"),
+            }),
+            None => node.taints.retain(|taint| taint.key != FENCE),
+        }
+        node.labels.remove(POOL_LABEL);
+        node.labels.extend(pool.map(|pool| (POOL_LABEL.to_owned(), pool.to_string())));
+        given.into_iter().for_each(|given| endow(node, given));
     })
+}
+
+fn endow(node: &mut Node, given: Endowment) {
+    let earlier = node.annotations.insert(GIVEN.into(), listing(&given)).unwrap_or_default();
+    let was_given = |entry: &str| earlier.split(',').any(|it| it == entry);
+    node.labels.retain(|key, _| !was_given(key));
+    node.labels.extend(given.labels);
+    let is_superseded = |taint: &Taint| {
+        was_given(&format!("{}:{}", taint.key, taint.effect))
+            || given.taints.iter().any(|it| (&it.key, &it.effect) == (&taint.key, &taint.effect))
+    };
+    node.taints.retain(|taint| given.taints.contains(taint) || !is_superseded(taint));
+    let missing: Vec<_> =
+        given.taints.iter().filter(|taint| !node.taints.contains(taint)).cloned().collect();
+    node.taints.extend(missing);
 }
 
 fn take(node: &mut Node, rollout: &str) {

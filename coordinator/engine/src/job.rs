@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::host::Distribution;
 use crate::imprint::NodePatch;
+use crate::pools::Machine;
 use crate::rollout::Seat;
 use crate::servers::{MemberId, Roles};
 use crate::spec::{Gate, HookName, NewAddress, Program, Reboot, Revert};
@@ -50,6 +51,14 @@ pub enum Work {
         env: Env,
     },
     Revoke,
+    /// Records the machine. Unless it is a spare host, has its driver make it, and waits for it to enrol.
+    Provide(Box<Machine>),
+    /// Has its driver delete it. With `or_revoke`, one that cannot be deleted is revoked.
+    Destroy {
+        or_revoke: bool,
+    },
+    /// Strikes the machine off, and with it the identity of a host that is no more.
+    Forget,
 }
 
 /// What goes with every command to an agent.

@@ -7,12 +7,14 @@ pub mod advance;
 pub mod binding;
 pub mod checks;
 pub mod cluster;
+pub mod draft;
 pub mod drain;
 pub mod host;
 mod ids;
 pub mod imprint;
 pub mod job;
 pub mod plan;
+pub mod pools;
 pub mod recovery;
 pub mod rollout;
 mod scalar;
@@ -24,7 +26,10 @@ pub mod tick;
 mod wait;
 pub mod world;
 
-pub use ids::{ClusterName, HostId, LeaseId, NodeName, RolloutName, RunId, StepId, Uid};
+pub use ids::{
+    ClusterName, CredentialName, DriverName, HostId, LeaseId, NodeName, PoolName, RolloutName,
+    RunId, StepId, TemplateName, Uid, UserName,
+};
 pub use span::Span;
 pub use wait::{Wait, some_of};
 pub use world::World;

@@ -8,7 +8,10 @@ use crate::admit::{Admission, Slot, admit, seat_of};
 use crate::advance::{Advance, Context, advance};
 use crate::host::Mark;
 use crate::job::{Job, Reports, Work};
-use crate::rollout::{Control, Failure, Memory, Rollout, Stage, Turn, Verdict};
+use crate::pools::Endowment;
+use crate::pools::auto_replace::{self, CalmSince};
+use crate::pools::keeper::{self, Need};
+use crate::rollout::{Capacity, Control, Failure, Memory, Part, Rollout, Stage, Turn, Verdict};
 use crate::spec::{Method, OnGateFailure};
 use crate::{HostId, LeaseId, Wait, World, imprint};
 
@@ -27,20 +30,29 @@ pub struct Tick {
     pub waits: BTreeMap<Slot, Wait>,
     /// Written-off hosts that are back in service, and count again from now on.
     pub returned: Vec<HostId>,
+    /// For the next tick's world.
+    pub calm_since: CalmSince,
     /// When to tick again, if no event comes first.
     pub wake_at: Option<Timestamp>,
 }
 
 pub fn tick(rollouts: &mut Vec<Rollout>, world: &World<'_>, reports: &Reports) -> Tick {
-    let mut tick = Tick::default();
+    let mut tick = Tick { calm_since: auto_replace::calm_since(world), ..Tick::default() };
     free_mended_hosts(rollouts, world, &mut tick);
     loop {
         tick.jobs.clear();
         tick.waits.clear();
+        let mut is_stale = false;
         for (index, rollout) in rollouts.iter_mut().enumerate() {
+            let standby = rollout.standby();
             advance_turns(index, rollout, world, reports, &mut tick);
+            is_stale |= rollout.standby() != standby;
+            spare_needless_removals(index, rollout, world, &mut tick);
         }
-        if roll_back_after_a_gate(rollouts, world.now, &mut tick) {
+        if is_stale
+            || roll_back_after_a_gate(rollouts, world.now, &mut tick)
+            || keep_pools(rollouts, world, &mut tick)
+        {
             continue;
         }
         let admissions = admit(rollouts, world);
@@ -81,6 +93,7 @@ fn advance_turns(
     let to_come = |turn: &&Turn| turn.roles.is_server() && turn.stage == Stage::Queued;
     let servers_to_come: Vec<_> =
         rollout.turns.iter().filter(to_come).map(|turn| turn.host.clone()).collect();
+    let standby = rollout.standby();
     let mut quarantined = rollout.turns.iter().filter(|turn| is_quarantined(turn)).count();
     for (place, turn) in
         rollout.turns.iter_mut().enumerate().filter(|(_, turn)| turn.stage == Stage::Active)
@@ -92,6 +105,7 @@ fn advance_turns(
             reports,
             quarantined,
             servers_to_come: &servers_to_come,
+            standby: standby.clone(),
         };
         while turn.stage == Stage::Active {
             match advance(turn, &cx) {
@@ -106,6 +120,51 @@ fn advance_turns(
         }
         quarantined += usize::from(is_quarantined(turn));
     }
+}
+
+/// A surge node that never came, and will not be tried again, need not go.
+fn spare_needless_removals(
+    index: usize,
+    rollout: &mut Rollout,
+    world: &World<'_>,
+    tick: &mut Tick,
+) {
+    let is_aborted = rollout.header.control == Control::Aborted;
+    let never_came = |turn: &&Turn| {
+        turn.part == Part::Supply
+            && turn.stage == Stage::Ended
+            && !turn.memory.provided
+            && (is_aborted || !turn.has_failed())
+    };
+    let absent: Vec<_> =
+        rollout.turns.iter().filter(never_came).map(|turn| turn.host.clone()).collect();
+    for (place, turn) in rollout.turns.iter_mut().enumerate() {
+        if turn.part == Part::Unsurge && turn.stage == Stage::Queued && absent.contains(&turn.host)
+        {
+            turn.back_out(Verdict::Unneeded, "it was never added", world.now);
+            tick.changed.insert((index, place));
+        }
+    }
+}
+
+/// Starts or retries one run that no person has asked for, and says whether it did.
+fn keep_pools(rollouts: &mut Vec<Rollout>, world: &World<'_>, tick: &mut Tick) -> bool {
+    let mut run = keeper::cleaning(rollouts, world);
+    for (name, pool) in &world.estate.pools {
+        match keeper::need(name, pool, rollouts, world) {
+            Need::Run(needed) => run = run.or(Some(*needed)),
+            Need::Retry(index, node) if rollouts[index].retry(&node, world.now).is_ok() => {
+                tick.rewritten.insert(index);
+                return true;
+            }
+            Need::At(at) => tick.wake_at = tick.wake_at.into_iter().chain([at]).min(),
+            _ => {}
+        }
+    }
+    let Some(run) = run else { return false };
+    tick.rewritten.insert(rollouts.len());
+    rollouts.push(run);
+    true
 }
 
 fn turn_at(rollouts: &mut [Rollout], (rollout, turn): Slot) -> Option<&mut Turn> {
@@ -220,6 +279,13 @@ fn tidy_nodes(rollouts: &[Rollout], world: &World<'_>, tick: &mut Tick) {
     {
         leased.extend(turn.memory.seat.iter().map(|seat| (&seat.uid, turn.stage)));
     }
+    let mut fences = BTreeMap::new();
+    for rollout in rollouts.iter().filter(|rollout| rollout.has_work()) {
+        let capacity = Capacity::of(rollout);
+        fences.extend(
+            rollout.turns.iter().filter_map(|turn| Some((&turn.host, capacity.fence(turn)?))),
+        );
+    }
     for (cluster, view) in world.clusters.iter().filter(|(_, view)| view.trouble.is_none()) {
         for node in view
             .snapshot
@@ -227,13 +293,28 @@ fn tidy_nodes(rollouts: &[Rollout], world: &World<'_>, tick: &mut Tick) {
             .values()
             .filter(|node| leased.get(&node.uid) != Some(&Stage::Active))
         {
-            if let Some(patch) = imprint::tidy(node, leased.contains_key(&node.uid)) {
+            let host = world.host_of(cluster, node);
+            let machine = world.estate.machines.get(&host);
+            let pool = machine.and_then(|machine| machine.pool.as_ref());
+            let updated = pool.and_then(|pool| world.estate.pools.get(pool)).filter(|pool| {
+                pool.spec.update_existing
+                    && machine.is_some_and(|it| it.template == pool.spec.template)
+            });
+            let given = updated.and_then(|pool| {
+                Some(Endowment::of(
+                    &world.estate.templates.get(&pool.spec.template)?.spec,
+                    Some(&pool.spec),
+                ))
+            });
+            let rest = imprint::Rest {
+                leased: leased.contains_key(&node.uid),
+                fence: fences.get(&host).copied(),
+                pool,
+                given,
+            };
+            if let Some(patch) = imprint::tidy(node, rest) {
                 let id = format!("tidy.{}.{}", node.uid, node.resource_version).into();
-                tick.jobs.push(Job {
-                    id,
-                    host: world.host_of(cluster, node),
-                    work: Work::Patch(cluster.clone(), patch),
-                });
+                tick.jobs.push(Job { id, host, work: Work::Patch(cluster.clone(), patch) });
             }
         }
     }

@@ -51,6 +51,14 @@ pub enum Wait {
         failed: bool,
     },
     Survey,
+    /// New nodes, without which none can be taken.
+    Capacity {
+        coming: bool,
+    },
+    /// The other old nodes to be drained, and then this time.
+    Standby {
+        until: Option<Timestamp>,
+    },
     Guard(Danger),
     /// These still point at a server that is to leave.
     Repointing(Vec<String>),
@@ -80,7 +88,7 @@ impl Wait {
             | Self::Manual(_) => true,
             Self::Partner { stopped_short, .. }
             | Self::OtherServer { failed: stopped_short, .. } => *stopped_short,
-            Self::Reinstall { started } => !started,
+            Self::Reinstall { started } | Self::Capacity { coming: started } => !started,
             Self::Cluster(_, trouble) => !matches!(trouble, Trouble::Away(_)),
             Self::Budget { limit, outages } => {
                 outages.iter().filter(|outage| outage.cause.needs_a_person()).count() >= *limit
@@ -93,6 +101,7 @@ impl Wait {
     pub fn until(&self) -> Option<Timestamp> {
         match self {
             Self::Soak { until, .. } | Self::Window { opens: until } => Some(*until),
+            Self::Standby { until } => *until,
             _ => None,
         }
     }
@@ -114,6 +123,9 @@ impl Wait {
                 format!("noderoll retry {by} {node}, or noderoll write-off {node}")
             }
             Self::Guard(danger) => danger.remedy(),
+            Self::Capacity { coming: false } => {
+                format!("retry the new node that is missing, or noderoll abort {rollout}")
+            }
             Self::Repointing(_) => "point each at a load balancer in front of the servers".into(),
             Self::Taken { by } => format!("noderoll status {by}"),
             Self::Cluster(cluster, Trouble::Foreign(_)) => format!("noderoll take-over {cluster}"),
@@ -143,6 +155,8 @@ impl Wait {
             | Self::Partner { .. }
             | Self::OtherServer { .. }
             | Self::Survey
+            | Self::Capacity { .. }
+            | Self::Standby { .. }
             | Self::For(_) => return None,
         })
     }
@@ -170,6 +184,9 @@ impl fmt::Display for Wait {
             Self::Server => f.write_str("a person: it has become an etcd or control-plane host since the rollout was applied"),
             Self::Partner { node, .. } => write!(f, "the other half of its replacement, {node}"),
             Self::OtherServer { node, by, .. } => write!(f, "its turn: one server is out at a time, and {by} has {node}"),
+            Self::Capacity { .. } => f.write_str("a new node to take its place"),
+            Self::Standby { until: None } => f.write_str("the other old nodes to be drained"),
+            Self::Standby { until: Some(until) } => write!(f, "the soak to end, at {until:.0}; until then it can be rolled back"),
             Self::Survey => f.write_str("a fresh look at etcd and the API servers"),
             Self::Guard(danger) => write!(f, "the control plane to allow it: {danger}"),
             Self::Repointing(settings) => write!(f, "these to point elsewhere: {}", some_of(settings)),

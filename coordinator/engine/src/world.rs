@@ -7,6 +7,8 @@ use jiff::Timestamp;
 use crate::binding::{Bindings, Claim};
 use crate::cluster::{Node, Snapshot};
 use crate::host::{Distribution, Host, Installation, Mark, Marks};
+use crate::pools::Estate;
+use crate::pools::auto_replace::CalmSince;
 use crate::servers::{Roles, Survey};
 use crate::spec::ClusterSpec;
 use crate::{ClusterName, HostId, NodeName};
@@ -14,6 +16,7 @@ use crate::{ClusterName, HostId, NodeName};
 const CONTROL_PLANE_ROLES: [&str; 3] = ["control-plane", "controlplane", "master"];
 const ROLE: &str = "node-role.kubernetes.io/";
 
+#[derive(Clone)]
 pub struct World<'a> {
     pub now: Timestamp,
     /// When this coordinator began to lead. Time before that is held against no deadline.
@@ -23,8 +26,12 @@ pub struct World<'a> {
     pub clusters: BTreeMap<ClusterName, ClusterView<'a>>,
     pub bindings: Bindings,
     pub survey: &'a Survey,
+    pub estate: &'a Estate,
+    /// As the last tick left it.
+    pub calm_since: CalmSince,
 }
 
+#[derive(Clone)]
 pub struct ClusterView<'a> {
     pub spec: &'a ClusterSpec,
     pub snapshot: &'a Snapshot,
@@ -50,12 +57,28 @@ impl<'a> World<'a> {
         marks: &'a Marks,
         clusters: BTreeMap<ClusterName, ClusterView<'a>>,
         survey: &'a Survey,
+        estate: &'a Estate,
     ) -> Self {
         let nodes = clusters
             .iter()
             .flat_map(|(name, view)| view.snapshot.nodes.values().map(move |node| (name, node)));
         let bindings = Bindings::of(hosts.values(), nodes);
-        Self { now, awake_since, hosts, marks, clusters, bindings, survey }
+        Self {
+            now,
+            awake_since,
+            hosts,
+            marks,
+            clusters,
+            bindings,
+            survey,
+            estate,
+            calm_since: BTreeMap::new(),
+        }
+    }
+
+    /// The same moment, with an estate that is only drafted.
+    pub fn with<'b>(&'b self, estate: &'b Estate) -> World<'b> {
+        World { estate, ..self.clone() }
     }
 
     /// The cluster, only while what we see of it can be trusted.
@@ -172,6 +195,7 @@ impl<'a> World<'a> {
     ) -> Option<(&'a Host, &'a Node)> {
         let suits = |(host, node): &(&Host, &Node)| {
             host.id != joiner.id
+                && !self.estate.is_revoked(&host.id)
                 && host.connected
                 && node.ready
                 && self.roles(&host.id, Some(node)).is_like(roles)

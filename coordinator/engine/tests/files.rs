@@ -1,6 +1,8 @@
 //! Files as people write them, and the mistakes that they make.
 
 use noderoll_engine::spec::{Document, read};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 const PLAIN: &str = "\
 apiVersion: noderoll/v1
@@ -109,17 +111,17 @@ fn every_example_reads_and_survives_the_store() {
         for document in read(&std::fs::read_to_string(&path).unwrap())
             .unwrap_or_else(|mistake| panic!("{}:{mistake}", path.display()))
         {
-            let stored = match &document {
-                Document::Cluster(name, spec) => Document::Cluster(
-                    name.clone(),
-                    serde_json::from_value(serde_json::json!(spec)).unwrap(),
-                ),
-                Document::Rollout(name, spec) => Document::Rollout(
-                    name.clone(),
-                    serde_json::from_value(serde_json::json!(spec)).unwrap(),
-                ),
-            };
-            assert_eq!(stored, document);
+            match document {
+                Document::Cluster(_, spec) => survives(spec),
+                Document::Driver(_, spec) => survives(spec),
+                Document::Template(_, spec) => survives(spec),
+                Document::Pool(_, spec) => survives(spec),
+                Document::Rollout(_, spec) => survives(spec),
+            }
         }
     }
+}
+
+fn survives<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(spec: T) {
+    assert_eq!(serde_json::from_value(serde_json::json!(spec)).ok(), Some(spec));
 }

@@ -69,8 +69,16 @@ impl Serve {
             .mode(0o700)
             .create(&data)
             .with_context(|| format!("cannot make {}", data.display()))?;
+        let listening = Some(self.listen)
+            .filter(|listen| !listen.ip().is_unspecified())
+            .map(|listen| listen.to_string());
+        let address = advertised
+            .first()
+            .map(|address| address.clone().with_port(self.listen.port()).to_string())
+            .or(listening);
         let control = Control::open(
             Paths { data: data.clone(), hooks: std::path::absolute(&self.hooks_dir)? },
+            address,
             kubeconfig,
         )
         .await?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use noderoll_engine::pools::Actor;
 use noderoll_proto::v1::{self, Nothing, Reply, operator_server::Operator};
 use tokio::time::sleep;
 use tonic::{Request, Response, Status};
@@ -21,9 +22,9 @@ type Answer<T> = Result<Response<T>, Status>;
 
 impl Api {
     /// The only way to the coordinator from here, so that no call can forget the check.
-    fn admit<T>(&self, request: Request<T>) -> Result<(Arc<Control>, String, T), Status> {
+    fn admit<T>(&self, request: Request<T>) -> Result<(Arc<Control>, Actor, T), Status> {
         match identity(&request)? {
-            Identity::Operator(name) => Ok((Arc::clone(&self.0), name, request.into_inner())),
+            Identity::Operator(actor) => Ok((Arc::clone(&self.0), actor, request.into_inner())),
             Identity::Agent { .. } => Err(Status::permission_denied(
                 "an agent's certificate cannot call the operator's API",
             )),
@@ -146,5 +147,33 @@ impl Operator for Api {
     async fn redirect_agents(&self, request: Request<v1::Name>) -> Answer<Reply> {
         let (control, actor, request) = self.admit(request)?;
         reply(async move { control.redirect_agents(&actor, &request.name).await }).await
+    }
+
+    async fn list_estate(&self, request: Request<Nothing>) -> Answer<v1::Estate> {
+        let (control, actor, _) = self.admit(request)?;
+        Ok(Response::new(control.estate(&actor).await))
+    }
+
+    async fn change_pool(&self, request: Request<v1::PoolRequest>) -> Answer<v1::Applied> {
+        let (control, actor, request) = self.admit(request)?;
+        whole(async move { control.change_pool(&actor, request).await }).await
+    }
+
+    async fn manage(&self, request: Request<v1::ManageRequest>) -> Answer<Reply> {
+        let (control, actor, request) = self.admit(request)?;
+        reply(async move { control.manage(&actor, request).await }).await
+    }
+
+    async fn set_credential(&self, request: Request<v1::CredentialRequest>) -> Answer<Reply> {
+        let (control, actor, request) = self.admit(request)?;
+        reply(async move { control.set_credential(&actor, request).await }).await
+    }
+
+    async fn create_user(&self, request: Request<v1::UserRequest>) -> Answer<v1::NewUser> {
+        let (control, actor, request) = self.admit(request)?;
+        whole(async move {
+            Ok(v1::NewUser { certificate_pem: control.create_user(&actor, request).await? })
+        })
+        .await
     }
 }

@@ -1,7 +1,7 @@
 //! `plan` and `apply`.
 
 use std::io::{self, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
@@ -31,6 +31,12 @@ pub struct Plan {
 pub struct Apply {
     #[command(flatten)]
     plan: Plan,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+#[derive(Args)]
+pub(super) struct Consent {
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
@@ -41,31 +47,12 @@ pub struct Apply {
 
 impl Plan {
     pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
-        let planned = self.send(coordinator, self.read()?, true).await?;
-        self.output.show(&planned, show::plan)?;
-        Ok(if planned.refused { Exit::Refused } else { Exit::Done })
+        preview(&self.send(coordinator, self.read()?, true).await?, self.output)
     }
 
     /// A mistake is found here, where the file's name is known and no coordinator is needed.
     fn read(&self) -> Result<String> {
-        let name = self.file.display();
-        let source = if self.file.as_os_str() == "-" {
-            Ok(Box::new(io::stdin()) as Box<dyn Read>)
-        } else {
-            std::fs::File::open(&self.file).map(|file| Box::new(file) as _)
-        };
-        let text = source
-            .and_then(|source| io::read_to_string(source.take(LARGEST_FILE + 1)))
-            .map_err(|cause| match cause.kind() {
-                io::ErrorKind::InvalidData => {
-                    Exit::BadInput.because(format!("{name} is not UTF-8 text; save it as UTF-8"))
-                }
-                _ => Exit::BadInput.because(format!("cannot read {name}: {cause}")),
-            })?;
-        if text.len() as u64 > LARGEST_FILE {
-            return Err(Exit::BadInput
-                .because(format!("{name} is larger than {} MiB; split it", LARGEST_FILE >> 20)));
-        }
+        let (name, text) = (self.file.display(), read_text(&self.file)?);
         spec::read(&text).map_err(|mistake| Exit::BadInput.because(format!("{name}:{mistake}")))?;
         Ok(text)
     }
@@ -88,18 +75,26 @@ impl Plan {
 
 impl Apply {
     pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
-        let (text, output) = (self.plan.read()?, self.plan.output);
-        let is_rollout = |document: &&v1::Planned| document.kind == "Rollout";
+        let text = self.plan.read()?;
+        let send = async |dry_run| self.plan.send(coordinator, text.clone(), dry_run).await;
+        self.consent.carry_out(coordinator, self.plan.output, send).await
+    }
+}
+
+impl Consent {
+    /// Shows the plan, asks, and has it stored. `send` is told whether it is a dry run.
+    pub(super) async fn carry_out(
+        &self,
+        coordinator: &Coordinator,
+        output: Output,
+        send: impl AsyncFn(bool) -> Result<v1::Applied>,
+    ) -> Result<Exit> {
+        let starts_a_run =
+            |document: &v1::Planned| document.run.is_some() && document.action != "unchanged";
         let mut shown = false;
         if !self.yes {
-            let planned = self.plan.send(coordinator, text.clone(), true).await?;
-            if !planned.refused
-                && planned
-                    .documents
-                    .iter()
-                    .filter(is_rollout)
-                    .any(|document| document.action != "unchanged")
-            {
+            let planned = send(true).await?;
+            if !planned.refused && planned.documents.iter().any(starts_a_run) {
                 if output.is_json() {
                     remark(show::plan(&planned))
                 } else {
@@ -113,19 +108,21 @@ impl Apply {
                 shown = !output.is_json();
             }
         }
-        let applied = self.plan.send(coordinator, text, false).await?;
-        if applied.refused || !(shown || self.wait && output.is_json()) {
+        let applied = send(false).await?;
+        let runs: Vec<_> =
+            applied.documents.iter().filter(|document| document.run.is_some()).collect();
+        if applied.refused || !(shown || self.wait && output.is_json() && !runs.is_empty()) {
             output.show(&applied, show::plan)?;
         }
         if applied.refused {
             return Ok(Exit::Refused);
         }
         let mut exits = Vec::new();
-        for rollout in applied.documents.iter().filter(is_rollout) {
+        for run in runs {
             if self.wait {
-                exits.push(watch::follow(coordinator, &rollout.name, output).await?);
-            } else if rollout.action != "unchanged" {
-                remark(format!("Follow it with `noderoll watch {}`.", rollout.name));
+                exits.push(watch::follow(coordinator, &run.name, output).await?);
+            } else if starts_a_run(run) {
+                remark(format!("Follow it with `noderoll watch {}`.", run.name));
             }
         }
         Ok(exits
@@ -134,4 +131,32 @@ impl Apply {
             .min_by_key(|exit| *exit as u8)
             .unwrap_or(Exit::Done))
     }
+}
+
+pub(super) fn preview(planned: &v1::Applied, output: Output) -> Result<Exit> {
+    output.show(planned, show::plan)?;
+    Ok(if planned.refused { Exit::Refused } else { Exit::Done })
+}
+
+/// A file that a person names, or the standard input for `-`.
+pub(super) fn read_text(file: &Path) -> Result<String> {
+    let name = file.display();
+    let source = if file.as_os_str() == "-" {
+        Ok(Box::new(io::stdin()) as Box<dyn Read>)
+    } else {
+        std::fs::File::open(file).map(|file| Box::new(file) as _)
+    };
+    let text = source
+        .and_then(|source| io::read_to_string(source.take(LARGEST_FILE + 1)))
+        .map_err(|cause| match cause.kind() {
+            io::ErrorKind::InvalidData => {
+                Exit::BadInput.because(format!("{name} is not UTF-8 text; save it as UTF-8"))
+            }
+            _ => Exit::BadInput.because(format!("cannot read {name}: {cause}")),
+        })?;
+    if text.len() as u64 > LARGEST_FILE {
+        return Err(Exit::BadInput
+            .because(format!("{name} is larger than {} MiB; split it", LARGEST_FILE >> 20)));
+    }
+    Ok(text)
 }

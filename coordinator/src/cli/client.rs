@@ -26,11 +26,15 @@ impl Coordinator {
         Self { config }
     }
 
+    pub fn file(&self) -> Result<AdminFile> {
+        AdminFile::read(&self.config)
+    }
+
     pub async fn connect(&self) -> Result<OperatorClient<Channel>> {
         let hint = |cause| {
             Exit::BadInput.because(format!("{cause:#}; set NODEROLL_CONFIG to the admin.yaml in the coordinator's data directory"))
         };
-        let file = AdminFile::read(&self.config).map_err(hint)?;
+        let file = self.file().map_err(hint)?;
         let mut failures = Vec::new();
         for address in &file.coordinators {
             let endpoint = (|| {

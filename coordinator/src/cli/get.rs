@@ -5,9 +5,9 @@ use noderoll_proto::terminal::{say, say_json};
 use noderoll_proto::v1::{self, Nothing};
 use noderoll_proto::{Exit, Exiting};
 
-use super::Output;
 use super::client::{Coordinator, answer};
 use super::show::{self, between, table};
+use super::{Output, get_pools};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Kind {
@@ -22,6 +22,16 @@ pub enum Kind {
     Leases,
     #[value(alias = "event")]
     Events,
+    #[value(alias = "pool")]
+    Pools,
+    #[value(alias = "machine")]
+    Machines,
+    #[value(alias = "template")]
+    Templates,
+    #[value(alias = "driver")]
+    Drivers,
+    #[value(alias = "credential")]
+    Credentials,
 }
 
 pub async fn list(coordinator: &Coordinator, kind: Kind, output: Output) -> Result<Exit> {
@@ -105,6 +115,25 @@ pub async fn list(coordinator: &Coordinator, kind: Kind, output: Output) -> Resu
                 )
             })
         }
+        Kind::Pools => output.show(&answer(client.list_estate(Nothing {}).await)?.pools, |all| {
+            get_pools::pools(all)
+        }),
+        Kind::Machines => output
+            .show(&answer(client.list_estate(Nothing {}).await)?.machines, |all| {
+                get_pools::machines(all)
+            }),
+        Kind::Templates => output
+            .show(&answer(client.list_estate(Nothing {}).await)?.templates, |all| {
+                get_pools::templates(all)
+            }),
+        Kind::Drivers => output
+            .show(&answer(client.list_estate(Nothing {}).await)?.drivers, |all| {
+                get_pools::drivers(all)
+            }),
+        Kind::Credentials => output
+            .show(&answer(client.list_estate(Nothing {}).await)?.credentials, |all| {
+                get_pools::credentials(all)
+            }),
         Kind::Etcd => output
             .show(&answer(client.list_etcd(Nothing {}).await)?.clusters, |clusters| {
                 clusters.iter().map(show::etcd).collect::<Vec<_>>().join("\n\n")

@@ -5,7 +5,10 @@ mod client;
 mod doctor;
 mod drain;
 mod get;
+mod get_pools;
+mod pools;
 mod show;
+mod user;
 mod watch;
 
 use std::path::PathBuf;
@@ -53,11 +56,21 @@ enum Command {
     Token(TokenCommand),
     /// Show what applying a file would do, and change nothing
     Plan(apply::Plan),
-    /// Register the clusters and start the rollouts in a file
+    /// Store what a file declares, and start the rollouts that follow
     Apply(apply::Apply),
-    /// Forget a rollout, a cluster or a host
-    Delete { kind: Deletable, name: String },
-    /// List hosts, rollouts, clusters, etcd members, leases or events
+    /// Delete one object. A pool's nodes are drained and removed
+    Delete {
+        kind: Deletable,
+        name: String,
+        #[command(flatten)]
+        change: pools::Change,
+    },
+    #[command(flatten)]
+    Pools(pools::Command),
+    /// Let another person in
+    #[command(subcommand)]
+    User(user::Command),
+    /// List the objects of a kind
     Get {
         kind: get::Kind,
         #[command(flatten)]
@@ -103,7 +116,7 @@ enum Command {
     },
     /// End a rollout; a node that is half changed finishes
     Abort(Steer),
-    /// Run `undo` on the nodes that a rollout changed
+    /// Run `undo` on the nodes that a rollout changed, or go back to a pool's old nodes
     Rollback(Steer),
     /// Try a node again, from the step that failed
     Retry(SteerNode),
@@ -162,6 +175,14 @@ enum Deletable {
     Cluster,
     #[value(alias = "hosts", alias = "Host")]
     Host,
+    #[value(alias = "pools", alias = "NodePool")]
+    Pool,
+    #[value(alias = "templates", alias = "NodeTemplate")]
+    Template,
+    #[value(alias = "drivers", alias = "NodeDriver")]
+    Driver,
+    #[value(alias = "credentials")]
+    Credential,
 }
 
 #[derive(Clone, Copy, Default, Args)]
@@ -255,8 +276,25 @@ impl Cli {
                     .await;
                 created.map(|created| created.map(|created| v1::Reply { message: created.token }))
             }
-            Command::Delete { kind, name } => {
+            Command::Pools(command) => return command.run(&coordinator).await,
+            Command::User(command) => return command.run(&coordinator).await,
+            Command::Delete { kind, name, change } => {
                 let kind = match kind {
+                    Deletable::Pool => {
+                        return change
+                            .send(
+                                &coordinator,
+                                name,
+                                v1::pool_request::Order::Delete(v1::Nothing {}),
+                            )
+                            .await;
+                    }
+                    _ if change.dry_run => {
+                        return Err(Exit::BadInput.because("--dry-run is for a pool"));
+                    }
+                    Deletable::Template => delete_request::Kind::Template,
+                    Deletable::Driver => delete_request::Kind::Driver,
+                    Deletable::Credential => delete_request::Kind::Credential,
                     Deletable::Rollout => delete_request::Kind::Rollout,
                     Deletable::Cluster => delete_request::Kind::Cluster,
                     Deletable::Host => delete_request::Kind::Host,

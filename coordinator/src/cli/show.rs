@@ -46,6 +46,16 @@ pub fn plan(applied: &v1::Applied) -> String {
                 .iter()
                 .map(|step| format!("  etcd, {}: {}", step.when, quorum(step.quorum))),
         );
+        for v1::PlannedMachine { name, fate } in &document.machines {
+            let fate = match fate.as_str() {
+                "Created" => "created",
+                "Deleted" => "DELETED, with its disks",
+                "Taken" => "taken from the spare hosts",
+                "Returned" => "cleaned, and a spare host again",
+                other => other,
+            };
+            lines.push(format!("  machine {name}: {fate}"));
+        }
         for v1::LocalVolume { node, name, path, bytes, discarded } in &document.volumes {
             let size = bytes.map_or("size unknown".into(), |bytes| HumanBytes(bytes).to_string());
             lines.push(format!(

@@ -89,8 +89,8 @@ async fn reopen(coordinator: &Coordinator, name: &str) -> Result<(v1::RolloutSta
 
 enum Screen {
     Silent,
-    /// What was last said of each host, and when.
-    Plain(BTreeMap<String, (v1::NodeStatus, Instant)>),
+    /// What was last said of each turn, by its place, and when.
+    Plain(BTreeMap<usize, (v1::NodeStatus, Instant)>),
     Live(MultiProgress, Vec<ProgressBar>),
 }
 
@@ -99,13 +99,14 @@ impl Screen {
         match self {
             Self::Silent => {}
             Self::Plain(said) => {
-                for node in &rollout.nodes {
+                for (place, node) in rollout.nodes.iter().enumerate() {
                     let is_due =
                         |at: &Instant| rollout.exit.is_some() || at.elapsed() >= DETAIL_PAUSE;
-                    if said.get(&node.host).is_none_or(|(last, at)| {
-                        last.phase != node.phase || last.detail != node.detail && is_due(at)
+                    if said.get(&place).is_none_or(|(last, at)| {
+                        (&last.host, &last.phase) != (&node.host, &node.phase)
+                            || last.detail != node.detail && is_due(at)
                     }) {
-                        said.insert(node.host.clone(), (node.clone(), Instant::now()));
+                        said.insert(place, (node.clone(), Instant::now()));
                         let line = format!(
                             "{} {} {}: {}",
                             Zoned::now().strftime("%T"),

@@ -55,6 +55,10 @@ pub fn node(core::Node { metadata, spec, status }: core::Node) -> Node {
         .flatten()
         .find(|condition| condition.type_ == "Ready")
         .map(|condition| condition.status.as_str());
+    let unreachable =
+        spec.taints.iter().flatten().filter(|taint| taint.key == "node.kubernetes.io/unreachable");
+    let unreachable_since =
+        unreachable.filter_map(|taint| Some(taint.time_added.as_ref()?.0)).min();
     let info = status.node_info.unwrap_or_default();
     let taint = |taint: core::Taint| Taint {
         key: taint.key,
@@ -67,6 +71,7 @@ pub fn node(core::Node { metadata, spec, status }: core::Node) -> Node {
         resource_version: metadata.resource_version.unwrap_or_default(),
         labels: metadata.labels.unwrap_or_default(),
         annotations: metadata.annotations.unwrap_or_default(),
+        unreachable_since,
         taints: spec.taints.into_iter().flatten().map(taint).collect(),
         unschedulable: spec.unschedulable == Some(true),
         ready: ready == Some("True"),

@@ -4,32 +4,45 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use noderoll_engine::ClusterName;
+use noderoll_engine::draft::Refusal;
 use noderoll_engine::host::Mark;
-use noderoll_engine::rollout::{self, Refusal, Rollout};
+use noderoll_engine::pools::{self, Actor};
+use noderoll_engine::rollout::{self, Rollout};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, delete_request::Kind, mark_request, steer_request::Verb};
 
 use super::{Control, Registered, State, names};
 use crate::store::{Happening, Write};
 
-pub(super) fn by(actor: &str, rollout: &str, node: &str, message: impl Into<String>) -> Write {
+pub(super) fn by(actor: &Actor, rollout: &str, node: &str, message: impl Into<String>) -> Write {
     Write::Event(Happening {
-        actor: actor.into(),
+        actor: actor.name.to_string(),
         rollout: rollout.into(),
         node: node.into(),
         message: message.into(),
     })
 }
 
-pub(super) fn refused(refusal: Refusal) -> anyhow::Error {
-    if matches!(refusal, Refusal::NoSuchNode { .. }) { Exit::BadInput } else { Exit::Refused }
-        .because(refusal)
+pub(super) fn refused(refusal: impl Into<Refusal>) -> anyhow::Error {
+    match refusal.into() {
+        unknown @ (Refusal::Rollout(rollout::Refusal::NoSuchNode { .. })
+        | Refusal::Estate(pools::Refusal::Unknown { .. })) => Exit::BadInput.because(unknown),
+        other => Exit::Refused.because(other),
+    }
 }
 
 impl Control {
-    pub async fn steer(self: &Arc<Self>, actor: &str, request: v1::SteerRequest) -> Result<String> {
+    pub async fn steer(
+        self: &Arc<Self>,
+        actor: &Actor,
+        request: v1::SteerRequest,
+    ) -> Result<String> {
         let mut state = self.state.lock().await;
         let index = names::rollout(&state.rollouts, &request.rollout)?;
+        if request.verb() == Verb::Rollback && state.rollouts[index].header.pool.is_some() {
+            drop(state);
+            return self.roll_pool_back(actor, &request.rollout).await;
+        }
         let mut changed = vec![(index, state.rollouts[index].clone())];
         let (rollout, node) = (&mut changed[0].1, request.node.as_deref());
         let mut rollback = None;
@@ -44,7 +57,7 @@ impl Control {
             ),
             Verb::Rollback => Some(
                 rollout
-                    .roll_back(false, actor, world.now)
+                    .roll_back(false, actor.name.as_str(), world.now)
                     .map(|run| rollback = Some(run))
                     .map(|()| "rolling back"),
             ),
@@ -88,7 +101,7 @@ impl Control {
         Ok(())
     }
 
-    pub async fn mark(self: &Arc<Self>, actor: &str, request: v1::MarkRequest) -> Result<String> {
+    pub async fn mark(self: &Arc<Self>, actor: &Actor, request: v1::MarkRequest) -> Result<String> {
         use mark_request::Verb;
         let mut state = self.state.lock().await;
         let (name, mut marks, mut changed) = (&request.node, state.fleet.marks.clone(), Vec::new());
@@ -131,7 +144,7 @@ impl Control {
 
     pub async fn delete(
         self: &Arc<Self>,
-        actor: &str,
+        actor: &Actor,
         request: v1::DeleteRequest,
     ) -> Result<String> {
         let mut state = self.state.lock().await;
@@ -156,6 +169,7 @@ impl Control {
             }
             Kind::Cluster => {
                 let (registered, name) = (state.cluster(name)?, ClusterName::from(name));
+                state.fleet.estate.may_forget_cluster(actor, &name).map_err(refused)?;
                 let uses_it = |rollout: &&Rollout| {
                     rollout
                         .turns
@@ -198,10 +212,30 @@ impl Control {
                         rollout.header.name
                     )));
                 }
+                if let Some(machine) =
+                    state.fleet.estate.machines.get(&host).filter(|machine| machine.is_made)
+                {
+                    let pool = machine.pool.as_ref().map_or("POOL", |pool| pool.as_str());
+                    return Err(Exit::Refused.because(format!("a driver made {name}, and would lose track of it; `noderoll delete-machines {pool} {name}`")));
+                }
                 if !state.fleet.hosts.contains_key(&host) {
                     return Err(Exit::BadInput.because(format!("{name} is not an enrolled host")));
                 }
                 self.forget(&mut state, &host, actor).await?;
+            }
+            Kind::Template => {
+                let mut estate = state.fleet.estate.clone();
+                estate.delete_template(actor, &name.into(), &state.rollouts).map_err(refused)?;
+                self.settle(&mut state, estate, vec![event]).await?;
+            }
+            Kind::Driver => {
+                let mut estate = state.fleet.estate.clone();
+                estate.delete_driver(actor, &name.into()).map_err(refused)?;
+                self.settle(&mut state, estate, vec![event]).await?;
+            }
+            Kind::Credential => {
+                drop(state);
+                return self.delete_credential(actor, &name.into()).await;
             }
             Kind::Unspecified => {
                 return Err(Exit::BadInput.because("this coordinator does not know that kind"));
@@ -211,7 +245,8 @@ impl Control {
         Ok(format!("deleted {kind} {name}"))
     }
 
-    pub async fn take_over(&self, actor: &str, name: &str) -> Result<String> {
+    pub async fn take_over(&self, actor: &Actor, name: &str) -> Result<String> {
+        actor.require_admin("take a cluster over").map_err(refused)?;
         let registered = self.state.lock().await.cluster(name)?;
         self.store.commit(vec![by(actor, "", "", format!("took over cluster {name}"))]).await?;
         registered.cluster().take_lease(true).await?;
@@ -236,7 +271,7 @@ fn require_at_rest(rollout: &Rollout) -> Result<()> {
 }
 
 impl State {
-    fn cluster(&self, name: &str) -> Result<Registered> {
+    pub(super) fn cluster(&self, name: &str) -> Result<Registered> {
         let found = self.fleet.clusters.get(name).cloned();
         found.ok_or_else(|| {
             Exit::BadInput

@@ -5,20 +5,21 @@ use std::sync::Arc;
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::host::{Facts, Host};
+use noderoll_engine::pools::Actor;
 use noderoll_engine::{HostId, Span};
 use noderoll_proto::v1::{self, to_agent::Message};
 use noderoll_proto::{Address, Exit, Token, random, sha256};
 use tokio::sync::mpsc;
 use tonic::Status;
 
-use super::commands::by;
+use super::commands::{by, refused};
 use super::{Control, State, names};
 use crate::hub::Session;
 use crate::pki::{KeyFingerprint, RequestedKey};
 use crate::store::{StoredToken, Write};
 
 impl Control {
-    pub async fn create_token(&self, actor: &str, request: v1::TokenRequest) -> Result<String> {
+    pub async fn create_token(&self, actor: &Actor, request: v1::TokenRequest) -> Result<String> {
         let state = self.state.lock().await;
         let find =
             |name: &String| state.fleet.look(|world| names::host(&state.rollouts, world, name));
@@ -28,16 +29,8 @@ impl Control {
                 Exit::Refused.because(format!("{host} was never enrolled; leave out --host"))
             );
         }
-        let (token, ttl) = (
-            Token::generate(self.authority.fingerprint.clone())?,
-            Span::seconds(request.ttl_seconds),
-        );
-        let stored = StoredToken {
-            sha256: sha256(token.secret.as_bytes()),
-            expires_at: ttl.after(Timestamp::now()),
-            uses_left: if host.is_some() { Some(1) } else { request.uses },
-            host,
-        };
+        let ttl = Span::seconds(request.ttl_seconds);
+        let (token, stored) = self.new_token(ttl, request.uses, host)?;
         let event = by(
             actor,
             "",
@@ -48,10 +41,26 @@ impl Control {
         Ok(token.expose())
     }
 
+    /// One that is for a host serves once.
+    pub(super) fn new_token(
+        &self,
+        ttl: Span,
+        uses: Option<u32>,
+        host: Option<HostId>,
+    ) -> Result<(Token, StoredToken)> {
+        let token = Token::generate(self.authority.fingerprint.clone())?;
+        let uses_left = if host.is_some() { Some(1) } else { uses };
+        let stored = StoredToken {
+            sha256: sha256(token.secret.as_bytes()),
+            expires_at: ttl.after(Timestamp::now()),
+            uses_left,
+            host,
+        };
+        Ok((token, stored))
+    }
+
     pub async fn enrol(&self, request: v1::EnrolRequest) -> Result<v1::EnrolResponse> {
-        let key = RequestedKey::from_pem(&request.csr_pem).map_err(|cause| {
-            Exit::BadInput.because(format!("the signing request is bad: {cause}"))
-        })?;
+        let key = RequestedKey::from_pem(&request.csr_pem)?;
         let refuse = |why: &str| {
             Exit::Refused
                 .because(format!("the token {why}; make another with `noderoll token create`"))
@@ -86,16 +95,24 @@ impl Control {
                             connected: false,
                             ..old.clone()
                         },
-                        None => Host {
-                            id: format!("h-{}", hex::encode(random::<6>()?)).into(),
-                            facts,
-                            ..Host::default()
-                        },
+                        // A machine has its id before it is made.
+                        None => {
+                            let id = token
+                                .host
+                                .clone()
+                                .unwrap_or(format!("h-{}", hex::encode(random::<6>()?)).into());
+                            Host { id, facts, ..Host::default() }
+                        }
                     };
                 host.labels.extend(request.labels);
                 let (id, event) = (
                     host.id.clone(),
-                    by("", "", &host.facts.hostname, format!("enrolled as host {}", host.id)),
+                    by(
+                        &Actor::default(),
+                        "",
+                        &host.facts.hostname,
+                        format!("enrolled as host {}", host.id),
+                    ),
                 );
                 self.store
                     .commit(vec![
@@ -173,14 +190,26 @@ impl Control {
     }
 
     pub async fn revoke(&self, host: &HostId) -> Result<()> {
-        self.forget(&mut *self.state.lock().await, host, "").await
+        self.forget(&mut *self.state.lock().await, host, &Actor::default()).await
     }
 
-    pub(super) async fn forget(&self, state: &mut State, host: &HostId, actor: &str) -> Result<()> {
-        let Some(known) = state.fleet.hosts.get(host) else { return Ok(()) };
-        let event =
-            by(actor, "", &known.facts.hostname, format!("revoked the identity of host {host}"));
-        self.store.commit(vec![Write::DeleteHost(host.clone()), event]).await?;
+    pub(super) async fn forget(
+        &self,
+        state: &mut State,
+        host: &HostId,
+        actor: &Actor,
+    ) -> Result<()> {
+        let event = state.fleet.hosts.get(host).map(|known| {
+            by(actor, "", &known.facts.hostname, format!("revoked the identity of host {host}"))
+        });
+        let mut estate = state.fleet.estate.clone();
+        estate.machines.remove(host);
+        self.settle(
+            state,
+            estate,
+            [Write::DeleteHost(host.clone())].into_iter().chain(event).collect(),
+        )
+        .await?;
         state.fleet.hosts.remove(host);
         state.fleet.keys.remove(host);
         state.fleet.marks.retain(|(marked, _)| marked != host);
@@ -188,7 +217,8 @@ impl Control {
         Ok(())
     }
 
-    pub async fn redirect_agents(&self, actor: &str, address: &str) -> Result<String> {
+    pub async fn redirect_agents(&self, actor: &Actor, address: &str) -> Result<String> {
+        actor.require_admin("redirect the agents").map_err(refused)?;
         let address =
             address.parse::<Address>().map_err(|cause| Exit::BadInput.because(cause))?.to_string();
         let mut state = self.state.lock().await;

@@ -2,7 +2,11 @@
 
 mod apply;
 mod commands;
+mod estate;
+mod estate_views;
 mod hosts;
+mod inquiry;
+mod machines;
 mod names;
 mod survey;
 mod views;
@@ -18,6 +22,8 @@ use jiff::Timestamp;
 use noderoll_engine::admit::Slot;
 use noderoll_engine::host::{Host, Marks};
 use noderoll_engine::job::Reports;
+use noderoll_engine::pools::Estate;
+use noderoll_engine::pools::auto_replace::CalmSince;
 use noderoll_engine::rollout::Rollout;
 use noderoll_engine::servers::Survey;
 use noderoll_engine::spec::ClusterSpec;
@@ -37,6 +43,8 @@ pub struct Control {
     pub hub: Hub,
     pub vault: Vault,
     pub paths: Paths,
+    /// By which a new machine reaches us, if that is known.
+    address: Option<String>,
     /// What running jobs have said so far.
     pub reports: parking_lot::Mutex<Reports>,
     /// Asks for a tick.
@@ -74,6 +82,8 @@ struct Fleet {
     clusters: Clusters,
     redirect: Option<String>,
     survey: Survey,
+    estate: Estate,
+    calm_since: CalmSince,
 }
 
 type Clusters = BTreeMap<ClusterName, Registered>;
@@ -92,7 +102,11 @@ impl Registered {
 
 impl Control {
     /// `default_kubeconfig` registers the cluster `default`, and keeps its other settings.
-    pub async fn open(paths: Paths, default_kubeconfig: Option<PathBuf>) -> Result<Arc<Self>> {
+    pub async fn open(
+        paths: Paths,
+        address: Option<String>,
+        default_kubeconfig: Option<PathBuf>,
+    ) -> Result<Arc<Self>> {
         let store = Store::open(&paths.data)?;
         let mut stored = store.load().await?;
         if let Some(kubeconfig) = default_kubeconfig {
@@ -100,6 +114,7 @@ impl Control {
             spec.kubeconfig = Some(kubeconfig);
             store.commit(vec![Write::Cluster("default".into(), Box::new(spec.clone()))]).await?;
         }
+        let authority = Authority::open(&paths.data)?;
         let fleet = Fleet {
             awake_since: Timestamp::now(),
             keys: stored.hosts.iter().map(|(host, key)| (host.id.clone(), key.clone())).collect(),
@@ -108,9 +123,12 @@ impl Control {
             clusters: Clusters::new(),
             redirect: stored.redirect,
             survey: Survey::default(),
+            estate: Estate { installation: authority.fingerprint.clone(), ..stored.estate },
+            calm_since: CalmSince::new(),
         };
         let control = Self {
-            authority: Authority::open(&paths.data)?,
+            authority,
+            address,
             vault: Vault::open(&paths.data)?,
             store,
             paths,
@@ -149,6 +167,16 @@ impl Control {
         format!("{cluster}@{:.12}", self.authority.fingerprint)
     }
 
+    /// Just after a start, a cluster may not have been listed yet.
+    pub async fn await_clusters(&self) -> Clusters {
+        let clusters = self.state.lock().await.fleet.clusters.clone();
+        futures::future::join_all(
+            clusters.values().map(|registered| registered.cluster().first_answer()),
+        )
+        .await;
+        clusters
+    }
+
     pub async fn registered(&self, name: &ClusterName) -> Result<Registered> {
         self.state
             .lock()
@@ -178,13 +206,15 @@ impl Fleet {
                 ClusterView { spec, snapshot: &view.snapshot, trouble: view.trouble() },
             )
         });
-        decide(&World::new(
+        let world = World::new(
             Timestamp::now(),
             self.awake_since,
             &self.hosts,
             &self.marks,
             views.collect(),
             &self.survey,
-        ))
+            &self.estate,
+        );
+        decide(&World { calm_since: self.calm_since.clone(), ..world })
     }
 }

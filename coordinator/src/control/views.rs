@@ -166,8 +166,10 @@ fn exit<'a>(
     for (turn, wait) in turns.filter(|(turn, _)| turn.stage != Stage::Ended) {
         match wait {
             Some(wait) if wait.needs_a_person() => for_a_person = true,
+            // It follows the other old nodes.
+            Some(Wait::Standby { until: None }) => {}
             _ if turn.stage == Stage::Active => return None,
-            Some(Wait::Turn | Wait::Domain(_)) => {}
+            Some(Wait::Turn | Wait::Domain(_) | Wait::Capacity { .. }) => {}
             // Its slot may be held by a node of this rollout that waits for a person.
             Some(Wait::Budget { .. }) if rollout.active_turns().next().is_some() => {}
             _ => for_events = true,
@@ -244,6 +246,7 @@ fn host_status(
         (node.is_some_and(imprint::is_quarantined), "Quarantined"),
         (world.is_marked(id, Mark::Held), "Held"),
         (world.is_marked(id, Mark::WrittenOff), "WrittenOff"),
+        (world.estate.is_revoked(id), "Revoked"),
         (facts.installation_error.is_some(), "Unreadable"),
     ];
     v1::HostStatus {
@@ -281,6 +284,6 @@ fn host_status(
     }
 }
 
-fn time(at: Timestamp) -> String {
+pub(super) fn time(at: Timestamp) -> String {
     format!("{at:.0}")
 }

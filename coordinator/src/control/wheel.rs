@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use noderoll_engine::admit::Slot;
 use noderoll_engine::host::Mark;
 use noderoll_engine::job::{Job, Report};
-use noderoll_engine::rollout::{Rollout, Stage, Turn};
+use noderoll_engine::rollout::{Part, Rollout, Stage, Turn};
 use noderoll_engine::tick::tick;
 use noderoll_engine::{HostId, RunId, StepId};
 use tokio::time::timeout;
@@ -26,8 +26,8 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub(super) struct Wheel {
     running: HashMap<StepId, AbortOnDropHandle<()>>,
-    /// What the last event said of each turn that has begun.
-    told: BTreeMap<(RunId, HostId), String>,
+    /// What the last event said of each turn that has begun. A surge node has a second turn, in which it goes.
+    told: BTreeMap<(RunId, HostId, bool), String>,
     /// The store refused a write, so memory is ahead of it and no new job may start.
     unsaved: bool,
     sleep: Duration,
@@ -50,7 +50,13 @@ impl Wheel {
         let message = views::phase(turn)
             + &reason.map(|ending| format!(": {}", ending.reason)).unwrap_or_default();
         let is_news = turn.stage != Stage::Queued
-            && self.told.insert((rollout.header.id(), turn.host.clone()), message.clone()).as_ref()
+            && self
+                .told
+                .insert(
+                    (rollout.header.id(), turn.host.clone(), turn.part == Part::Unsurge),
+                    message.clone(),
+                )
+                .as_ref()
                 != Some(&message);
         is_news.then(|| Happening {
             rollout: rollout.header.name.to_string(),
@@ -82,6 +88,7 @@ impl Control {
     async fn turn_wheel(self: &Arc<Self>, state: &mut State) {
         let State { fleet, rollouts, waits, wheel } = state;
         let mut tick = fleet.look(|world| tick(rollouts, world, &self.reports.lock()));
+        fleet.calm_since = tick.calm_since;
         if wheel.unsaved {
             tick.rewritten.extend(0..rollouts.len());
         }

@@ -21,7 +21,7 @@ use crate::control::Control;
 const POLL: Duration = Duration::from_millis(100);
 const WRAPPER: &str = r#"timeout -k 10 "$1" "$2"; echo $? >"$3.new" && mv "$3.new" "$3""#;
 /// What `timeout` exits with, after its first signal or its second.
-const TIMED_OUT: [i32; 2] = [124, 137];
+pub const TIMED_OUT: [i32; 2] = [124, 137];
 
 pub fn hook_path(control: &Control, hook: &HookName) -> Result<PathBuf> {
     let path = control.paths.hooks.join(hook.as_str());

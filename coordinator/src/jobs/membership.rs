@@ -11,7 +11,6 @@ use noderoll_engine::spec::Place;
 use noderoll_engine::{ClusterName, HostId, Span, Wait};
 use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::{self, answer::Answer, command::Action, question::About};
-use tokio::sync::mpsc;
 
 use super::Worker;
 use crate::cluster::{node, plainly};
@@ -163,17 +162,8 @@ struct InCluster<'a> {
 
 impl<'a> InCluster<'a> {
     async fn enter(worker: &'a Worker, name: &ClusterName) -> Result<Self> {
-        let (remarks, mut written) = mpsc::unbounded_channel();
-        let (scribe, step) = (worker.clone(), format!("{}.cluster", worker.id).into());
-        tokio::spawn(async move {
-            while let Some(line) = written.recv().await {
-                scribe
-                    .log(&step, "the coordinator", line)
-                    .await
-                    .unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
-            }
-        });
-        let log = Box::new(move |line: &str| drop(remarks.send(format!("{line}\n").into_bytes())));
+        let scribe = worker.scribe("cluster", "the coordinator");
+        let log = Box::new(move |line: &str| scribe(&format!("{line}\n")));
         Ok(Self {
             worker,
             registered: worker.control.registered(name).await?,

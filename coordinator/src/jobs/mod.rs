@@ -3,6 +3,7 @@
 mod agent;
 mod gate;
 mod local;
+mod machine;
 mod membership;
 mod pod_network;
 mod preflight;
@@ -13,9 +14,10 @@ use std::time::Duration;
 use anyhow::Result;
 use noderoll_engine::job::{Job, Report, Work};
 use noderoll_engine::{HostId, StepId, Wait};
+use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-pub use local::hook_path as local_hook_path;
+pub use local::{TIMED_OUT, hook_path as local_hook_path};
 pub use preflight::preflight_all;
 
 use crate::cluster::drain::{self, News};
@@ -93,6 +95,9 @@ impl Worker {
                 self.gate(&gate, &control.registered(&cluster).await?, &node, &env).await?
             }
             Work::Revoke => control.revoke(&self.host).await?,
+            Work::Provide(machine) => self.provide(&machine).await?,
+            Work::Destroy { or_revoke } => self.destroy(or_revoke).await?,
+            Work::Forget => control.strike_off(&self.host).await?,
         }
         Ok(Report::Succeeded)
     }
@@ -123,6 +128,21 @@ impl Worker {
         if self.control.reports.lock().remove(&self.id).is_some() {
             self.control.wake.notify_one();
         }
+    }
+
+    /// Writes to the host's log, in order, without being waited for.
+    fn scribe(&self, part: &str, title: &'static str) -> impl Fn(&str) + Send + Sync + use<> {
+        let (remarks, mut written) = mpsc::unbounded_channel();
+        let (worker, step) = (self.clone(), format!("{}.{part}", self.id).into());
+        tokio::spawn(async move {
+            while let Some(text) = written.recv().await {
+                worker
+                    .log(&step, title, text)
+                    .await
+                    .unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
+            }
+        });
+        move |text: &str| drop(remarks.send(text.as_bytes().to_vec()))
     }
 
     async fn log(&self, step: &StepId, title: &str, data: Vec<u8>) -> Result<()> {

@@ -17,3 +17,4 @@ CREATE TABLE logs (
 CREATE INDEX logs_by_host ON logs (host, sequence);
 CREATE INDEX logs_by_step ON logs (step);
 CREATE TABLE saved_settings (host TEXT PRIMARY KEY, sealed BYTEA NOT NULL);
+CREATE TABLE estate (kind TEXT NOT NULL, name TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, name));

@@ -1,5 +1,6 @@
 //! The coordinator's memory, in SQLite. Whoever has it open holds the leader lease.
 
+mod estate;
 mod read;
 mod write;
 

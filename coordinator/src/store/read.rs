@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use noderoll_engine::host::{Host, Marks};
+use noderoll_engine::pools::Estate;
 use noderoll_engine::rollout::Rollout;
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::{ClusterName, HostId, StepId};
@@ -23,6 +24,7 @@ pub struct Contents {
     /// The oldest first.
     pub rollouts: Vec<Rollout>,
     pub redirect: Option<String>,
+    pub estate: Estate,
 }
 
 pub struct StoredToken {
@@ -46,6 +48,7 @@ impl Store {
                 Ok(Rollout { header: json(row, 1)?, turns })
             };
             Ok(Contents {
+                estate: super::estate::load(db)?,
                 hosts: rows(db, "SELECT record, key_sha256 FROM hosts", [], |row| {
                     Ok((json(row, 0)?, KeyFingerprint(text(row, 1)?)))
                 })?,
@@ -143,7 +146,7 @@ impl Store {
     }
 }
 
-fn rows<T, All: FromIterator<T>>(
+pub(super) fn rows<T, All: FromIterator<T>>(
     db: &Connection,
     sql: &str,
     values: impl Params,
@@ -161,7 +164,7 @@ fn first<T>(
     Ok(rows::<T, Vec<T>>(db, sql, values, read)?.pop())
 }
 
-fn text(row: &Row<'_>, column: usize) -> Result<String> {
+pub(super) fn text(row: &Row<'_>, column: usize) -> Result<String> {
     Ok(row.get(column)?)
 }
 
@@ -169,6 +172,6 @@ fn time(row: &Row<'_>, column: usize) -> Result<Timestamp> {
     Ok(Timestamp::from_second(row.get(column)?)?)
 }
 
-fn json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
+pub(super) fn json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
     Ok(serde_json::from_str(&text(row, column)?)?)
 }

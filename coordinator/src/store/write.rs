@@ -27,10 +27,21 @@ pub enum Write {
     Turn(RunId, usize, Box<Turn>),
     DeleteRollout(RunId),
     Event(Happening),
-    Log { host: HostId, step: StepId, title: String, data: Vec<u8> },
+    Log {
+        host: HostId,
+        step: StepId,
+        title: String,
+        data: Vec<u8>,
+    },
     SavedSettings(HostId, Vec<u8>),
     ForgetSavedSettings,
     Redirect(String),
+    /// Without a record, it is deleted.
+    Estate {
+        kind: &'static str,
+        name: String,
+        record: Option<String>,
+    },
 }
 
 #[derive(Default)]
@@ -149,6 +160,13 @@ impl Write {
                 "INSERT INTO saved_settings VALUES ($1, $2) ON CONFLICT (host) DO UPDATE SET sealed = $2",
                 params![host.as_str(), sealed],
             ),
+            Self::Estate { kind, name, record: Some(record) } => run(
+                "INSERT INTO estate VALUES ($1, $2, $3) ON CONFLICT (kind, name) DO UPDATE SET record = $3",
+                params![kind, name, record],
+            ),
+            Self::Estate { kind, name, record: None } => {
+                run("DELETE FROM estate WHERE kind = $1 AND name = $2", params![kind, name])
+            }
             Self::ForgetSavedSettings => run("DELETE FROM saved_settings", params![]),
             Self::Redirect(address) => run(
                 "INSERT INTO settings VALUES ('redirect', $1) ON CONFLICT (name) DO UPDATE SET value = $1",

@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::cluster::Node;
 use crate::host::Mark;
-use crate::rollout::{Rollout, Stage, State, Turn};
+use crate::rollout::{Capacity, Part, Rollout, Stage, State, Turn};
 use crate::spec::Method;
 use crate::{ClusterName, HostId, NodeName, RolloutName, Wait, World, imprint};
 
@@ -96,7 +96,12 @@ impl Budget {
             .filter(|rollout| rollout.header.cluster() == cluster && imposes_its_limit(rollout));
         Self {
             outages,
-            shared_limit: running.map(Rollout::limit).chain(own_limit).min().unwrap_or(usize::MAX),
+            shared_limit: running
+                .clone()
+                .map(Rollout::limit)
+                .chain(own_limit.map(|limit| limit + running.map(surge_slots).sum::<usize>()))
+                .min()
+                .unwrap_or(usize::MAX),
         }
     }
 
@@ -147,7 +152,16 @@ fn unleased_cause(host: &HostId, node: &Node, world: &World<'_>) -> Option<Cause
     }
 }
 
+fn surge_slots(rollout: &Rollout) -> usize {
+    Capacity::of(rollout).excess().try_into().unwrap_or(0)
+}
+
 fn imposes_its_limit(rollout: &Rollout) -> bool {
     let at_work = rollout.turns.iter().any(|turn| turn.stage == Stage::Active);
-    rollout.header.spec.method != Method::Add && (at_work || rollout.state() == State::Running)
+    // Those take only a node that is counted already, or none.
+    let takes_any = rollout
+        .turns
+        .iter()
+        .any(|turn| turn.method != Method::Add && !matches!(turn.part, Part::Scrap | Part::Banish));
+    takes_any && (at_work || rollout.state() == State::Running)
 }

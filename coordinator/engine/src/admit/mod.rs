@@ -11,10 +11,10 @@ use order::Order;
 use pace::Pace;
 
 use crate::host::{Distribution, Mark};
-use crate::rollout::{Control, Direction, Lease, Rollout, Seat, Stage, Task, Turn};
+use crate::rollout::{Control, Direction, Lease, Part, Rollout, Seat, Stage, Task, Turn};
 use crate::servers::{Allowances, Move, Plane};
 use crate::spec::{Method, Window};
-use crate::{ClusterName, HostId, Span, Wait, World};
+use crate::{ClusterName, HostId, Span, Wait, World, imprint};
 
 /// An older survey admits no server.
 const SURVEY_HOLDS_FOR: Span = Span::seconds(10);
@@ -100,43 +100,59 @@ impl<'a> Desk<'a> {
         // out of order when it holds the last slot.
         queue.sort_by_key(|(_, turn)| turn.wave.is_none());
         let halted = rollout.is_halted();
+        let is_aborted = rollout.header.control == Control::Aborted;
         let window = self.closed_window(rollout);
         let (mut pace, mut order) = (pace::of(rollout, self.world.now), Order::of(rollout));
-        let mut out: Vec<&Turn> = rollout
-            .turns
-            .iter()
-            .filter(|turn| turn.stage == Stage::Active || turn.lease.is_some())
-            .collect();
+        let is_out = |turn: &&Turn| {
+            turn.part.is_paced() && (turn.stage == Stage::Active || turn.lease.is_some())
+        };
+        let mut out: Vec<&Turn> = rollout.turns.iter().filter(is_out).collect();
+        let lacks_its_fence = |turn: &Turn| {
+            let node =
+                self.world.node_of(&turn.host).filter(|_| !self.claims.contains_key(&turn.host));
+            order.capacity.fence(turn).is_some()
+                && node.is_some_and(|(_, node)| !imprint::is_fenced(node))
+        };
+        let is_unfenced = rollout.turns.iter().any(lacks_its_fence);
 
         for (place, turn) in queue {
             let retried = turn.attempt > 0;
             let wave = match (&pace, turn.wave) {
                 _ if rollout.header.control == Control::Paused && !retried => Err(Wait::Paused),
-                _ if halted && !retried => Err(Wait::Halted),
+                _ if halted && !retried && !is_aborted => Err(Wait::Halted),
+                _ if !turn.part.is_paced() => Ok(0),
                 (_, Some(wave)) | (&Pace::Open { wave, .. }, None) => Ok(wave),
                 (Pace::Closed(wait), None) => Err(wait.clone()),
             };
             let admission = wave.and_then(|wave| {
                 // What has begun finishes, and so does the rollback of a node that failed.
                 let begun = self.claims.contains_key(&turn.host)
+                    || matches!(turn.part, Part::Unsurge | Part::Banish)
                     || rollout.header.direction == Direction::Back { automatic: true };
                 window.clone().filter(|_| !begun).map_or(Ok(()), Err)?;
                 let ailing =
                     self.world.node_of(&turn.host).is_some_and(|(_, node)| !node.is_serving());
                 order.allows(turn, wave, ailing)?;
-                same_domain(turn, &out)?;
+                if turn.part.is_paced() {
+                    same_domain(turn, &out)?;
+                }
+                if is_unfenced && turn.method == Method::Remove {
+                    return Err(Wait::For("the nodes that are to go to be fenced".into()));
+                }
                 self.consider((index, place), rollout, turn, wave)
             });
             match admission {
                 Ok(admission) => {
-                    if let (Pace::Open { wave, room }, None) = (&pace, turn.wave) {
+                    if let (Pace::Open { wave, room }, None, true) =
+                        (&pace, turn.wave, turn.part.is_paced())
+                    {
                         pace = if *room > 1 {
                             Pace::Open { wave: *wave, room: room - 1 }
                         } else {
                             Pace::Closed(Wait::Turn)
                         };
                     }
-                    out.push(turn);
+                    out.extend(Some(turn).filter(|_| turn.part.is_paced()));
                     order.note_start(turn);
                     let leased = admission.lease.is_some();
                     self.claims
@@ -170,10 +186,13 @@ impl<'a> Desk<'a> {
             Some(claim) if claim.at_work => return Err(self.taken_by(claim.slot)),
             claim => claim.map(|claim| claim.slot),
         };
+        if world.estate.is_revoked(&turn.host) && !matches!(turn.part, Part::Banish | Part::Scrap) {
+            return Err(Wait::Unbound);
+        }
         if world.is_marked(&turn.host, Mark::Held) {
             return Err(Wait::Held);
         }
-        if !turn.confirmed_off && !world.is_connected(&turn.host) {
+        if !turn.needs_no_agent() && !world.is_connected(&turn.host) {
             return Err(Wait::AgentAway);
         }
         let lease = self.lease_for(turn, from.and_then(|slot| self.turn(slot)))?;
@@ -183,8 +202,11 @@ impl<'a> Desk<'a> {
         self.one_rke_host_at_a_time(slot, turn, &lease)?;
 
         let wants_lease = turn.task() == Some(Task::Lease);
-        let guarded =
-            if wants_lease && turn.roles.is_server() { self.guard(rollout, turn) } else { Ok(()) };
+        let guarded = if wants_lease && turn.roles.is_server() && turn.part != Part::Banish {
+            self.guard(rollout, turn)
+        } else {
+            Ok(())
+        };
         // Nothing is surveyed for a server that the budget keeps waiting anyway.
         guarded.clone().or_else(|wait| if wait == Wait::Survey { Ok(()) } else { Err(wait) })?;
         if !lease.extra {
@@ -254,7 +276,9 @@ impl<'a> Desk<'a> {
         }
         let in_origin = |cluster: &ClusterName| Lease {
             cluster: cluster.clone(),
-            extra: method == Method::Add,
+            extra: method == Method::Add
+                || turn.part == Part::Banish
+                || turn.machine.is_some() && turn.nodeless,
         };
         let half_done = [Some(turn), predecessor]
             .into_iter()

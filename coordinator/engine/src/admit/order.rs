@@ -1,6 +1,6 @@
 //! Which kinds of host go before which: a worker as the canary, the servers, the other workers, and our own host.
 
-use crate::rollout::{Direction, Rollout, Stage, Turn, Verdict};
+use crate::rollout::{Capacity, Direction, Rollout, Stage, Turn, Verdict};
 use crate::{HostId, Wait};
 
 pub struct Order<'a> {
@@ -9,21 +9,28 @@ pub struct Order<'a> {
     lowest: [Option<u8>; 2],
     /// Replacements of which one half has begun, and the other has not ended.
     open_pairs: usize,
+    pub capacity: Capacity<'a>,
 }
 
 impl<'a> Order<'a> {
     pub fn of(rollout: &'a Rollout) -> Self {
-        let open = || rollout.turns.iter().filter(|turn| turn.stage != Stage::Ended);
+        let open = || {
+            rollout.turns.iter().filter(|turn| turn.stage != Stage::Ended && turn.part.is_paced())
+        };
         let lowest =
             [true, false].map(|canary| open().map(|turn| rank(rollout, turn, canary)).min());
         let has_begun =
             |host: &HostId| partner(rollout, host).is_some_and(|first| first.wave.is_some());
         let open_pairs = open().filter(|turn| turn.after.as_ref().is_some_and(has_begun)).count();
-        Self { rollout, lowest, open_pairs }
+        Self { rollout, lowest, open_pairs, capacity: Capacity::of(rollout) }
     }
 
     /// A worker that is `ailing` may hold the slot that a server waits for, and so need not wait for the servers.
     pub fn allows(&self, turn: &Turn, wave: u32, ailing: bool) -> Result<(), Wait> {
+        self.capacity.allows(turn, ailing)?;
+        if !turn.part.is_paced() {
+            return Ok(());
+        }
         let (header, canary) = (&self.rollout.header, wave == 0);
         if let Some(first) = turn.after.as_ref().and_then(|host| partner(self.rollout, host)) {
             return match first.verdict().filter(|_| first.stage == Stage::Ended) {
@@ -37,7 +44,7 @@ impl<'a> Order<'a> {
         let may_jump =
             ailing && !turn.roles.is_server() && header.spec.kubernetes_version.is_none();
         let is_next = Some(rank(self.rollout, turn, canary)) == self.lowest[usize::from(!canary)];
-        let most_pairs = if turn.roles.is_server() { 1 } else { self.rollout.limit() };
+        let most_pairs = if turn.roles.is_server() { 1 } else { self.capacity.window() };
         let unordered = turn.wave.is_some() || header.direction != Direction::Forward;
         if unordered || (is_next || may_jump) && self.open_pairs < most_pairs {
             Ok(())
@@ -47,6 +54,7 @@ impl<'a> Order<'a> {
     }
 
     pub fn note_start(&mut self, turn: &Turn) {
+        self.capacity.note_start(turn);
         let leads = |other: &Turn| other.after.as_ref() == Some(&turn.host);
         self.open_pairs += usize::from(turn.wave.is_none() && self.rollout.turns.iter().any(leads));
     }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use crate::Wait;
-use crate::rollout::{Direction, Rollout, Stage, Turn, Verdict};
+use crate::rollout::{Capacity, Direction, Rollout, Stage, Turn, Verdict};
 use crate::spec::Checkpoint;
 
 #[derive(Debug, PartialEq)]
@@ -19,10 +19,13 @@ pub enum Pace {
 pub fn of(rollout: &Rollout, now: Timestamp) -> Pace {
     let spec = &rollout.header.spec;
     let count =
-        |counted: &dyn Fn(&Turn) -> bool| rollout.turns.iter().filter(|turn| counted(turn)).count();
+        |counted: &dyn Fn(&Turn) -> bool| paced(rollout).filter(|turn| counted(turn)).count();
     let under_way = count(&Turn::is_under_way);
-    let done = count(&|turn| turn.verdict() == Some(Verdict::Done));
-    let limit = rollout.limit();
+    let done = count(&|turn| {
+        turn.verdict() == Some(Verdict::Done)
+            || turn.stage == Stage::Active && turn.memory.standing_by_since.is_some()
+    });
+    let limit = Capacity::of(rollout).window();
     let open = |wave, wanted: usize| match wanted.min(limit).saturating_sub(under_way) {
         0 => Pace::Closed(Wait::Turn),
         room => Pace::Open { wave, room },
@@ -31,7 +34,7 @@ pub fn of(rollout: &Rollout, now: Timestamp) -> Pace {
         return open(1, limit);
     }
 
-    let latest = rollout.turns.iter().filter_map(|turn| turn.wave).max().unwrap_or(0);
+    let latest = paced(rollout).filter_map(|turn| turn.wave).max().unwrap_or(0);
     if latest == 0 && spec.canary.count > 0 {
         // A canary that was skipped or quarantined has proved nothing, so another goes in its place.
         if done < spec.canary.count || under_way > 0 {
@@ -47,7 +50,7 @@ pub fn of(rollout: &Rollout, now: Timestamp) -> Pace {
         return open(1, done + spec.canary.count.max(1));
     };
     if latest > 0 && under_way > 0 {
-        let left_the_batch = count(&|turn| turn.wave == Some(latest) && turn.stage == Stage::Ended);
+        let left_the_batch = count(&|turn| turn.wave == Some(latest) && !turn.is_under_way());
         return open(latest, limit.saturating_sub(left_the_batch));
     }
     match (latest > 0).then(|| held_at(checkpoint, latest, rollout, now)).flatten() {
@@ -56,12 +59,14 @@ pub fn of(rollout: &Rollout, now: Timestamp) -> Pace {
     }
 }
 
+fn paced(rollout: &Rollout) -> impl Iterator<Item = &Turn> {
+    rollout.turns.iter().filter(|turn| turn.part.is_paced())
+}
+
 fn held_at(checkpoint: Checkpoint, wave: u32, rollout: &Rollout, now: Timestamp) -> Option<Wait> {
-    let ends = rollout
-        .turns
-        .iter()
+    let ends = paced(rollout)
         .filter(|turn| turn.wave == Some(wave))
-        .filter_map(|turn| turn.ended_at);
+        .filter_map(|turn| turn.memory.standing_by_since.or(turn.ended_at));
     let until = checkpoint.soak.after(ends.max()?);
     let approve = checkpoint.approve && rollout.header.approved < Some(wave);
     if now < until {

@@ -11,7 +11,7 @@ use crate::job::{
     AgentWork, Job, Joining, Preflight, Report, SettingsFrom, Stopper, Stopping, Uninstalling,
     Volumes, Work,
 };
-use crate::rollout::{Seat, Task, Turn};
+use crate::rollout::{Part, Seat, Task, Turn};
 use crate::spec::{CustomSpec, Method, NewAddress, Place, RolloutSpec, Uninstaller};
 use crate::{NodeName, Span, Wait, World, checks};
 
@@ -162,7 +162,9 @@ pub(super) fn before_leaving(turn: &mut Turn, cx: &Context<'_>) -> Progress {
 
 /// A host that was vouched to be off must not have come back.
 pub(super) fn still_off(turn: &Turn, cx: &Context<'_>) -> Progress {
-    let Some(seat) = turn.memory.seat.as_ref().filter(|_| turn.confirmed_off) else {
+    let Some(seat) =
+        turn.memory.seat.as_ref().filter(|_| turn.confirmed_off && turn.part != Part::Scrap)
+    else {
         return Progress::Done;
     };
     cx.observe(seat, |_, node| {

@@ -1,5 +1,6 @@
 //! How to advance one host: the second of the engine's two decisions.
 
+mod machines;
 mod membership;
 mod node;
 mod servers;
@@ -12,7 +13,7 @@ pub(crate) use membership::{preflight, volumes};
 use crate::cluster::{Node, Snapshot};
 use crate::host::{Host, Mark};
 use crate::job::{Job, Report, Reports, Work};
-use crate::rollout::{Begun, Failure, Header, Seat, Stage, Task, Turn, Verdict};
+use crate::rollout::{Begun, Failure, Header, Part, Seat, Stage, Task, Turn, Verdict};
 use crate::servers::Move;
 use crate::spec::RolloutSpec;
 use crate::world::Trouble;
@@ -30,6 +31,8 @@ pub struct Context<'a> {
     pub quarantined: usize,
     /// The servers that it has yet to take.
     pub servers_to_come: &'a [HostId],
+    /// What the drained nodes of a blue-green change wait for.
+    pub standby: Option<Wait>,
 }
 
 #[derive(Debug)]
@@ -60,7 +63,7 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
     let now = cx.world.now;
     let Some(task) = turn.task() else {
         // A host that is out of its cluster, or failed, stays counted until a person deals with it.
-        let stranded = turn.memory.out && turn.ending.is_some();
+        let stranded = turn.memory.out && turn.ending.is_some() && turn.part != Part::Banish;
         let back_in_service = turn.verdict() == Some(Verdict::Failed(Failure::Drain));
         turn.end(stranded || turn.has_failed() && turn.memory.disrupted && !back_in_service, now);
         return Advance::Moved;
@@ -81,7 +84,7 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
 
     let allowed = match turn.begun {
         None => Some((PATIENCE, turn.reached_at)),
-        Some(begun) => time_allowed(task, cx.spec(turn)).map(|span| (span, begun.at)),
+        Some(begun) => time_allowed(task, turn, cx.spec(turn)).map(|span| (span, begun.at)),
     };
     let progress =
         if turn.begun.is_none() { begin(turn, task, cx) } else { carry_on(turn, task, cx) };
@@ -116,6 +119,8 @@ fn hands_off(turn: &Turn, task: Task, world: &World<'_>) -> Option<Wait> {
 /// Checks again what the task depends on, and records the intent to do it.
 fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
     let ready = match task {
+        Task::Destroy => machines::still_dead(turn, cx),
+        Task::Stop if turn.part == Part::Banish => cx.agent_is_there(turn),
         Task::Snapshot => servers::guard(turn, Move::of(turn), cx),
         Task::Cordon => servers::may_upgrade(turn, cx).and_then(|| node::remember(turn, cx)),
         Task::Stop => {
@@ -133,12 +138,16 @@ fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
         Task::RemoveMember if turn.confirmed_off => {
             membership::still_off(turn, cx).and_then(|| servers::guard(turn, Move::of(turn), cx))
         }
-        Task::Farewell | Task::Deregister => membership::still_off(turn, cx),
+        Task::Farewell | Task::Deregister => {
+            machines::find_its_node(turn, cx);
+            membership::still_off(turn, cx)
+        }
         Task::Join => cx
             .agent_is_there(turn)
             .and_then(|| membership::before_joining(turn, cx))
             .and_then(|| servers::guard(turn, Move::Joins, cx)),
         Task::Needed
+        | Task::SetUp(_)
         | Task::Prepare(_)
         | Task::Preflight
         | Task::SaveSettings
@@ -151,6 +160,9 @@ fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
 
     let now = cx.world.now;
     turn.begun = Some(Begun { at: now, enrolment: cx.host(turn).map_or(0, |host| host.enrolment) });
+    turn.memory.provided |= task == Task::Provide;
+    turn.memory.standing_by_since =
+        turn.memory.standing_by_since.or((task == Task::Standby).then_some(now));
     turn.memory.changed |= task.changes_the_host();
     turn.memory.disrupted |= task.changes_the_host() || task == Task::Cordon;
     turn.memory.out |=
@@ -197,14 +209,26 @@ fn carry_on(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
         Task::MoveLeader => servers::move_leader(turn, cx),
         Task::RemoveMember => servers::remove_member(turn, cx),
         Task::Serve => servers::serves(turn, cx),
+        Task::Provide => machines::provide(turn, cx),
+        Task::SetUp(index) => {
+            let step =
+                turn.machine.as_ref().and_then(|machine| machine.made_as.steps.get(index)).cloned();
+            steps::step(turn, step.as_ref(), cx)
+        }
+        Task::Standby => machines::stand_by(cx),
+        Task::Destroy => machines::destroy(turn, cx),
+        Task::Forget => machines::forget(turn, cx),
         Task::Revoke => cx.run(turn, Work::Revoke, "its identity to be revoked"),
     }
 }
 
 /// The engine's own deadline for a task that has begun. Where the job has a timeout, this is only a backstop.
-fn time_allowed(task: Task, spec: &RolloutSpec) -> Option<Span> {
+fn time_allowed(task: Task, turn: &Turn, spec: &RolloutSpec) -> Option<Span> {
     let own = match task {
         Task::Prepare(index) => spec.prepare.get(index)?.timeout(),
+        Task::SetUp(index) => turn.machine.as_ref()?.made_as.steps.get(index)?.timeout(),
+        // A driver has a timeout of its own, and a soak an end.
+        Task::Provide | Task::Destroy | Task::Standby => None,
         Task::Step(index) => spec.steps.get(index)?.timeout(),
         Task::Undo(index) => spec.undo.get(index)?.timeout(),
         Task::GateBefore(index) | Task::GateCordoned(index) | Task::GateAfter(index) => {
@@ -232,7 +256,7 @@ fn fail(turn: &mut Turn, task: Task, reason: String, now: Timestamp) {
             format!("{}; then {reason}", earlier.reason),
         );
         turn.stop_short(verdict, reason, &[], now);
-        return turn.end(turn.memory.disrupted, now);
+        return turn.end(turn.memory.disrupted && turn.scrapping().is_none(), now);
     }
     let is_gate = matches!(task, Task::GateBefore(_) | Task::GateCordoned(_) | Task::GateAfter(_));
     let instead: &[Task] = match task {
@@ -243,7 +267,7 @@ fn fail(turn: &mut Turn, task: Task, reason: String, now: Timestamp) {
     turn.stop_short(
         Verdict::Failed(if is_gate { Failure::Gate } else { Failure::Task }),
         reason,
-        instead,
+        turn.scrapping().unwrap_or(instead),
         now,
     );
 }

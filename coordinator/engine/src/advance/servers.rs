@@ -222,7 +222,10 @@ pub(super) fn serves(turn: &Turn, cx: &Context<'_>) -> Progress {
 }
 
 fn declared<'a>(turn: &Turn, cx: &Context<'a>) -> Option<&'a skew::Version> {
-    cx.spec(turn).kubernetes_version.as_ref().filter(|_| cx.header.direction == Direction::Forward)
+    cx.spec(turn)
+        .kubernetes_version
+        .as_ref()
+        .filter(|_| cx.header.direction == Direction::Forward && turn.has_steps(cx.spec(turn)))
 }
 
 /// A worker is upgraded only once every API server has been.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Labels;
@@ -19,6 +20,8 @@ pub struct Node {
     pub ready: bool,
     /// Its kubelet has gone silent, so it will confirm no pod's end.
     pub unreachable: bool,
+    /// When it got the taint that says so.
+    pub unreachable_since: Option<Timestamp>,
     pub machine_id: String,
     pub boot_id: String,
     pub kubelet_version: String,
@@ -49,6 +52,14 @@ impl Node {
 }
 
 impl Taint {
+    pub fn of_dedicated_server() -> Self {
+        Self {
+            key: "node-role.kubernetes.io/control-plane".into(),
+            value: String::new(),
+            effect: "NoSchedule".into(),
+        }
+    }
+
     pub fn keeps_pods_off(&self) -> bool {
         self.effect != "PreferNoSchedule"
     }

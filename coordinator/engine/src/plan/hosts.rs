@@ -5,8 +5,8 @@ use crate::World;
 use crate::binding::Claim;
 use crate::checks::Finding;
 use crate::host::{Distribution, Host, Mark};
-use crate::rollout::{Rollout, Stage, Turn, Verdict};
-use crate::spec::{Method, Place, Program, RolloutSpec, Uninstaller};
+use crate::rollout::{Part, Rollout, Stage, Turn, Verdict};
+use crate::spec::{Method, Place, Program, RolloutSpec, Step, Uninstaller};
 use crate::suggest;
 
 pub(super) fn check(
@@ -27,6 +27,18 @@ pub(super) fn check(
         let message =
             format!("the coordinator runs on {name}, and changes its own host only in place");
         return refuse("coordinator-host", message, "leave it out, or move the coordinator first");
+    }
+    if let Some(pool) =
+        turn.machine.as_ref().and_then(|machine| machine.pool.as_ref()).filter(|_| {
+            turn.part == Part::Selected
+                && (spec.move_to.is_some() || spec.method == Method::Replace)
+        })
+    {
+        return refuse(
+            "pool-member",
+            format!("{name} is in pool {pool}, which decides what replaces it"),
+            &format!("noderoll delete-machines {pool} {name}"),
+        );
     }
     if let Some(Claim::Ambiguous(hosts)) =
         node.and_then(|_| world.bindings.claim_on(&spec.cluster, &name))
@@ -170,6 +182,15 @@ fn programs(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> 
         .filter(|(_, place)| *place == Place::Host && turn.has_steps(spec))
         .map(|(program, _)| program);
 
+    let template = turn
+        .machine
+        .iter()
+        .filter(|_| turn.part == Part::Supply)
+        .flat_map(|machine| &machine.made_as.steps)
+        .flat_map(Step::programs);
+    let own = own.chain(
+        template.filter(|(_, place)| *place == Place::Host).map(|(program, _)| program.clone()),
+    );
     let mut findings = Vec::new();
     for program in own.chain(leave.into_iter().chain(join).map(Program::Hook)) {
         let finding = match program {

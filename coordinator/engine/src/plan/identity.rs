@@ -29,7 +29,7 @@ pub(super) fn check(
             findings.extend(address_is_free(turn, own, world));
             findings.extend(version_suits(turn, spec, world));
         }
-        if turn.method.leaves() && !turn.confirmed_off {
+        if turn.method.leaves() && (!turn.confirmed_off || turn.is_made()) {
             volumes.extend(local_data(turn, spec, world, findings));
         }
     }
@@ -146,6 +146,12 @@ fn local_data(
                     volume.path
                 ),
                 "take it out of `discard`".into(),
+            );
+        } else if !discarded && turn.is_made() && turn.method == Method::Remove {
+            refuse(
+                "local-data",
+                format!("volume {name} would be deleted with the machine {node}"),
+                format!("move its data, or give it up with {discard}"),
             );
         } else if !decided && spec.move_to.is_some() {
             refuse(

@@ -7,15 +7,18 @@ mod servers;
 
 pub use servers::QuorumStep;
 
+use std::borrow::Cow;
+
 use crate::admit::budget::Budget;
 use crate::admit::order::Order;
 use crate::admit::pace::{self, Pace};
 use crate::checks::{self, Check, Finding, Severity};
 use crate::drain::Undrainable;
 use crate::job::Preflight;
-use crate::rollout::{Rollout, Stage, Turn};
-use crate::spec::{Checkpoint, Method, RolloutSpec, Window};
-use crate::{HostId, NodeName, RolloutName, Span, Wait, World};
+use crate::pools::supply;
+use crate::rollout::{Capacity, Direction, Part, Rollout, Stage, Turn, itinerary};
+use crate::spec::{Amount, Checkpoint, Method, RolloutSpec, Window};
+use crate::{ClusterName, HostId, NodeName, RolloutName, Span, Wait, World};
 
 #[derive(Debug, Default)]
 pub struct Plan {
@@ -54,76 +57,156 @@ pub fn plan(
     world: &World<'_>,
 ) -> Plan {
     let mut plan = Plan::default();
-    for cluster in
-        [&spec.cluster].into_iter().chain(spec.move_to.iter().map(|target| &target.cluster))
-    {
-        if let Err(trouble) = world.cluster(cluster) {
-            let wait = Wait::Cluster(cluster.clone(), trouble);
-            let remedy = wait.remedy(name, &NodeName::default()).unwrap_or_default();
-            plan.findings.push(refusal("cluster", cluster, wait.to_string(), remedy));
-        }
-    }
+    plan.findings.extend(out_of_reach(name, spec, world));
     if plan.is_refused() {
         return plan;
     }
+    let mut turns = select::turns(spec, edited, world, &mut plan.findings);
+    if edited.is_none() {
+        match supply::surge(name, spec, turns.len(), rollouts, world) {
+            Ok((added, removed)) => turns = [added, turns, removed].concat(),
+            Err(finding) => plan.findings.push(*finding),
+        }
+    }
+    for turn in &mut turns {
+        turn.todo = itinerary(spec, Direction::Forward, turn);
+    }
+    let mut draft = Rollout::new(name.clone(), 1, spec.clone(), turns, "", world.now);
+    if edited.is_some() && !spec.max_surge.is_zero() {
+        // Its surge nodes are in the run already.
+        draft.header.spec.max_unavailable = Some(Amount::Nodes(Capacity::of(&draft).window()));
+    }
+    examine(plan, draft, edited.is_some(), rollouts, world)
+}
 
-    plan.turns = select::turns(spec, edited, world, &mut plan.findings);
-    for turn in plan.turns.iter_mut().filter(|turn| turn.stage == Stage::Queued) {
+/// The plan of a pool's change.
+pub fn of_run(run: Rollout, rollouts: &[Rollout], world: &World<'_>) -> Plan {
+    let plan = Plan {
+        findings: out_of_reach(&run.header.name, &run.header.spec, world),
+        ..Plan::default()
+    };
+    if plan.is_refused() { plan } else { examine(plan, run, true, rollouts, world) }
+}
+
+fn out_of_reach(name: &RolloutName, spec: &RolloutSpec, world: &World<'_>) -> Vec<Finding> {
+    let clusters =
+        [&spec.cluster].into_iter().chain(spec.move_to.iter().map(|target| &target.cluster));
+    let finding = |cluster: &ClusterName| {
+        let wait = Wait::Cluster(cluster.clone(), world.cluster(cluster).err()?);
+        Some(refusal(
+            "cluster",
+            cluster,
+            wait.to_string(),
+            wait.remedy(name, &NodeName::default()).unwrap_or_default(),
+        ))
+    };
+    clusters.filter_map(finding).collect()
+}
+
+/// With `is_partial`, the file may name volumes of nodes that are not in the draft.
+fn examine(
+    mut plan: Plan,
+    mut draft: Rollout,
+    is_partial: bool,
+    rollouts: &[Rollout],
+    world: &World<'_>,
+) -> Plan {
+    let spec = &draft.header.spec;
+    // A machine that has yet to be made, and a surge node at its end, cannot be looked at now.
+    let is_there =
+        |turn: &Turn| turn.part != Part::Unsurge && !(turn.part == Part::Supply && turn.is_made());
+    for turn in draft.turns.iter_mut().filter(|turn| turn.stage == Stage::Queued && is_there(turn))
+    {
         hosts::check(turn, spec, rollouts, world, &mut plan.findings);
     }
-    // Checked with each host seated as it will be when it gets its lease.
-    let mut going: Vec<Turn> =
-        plan.turns.iter().filter(|turn| turn.stage == Stage::Queued).cloned().collect();
-    going.iter_mut().for_each(|turn| crate::tick::take_seat(turn, world));
-    plan.volumes = identity::check(&going, spec, edited.is_some(), world, &mut plan.findings);
 
+    // Checked with each host seated as it will be when it gets its lease.
+    let mut going: Vec<Turn> = draft
+        .turns
+        .iter()
+        .filter(|turn| turn.stage == Stage::Queued && turn.part != Part::Unsurge)
+        .cloned()
+        .collect();
+    going.iter_mut().for_each(|turn| crate::tick::take_seat(turn, world));
+    plan.volumes = identity::check(&going, spec, is_partial, world, &mut plan.findings);
+    let waves = waves(draft.clone(), rollouts, world);
+    going.sort_by_key(|turn| {
+        waves.iter().position(|wave| wave.contains(&turn.origin.name)).unwrap_or(usize::MAX)
+    });
     plan.quorum = servers::check(&going, spec, world, &mut plan.findings);
-    let rollout = Rollout::new(name.clone(), 1, spec.clone(), plan.turns.clone(), "", world.now);
-    let budget = Budget::of(&spec.cluster, rollouts, world);
-    plan.waves = waves(rollout.clone(), budget.limit(rollout.limit()), world);
-    plan.findings.extend(delays(&rollout, &budget, world));
-    plan.findings.extend(drain_findings(&going, spec, world));
-    if spec.method != Method::InPlace {
-        let asked = going.iter().filter_map(|turn| {
-            Some((turn, world.hosts.get(&turn.host).filter(|host| host.connected)?))
-        });
-        let asked = asked.map(|(turn, host)| {
+    plan.findings.extend(delays(&draft, &Budget::of(&spec.cluster, rollouts, world), world));
+    plan.findings.extend(drain_findings(&going, &draft, world));
+    if draft.blue_green().is_some()
+        && world.clusters.get(&spec.cluster).is_some_and(|view| view.spec.rke.is_some())
+    {
+        plan.findings.push(refusal(
+            "blue-green",
+            &draft.header.name,
+            "`rke up` would uncordon the drained nodes",
+            "leave `blueGreen` out",
+        ));
+    }
+    for turn in going.iter().filter(|turn| turn.method != Method::InPlace && !turn.nodeless) {
+        let host = world.hosts.get(&turn.host).filter(|host| host.connected);
+        plan.preflights.extend(host.map(|host| {
             (
                 host.id.clone(),
                 turn.origin.name.clone(),
                 crate::advance::preflight(turn, spec, host, world),
             )
-        });
-        plan.preflights = asked.collect();
+        }));
     }
-    plan
+    Plan { waves, turns: draft.turns, ..plan }
 }
 
 /// Runs the rollout's own pacing, with every node succeeding at once.
-fn waves(mut rollout: Rollout, limit: usize, world: &World<'_>) -> Vec<Vec<NodeName>> {
+fn waves(mut rollout: Rollout, others: &[Rollout], world: &World<'_>) -> Vec<Vec<NodeName>> {
     let spec = &mut rollout.header.spec;
     (spec.canary.soak, spec.canary.approve) = (Span::ZERO, false);
     spec.batches = spec.batches.map(|_| Checkpoint::default());
     let through_rke = spec.method != Method::InPlace
         && world.clusters.get(&spec.cluster).is_some_and(|view| view.spec.rke.is_some());
-    let limit = if through_rke {
-        1
-    } else if spec.method == Method::Add {
+    let shared = if spec.method == Method::Add {
         usize::MAX
     } else {
-        limit
+        Budget::of(&spec.cluster, others, world).limit(usize::MAX)
     };
 
     let mut waves = Vec::new();
-    while let Pace::Open { wave, room } = pace::of(&rollout, world.now) {
+    loop {
         let (mut order, mut members) = (Order::of(&rollout), Vec::<(usize, &Turn)>::new());
+        let (wave, room) = match pace::of(&rollout, world.now) {
+            Pace::Open { wave, room } => (
+                wave,
+                room.min(
+                    order
+                        .capacity
+                        .limit()
+                        .min(shared.saturating_add_signed(order.capacity.excess()))
+                        .max(1),
+                ),
+            ),
+            Pace::Closed(_) => (0, 0),
+        };
         for (place, turn) in
             rollout.turns.iter().enumerate().filter(|(_, turn)| turn.stage == Stage::Queued)
         {
             let goes_with = |(_, first): &(_, &Turn)| {
-                first.domain == turn.domain && !first.roles.is_server() && !turn.roles.is_server()
+                first.domain == turn.domain
+                    && !first.roles.is_server()
+                    && !turn.roles.is_server()
+                    && !through_rke
             };
-            if members.len() < room.min(limit).max(1)
+            let has_room = !turn.part.is_paced()
+                || members.iter().filter(|(_, member)| member.part.is_paced()).count() < room;
+            let must_wait = turn.part == Part::Supply
+                && turn.roles.is_server()
+                && rollout
+                    .turns
+                    .iter()
+                    .any(|it| it.part == Part::Scrap && it.stage == Stage::Queued);
+            if has_room
+                && !must_wait
                 && members.first().is_none_or(goes_with)
                 && order.allows(turn, wave, false).is_ok()
             {
@@ -134,7 +217,7 @@ fn waves(mut rollout: Rollout, limit: usize, world: &World<'_>) -> Vec<Vec<NodeN
         let (places, names): (Vec<_>, Vec<_>) =
             members.into_iter().map(|(place, turn)| (place, turn.origin.name.clone())).unzip();
         if places.is_empty() {
-            break;
+            return waves;
         }
         for place in places {
             rollout.turns[place].wave = Some(wave);
@@ -142,7 +225,6 @@ fn waves(mut rollout: Rollout, limit: usize, world: &World<'_>) -> Vec<Vec<NodeN
         }
         waves.push(names);
     }
-    waves
 }
 
 /// What would keep the rollout from starting right away.
@@ -159,7 +241,7 @@ fn delays(rollout: &Rollout, budget: &Budget, world: &World<'_>) -> Vec<Finding>
         .iter()
         .filter(|turn| turn.stage == Stage::Queued && turn.method != Method::Add);
     let full = queued
-        .filter_map(|turn| budget.allows(&turn.host, rollout.limit()).err())
+        .filter_map(|turn| budget.allows(&turn.host, Capacity::of(rollout).window()).err())
         .next()
         .map(|wait| ("budget", wait));
     let finding = |(check, wait): (&str, Wait)| {
@@ -171,7 +253,8 @@ fn delays(rollout: &Rollout, budget: &Budget, world: &World<'_>) -> Vec<Finding>
     closed.into_iter().chain(full).map(finding).collect()
 }
 
-fn drain_findings(going: &[Turn], spec: &RolloutSpec, world: &World<'_>) -> Vec<Finding> {
+fn drain_findings(going: &[Turn], draft: &Rollout, world: &World<'_>) -> Vec<Finding> {
+    let spec = &draft.header.spec;
     let Some(view) = world.clusters.get(&spec.cluster).filter(|_| spec.method != Method::Add)
     else {
         return Vec::new();
@@ -182,10 +265,26 @@ fn drain_findings(going: &[Turn], spec: &RolloutSpec, world: &World<'_>) -> Vec<
         .map(|turn| turn.origin.name.clone())
         .collect();
     // A replacement has the labels and taints of the node that it replaces.
-    let nodes_return = spec.method != Method::Remove && spec.move_to.is_none();
+    let nodes_return =
+        spec.method != Method::Remove && spec.move_to.is_none() && draft.header.pool.is_none();
+    // A template's nodes are taken to be as large as an old one.
+    let (mut snapshot, model) = (
+        Cow::Borrowed(view.snapshot),
+        nodes.first().and_then(|name| view.snapshot.nodes.get(name)),
+    );
+    for (turn, model) in
+        going.iter().filter(|turn| turn.part == Part::Supply).zip(model.into_iter().cycle())
+    {
+        let imagined = turn
+            .memory
+            .carried
+            .iter()
+            .map(|given| (turn.goal.name.clone(), given.imagine(&turn.goal.name, model)));
+        snapshot.to_mut().nodes.extend(imagined);
+    }
     let policy = spec.drain_policy();
     let mut findings = checks::findings(
-        view.snapshot,
+        &snapshot,
         &checks::Scope {
             nodes: &nodes,
             policy: &policy,

@@ -7,7 +7,7 @@ use crate::checks::Finding;
 use crate::cluster::Node;
 use crate::host::Distribution;
 use crate::imprint::Carried;
-use crate::rollout::{Direction, Identity, Rollout, Turn, itinerary};
+use crate::rollout::{Identity, Rollout, Turn};
 use crate::servers::{Plane, Role, Roles};
 use crate::spec::{Method, NewAddress, Override, RolloutSpec};
 use crate::{HostId, NodeName, World, suggest};
@@ -53,6 +53,9 @@ pub(super) fn turns(
             change_for(spec, |name| candidate.is_named(name)).is_some()
         }
         _ if same_selection => earlier.iter().any(|turn| turn.host == candidate.host),
+        _ if spec.nodes.pool.is_some() => {
+            world.estate.machines.get(&candidate.host).is_some_and(|it| it.pool == spec.nodes.pool)
+        }
         (Some(names), _) => names.iter().any(|name| candidate.is_named(name)),
         (None, selector) => {
             candidate.eligible
@@ -62,6 +65,7 @@ pub(super) fn turns(
     let picked: Vec<_> = candidates
         .iter()
         .filter(picks)
+        .filter(|candidate| !world.estate.is_revoked(&candidate.host))
         .filter(|candidate| !begun(&|turn| turn.host == candidate.host))
         .collect();
 
@@ -102,8 +106,13 @@ pub(super) fn turns(
         ));
     }
     if picked.is_empty() && earlier.is_empty() && spec.nodes.names.is_none() {
-        let selector =
-            spec.nodes.selector.as_ref().map_or_else(|| "nodes".to_owned(), ToString::to_string);
+        let selector = spec
+            .nodes
+            .selector
+            .as_ref()
+            .map(ToString::to_string)
+            .or(spec.nodes.pool.as_ref().map(ToString::to_string))
+            .unwrap_or("nodes".into());
         let what =
             if spec.method == Method::Add { "enrolled host outside a cluster" } else { &what };
         findings.push(refusal(
@@ -153,9 +162,6 @@ pub(super) fn turns(
             })
             .collect();
     }
-    for turn in &mut turns {
-        turn.todo = itinerary(spec, Direction::Forward, turn);
-    }
     turns
 }
 
@@ -173,6 +179,7 @@ fn turn(candidate: &Candidate<'_>, spec: &RolloutSpec, plane: &Plane, world: &Wo
         method: spec.method,
         roles,
         nodeless: candidate.node.is_none(),
+        machine: world.estate.machines.get(&candidate.host).cloned(),
         hosts_coordinator: world
             .hosts
             .get(&candidate.host)

@@ -98,7 +98,7 @@ fn unsupported(
             format!("the agent on {name} cannot tell which datastore its API server uses"),
             "start its API server, or mend its configuration".to_owned(),
         ),
-        _ if turn.confirmed_off && plane.leans_on(&turn.host) => (
+        _ if turn.confirmed_off && !turn.is_made() && plane.leans_on(&turn.host) => (
             "not-off",
             format!("{name} is under `confirmedOff`, but its etcd or API server still answers"),
             "power it off".into(),

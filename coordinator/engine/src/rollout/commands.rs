@@ -3,7 +3,8 @@
 use jiff::Timestamp;
 
 use super::{
-    Control, Direction, Failure, Memory, Rollout, Stage, State, Task, Turn, Verdict, itinerary,
+    Control, Direction, Failure, Memory, Part, Rollout, Stage, State, Task, Turn, Verdict,
+    itinerary,
 };
 use crate::admit::pace::{self, Pace};
 use crate::host::Mark;
@@ -34,6 +35,8 @@ pub enum Refusal {
         "rollout {0} is unfinished in another cluster; `noderoll abort {0}` first, or use another name"
     )]
     OtherCluster(RolloutName),
+    #[error("rollout {0} is unfinished, and its surge cannot change; `noderoll abort {0}` first")]
+    OtherSurge(RolloutName),
     #[error("{0} cannot be rolled back; write a rollout that does the opposite")]
     Irreversible(Method),
     #[error(
@@ -120,9 +123,11 @@ impl Rollout {
 
     pub(super) fn wind_down(&mut self, now: Timestamp) {
         self.header.control = Control::Aborted;
-        for turn in
-            self.turns.iter_mut().filter(|turn| turn.stage != Stage::Ended && turn.ending.is_none())
-        {
+        // Surge nodes still go at the end.
+        let is_open = |turn: &&mut Turn| {
+            turn.stage != Stage::Ended && turn.ending.is_none() && turn.part != Part::Unsurge
+        };
+        for turn in self.turns.iter_mut().filter(is_open) {
             if !turn.memory.changed {
                 turn.back_out(Verdict::Cancelled, "the rollout was aborted", now);
             } else if turn.stage == Stage::Queued
@@ -191,6 +196,11 @@ impl Rollout {
         if spec.cluster != self.header.spec.cluster {
             return Err(Refusal::OtherCluster(self.header.name.clone()));
         }
+        if (spec.max_surge, &spec.surge_template)
+            != (self.header.spec.max_surge, &self.header.spec.surge_template)
+        {
+            return Err(Refusal::OtherSurge(self.header.name.clone()));
+        }
         let earlier = std::mem::replace(&mut self.header.spec, spec);
         self.header.earlier.push(earlier);
         self.turns = self.turns.iter().filter(|turn| !self.edit_reaches(turn)).cloned().collect();
@@ -217,18 +227,14 @@ impl Rollout {
 
     /// A name at the start wins over a new name, since an override may hand one node's name to another.
     fn index_of(&self, node: &str) -> Result<usize, Refusal> {
-        let by_origin = self.turns.iter().position(|turn| turn.origin.name.as_str() == node);
-        by_origin.or_else(|| self.turns.iter().position(|turn| turn.answers_to(node))).ok_or_else(
-            || {
-                let hint =
-                    suggest::hint(node, self.turns.iter().map(|turn| turn.origin.name.as_str()));
-                Refusal::NoSuchNode {
-                    rollout: self.header.name.clone(),
-                    node: node.to_owned(),
-                    hint,
-                }
-            },
-        )
+        let named = self.turns.iter().enumerate().filter(|(_, turn)| turn.answers_to(node));
+        let best = named.min_by_key(|(_, turn)| {
+            (turn.origin.name.as_str() != node, turn.verdict() == Some(Verdict::Done))
+        });
+        best.map(|(index, _)| index).ok_or_else(|| {
+            let hint = suggest::hint(node, self.turns.iter().map(|turn| turn.origin.name.as_str()));
+            Refusal::NoSuchNode { rollout: self.header.name.clone(), node: node.to_owned(), hint }
+        })
     }
 
     fn requeue(&mut self, index: usize, now: Timestamp) {
@@ -239,7 +245,7 @@ impl Rollout {
             turn.revision = if same_method { self.header.earlier.len() } else { turn.revision };
         }
         turn.todo = resumption(turn, self.header.spec_of(turn), self.header.direction);
-        if !turn.memory.changed && turn.lease.is_none() {
+        if !turn.memory.changed && turn.lease.is_none() || turn.scrapping().is_some() {
             turn.memory = Memory { carried: turn.memory.carried.take(), ..Memory::default() };
         }
         turn.memory.redrains = 0;
@@ -262,10 +268,15 @@ fn resumption(
     let reverted = turn.verdict() == Some(Verdict::Failed(Failure::Reverted));
     let rest =
         match turn.unfinished.front() {
-            _ if !turn.memory.changed => return whole,
+            // A machine that could not be scrapped is deleted before it is made again.
+            _ if !turn.memory.changed || turn.scrapping().is_some() => return whole,
             // Half a server may be a member of etcd, or of an etcd of its own, so it leaves and is cleaned first.
             Some(Task::Join) if turn.roles.is_server() && !reverted => {
                 Task::LEAVING.into_iter().chain(turn.unfinished.iter().copied()).collect()
+            }
+            Some(Task::Destroy | Task::Forget) => turn.unfinished.iter().copied().collect(),
+            Some(task) if task.comes_after_the_change() && turn.stands_by && !reverted => {
+                turn.unfinished.iter().copied().collect()
             }
             Some(task) if task.comes_after_the_change() && !reverted => {
                 from(&Task::comes_after_the_change)
@@ -286,6 +297,9 @@ fn resumption(
 
 fn waits_at_manual_step(turn: &Turn, spec: &RolloutSpec) -> bool {
     let step = match turn.task() {
+        Some(Task::SetUp(index)) => {
+            turn.machine.as_ref().and_then(|machine| machine.made_as.steps.get(index))
+        }
         Some(Task::Step(index)) => spec.steps.get(index),
         Some(Task::Undo(index)) => spec.undo.get(index),
         _ => None,

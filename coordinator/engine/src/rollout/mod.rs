@@ -1,5 +1,6 @@
 //! One run of a rollout, as the store keeps it.
 
+mod capacity;
 mod commands;
 mod rollback;
 mod task;
@@ -10,13 +11,14 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use capacity::Capacity;
 pub use commands::{Refusal, write_off};
 pub use rollback::reversible;
 pub use task::{Phase, Task, itinerary};
-pub use turn::{Begun, Ending, Failure, Identity, Lease, Memory, Seat, Stage, Turn, Verdict};
+pub use turn::{Begun, Ending, Failure, Identity, Lease, Memory, Part, Seat, Stage, Turn, Verdict};
 
-use crate::spec::RolloutSpec;
-use crate::{ClusterName, LeaseId, RolloutName, RunId, StepId};
+use crate::spec::{BlueGreen, RolloutSpec};
+use crate::{ClusterName, LeaseId, RolloutName, RunId, StepId, Wait};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rollout {
@@ -40,6 +42,16 @@ pub struct Header {
     pub control: Control,
     /// The last wave that a person has approved.
     pub approved: Option<u32>,
+    /// Set if the run changes the pool of its name.
+    pub pool: Option<PoolRun>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolRun {
+    pub blue_green: Option<BlueGreen>,
+    /// No one asked for it.
+    pub automatic: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,7 +107,9 @@ impl Header {
     }
 
     pub fn lease_id(&self, turn: &Turn) -> LeaseId {
-        format!("{}.{}.{}", self.id(), turn.host, turn.attempt).into()
+        // A surge node has two turns.
+        let second = if turn.part == Part::Unsurge { "-out" } else { "" };
+        format!("{}.{}{second}.{}", self.id(), turn.host, turn.attempt).into()
     }
 
     pub fn step_id(&self, turn: &Turn) -> StepId {
@@ -122,6 +136,7 @@ impl Rollout {
             direction: Direction::Forward,
             control: Control::Go,
             approved: None,
+            pool: None,
         };
         Self { header, turns }
     }
@@ -169,10 +184,33 @@ impl Rollout {
 
     /// How many of its own nodes may be out at once.
     pub fn limit(&self) -> usize {
-        self.header.spec.max_unavailable.of(self
-            .turns
-            .iter()
-            .filter(|turn| turn.after.is_none())
-            .count())
+        Capacity::of(self).limit()
+    }
+
+    pub fn blue_green(&self) -> Option<BlueGreen> {
+        self.header.pool?.blue_green
+    }
+
+    /// What the drained nodes of a blue-green change wait for.
+    pub fn standby(&self) -> Option<Wait> {
+        let soak = self.blue_green()?.soak;
+        let old = || self.turns.iter().filter(|turn| turn.stands_by && turn.stage != Stage::Ended);
+        Some(match self.header.control {
+            // Some are gone already, so there is no way back that waiting would keep open.
+            _ if self.turns.iter().any(|turn| turn.stands_by && turn.memory.changed) => {
+                return None;
+            }
+            _ if self.is_halted() => Wait::Halted,
+            Control::Paused => Wait::Paused,
+            Control::Go | Control::Aborted => {
+                let drained_at: Option<Vec<_>> =
+                    old().map(|turn| turn.memory.standing_by_since).collect();
+                Wait::Standby {
+                    until: drained_at
+                        .and_then(|times| times.into_iter().max())
+                        .map(|last| soak.after(last)),
+                }
+            }
+        })
     }
 }

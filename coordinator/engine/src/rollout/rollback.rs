@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::{
-    Control, Direction, Header, Identity, Memory, Refusal, Rollout, Task, Turn, itinerary,
+    Control, Direction, Header, Identity, Memory, Part, Refusal, Rollout, Task, Turn, itinerary,
 };
 use crate::spec::{Method, NewAddress, RolloutSpec};
 
@@ -27,8 +27,11 @@ impl Rollout {
         if self.header.direction != Direction::Forward {
             return Err(Refusal::AlreadyBack(self.header.name.clone()));
         }
-        let mut changed: Vec<&Turn> =
-            self.turns.iter().filter(|turn| turn.memory.changed).collect();
+        let mut changed: Vec<&Turn> = self
+            .turns
+            .iter()
+            .filter(|turn| turn.memory.changed && turn.part == Part::Selected)
+            .collect();
         changed.sort_by_key(|turn| (!turn.has_failed(), std::cmp::Reverse(turn.started_at())));
         if changed.is_empty() {
             return Err(Refusal::NothingChanged(self.header.name.clone()));

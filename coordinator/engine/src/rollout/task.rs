@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Direction, Turn};
+use super::{Direction, Part, Turn};
 use crate::spec::{Method, Probe, RolloutSpec, Uninstaller};
 
 /// The numbers are places in the rollout's `prepare`, `steps`, `undo` and `gates`.
@@ -15,6 +15,10 @@ pub enum Task {
     Prepare(usize),
     /// Back to the queue, until the budget allows the node lease.
     Lease,
+    /// Takes a spare host, or has a driver make a machine.
+    Provide,
+    /// A step of its template.
+    SetUp(usize),
     GateBefore(usize),
     /// Could the host leave and join right now?
     Preflight,
@@ -50,6 +54,12 @@ pub enum Task {
     GateAfter(usize),
     /// Ends the identity of a host that is confirmed off.
     Revoke,
+    /// Drained, it waits for the soak of a blue-green change.
+    Standby,
+    /// Its driver deletes its machine.
+    Destroy,
+    /// Its machine is struck off.
+    Forget,
     /// Undoes what an unfinished drain scaled up.
     PutBack,
     /// Cordons a failed node again, if it still has a Node.
@@ -62,6 +72,7 @@ pub enum Task {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     Prepare,
+    Create,
     Gate,
     Snapshot,
     Cordon,
@@ -73,6 +84,8 @@ pub enum Phase {
     Verify,
     Uncordon,
     Settle,
+    Soak,
+    Delete,
 }
 
 impl fmt::Display for Phase {
@@ -98,6 +111,8 @@ impl Task {
             | Self::Verify
             | Self::GateCordoned(_)
             | Self::Uncordon => !turn.nodeless,
+            // What is about to be deleted need not be cleaned.
+            Self::Uninstall | Self::Clean => !turn.is_made() || turn.method != Method::Remove,
             _ => true,
         }
     }
@@ -107,6 +122,9 @@ impl Task {
         Some(match self {
             Self::Needed | Self::Prepare(_) => Phase::Prepare,
             Self::GateBefore(_) | Self::GateCordoned(_) | Self::GateAfter(_) => Phase::Gate,
+            Self::Provide => Phase::Create,
+            Self::Standby => Phase::Soak,
+            Self::Destroy => Phase::Delete,
             Self::Snapshot => Phase::Snapshot,
             Self::Repoint | Self::Cordon => Phase::Cordon,
             Self::Drain => Phase::Drain,
@@ -118,12 +136,13 @@ impl Task {
             | Self::Uninstall
             | Self::Revoke => Phase::Leave,
             Self::Clean => Phase::Clean,
-            Self::Step(_) | Self::Undo(_) | Self::KeepChanges => Phase::Steps,
+            Self::SetUp(_) | Self::Step(_) | Self::Undo(_) | Self::KeepChanges => Phase::Steps,
             Self::Join => Phase::Join,
             Self::Heartbeat | Self::Serve | Self::Verify => Phase::Verify,
             Self::Uncordon => Phase::Uncordon,
             Self::Settle => Phase::Settle,
             Self::Lease
+            | Self::Forget
             | Self::Preflight
             | Self::MoveLeader
             | Self::PutBack
@@ -143,6 +162,8 @@ impl Task {
                 | Self::Deregister
                 | Self::Step(_)
                 | Self::Undo(_)
+                | Self::SetUp(_)
+                | Self::Destroy
                 | Self::Join
         )
     }
@@ -178,6 +199,36 @@ pub fn itinerary(spec: &RolloutSpec, direction: Direction, turn: &Turn) -> VecDe
         tasks.extend((0..spec.prepare.len()).map(Task::Prepare));
     }
     tasks.push_back(Task::Lease);
+    let disposal =
+        [turn.is_made().then_some(Task::Destroy), turn.machine.as_ref().map(|_| Task::Forget)];
+    let disposal = disposal.into_iter().flatten().filter(|_| method == Method::Remove);
+    match (turn.part, &turn.machine) {
+        (Part::Supply, Some(machine)) => {
+            tasks.push_back(Task::Provide);
+            tasks.extend((0..machine.made_as.steps.len()).map(Task::SetUp));
+        }
+        (Part::Banish, _) => {
+            tasks.extend([Task::Stop, Task::Deregister, Task::Uninstall, Task::Clean]);
+            tasks.extend(disposal);
+            tasks.retain(|task| task.suits(turn));
+            return tasks;
+        }
+        // Its machine goes first, so that nothing runs on it when its pods start elsewhere.
+        (Part::Scrap, _) => {
+            tasks.extend([
+                Task::Snapshot,
+                Task::Repoint,
+                Task::Destroy,
+                Task::RemoveMember,
+                Task::Farewell,
+                Task::Deregister,
+            ]);
+            tasks.extend(turn.is_made().then_some(Task::Forget));
+            tasks.retain(|task| task.suits(turn));
+            return tasks;
+        }
+        _ => {}
+    }
     if turn.confirmed_off {
         tasks.extend([
             Task::Snapshot,
@@ -186,7 +237,8 @@ pub fn itinerary(spec: &RolloutSpec, direction: Direction, turn: &Turn) -> VecDe
             Task::RemoveMember,
             Task::Farewell,
         ]);
-        tasks.extend([Task::Deregister, Task::Revoke, Task::Settle]);
+        tasks.push_back(Task::Deregister);
+        tasks.extend(disposal.chain([Task::Revoke, Task::Settle]));
         tasks.retain(|task| task.suits(turn));
         return tasks;
     }
@@ -199,6 +251,14 @@ pub fn itinerary(spec: &RolloutSpec, direction: Direction, turn: &Turn) -> VecDe
     tasks.extend(method.leaves().then_some(Task::Repoint));
     if method != Method::Add {
         tasks.extend([Task::Cordon, Task::Drain]);
+        if turn.stands_by {
+            tasks.extend(
+                [Task::Settle]
+                    .into_iter()
+                    .chain(gates(false, Task::GateAfter))
+                    .chain([Task::Standby]),
+            );
+        }
         tasks.extend(method.leaves().then_some(Task::Preflight));
         let loses_its_settings =
             spec.reinstalls() || method.joins() && spec.uninstall == Uninstaller::Script;
@@ -226,6 +286,7 @@ pub fn itinerary(spec: &RolloutSpec, direction: Direction, turn: &Turn) -> VecDe
     }
     tasks.extend((method != Method::Add).then_some(Task::Settle));
     tasks.extend(gates(false, Task::GateAfter));
+    tasks.extend(disposal);
     tasks.push_back(Task::Release);
     tasks.retain(|task| task.suits(turn));
     tasks

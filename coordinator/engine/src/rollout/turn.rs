@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Phase, Task};
 use crate::host::Distribution;
 use crate::imprint::Carried;
+use crate::pools::Machine;
 use crate::recovery::Baseline;
 use crate::servers::{EtcdId, MemberId, Roles};
 use crate::spec::{Method, NewAddress, RolloutSpec};
@@ -20,7 +21,12 @@ pub struct Turn {
     pub host: HostId,
     /// Never `Replace`, which makes two turns.
     pub method: Method,
+    pub part: Part,
     pub roles: Roles,
+    /// Set if a template provides it, or a pool has it.
+    pub machine: Option<Machine>,
+    /// It stays, drained, until a blue-green change has soaked.
+    pub stands_by: bool,
     /// It runs etcd as a service, and is no Node.
     pub nodeless: bool,
     pub hosts_coordinator: bool,
@@ -55,6 +61,31 @@ pub struct Turn {
     pub memory: Memory,
     pub history: Vec<(Phase, Timestamp)>,
     pub ended_at: Option<Timestamp>,
+}
+
+/// Why a host is in the run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Part {
+    /// The rollout's `nodes` picked it.
+    #[default]
+    Selected,
+    /// A template provides it.
+    Supply,
+    /// A surge node that has served its purpose.
+    Unsurge,
+    /// Its pool has no more use for it.
+    Retire,
+    /// The same, and it is down.
+    Scrap,
+    /// It was revoked, and has come back.
+    Banish,
+}
+
+impl Part {
+    /// Whether the canary, the window and the batches are about it.
+    pub fn is_paced(self) -> bool {
+        matches!(self, Self::Selected | Self::Retire | Self::Scrap)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -161,6 +192,9 @@ pub struct Memory {
     pub member: Option<MemberId>,
     /// It is one of two voters, so its member must be removed while it still runs.
     pub resigns: bool,
+    /// Its machine may exist, and has not been struck off.
+    pub provided: bool,
+    pub standing_by_since: Option<Timestamp>,
 }
 
 impl Turn {
@@ -174,17 +208,57 @@ impl Turn {
 
     /// Nothing has run for it, so an edit of the rollout reaches it.
     pub fn is_untouched(&self) -> bool {
-        self.stage == Stage::Queued && self.position == 0 && self.ending.is_none()
+        self.part == Part::Selected
+            && self.stage == Stage::Queued
+            && self.position == 0
+            && self.ending.is_none()
     }
 
     /// Admitted, and not yet ended. It may be back in the queue for its lease.
     pub fn is_under_way(&self) -> bool {
-        self.stage != Stage::Ended && self.wave.is_some()
+        self.stage != Stage::Ended && self.wave.is_some() && self.memory.standing_by_since.is_none()
+    }
+
+    /// Whether a driver makes and deletes its machine.
+    pub fn is_made(&self) -> bool {
+        self.machine.as_ref().is_some_and(|machine| machine.is_made)
+    }
+
+    /// Whether it can be taken with no agent connected.
+    pub fn needs_no_agent(&self) -> bool {
+        let only_the_machine = self
+            .todo
+            .iter()
+            .all(|task| matches!(task, Task::Lease | Task::Destroy | Task::Forget | Task::Release));
+        self.confirmed_off
+            || self.is_made() && (self.todo.contains(&Task::Provide) || only_the_machine)
+    }
+
+    /// What undoes the providing of its machine, if that can be done without asking. Half a server may be in etcd.
+    pub(crate) fn scrapping(&self) -> Option<&'static [Task]> {
+        match (self.memory.provided, self.is_made()) {
+            (true, true) if !(self.roles.is_server() && self.memory.changed) => {
+                Some(&[Task::Destroy, Task::Deregister, Task::Forget])
+            }
+            (true, false) if !self.memory.changed => Some(&[Task::Forget]),
+            _ => None,
+        }
     }
 
     /// A replacement's steps set up the new host, and not the old.
     pub fn has_steps(&self, spec: &RolloutSpec) -> bool {
-        !self.confirmed_off && (spec.method, self.method) != (Method::Replace, Method::Remove)
+        match self.part {
+            Part::Selected => {
+                !self.confirmed_off
+                    && (spec.method, self.method) != (Method::Replace, Method::Remove)
+            }
+            Part::Supply => !self.is_surge(),
+            Part::Unsurge | Part::Retire | Part::Scrap | Part::Banish => false,
+        }
+    }
+
+    pub fn is_surge(&self) -> bool {
+        self.machine.as_ref().is_some_and(|machine| machine.pool.is_none())
     }
 
     pub fn task(&self) -> Option<Task> {
@@ -245,7 +319,7 @@ impl Turn {
         } else {
             &[]
         };
-        self.stop_short(verdict, reason, instead, now);
+        self.stop_short(verdict, reason, self.scrapping().unwrap_or(instead), now);
         if self.todo.is_empty() {
             self.end(false, now);
         }

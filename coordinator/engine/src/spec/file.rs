@@ -8,12 +8,15 @@ use serde::{Deserialize, Deserializer};
 use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter};
 
 use super::validate::{self, Problem};
-use super::{ClusterSpec, RolloutSpec};
-use crate::{ClusterName, RolloutName, suggest};
+use super::{ClusterSpec, DriverSpec, INVENTORY, PoolSpec, RolloutSpec, TemplateSpec};
+use crate::{ClusterName, DriverName, PoolName, RolloutName, TemplateName, suggest};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Document {
     Cluster(ClusterName, Box<ClusterSpec>),
+    Driver(DriverName, Box<DriverSpec>),
+    Template(TemplateName, Box<TemplateSpec>),
+    Pool(PoolName, Box<PoolSpec>),
     Rollout(RolloutName, Box<RolloutSpec>),
 }
 
@@ -25,7 +28,7 @@ pub struct BadFile {
     pub message: String,
 }
 
-/// Reads YAML or JSON. Clusters come first, since rollouts need them.
+/// Reads YAML or JSON. Each document comes after those that it needs.
 pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
     let outlines: Vec<Spanned<Outline>> =
         serde_saphyr::from_multiple(text).map_err(|error| BadFile::from(error).or_tab(text))?;
@@ -49,7 +52,7 @@ pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
         let Envelope { kind, metadata: Metadata { name, .. }, .. } =
             one::<Envelope<IgnoredAny>>(&alone)?;
         let at_name = |message| BadFile::at(locate(outline, ["metadata", "name"]), message);
-        if !validate::is_name(&name, 63) {
+        if !validate::is_plain_name(&name) {
             return Err(at_name(format!(
                 "{name:?} is not a name; use up to 63 lower-case letters, digits and dashes"
             )));
@@ -57,25 +60,46 @@ pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
         if !names.insert((kind, name.clone())) {
             return Err(at_name(format!("the file has two documents for {kind:?} {name}")));
         }
-        documents.push(match kind {
-            Kind::Cluster => {
-                Document::Cluster(name.into(), spec(&alone, outline, validate::cluster)?)
+        let document = match kind {
+            Kind::Cluster => Document::Cluster(
+                name.into(),
+                spec(&alone, outline, Some(Default::default()), validate::cluster)?,
+            ),
+            Kind::NodeDriver if name == INVENTORY => {
+                return Err(at_name(format!("{name} is built in; choose another name")));
             }
-            Kind::Rollout => {
-                Document::Rollout(name.into(), spec(&alone, outline, validate::rollout)?)
+            Kind::NodeDriver => Document::Driver(
+                name.into(),
+                spec(&alone, outline, Some(Default::default()), validate::driver)?,
+            ),
+            Kind::NodeTemplate => Document::Template(
+                name.into(),
+                spec(&alone, outline, Some(Default::default()), validate::template)?,
+            ),
+            Kind::NodePool => {
+                Document::Pool(name.into(), spec(&alone, outline, None, validate::pool)?)
             }
-        });
+            Kind::Rollout => Document::Rollout(
+                name.into(),
+                spec(&alone, outline, Some(Default::default()), validate::rollout)?,
+            ),
+        };
+        documents.push((kind, document));
     }
-    documents.sort_by_key(|document| matches!(document, Document::Rollout(..)));
-    Ok(documents)
+    documents.sort_by_key(|(kind, _)| *kind);
+    Ok(documents.into_iter().map(|(_, document)| document).collect())
 }
 
-fn spec<T: DeserializeOwned + Default>(
+fn spec<T: DeserializeOwned>(
     text: &str,
     outline: &Spanned<Outline>,
+    default: Option<T>,
     check: fn(&T) -> Result<(), Problem>,
 ) -> Result<Box<T>, BadFile> {
-    let spec = one::<Envelope<T>>(text)?.spec.unwrap_or_default();
+    let spec = one::<Envelope<T>>(text)?
+        .spec
+        .or(default)
+        .ok_or_else(|| BadFile::at(outline.referenced, "this document needs a `spec`".into()))?;
     check(&spec).map_err(|Problem { path, message }| {
         BadFile::at(
             locate(outline, ["spec"].into_iter().chain(path.iter().map(String::as_str))),
@@ -116,6 +140,9 @@ enum ApiVersion {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 enum Kind {
     Cluster,
+    NodeDriver,
+    NodeTemplate,
+    NodePool,
     Rollout,
 }
 

@@ -4,6 +4,7 @@ mod amount;
 mod cluster;
 mod file;
 mod gate;
+mod pool;
 mod rollout;
 mod step;
 mod validate;
@@ -14,10 +15,15 @@ pub(crate) use amount::count;
 pub use cluster::{ClusterSpec, Credential, CustomSpec, JoinSpec, RancherSpec, RkeSpec};
 pub use file::{BadFile, Document, read};
 pub use gate::{Gate, HttpProbe, PodNetworkProbe, Probe, PrometheusProbe, ResourceProbe};
+pub use pool::{
+    AutoReplace, BlueGreen, DriverSpec, Effect, GivenTaint, INVENTORY, MOST_NODES, PoolSpec,
+    TemplateSpec,
+};
 pub use rollout::{
     Canary, Checkpoint, Method, MoveTo, NewAddress, Nodes, OnGateFailure, Override, RolloutSpec,
     Uninstaller, VolumeName, Waiver,
 };
 pub use step::{HookName, Place, Program, Reboot, Revert, Step, StepKind};
 pub(crate) use validate::is_node_name;
+pub use validate::is_plain_name;
 pub use window::Window;

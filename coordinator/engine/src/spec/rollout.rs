@@ -13,7 +13,7 @@ use crate::checks::Check;
 use crate::cluster::Selector;
 use crate::servers::Role;
 use crate::servers::skew::Version;
-use crate::{ClusterName, NodeName, Span, drain};
+use crate::{ClusterName, NodeName, PoolName, Span, TemplateName, drain};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a rollout's settings")]
@@ -38,9 +38,11 @@ pub struct RolloutSpec {
     pub uninstall: Uninstaller,
     pub canary: Canary,
     pub batches: Option<Checkpoint>,
-    /// A percentage is of the nodes selected.
-    pub max_unavailable: Amount,
+    /// A percentage is of the nodes selected. By default 1, and 0 beside a surge.
+    pub max_unavailable: Option<Amount>,
     pub max_surge: Amount,
+    /// What the surge nodes are made from, unless `nodes` names a pool.
+    pub surge_template: Option<TemplateName>,
     /// How many nodes after the canary may fail before the rollout halts.
     #[serde(deserialize_with = "count")]
     pub max_failures: usize,
@@ -80,8 +82,9 @@ impl Default for RolloutSpec {
             uninstall: Uninstaller::default(),
             canary: Canary::default(),
             batches: None,
-            max_unavailable: Amount::Nodes(1),
+            max_unavailable: None,
             max_surge: Amount::Nodes(0),
+            surge_template: None,
             max_failures: 0,
             one_at_a_time_by: None,
             windows: Vec::new(),
@@ -118,6 +121,12 @@ impl RolloutSpec {
         drain::Policy { waived, ..self.drain.clone() }
     }
 
+    /// How many of `total` nodes may be missing, and how many may be added meanwhile.
+    pub fn margins(&self, total: usize) -> (usize, usize) {
+        let of = |amount: Amount| if amount.is_zero() { 0 } else { amount.of(total) };
+        (self.max_unavailable.map_or(usize::from(self.max_surge.is_zero()), of), of(self.max_surge))
+    }
+
     pub fn waives(&self, check: Check, object: &str) -> bool {
         self.waive.iter().any(|waiver| waiver.check == check && waiver.object == object)
     }
@@ -131,14 +140,20 @@ impl RolloutSpec {
     }
 }
 
-/// With neither field, every node. For `Add` they pick enrolled hosts, by enrolment label, hostname or id.
+/// With no field, every node. For `Add` they pick enrolled hosts, by enrolment label, hostname or id.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, default, expecting = "{selector: LABELS} or {names: [NODE, ...]}")]
+#[serde(
+    deny_unknown_fields,
+    default,
+    expecting = "{selector: LABELS}, {names: [NODE, ...]} or {pool: NAME}"
+)]
 pub struct Nodes {
     #[serde(deserialize_with = "not_blank", skip_serializing_if = "Option::is_none")]
     pub selector: Option<Selector>,
     #[serde(deserialize_with = "not_blank", skip_serializing_if = "Option::is_none")]
     pub names: Option<Vec<NodeName>>,
+    #[serde(deserialize_with = "not_blank", skip_serializing_if = "Option::is_none")]
+    pub pool: Option<PoolName>,
 }
 
 /// A key with nothing after it, as an unset variable in a template leaves, must not select every node.
@@ -277,4 +292,18 @@ pub struct VolumeName {
 pub struct Waiver {
     pub check: Check,
     pub object: String,
+}
+
+impl std::str::FromStr for Waiver {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        use serde::de::value::{Error, StrDeserializer};
+        let (check, object) = text
+            .split_once('=')
+            .ok_or("write a waiver as CHECK=OBJECT, such as budget-never-allows=shop/db")?;
+        let check = Check::deserialize(StrDeserializer::<Error>::new(check))
+            .map_err(|cause| format!("no such check: {cause}"))?;
+        Ok(Self { check, object: object.to_owned() })
+    }
 }

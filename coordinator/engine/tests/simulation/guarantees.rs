@@ -12,7 +12,8 @@ fn leased(rollout: &Rollout) -> BTreeSet<&HostId> {
 }
 
 pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
-    let node = |host: &HostId| model.snapshot.nodes.get(host.as_str());
+    let node =
+        |host: &HostId| model.snapshot.nodes.get(model.hosts.get(host)?.facts.hostname.as_str());
     let down = model
         .hosts
         .keys()
@@ -21,7 +22,8 @@ pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
     let leased_after: BTreeSet<_> = after.iter().flat_map(leased).collect();
     let counted: BTreeSet<_> = leased_after.iter().copied().chain(down).collect();
 
-    for (before, after) in before.iter().zip(after) {
+    // Where machines come and go, `pools.rs` counts the nodes in service instead.
+    for (before, after) in before.iter().zip(after).filter(|_| model.estate.templates.is_empty()) {
         if leased(after).iter().any(|host| !counted_before.contains(host)) {
             assert!(
                 counted.len() <= after.limit(),

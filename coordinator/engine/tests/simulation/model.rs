@@ -7,12 +7,14 @@ use noderoll_engine::cluster::{Node, Snapshot, Taint};
 use noderoll_engine::host::{Facts, Host, Installation, Marks};
 use noderoll_engine::imprint::{HOLDING_TAINT, NodePatch};
 use noderoll_engine::job::{AgentWork, Job, Order, Report, Work};
+use noderoll_engine::pools::auto_replace::CalmSince;
+use noderoll_engine::pools::{Estate, Standing};
 use noderoll_engine::servers::Survey;
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::world::{ClusterView, Trouble};
 use noderoll_engine::{HostId, LeaseId, NodeName, Span, StepId, World};
 
-/// A host's id, its Node's name and its machine id are the same word.
+/// A host's name, its Node's name and its machine id are the same word.
 pub struct Model {
     pub random: fastrand::Rng,
     pub now: Timestamp,
@@ -24,12 +26,18 @@ pub struct Model {
     pub theirs: BTreeSet<NodeName>,
     /// How each run of the hook ended, for each host and rollout.
     pub hook_runs: BTreeMap<(HostId, String), Vec<bool>>,
+    pub estate: Estate,
+    pub calm_since: CalmSince,
+    /// The hosts that have no power.
+    pub off: BTreeSet<String>,
+    /// Of the nodes that came from a template, since this was set.
+    pub fewest_in_service: Option<usize>,
     drained: BTreeSet<NodeName>,
     journals: BTreeMap<StepId, Report>,
     api_is_away: bool,
     versions: u64,
     spec: ClusterSpec,
-    marks: Marks,
+    pub marks: Marks,
     survey: Survey,
 }
 
@@ -51,6 +59,10 @@ impl Model {
             spec: ClusterSpec::default(),
             marks: Marks::new(),
             survey: Survey::default(),
+            estate: Estate::default(),
+            calm_since: CalmSince::new(),
+            off: BTreeSet::new(),
+            fewest_in_service: None,
         };
         for name in (0..model.random.usize(3..=8)).map(|number| format!("n{number}")) {
             let installation = Installation {
@@ -59,6 +71,7 @@ impl Model {
                 ..Default::default()
             };
             let facts = Facts {
+                hostname: name.clone(),
                 machine_id: name.clone(),
                 boot_id: "first".into(),
                 hooks: ["change".into()].into(),
@@ -84,30 +97,47 @@ impl Model {
             snapshot: &self.snapshot,
             trouble: self.api_is_away.then(|| Trouble::Away("a fault".into())),
         };
-        World::new(
+        let world = World::new(
             self.now,
             self.awake_since,
             &self.hosts,
             &self.marks,
             [("default".into(), view)].into(),
             &self.survey,
-        )
+            &self.estate,
+        );
+        World { calm_since: self.calm_since.clone(), ..world }
     }
 
     pub fn pass_a_second(&mut self) {
         self.now = Span::seconds(1).after(self.now);
+        let serving = self
+            .snapshot
+            .nodes
+            .values()
+            .filter(|node| node.is_serving() && node.labels.contains_key("version"))
+            .count();
+        self.fewest_in_service = self.fewest_in_service.map(|fewest| fewest.min(serving));
         self.api_is_away = self.fault(if self.api_is_away { 70 } else { 2 });
-        for name in self.hosts.keys().map(ToString::to_string).collect::<Vec<_>>() {
-            let connected = !self.fault(if self.hosts[name.as_str()].connected { 1 } else { 80 });
-            self.host(&name).connected = connected;
+        for Host { facts: Facts { hostname: name, .. }, connected, .. } in
+            self.hosts.clone().into_values()
+        {
+            let (is_off, now) = (self.off.contains(&name), self.now);
+            self.host(&name).connected = !self.fault(if connected { 1 } else { 80 }) && !is_off;
+            self.edit(&name, |node| {
+                node.unreachable_since = node.unreachable_since.or(Some(now)).filter(|_| is_off);
+                node.ready &= !is_off;
+            });
             let Facts { boot_id, installation, .. } = self.host(&name).facts.clone();
             if self.random.u32(..4) == 0 {
-                let ready =
-                    installation.is_some_and(|installed| installed.running) && !self.fault(3);
+                let ready = installation.is_some_and(|installed| installed.running)
+                    && !self.fault(3)
+                    && !is_off;
                 self.edit(&name, |node| (node.ready, node.boot_id) = (ready, boot_id));
             }
             let Some(node) = self.snapshot.nodes.get(name.as_str()).cloned() else { continue };
-            if node.is_serving() && node.taints.is_empty() && self.fault(1) {
+            if node.is_serving() && node.taints.is_empty() && name.starts_with('n') && self.fault(1)
+            {
                 self.theirs.insert(node.name);
                 self.edit(&name, |node| node.unschedulable = true);
             } else if self.theirs.contains(&node.name)
@@ -127,6 +157,22 @@ impl Model {
             Work::Agent(order, _) | Work::Join(order, _) => {
                 return self.on_agent(job, order, leases);
             }
+            Work::Provide(machine) => {
+                self.estate.machines.entry(job.host.clone()).or_insert_with(|| (**machine).clone());
+                return self.create(job, machine.name.as_str());
+            }
+            Work::Destroy { or_revoke } => return self.destroy(job, *or_revoke),
+            Work::Forget => {
+                if let Some(machine) = self.estate.machines.remove(&job.host) {
+                    assert!(
+                        !(machine.is_made && self.hosts.contains_key(&job.host)),
+                        "{machine:?} is leaked"
+                    );
+                    self.hosts
+                        .retain(|id, _| *id != job.host || machine.standing != Standing::Revoked);
+                }
+                self.estate.drop_deleted_pools();
+            }
             _ if self.api_is_away => return None,
             Work::Patch(_, patch) => self.patch(patch),
             Work::Drain(..) if self.fault(5) => return Some(Report::failed("a budget")),
@@ -139,7 +185,9 @@ impl Model {
             ),
             Work::Deregister(seat, _) => {
                 assert!(
-                    !self.installation(seat.node.as_str()).running,
+                    self.off.contains(seat.node.as_str())
+                        || !self.hosts.contains_key(&job.host)
+                        || !self.installation(seat.node.as_str()).running,
                     "its kubelet would register the Node again"
                 );
                 self.snapshot.nodes.retain(|_, node| node.uid != seat.uid);
@@ -149,20 +197,71 @@ impl Model {
         Some(Report::Succeeded)
     }
 
+    /// A host that is in no cluster.
+    pub fn boot(&mut self, id: &HostId, name: &str) {
+        let facts = Facts {
+            hostname: name.into(),
+            machine_id: name.into(),
+            boot_id: name.into(),
+            hooks: ["change".into()].into(),
+            installation: Some(Installation::default()),
+            ..Default::default()
+        };
+        self.hosts.insert(
+            id.clone(),
+            Host { id: id.clone(), facts, connected: true, ..Default::default() },
+        );
+    }
+
+    /// A creation is made once, and may fail after it has had its effect.
+    fn create(&mut self, job: &Job, name: &str) -> Option<Report> {
+        if self.estate.machines[&job.host].is_made && !self.journals.contains_key(&job.id) {
+            self.boot(&job.host, name);
+            let report = if self.fault(20) { Report::failed("a fault") } else { Report::Succeeded };
+            self.journals.insert(job.id.clone(), report);
+        }
+        Some(self.journals.get(&job.id).cloned().unwrap_or(Report::Succeeded))
+            .filter(|_| !self.fault(30))
+    }
+
+    fn destroy(&mut self, job: &Job, or_revoke: bool) -> Option<Report> {
+        let Some(machine) = self.estate.machines.get(&job.host).cloned() else {
+            return Some(Report::Succeeded);
+        };
+        let serves = self
+            .snapshot
+            .nodes
+            .get(&machine.name)
+            .is_some_and(|node| node.is_serving() && node.taints.is_empty());
+        assert!(!serves || or_revoke, "{} is deleted while it takes pods", machine.name);
+        let fails = !machine.is_made || self.fault(20);
+        self.estate.set_standing(
+            &job.host,
+            if fails && or_revoke { Standing::Revoked } else { Standing::Retiring },
+        );
+        self.hosts.retain(|id, _| fails || *id != job.host);
+        Some(if fails && !or_revoke { Report::failed("a fault") } else { Report::Succeeded })
+    }
+
     fn on_agent(
         &mut self,
         job: &Job,
         order: &Order,
         leases: &BTreeMap<HostId, LeaseId>,
     ) -> Option<Report> {
-        let name = job.host.as_str();
-        self.host(name).connected.then_some(())?;
+        let name =
+            &*self.hosts.get(&job.host).filter(|host| host.connected)?.facts.hostname.clone();
         if !self.journals.contains_key(&job.id) {
             assert!(
-                order.lease.is_some() && order.lease.as_ref() == leases.get(name),
+                order.lease.is_some() && order.lease.as_ref() == leases.get(&job.host),
                 "a step without its lease"
             );
-            assert!(self.drained.contains(name), "a step on a node that is not drained");
+            let has_no_pods = !name.starts_with('n')
+                && (!self.snapshot.nodes.contains_key(name) || matches!(job.work, Work::Join(..)));
+            assert!(
+                has_no_pods || self.drained.contains(name) || self.estate.is_revoked(&job.host),
+                "a step on a node that is not drained"
+            );
             let succeeds = !self.fault(5);
             match &job.work {
                 Work::Agent(_, AgentWork::Run { .. }) => self
@@ -252,17 +351,18 @@ impl Model {
             node.resource_version = self.versions.to_string();
         }
         if !node.unschedulable && node.taints.is_empty() {
-            assert_eq!(
-                node.labels.get("rack").map(String::as_str),
-                Some(name),
-                "it takes pods without its labels"
-            );
+            let label = if name.starts_with('n') {
+                node.labels.get("rack").filter(|rack| *rack == name)
+            } else {
+                node.labels.get("version")
+            };
+            assert!(label.is_some(), "it takes pods without its labels");
             self.drained.remove(name);
         }
     }
 
-    fn host(&mut self, name: &str) -> &mut Host {
-        self.hosts.get_mut(name).unwrap()
+    pub fn host(&mut self, name: &str) -> &mut Host {
+        self.hosts.values_mut().find(|host| host.facts.hostname == name).unwrap()
     }
 
     fn installation(&mut self, name: &str) -> &mut Installation {

@@ -1,7 +1,10 @@
 //! Values that are each well formed, yet impossible where they stand or together.
 
+mod pool;
+
 use std::collections::{BTreeMap, BTreeSet};
 
+pub(super) use self::pool::{driver, pool, template};
 use super::{
     ClusterSpec, Method, NewAddress, OnGateFailure, Probe, RolloutSpec, Step, StepKind, Uninstaller,
 };
@@ -22,7 +25,7 @@ fn require(holds: bool, path: &[&str], message: impl Into<String>) -> Result<(),
 }
 
 /// Kubernetes' rule for the name of a Node, with a limit on its length.
-pub(super) fn is_name(name: &str, longest: usize) -> bool {
+fn is_name(name: &str, longest: usize) -> bool {
     let is_part = |part: &str| {
         let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
         !part.is_empty()
@@ -31,6 +34,11 @@ pub(super) fn is_name(name: &str, longest: usize) -> bool {
             && !part.ends_with('-')
     };
     name.len() <= longest && name.split('.').all(is_part)
+}
+
+/// Whether it can name a document, a credential or a user.
+pub fn is_plain_name(name: &str) -> bool {
+    is_name(name, 63)
 }
 
 pub(crate) fn is_node_name(name: &str) -> bool {
@@ -70,10 +78,16 @@ pub(super) fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
 pub(super) fn rollout(spec: &RolloutSpec) -> Result<(), Problem> {
     let method = spec.method;
     let nodes = &spec.nodes;
+    let ways = [nodes.selector.is_some(), nodes.names.is_some(), nodes.pool.is_some()];
     require(
-        nodes.selector.is_none() || nodes.names.is_none(),
+        ways.iter().filter(|given| **given).count() <= 1,
         &["nodes"],
-        "give `selector` or `names`, not both",
+        "give only one of `selector`, `names` and `pool`",
+    )?;
+    require(
+        nodes.pool.is_none() || method != Method::Add,
+        &["nodes", "pool"],
+        "a pool grows by its `count`, and not by `method: Add`",
     )?;
     let no_names = nodes.names.as_ref().is_some_and(Vec::is_empty);
     require(
@@ -81,14 +95,31 @@ pub(super) fn rollout(spec: &RolloutSpec) -> Result<(), Problem> {
         &["nodes", "names"],
         "`names` is empty; name a node, or leave `nodes` out to take all",
     )?;
-    require(
-        spec.max_surge.is_zero(),
-        &["maxSurge"],
-        "this version cannot add surge nodes; `maxSurge` must be 0",
-    )?;
+    if !spec.max_surge.is_zero() {
+        let returns = matches!(method, Method::InPlace | Method::Rejoin) && spec.move_to.is_none();
+        require(
+            returns,
+            &["maxSurge"],
+            "`maxSurge` is for nodes that come back: `InPlace`, or `Rejoin` with no `moveTo`",
+        )?;
+        let message = "say what the surge nodes are made from: `surgeTemplate: NAME`, or `nodes: {pool: NAME}`";
+        require(spec.surge_template.is_some() || nodes.pool.is_some(), &["maxSurge"], message)?;
+    }
+    let message = "an InPlace rollout with no steps would change nothing; add one under `steps`";
+    require(method != Method::InPlace || !spec.steps.is_empty(), &["steps"], message)?;
+    if method == Method::Replace {
+        let message = "`Replace` needs `overrides: {NODE: {replacement: HOST}}`";
+        require(spec.overrides.values().any(|it| it.replacement.is_some()), &["method"], message)?;
+    }
+    settings(spec)
+}
+
+/// What holds for the changes of a pool, too.
+fn settings(spec: &RolloutSpec) -> Result<(), Problem> {
+    let method = spec.method;
     let message =
         "with `maxUnavailable: 0` and no `maxSurge`, no node could ever be taken; write 1 or more";
-    require(!spec.max_unavailable.is_zero(), &["maxUnavailable"], message)?;
+    require(spec.margins(1) != (0, 0), &["maxUnavailable"], message)?;
     for (key, timeout) in
         [("verifyTimeout", spec.verify_timeout), ("settleTimeout", spec.settle_timeout)]
     {
@@ -103,8 +134,6 @@ pub(super) fn rollout(spec: &RolloutSpec) -> Result<(), Problem> {
         &["drain", "timeout"],
         "every wait has a deadline; give a time such as 20m",
     )?;
-    let message = "an InPlace rollout with no steps would change nothing; add one under `steps`";
-    require(method != Method::InPlace || !spec.steps.is_empty(), &["steps"], message)?;
 
     if let Some(target) = &spec.move_to {
         require(method == Method::Rejoin, &["moveTo"], "`moveTo` needs `method: Rejoin`")?;
@@ -182,8 +211,6 @@ fn servers(spec: &RolloutSpec) -> Result<(), Problem> {
     let nowhere = method == Method::Remove || spec.move_to.is_some();
     require(spec.kubernetes_version.is_none() || !nowhere, &["kubernetesVersion"], message)?;
     if method == Method::Replace {
-        let message = "`Replace` needs `overrides: {NODE: {replacement: HOST}}`";
-        require(spec.overrides.values().any(|it| it.replacement.is_some()), &["method"], message)?;
         require(spec.needed.is_none(), &["needed"], "`needed` cannot go with `method: Replace`")?;
     }
     Ok(())

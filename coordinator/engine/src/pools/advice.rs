@@ -1,0 +1,50 @@
+//! What a production cluster should have, and its pools do not give it.
+
+use crate::checks::Finding;
+use crate::plan::warning;
+use crate::servers::Roles;
+use crate::{PoolName, World};
+
+pub fn advice(name: &PoolName, world: &World<'_>) -> Vec<Finding> {
+    let Some(spec) = world.estate.pools.get(name).map(|pool| &pool.spec) else { return Vec::new() };
+    let pools = world.estate.pools.values().filter(|pool| pool.spec.cluster == spec.cluster);
+    let pooled = pools
+        .flat_map(|pool| std::iter::repeat_n(Roles::from(&pool.spec.roles[..]), pool.spec.count));
+    let nodes =
+        world.clusters.get(&spec.cluster).into_iter().flat_map(|view| view.snapshot.nodes.values());
+    let hosts = nodes.map(|node| (world.host_of(&spec.cluster, node), node));
+    let others = hosts
+        .filter(|(host, _)| !world.estate.machines.contains_key(host))
+        .map(|(host, node)| world.roles(&host, Some(node)));
+    let all: Vec<_> = pooled.chain(others).collect();
+    let count = |has: fn(&Roles) -> bool| all.iter().filter(|roles| has(roles)).count();
+
+    let advise =
+        |message: String, remedy: &str| warning("production-advice", name, message, remedy);
+    let mut findings = Vec::new();
+    if spec.roles.len() > 1 {
+        findings.push(advise(
+            format!("pool {name} has several roles, which share each machine's load and fate"),
+            "give each role a pool, where the distribution allows it",
+        ));
+    }
+    // No etcd node at all means a datastore outside the cluster.
+    let advised = [
+        ("etcd", count(|it| it.etcd), 3),
+        ("control-plane", count(|it| it.control_plane), 2),
+        ("worker", count(|it| it.worker), 2),
+    ];
+    for (role, has, least) in advised
+        .into_iter()
+        .filter(|(role, has, least)| has < least && (*has > 0 || *role == "worker"))
+    {
+        findings.push(advise(
+            format!(
+                "cluster {} would have {has} of the {least} {role} nodes that let one fail",
+                spec.cluster
+            ),
+            "add more, if it is for production",
+        ));
+    }
+    findings
+}

@@ -1,0 +1,172 @@
+//! Pools: capacity holds, no machine is leaked, and auto-replace spares what it should.
+
+use noderoll_engine::draft::{Intent, Order};
+use noderoll_engine::rollout::Rollout;
+
+use crate::coordinator::Coordinator;
+use crate::model::Model;
+use crate::{for_each_seed, weather_faults};
+
+const SPARES: usize = 12;
+
+/// The pool `p`, from the template `v1`. Its driver makes machines or lends them, as the seed has it.
+fn with_a_pool(count: usize, more: &str, model: &mut Model) -> Coordinator {
+    let (mut coordinator, driver) =
+        (Coordinator::default(), ["inventory", "vms"][model.random.usize(..2)]);
+    (0..SPARES).for_each(|number| model.boot(&format!("s{number}").into(), &format!("s{number}")));
+    coordinator.apply("NodeDriver", "vms", "program: /vms", model).unwrap();
+    for version in ["v1", "v2"] {
+        coordinator
+            .apply(
+                "NodeTemplate",
+                version,
+                &format!("driver: {driver}, labels: {{version: {version}}}"),
+                model,
+            )
+            .unwrap();
+    }
+    coordinator
+        .apply("NodePool", "p", &format!("template: v1, count: {count}, {more}"), model)
+        .unwrap();
+    settle(&mut coordinator, "v1", count, model);
+    model.fewest_in_service = Some(count);
+    coordinator
+}
+
+fn in_service<'a>(model: &'a Model, version: &str) -> Vec<&'a str> {
+    let nodes = model.snapshot.nodes.values().filter(|node| node.is_serving());
+    nodes
+        .filter(|node| node.labels.get("version").is_some_and(|it| it.starts_with(version)))
+        .map(|node| node.name.as_str())
+        .collect()
+}
+
+/// Until the pool is `count` nodes of `version`, and nothing else is left of it.
+fn settle(coordinator: &mut Coordinator, version: &str, count: usize, model: &mut Model) {
+    coordinator.run_until(model, |it, model| {
+        !it.rollouts.iter().any(Rollout::is_unfinished) && in_service(model, version).len() == count
+    });
+    let nodes = model.snapshot.nodes.values().filter(|node| !node.name.as_str().starts_with('n'));
+    assert!(nodes.clone().all(|node| node.taints.is_empty()), "{:#?}", model.snapshot.nodes);
+    assert_eq!(
+        (
+            nodes.count(),
+            model.estate.machines.keys().filter(|host| !model.estate.is_revoked(host)).count()
+        ),
+        (count, count)
+    );
+    let mut made = model.hosts.keys().filter(|host| host.as_str().starts_with("h-"));
+    assert!(made.all(|host| model.estate.machines.contains_key(host)), "a machine is leaked");
+}
+
+/// Starts a change, and gives the version of the nodes that it should end with.
+fn change(coordinator: &mut Coordinator, count: usize, model: &mut Model) -> &'static str {
+    let pace = [
+        "rollout: {maxSurge: 1}",
+        "rollout: {maxSurge: 2}",
+        "blueGreen: {soak: 9s}",
+        "blueGreen: {batchSize: 2, soak: 0s}",
+    ][model.random.usize(..4)];
+    let (kind, name, spec, version) = match model.random.usize(..3) {
+        0 => ("NodePool", "p", format!("template: v2, count: {count}, {pace}"), "v2"),
+        1 => ("NodePool", "q", format!("template: v2, count: {count}, replaces: p, {pace}"), "v2"),
+        _ => (
+            "Rollout",
+            "r",
+            format!("nodes: {{pool: p}}, method: Rejoin, maxSurge: {}", model.random.usize(1..3)),
+            "v1",
+        ),
+    };
+    coordinator.apply(kind, name, &spec, model).map(|()| version).unwrap()
+}
+
+#[test]
+fn a_migration_or_a_surge_never_has_fewer_nodes_in_service() {
+    for_each_seed(|mut model| {
+        let count = model.random.usize(1..=4);
+        let mut coordinator = with_a_pool(count, "", &mut model);
+        let version = change(&mut coordinator, count, &mut model);
+        coordinator.run_until(&mut model, |it, _| !it.rollouts.iter().any(Rollout::is_unfinished));
+        assert_eq!(model.fewest_in_service, Some(count));
+        settle(&mut coordinator, version, count, &mut model);
+    });
+}
+
+#[test]
+fn no_machine_is_leaked_through_crashes_and_failures() {
+    for_each_seed(|mut model| {
+        let count = model.random.usize(1..=4);
+        let mut coordinator = with_a_pool(count, "", &mut model);
+        let version = change(&mut coordinator, count, &mut model);
+        weather_faults(&mut coordinator, &mut model);
+        settle(&mut coordinator, version, count, &mut model);
+
+        let pool = model.estate.pools.keys().next().unwrap().clone();
+        coordinator.propose(&[Intent::Pool(pool, Order::Delete)], &mut model).unwrap();
+        weather_faults(&mut coordinator, &mut model);
+        settle(&mut coordinator, version, 0, &mut model);
+        assert!(model.estate.pools.is_empty());
+    });
+}
+
+#[test]
+fn a_rollback_during_the_soak_ends_with_the_old_nodes() {
+    for_each_seed(|mut model| {
+        let (count, name) = (model.random.usize(1..=4), ["p", "q"][model.random.usize(..2)]);
+        let mut coordinator = with_a_pool(count, "", &mut model);
+        let old = in_service(&model, "v1").join(" ");
+        let spec = format!("template: v2, count: {count}, replaces: p, blueGreen: {{soak: 9h}}");
+        coordinator.apply("NodePool", name, &spec, &mut model).unwrap();
+        let drained = model.random.usize(1..=count);
+        coordinator
+            .run_until(&mut model, |_, model| in_service(model, "v1").len() <= count - drained);
+        coordinator.propose(&[Intent::Pool(name.into(), Order::RollBack)], &mut model).unwrap();
+        settle(&mut coordinator, "v1", count, &mut model);
+        assert_eq!(
+            (in_service(&model, "v1").join(" "), model.fewest_in_service),
+            (old, Some(count))
+        );
+        assert!(
+            model
+                .estate
+                .pools
+                .iter()
+                .map(|(name, pool)| (name.as_str(), pool.spec.template.as_str()))
+                .eq([("p", "v1")])
+        );
+    });
+}
+
+#[test]
+fn only_a_lone_node_that_stays_dead_is_replaced() {
+    for_each_seed(|mut model| {
+        let mut coordinator = with_a_pool(4, "autoReplace: {after: 30s, maxDown: 1}", &mut model);
+        let old: Vec<_> = in_service(&model, "v1").into_iter().map(str::to_owned).collect();
+        let mut outage = |nodes: &[String], seconds, model: &mut Model| {
+            model.off = nodes.iter().cloned().collect();
+            (0..seconds).for_each(|_| coordinator.live_a_second(model));
+            coordinator.rollouts.len() > 1
+        };
+        assert!(
+            !outage(&old[..1], 29, &mut model) && !outage(&[], 9, &mut model),
+            "it came back in time"
+        );
+        assert!(!outage(&old[..2], 200, &mut model), "two failed together");
+        assert!(
+            !outage(&old[..1], 29, &mut model),
+            "its countdown began before the other was back"
+        );
+        let held = model.host(&old[0]).id.clone();
+        model.marks.insert((held, noderoll_engine::host::Mark::Held));
+        assert!(!outage(&old[..1], 99, &mut model), "it is held");
+        model.marks.clear();
+        assert!(outage(&old[..1], 1, &mut model));
+        weather_faults(&mut coordinator, &mut model);
+        settle(&mut coordinator, "v1", 4, &mut model);
+
+        // If it could not be deleted, it may return.
+        model.off.clear();
+        coordinator.run_until(&mut model, |_, model| model.estate.machines.len() == 4);
+        assert!(model.hosts.values().all(|host| host.facts.hostname != old[0]));
+    });
+}

@@ -1,0 +1,141 @@
+//! Commands about drivers, templates, credentials and their owners.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use noderoll_engine::CredentialName;
+use noderoll_engine::pools::{Actor, Estate, Source};
+use noderoll_engine::spec::is_plain_name;
+use noderoll_proto::Exit;
+use noderoll_proto::v1::{self, manage_request::Verb};
+
+use super::commands::{by, refused};
+use super::{Control, State};
+use crate::drivers::secrets::Secrets;
+use crate::pki::RequestedKey;
+use crate::store::Write;
+
+impl Control {
+    /// Stores an estate that was changed on a copy, and only then takes it.
+    pub(super) async fn settle(
+        &self,
+        state: &mut State,
+        mut estate: Estate,
+        mut writes: Vec<Write>,
+    ) -> Result<()> {
+        estate.drop_deleted_pools();
+        writes.extend(Write::between(&state.fleet.estate, &estate)?);
+        self.store.commit(writes).await?;
+        state.fleet.estate = estate;
+        self.wake.notify_one();
+        Ok(())
+    }
+
+    pub async fn manage(&self, actor: &Actor, request: v1::ManageRequest) -> Result<String> {
+        let (name, other) = (request.name.as_str(), request.other.as_str());
+        let done = match request.verb() {
+            Verb::ActivateDriver => format!("activated driver {name}"),
+            Verb::DeactivateDriver => {
+                format!("deactivated driver {name}; it makes no machines, and still deletes them")
+            }
+            Verb::CloneTemplate => format!("cloned template {name} as {}", plain(other)?),
+            Verb::AssignTemplate => format!("gave template {name} to {}", plain(other)?),
+            Verb::Unspecified => {
+                return Err(Exit::BadInput.because("this coordinator does not know that command"));
+            }
+        };
+        let change = |estate: &mut Estate| match request.verb() {
+            Verb::CloneTemplate => estate.clone_template(actor, &name.into(), &other.into()),
+            Verb::AssignTemplate => estate.assign_template(actor, &name.into(), other.into()),
+            verb => estate.switch_driver(actor, &name.into(), verb == Verb::ActivateDriver),
+        };
+        self.amend(actor, done, change).await
+    }
+
+    pub async fn set_credential(
+        &self,
+        actor: &Actor,
+        request: v1::CredentialRequest,
+    ) -> Result<String> {
+        let name = CredentialName::from(plain(&request.name)?);
+        let mut estate = self.state.lock().await.fleet.estate.clone();
+        let before = estate.credentials.get(&name).map(|credential| credential.source.clone());
+        let source = match (request.path.map(PathBuf::from), request.cluster, &before) {
+            (Some(path), ..) if path.is_absolute() => Source::File(path),
+            (Some(_), ..) => {
+                return Err(Exit::BadInput
+                    .because("--path is a file on the coordinator; give its absolute path"));
+            }
+            (None, None, Some(secret @ Source::Secret(_))) => secret.clone(),
+            (None, cluster, _) => Source::Secret(cluster.unwrap_or("default".into()).into()),
+        };
+        let declare = |estate: &mut Estate| estate.declare_credential(actor, &name, source.clone());
+        declare(&mut estate).map_err(refused)?;
+        match &source {
+            Source::File(path) => {
+                drop(Secrets::from_file(path).map_err(|cause| Exit::BadInput.because(cause))?)
+            }
+            Source::Secret(cluster) => {
+                let secrets =
+                    Secrets::new(request.values).map_err(|cause| Exit::BadInput.because(cause))?;
+                let registered = self.state.lock().await.cluster(cluster.as_str())?;
+                secrets.save(registered.cluster().client()?, &name).await?;
+            }
+        }
+        let done = self.amend(actor, format!("set credential {name}"), declare).await?;
+        self.erase(&name, before.filter(|before| *before != source)).await.map(|()| done)
+    }
+
+    pub(super) async fn delete_credential(
+        &self,
+        actor: &Actor,
+        name: &CredentialName,
+    ) -> Result<String> {
+        let mut estate = self.state.lock().await.fleet.estate.clone();
+        let source = estate.credential(actor, name).map_err(refused)?.source.clone();
+        estate.delete_credential(actor, name).map_err(refused)?;
+        self.erase(name, Some(source)).await?;
+        self.amend(actor, format!("deleted credential {name}"), |estate| {
+            estate.delete_credential(actor, name)
+        })
+        .await
+    }
+
+    /// A file is its admin's, and stays.
+    async fn erase(&self, name: &CredentialName, source: Option<Source>) -> Result<()> {
+        let Some(Source::Secret(cluster)) = source else { return Ok(()) };
+        Secrets::erase(self.registered(&cluster).await?.cluster().client()?, name).await
+    }
+
+    async fn amend(
+        &self,
+        actor: &Actor,
+        done: String,
+        change: impl FnOnce(&mut Estate) -> Result<(), noderoll_engine::pools::Refusal>,
+    ) -> Result<String> {
+        let mut state = self.state.lock().await;
+        let mut estate = state.fleet.estate.clone();
+        change(&mut estate).map_err(refused)?;
+        self.settle(&mut state, estate, vec![by(actor, "", "", &done)]).await.map(|()| done)
+    }
+
+    pub async fn create_user(&self, actor: &Actor, request: v1::UserRequest) -> Result<String> {
+        actor.require_admin("create a user").map_err(refused)?;
+        let user = Actor { name: plain(&request.name)?.into(), is_admin: request.admin };
+        let certificate = self.authority.user(&user, &RequestedKey::from_pem(&request.csr_pem)?)?;
+        let role = if user.is_admin { "admin" } else { "operator" };
+        self.store
+            .commit(vec![by(actor, "", "", format!("created the {role} {}", user.name))])
+            .await?;
+        Ok(certificate)
+    }
+}
+
+fn plain(name: &str) -> Result<&str> {
+    let bad = || {
+        Exit::BadInput.because(format!(
+            "{name:?} is not a name; use up to 63 lower-case letters, digits and dashes"
+        ))
+    };
+    is_plain_name(name).then_some(name).ok_or_else(bad)
+}

@@ -1,0 +1,162 @@
+//! What `get` shows of pools, machines, templates, drivers and credentials.
+
+use noderoll_engine::pools::{
+    self, Actor, Driver, Estate, Machine, Pool, Source, Standing, auto_replace,
+};
+use noderoll_engine::rollout::Rollout;
+use noderoll_engine::spec::{DriverSpec, INVENTORY};
+use noderoll_engine::{HostId, PoolName, World, imprint};
+use noderoll_proto::v1;
+
+use super::Control;
+use super::views::time;
+use crate::drivers::secrets::secret_name;
+
+impl Control {
+    pub async fn estate(&self, actor: &Actor) -> v1::Estate {
+        let state = self.state.lock().await;
+        let (estate, rollouts) = (&state.fleet.estate, &state.rollouts);
+        state.fleet.look(|world| {
+            let mut machines: Vec<_> = estate
+                .machines
+                .iter()
+                .map(|(host, it)| machine(host, it, rollouts, world))
+                .collect();
+            machines.sort_by(|one, other| (&one.pool, &one.name).cmp(&(&other.pool, &other.name)));
+            v1::Estate {
+                pools: estate
+                    .pools
+                    .iter()
+                    .map(|(name, it)| pool(name, it, rollouts, world))
+                    .collect(),
+                machines,
+                templates: templates(actor, estate),
+                drivers: drivers(estate),
+                credentials: credentials(actor, estate),
+            }
+        })
+    }
+}
+
+fn pool(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_>) -> v1::PoolStatus {
+    let number = |count: usize| count.try_into().unwrap_or(u32::MAX);
+    let machines = || world.estate.machines_of(name);
+    let (health, detail) = pools::health(name, pool, rollouts, world);
+    v1::PoolStatus {
+        name: name.to_string(),
+        cluster: pool.spec.cluster.to_string(),
+        template: pool.spec.template.to_string(),
+        roles: pool.spec.roles.iter().map(|role| format!("{role:?}").to_lowercase()).collect(),
+        count: number(pool.spec.count),
+        machines: number(machines().count()),
+        ready: number(
+            machines()
+                .filter_map(|(host, _)| world.node_of(host))
+                .filter(|(_, node)| node.is_serving())
+                .count(),
+        ),
+        outdated: number(
+            machines().filter(|(_, machine)| world.estate.is_outdated(machine)).count(),
+        ),
+        state: format!("{health:?}"),
+        detail,
+    }
+}
+
+fn machine(
+    host: &HostId,
+    machine: &Machine,
+    rollouts: &[Rollout],
+    world: &World<'_>,
+) -> v1::MachineStatus {
+    let node = world.node_of(host).map(|(_, node)| node);
+    let flags = [
+        (true, node.map_or("NoNode", |node| if node.ready { "Ready" } else { "NotReady" })),
+        (node.is_some_and(imprint::is_quarantined), "Quarantined"),
+        (world.estate.is_outdated(machine), "Outdated"),
+        (machine.standing == Standing::Retiring, "Retiring"),
+        (machine.standing == Standing::Revoked, "Revoked"),
+    ];
+    let pool = machine.pool.as_ref().and_then(|pool| world.estate.pools.get(pool));
+    let detail = match pool
+        .and_then(|pool| auto_replace::countdown(host, &pool.spec.auto_replace, rollouts, world))
+    {
+        Some(Ok(at)) => format!("unreachable, and to be replaced at {}", time(at)),
+        Some(Err(spared)) => format!("unreachable, and spared: {spared}"),
+        None => String::new(),
+    };
+    v1::MachineStatus {
+        name: node.map_or(&machine.name, |node| &node.name).to_string(),
+        host: host.to_string(),
+        pool: machine.pool.as_ref().map(ToString::to_string),
+        template: machine.template.to_string(),
+        driver: if machine.is_made { machine.made_as.driver.as_str() } else { INVENTORY }
+            .to_owned(),
+        status: flags
+            .into_iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, word)| word.to_owned())
+            .collect(),
+        detail,
+        since: time(machine.since),
+    }
+}
+
+fn templates(actor: &Actor, estate: &Estate) -> Vec<v1::TemplateStatus> {
+    let own = estate.templates.iter().filter(|(_, template)| actor.owns(&template.owner));
+    let shown = own.map(|(name, template)| v1::TemplateStatus {
+        name: name.to_string(),
+        owner: template.owner.to_string(),
+        driver: template.spec.driver.to_string(),
+        credential: template.spec.credential.as_ref().map(ToString::to_string),
+        parameters: template.spec.parameters.clone(),
+        pools: estate
+            .pools
+            .iter()
+            .filter(|(_, pool)| pool.spec.template == *name)
+            .map(|(name, _)| name.to_string())
+            .collect(),
+    });
+    let mut templates: Vec<_> = shown.collect();
+    templates.sort_by(|one, other| one.owner.cmp(&other.owner));
+    templates
+}
+
+fn drivers(estate: &Estate) -> Vec<v1::DriverStatus> {
+    let mut drivers = estate.drivers.clone();
+    drivers.entry(INVENTORY.into()).or_insert(Driver { spec: DriverSpec::default(), active: true });
+    let shown = drivers.into_iter().map(|(name, Driver { spec, active })| v1::DriverStatus {
+        kind: if name.as_str() == INVENTORY {
+            INVENTORY
+        } else {
+            spec.machine_driver.map_or("exec", |_| "machine")
+        }
+        .into(),
+        name: name.to_string(),
+        program: spec.program.display().to_string(),
+        active,
+    });
+    shown.collect()
+}
+
+fn credentials(actor: &Actor, estate: &Estate) -> Vec<v1::CredentialStatus> {
+    let own = estate.credentials.iter().filter(|(_, credential)| actor.owns(&credential.owner));
+    let shown = own.map(|(name, credential)| {
+        let users = estate
+            .templates
+            .iter()
+            .filter(|(_, template)| template.spec.credential.as_ref() == Some(name));
+        v1::CredentialStatus {
+            name: name.to_string(),
+            owner: credential.owner.to_string(),
+            source: match &credential.source {
+                Source::Secret(cluster) => {
+                    format!("Secret {} in cluster {cluster}", secret_name(name))
+                }
+                Source::File(path) => path.display().to_string(),
+            },
+            templates: users.map(|(name, _)| name.to_string()).collect(),
+        }
+    });
+    shown.collect()
+}

@@ -1,0 +1,44 @@
+//! What a new machine runs to enrol.
+
+use anyhow::Result;
+use noderoll_engine::pools::Machine;
+use noderoll_engine::spec::{Place, Program, Step};
+use noderoll_proto::Token;
+use serde::Serialize;
+use serde_json::json;
+
+const SCRIPT_PATH: &str = "/run/noderoll-enrol";
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Bootstrap {
+    coordinator: String,
+    pub token: String,
+    /// For `sh`, as root.
+    pub script: String,
+    cloud_init: String,
+}
+
+impl Bootstrap {
+    pub fn new(machine: &Machine, coordinator: String, token: &Token) -> Result<Self> {
+        let (template, token) = (&machine.made_as, token.expose());
+        let mut programs = template.steps.iter().flat_map(Step::programs);
+        let has_scripts = programs.any(|found| matches!(found, (Program::Script(_), Place::Host)));
+        let script = [
+            "#!/bin/sh".to_owned(),
+            "set -eu".to_owned(),
+            // The script itself may be arriving on the standard input.
+            format!("sh -ec {} </dev/null", shlex::try_quote(&template.install_agent)?),
+            format!(
+                "NODEROLL_TOKEN={token} noderoll-agent enroll --coordinator {}{}",
+                shlex::try_quote(&coordinator)?,
+                if has_scripts { " --allow-scripts" } else { "" }
+            ),
+            "systemctl enable --now noderoll-agent\n".to_owned(),
+        ]
+        .join("\n");
+        let files = [json!({"path": SCRIPT_PATH, "permissions": "0700", "content": script})];
+        let config = json!({"hostname": machine.name, "write_files": files, "runcmd": [["sh", SCRIPT_PATH]]});
+        Ok(Self { coordinator, token, script, cloud_init: format!("#cloud-config\n{config}\n") })
+    }
+}

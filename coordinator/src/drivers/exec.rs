@@ -1,0 +1,50 @@
+//! Any program: the verb is its argument, and the request is JSON on its standard input.
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::bootstrap::Bootstrap;
+use super::process::Call;
+use super::{Dialect, Driver, State};
+
+pub(super) struct Exec;
+
+#[derive(Deserialize)]
+struct Status {
+    state: State,
+}
+
+impl Dialect for Exec {
+    fn create(&self, driver: &Driver, bootstrap: &Bootstrap) -> Vec<Call> {
+        vec![call(driver, "create", Some(bootstrap))]
+    }
+
+    fn delete(&self, driver: &Driver) -> Option<Call> {
+        Some(call(driver, "delete", None))
+    }
+
+    fn status(&self, driver: &Driver) -> Option<Call> {
+        Some(call(driver, "status", None))
+    }
+
+    fn state(&self, answer: &[u8]) -> Result<State, &'static str> {
+        let status = serde_json::from_slice::<Status>(answer);
+        status
+            .map(|status| status.state)
+            .map_err(|_| r#"{"state": "Running"}, or "Stopped" or "Absent""#)
+    }
+}
+
+fn call(driver: &Driver, verb: &str, bootstrap: Option<&Bootstrap>) -> Call {
+    let machine = &driver.machine;
+    let request = json!({
+        "name": machine.name,
+        "cluster": machine.cluster,
+        "pool": machine.pool,
+        "parameters": machine.made_as.parameters,
+        "credential": driver.secrets.expose(),
+        "directory": driver.own_directory().display().to_string(),
+        "enrolment": bootstrap,
+    });
+    driver.call([verb.to_owned()], format!("{request}\n"))
+}

@@ -1,0 +1,93 @@
+//! `rancher-machine` and `docker-machine`, each machine with a store of its own.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::bootstrap::Bootstrap;
+use super::process::Call;
+use super::{Dialect, Driver, State};
+use crate::record;
+
+pub(super) struct DockerMachine;
+
+impl Dialect for DockerMachine {
+    fn create(&self, driver: &Driver, bootstrap: &Bootstrap) -> Vec<Call> {
+        let (name, plugin) = (
+            driver.machine.name.as_str(),
+            driver.spec.machine_driver.as_deref().unwrap_or_default(),
+        );
+        let flags: Vec<_> = driver
+            .machine
+            .made_as
+            .parameters
+            .iter()
+            .map(|(flag, value)| format!("--{flag}={value}"))
+            .collect();
+        let create = ["create", "--driver", plugin]
+            .into_iter()
+            .chain(flags.iter().map(String::as_str))
+            .chain([name]);
+        vec![
+            call(driver, create),
+            Call { input: bootstrap.script.clone(), ..call(driver, ["ssh", name, "sudo sh"]) },
+        ]
+    }
+
+    // Never --force, with which it forgets a machine that it could not delete.
+    fn delete(&self, driver: &Driver) -> Option<Call> {
+        config(driver).exists().then(|| call(driver, ["rm", "-y", driver.machine.name.as_str()]))
+    }
+
+    fn status(&self, driver: &Driver) -> Option<Call> {
+        config(driver).exists().then(|| call(driver, ["status", driver.machine.name.as_str()]))
+    }
+
+    fn state(&self, answer: &[u8]) -> Result<State, &'static str> {
+        match String::from_utf8_lossy(answer).lines().next_back() {
+            Some("Running") => Ok(State::Running),
+            Some(
+                "Paused" | "Saved" | "Stopped" | "Stopping" | "Starting" | "Error" | "Timeout",
+            ) => Ok(State::Stopped),
+            _ => Err("a state, such as Running"),
+        }
+    }
+
+    /// It saves its password at the creation, and would use that one for ever.
+    fn lend_secrets(&self, driver: &Driver, lend: bool) -> Result<()> {
+        let Some(mut saved) = record::read::<Value>(&config(driver))? else { return Ok(()) };
+        for (key, secret) in driver.secrets.expose().iter().filter(|(_, secret)| !secret.is_empty())
+        {
+            let stand_in = &format!("noderoll-credential:{key}");
+            let (from, to) = if lend { (stand_in, secret) } else { (secret, stand_in) };
+            saved.get_mut("Driver").into_iter().for_each(|settings| swap(settings, from, to));
+        }
+        record::write(&config(driver), &saved)
+    }
+}
+
+fn swap(value: &mut Value, from: &str, to: &str) {
+    match value {
+        Value::String(text) if text == from => to.clone_into(text),
+        Value::Object(fields) => fields.values_mut().for_each(|field| swap(field, from, to)),
+        _ => {}
+    }
+}
+
+/// It is written before the machine is asked for, and removed once that is deleted.
+fn config(driver: &Driver) -> PathBuf {
+    driver.own_directory().join("machines").join(driver.machine.name.as_str()).join("config.json")
+}
+
+/// Others can read arguments, so the credential goes in the variables that its flags have.
+fn call<'a>(driver: &Driver, arguments: impl IntoIterator<Item = &'a str>) -> Call {
+    let store = ["--storage-path".to_owned(), driver.own_directory().display().to_string()];
+    let no_crash_reports = ("MACHINE_BUGSNAG_API_TOKEN".to_owned(), "no-report".to_owned());
+    let env = driver.secrets.expose().clone().into_iter().chain([no_crash_reports]).collect();
+    Call {
+        env,
+        ..driver
+            .call(store.into_iter().chain(arguments.into_iter().map(str::to_owned)), String::new())
+    }
+}
