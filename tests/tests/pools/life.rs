@@ -110,7 +110,7 @@ fn a_drivers_machines_scale_migrate_and_surge() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn spare_hosts_scale_migrate_and_surge_and_go_back_clean() -> Result<()> {
+fn slow_spare_hosts_scale_migrate_and_surge_and_go_back_clean() -> Result<()> {
     YARD.test(|_, yard| {
         let spares = yard.spares(4)?;
         scale_migrate_and_surge(yard, "c", "d", lent)?;

@@ -30,7 +30,7 @@ const OPTIONS: &str = "--patches=/etc/kubeadm-patches --certificate-renewal=fals
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn the_example_upgrades_the_servers_first_and_skips_no_version() -> Result<()> {
+fn slow_the_example_upgrades_the_servers_first_and_skips_no_version() -> Result<()> {
     alone(|lab| {
         lab.offer_release(OLD)?;
         let trio = Trio::form(lab, Some(OLD), |host| {

@@ -184,6 +184,13 @@ impl<'a> Desk<'a> {
         let world = self.world;
         let from = match self.claims.get(&turn.host).filter(|claim| claim.slot != slot) {
             Some(claim) if claim.at_work => return Err(self.taken_by(claim.slot)),
+            // Only a turn that joins or removes can finish what the other left half done.
+            Some(claim)
+                if turn.method == Method::InPlace
+                    && self.turn(claim.slot).is_some_and(|other| other.memory.out) =>
+            {
+                return Err(self.taken_by(claim.slot));
+            }
             claim => claim.map(|claim| claim.slot),
         };
         if world.estate.is_revoked(&turn.host) && !matches!(turn.part, Part::Banish | Part::Scrap) {

@@ -161,6 +161,7 @@ fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
     let now = cx.world.now;
     turn.begun = Some(Begun { at: now, enrolment: cx.host(turn).map_or(0, |host| host.enrolment) });
     turn.memory.provided |= task == Task::Provide;
+    turn.memory.served |= task == Task::Uncordon;
     turn.memory.standing_by_since =
         turn.memory.standing_by_since.or((task == Task::Standby).then_some(now));
     turn.memory.changed |= task.changes_the_host();

@@ -194,6 +194,8 @@ pub struct Memory {
     pub resigns: bool,
     /// Its machine may exist, and has not been struck off.
     pub provided: bool,
+    /// It has been uncordoned, so pods may be on it.
+    pub served: bool,
     pub standing_by_since: Option<Timestamp>,
 }
 
@@ -236,7 +238,7 @@ impl Turn {
 
     /// What undoes the providing of its machine, if that can be done without asking. Half a server may be in etcd.
     pub(crate) fn scrapping(&self) -> Option<&'static [Task]> {
-        match (self.memory.provided, self.is_made()) {
+        match (self.memory.provided && !self.memory.served, self.is_made()) {
             (true, true) if !(self.roles.is_server() && self.memory.changed) => {
                 Some(&[Task::Destroy, Task::Deregister, Task::Forget])
             }

@@ -43,7 +43,8 @@ pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
             assert!(
                 handed_over
                     || is_ours_no_more
-                        && (!is.memory.changed || is.verdict() == Some(Verdict::Done)),
+                        && (!is.memory.changed
+                            || is.verdict() == Some(Verdict::Done) && !is.memory.out),
                 "a slot was freed for nothing: {is:?}"
             );
         }

@@ -18,9 +18,9 @@ const SEEDS: u64 = 200;
 /// Of the model's seconds.
 const FAULTS_LAST: u32 = 150;
 
-fn for_each_seed(simulate: fn(Model)) {
+fn for_each_seed(seeds: u64, simulate: fn(Model)) {
     let only = std::env::var("NODEROLL_SEED").ok().map(|seed| seed.parse().unwrap());
-    for seed in only.map_or(0..SEEDS, |seed| seed..seed + 1) {
+    for seed in only.map_or(0..seeds, |seed| seed..seed + 1) {
         assert!(
             std::panic::catch_unwind(|| simulate(Model::new(seed))).is_ok(),
             "seed {seed} fails"
@@ -35,7 +35,7 @@ fn weather_faults(coordinator: &mut Coordinator, model: &mut Model) {
 
 #[test]
 fn the_guarantees_hold_through_crashes_failures_and_meddling() {
-    for_each_seed(|mut model| {
+    for_each_seed(SEEDS, |mut model| {
         let mut coordinator = Coordinator::default();
         for name in &["first", "second"][..model.random.usize(1..=2)] {
             let random = &mut model.random;

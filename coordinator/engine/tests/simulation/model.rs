@@ -312,7 +312,8 @@ impl Model {
         }
         assert!(
             patch.unschedulable != Some(false) || !self.theirs.contains(&patch.node),
-            "it lifted a person's cordon"
+            "it lifted a person's cordon from {:?}",
+            self.snapshot.nodes[&patch.node]
         );
         self.edit(patch.node.as_str(), |node| {
             node.unschedulable = patch.unschedulable.unwrap_or(node.unschedulable);

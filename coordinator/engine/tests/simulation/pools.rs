@@ -7,6 +7,7 @@ use crate::coordinator::Coordinator;
 use crate::model::Model;
 use crate::{for_each_seed, weather_faults};
 
+const SEEDS: u64 = 40;
 const SPARES: usize = 12;
 
 /// The pool `p`, from the template `v1`. Its driver makes machines or lends them, as the seed has it.
@@ -82,7 +83,7 @@ fn change(coordinator: &mut Coordinator, count: usize, model: &mut Model) -> &'s
 
 #[test]
 fn a_migration_or_a_surge_never_has_fewer_nodes_in_service() {
-    for_each_seed(|mut model| {
+    for_each_seed(SEEDS, |mut model| {
         let count = model.random.usize(1..=4);
         let mut coordinator = with_a_pool(count, "", &mut model);
         let version = change(&mut coordinator, count, &mut model);
@@ -94,7 +95,7 @@ fn a_migration_or_a_surge_never_has_fewer_nodes_in_service() {
 
 #[test]
 fn no_machine_is_leaked_through_crashes_and_failures() {
-    for_each_seed(|mut model| {
+    for_each_seed(SEEDS, |mut model| {
         let count = model.random.usize(1..=4);
         let mut coordinator = with_a_pool(count, "", &mut model);
         let version = change(&mut coordinator, count, &mut model);
@@ -111,7 +112,7 @@ fn no_machine_is_leaked_through_crashes_and_failures() {
 
 #[test]
 fn a_rollback_during_the_soak_ends_with_the_old_nodes() {
-    for_each_seed(|mut model| {
+    for_each_seed(SEEDS, |mut model| {
         let (count, name) = (model.random.usize(1..=4), ["p", "q"][model.random.usize(..2)]);
         let mut coordinator = with_a_pool(count, "", &mut model);
         let old = in_service(&model, "v1").join(" ");
@@ -139,7 +140,7 @@ fn a_rollback_during_the_soak_ends_with_the_old_nodes() {
 
 #[test]
 fn only_a_lone_node_that_stays_dead_is_replaced() {
-    for_each_seed(|mut model| {
+    for_each_seed(SEEDS, |mut model| {
         let mut coordinator = with_a_pool(4, "autoReplace: {after: 30s, maxDown: 1}", &mut model);
         let old: Vec<_> = in_service(&model, "v1").into_iter().map(str::to_owned).collect();
         let mut outage = |nodes: &[String], seconds, model: &mut Model| {
@@ -164,8 +165,17 @@ fn only_a_lone_node_that_stays_dead_is_replaced() {
         weather_faults(&mut coordinator, &mut model);
         settle(&mut coordinator, "v1", 4, &mut model);
 
-        // If it could not be deleted, it may return.
-        model.off.clear();
+        // If it could not be deleted, it returns, or a person has the driver try again.
+        let revoked =
+            model.estate.machines.values().find(|machine| machine.name.as_str() == old[0]);
+        if revoked.is_some_and(|it| it.is_made)
+            && (model.random.bool() || model.hosts.values().all(|it| it.facts.hostname != old[0]))
+        {
+            let order = Order::DeleteMachines(vec![old[0].clone()], Vec::new());
+            coordinator.propose(&[Intent::Pool("p".into(), order)], &mut model).unwrap();
+        } else {
+            model.off.clear();
+        }
         coordinator.run_until(&mut model, |_, model| model.estate.machines.len() == 4);
         assert!(model.hosts.values().all(|host| host.facts.hostname != old[0]));
     });
