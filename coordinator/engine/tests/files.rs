@@ -26,6 +26,7 @@ fn every_spelling_reads_as_meant() {
         "env": {"PORT": "8080", "DEBUG": "no", "VERSION": "1.10"}, "steps": [{"hook": "upgrade", "timeout": "1m30s"}]}}"#;
     let spellings = [
         PLAIN.replace('\n', "\r\n"),
+        PLAIN.replace('\n', "\r"),
         format!("\u{feff}{PLAIN}"),
         format!("\u{feff}# Für das Rack\r\n---\r\n{}---\r\n", PLAIN.replace('\n', " # why\r\n")),
         format!("---\n---\n{PLAIN}...\n\n"),
@@ -69,6 +70,7 @@ fn a_mistake_gets_its_line_and_column() {
         ("PORT", "LD_PRELOAD", "8:21: LD_PRELOAD decides what code"),
         ("names: [101, w2]", "selector: 'a b'", "9:21: \"a b\" is not a label selector"),
         ("name: patch", "name: Patch Day", "4:9: \"Patch Day\" is not a name"),
+        ("kind: ", "kind:\u{a0}", "2:1: this line has a no-break space"),
         ("  canary", "\tcanary", "7:1: this line is indented with a tab"),
     ];
     let mut wrong = Vec::new();
@@ -87,6 +89,29 @@ fn a_mistake_gets_its_line_and_column() {
 fn a_key_with_nothing_after_it_does_not_select_every_node() {
     for nodes in ["nodes:", "nodes: {selector: }", "nodes: {names: }", "nodes: {selector: ''}"] {
         assert!(read(&PLAIN.replace("nodes: {names: [101, w2]}", nodes)).is_err(), "{nodes}");
+    }
+}
+
+#[test]
+fn a_mistake_in_a_pool_or_a_template_is_named() {
+    for (kind, spec, expected) in [
+        ("NodePool", "template: t", "missing field `count`"),
+        ("NodePool", "template: t, count: -1", "-1"),
+        ("NodePool", "template: t, count: 3, roles: [etcd], blueGreen: {}", "one at a time"),
+        ("NodePool", "template: t, count: 1, rollout: {method: Rejoin}", "the pool decides"),
+        (
+            "NodeTemplate",
+            "driver: vms, parameters: {vcenter-password: x}",
+            "put it in a credential",
+        ),
+        ("NodeTemplate", "labels: {rack: a b}", "Kubernetes does not take"),
+        ("NodeDriver", "program: driver", "absolute path"),
+    ] {
+        let file = format!(
+            "apiVersion: noderoll/v1\nkind: {kind}\nmetadata: {{name: p}}\nspec: {{{spec}}}\n"
+        );
+        let mistake = read(&file).unwrap_err();
+        assert!(mistake.line == 4 && mistake.message.contains(expected), "{spec}: {mistake}");
     }
 }
 

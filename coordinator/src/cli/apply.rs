@@ -45,9 +45,25 @@ pub(super) struct Consent {
     wait: bool,
 }
 
+pub(super) enum Errand {
+    Preview,
+    /// With what a person was shown, if one was asked.
+    Store(Option<v1::Confirmed>),
+}
+
+impl Errand {
+    /// A request's `dry_run` and `confirmed`.
+    pub fn into_fields(self) -> (bool, Option<v1::Confirmed>) {
+        match self {
+            Self::Preview => (true, None),
+            Self::Store(confirmed) => (false, confirmed),
+        }
+    }
+}
+
 impl Plan {
     pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
-        preview(&self.send(coordinator, self.read()?, true).await?, self.output)
+        preview(&self.send(coordinator, self.read()?, Errand::Preview).await?, self.output)
     }
 
     /// A mistake is found here, where the file's name is known and no coordinator is needed.
@@ -61,13 +77,14 @@ impl Plan {
         &self,
         coordinator: &Coordinator,
         text: String,
-        dry_run: bool,
+        errand: Errand,
     ) -> Result<v1::Applied> {
+        let (dry_run, confirmed) = errand.into_fields();
         answer(
             coordinator
                 .connect()
                 .await?
-                .apply(v1::ApplyRequest { text, again: self.again, dry_run })
+                .apply(v1::ApplyRequest { text, again: self.again, dry_run, confirmed })
                 .await,
         )
     }
@@ -76,24 +93,27 @@ impl Plan {
 impl Apply {
     pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
         let text = self.plan.read()?;
-        let send = async |dry_run| self.plan.send(coordinator, text.clone(), dry_run).await;
+        let send = async |errand| self.plan.send(coordinator, text.clone(), errand).await;
         self.consent.carry_out(coordinator, self.plan.output, send).await
     }
 }
 
 impl Consent {
-    /// Shows the plan, asks, and has it stored. `send` is told whether it is a dry run.
+    /// Shows the plan, asks, and has it stored.
     pub(super) async fn carry_out(
         &self,
         coordinator: &Coordinator,
         output: Output,
-        send: impl AsyncFn(bool) -> Result<v1::Applied>,
+        send: impl AsyncFn(Errand) -> Result<v1::Applied>,
     ) -> Result<Exit> {
         let starts_a_run =
             |document: &v1::Planned| document.run.is_some() && document.action != "unchanged";
-        let mut shown = false;
+        let (mut shown, mut confirmed) = (false, None);
         if !self.yes {
-            let planned = send(true).await?;
+            let planned = send(Errand::Preview).await?;
+            confirmed = Some(v1::Confirmed {
+                machines: planned.documents.iter().flat_map(|it| it.machines.clone()).collect(),
+            });
             if !planned.refused && planned.documents.iter().any(starts_a_run) {
                 if output.is_json() {
                     remark(show::plan(&planned))
@@ -108,7 +128,7 @@ impl Consent {
                 shown = !output.is_json();
             }
         }
-        let applied = send(false).await?;
+        let applied = send(Errand::Store(confirmed)).await?;
         let runs: Vec<_> =
             applied.documents.iter().filter(|document| document.run.is_some()).collect();
         if applied.refused || !(shown || self.wait && output.is_json() && !runs.is_empty()) {

@@ -9,7 +9,7 @@ use noderoll_proto::terminal::say;
 use noderoll_proto::v1::{self, manage_request::Verb, pool_request::Order};
 
 use super::Output;
-use super::apply::{Consent, preview, read_text};
+use super::apply::{Consent, Errand, preview, read_text};
 use super::client::{Coordinator, answer};
 use crate::drivers::secrets::Secrets;
 
@@ -156,13 +156,18 @@ impl Command {
 
 impl Change {
     pub async fn send(self, coordinator: &Coordinator, pool: String, order: Order) -> Result<Exit> {
-        let send = async |dry_run| {
-            let request =
-                v1::PoolRequest { pool: pool.clone(), dry_run, order: Some(order.clone()) };
+        let send = async |errand: Errand| {
+            let (dry_run, confirmed) = errand.into_fields();
+            let request = v1::PoolRequest {
+                pool: pool.clone(),
+                dry_run,
+                confirmed,
+                order: Some(order.clone()),
+            };
             answer(coordinator.connect().await?.change_pool(request).await)
         };
         if self.dry_run {
-            preview(&send(true).await?, self.output)
+            preview(&send(Errand::Preview).await?, self.output)
         } else {
             self.consent.carry_out(coordinator, self.output, send).await
         }

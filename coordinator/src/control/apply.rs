@@ -6,13 +6,14 @@ use anyhow::Result;
 use noderoll_engine::checks::Severity;
 use noderoll_engine::draft::{Action, Draft, Intent, Order, Proposal};
 use noderoll_engine::pools::Actor;
-use noderoll_engine::spec::{self, ClusterSpec, Document, Waiver};
+use noderoll_engine::spec::{self, ClusterSpec, Document, Method, Waiver};
 use noderoll_engine::world::Trouble;
 use noderoll_engine::{ClusterName, plan};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, pool_request};
 
 use super::commands::{by, refused};
+use super::inquiry::planned_machine;
 use super::{Clusters, Control, State};
 use crate::store::Write;
 use crate::wire;
@@ -23,6 +24,7 @@ struct Wish {
     intents: Vec<Intent>,
     again: bool,
     dry_run: bool,
+    confirmed: Option<v1::Confirmed>,
 }
 
 impl Control {
@@ -31,7 +33,12 @@ impl Control {
         actor: &Actor,
         request: v1::ApplyRequest,
     ) -> Result<v1::Applied> {
-        let mut wish = Wish { again: request.again, dry_run: request.dry_run, ..Wish::default() };
+        let mut wish = Wish {
+            again: request.again,
+            dry_run: request.dry_run,
+            confirmed: request.confirmed,
+            ..Wish::default()
+        };
         for document in spec::read(&request.text).map_err(|cause| Exit::BadInput.because(cause))? {
             match document {
                 Document::Cluster(name, spec) => wish.clusters.push((name, *spec)),
@@ -68,7 +75,16 @@ impl Control {
             }
         };
         let intents = vec![Intent::Pool(request.pool.into(), order)];
-        self.grant(actor, Wish { intents, dry_run: request.dry_run, ..Wish::default() }).await
+        self.grant(
+            actor,
+            Wish {
+                intents,
+                dry_run: request.dry_run,
+                confirmed: request.confirmed,
+                ..Wish::default()
+            },
+        )
+        .await
     }
 
     pub(super) async fn roll_pool_back(
@@ -140,6 +156,12 @@ impl Control {
             .map(wire::finding)
             .collect();
         require_no_blocker(&findings)?;
+        let reported: Vec<_> =
+            documents.iter().flat_map(|planned| planned.machines.clone()).collect();
+        require_no_other_removal(&proposals, &reported)?;
+        wish.confirmed
+            .iter()
+            .try_for_each(|confirmed| require_no_other_removal(&proposals, &confirmed.machines))?;
         let mut writes = Write::between(&state.fleet.estate, &draft.estate)?;
         for (name, cluster) in &registered {
             writes.extend([
@@ -226,6 +248,20 @@ fn require_no_blocker<'a>(findings: impl IntoIterator<Item = &'a v1::Finding>) -
     blocker.map_or(Ok(()), |it| {
         Err(Exit::Refused.because(format!("{}: {}; {}", it.object, it.message, it.remedy)))
     })
+}
+
+fn require_no_other_removal(proposals: &[Proposal], shown: &[v1::PlannedMachine]) -> Result<()> {
+    let removals = proposals
+        .iter()
+        .flat_map(|proposal| &proposal.plan.turns)
+        .filter(|turn| turn.method == Method::Remove);
+    match removals.filter_map(planned_machine).find(|machine| !shown.contains(machine)) {
+        Some(other) => Err(Exit::Refused.because(format!(
+            "the plan has changed meanwhile, and would remove {}; look at it again",
+            other.name
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn events(actor: &Actor, proposal: &Proposal, draft: &Draft) -> Vec<Write> {

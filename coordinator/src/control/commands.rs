@@ -7,7 +7,7 @@ use noderoll_engine::ClusterName;
 use noderoll_engine::draft::Refusal;
 use noderoll_engine::host::Mark;
 use noderoll_engine::pools::{self, Actor};
-use noderoll_engine::rollout::{self, Rollout};
+use noderoll_engine::rollout::{self, Part, Rollout, Turn, Verdict};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, delete_request::Kind, mark_request, steer_request::Verb};
 
@@ -157,6 +157,21 @@ impl Control {
                 let runs =
                     || state.rollouts.iter().filter(|rollout| rollout.header.name.as_str() == name);
                 runs().try_for_each(require_at_rest)?;
+                let lingers = |turn: &&Turn| {
+                    turn.part == Part::Unsurge
+                        && turn.verdict() != Some(Verdict::Done)
+                        && state
+                            .fleet
+                            .estate
+                            .machines
+                            .get(&turn.host)
+                            .is_some_and(|it| it.pool.is_none())
+                };
+                if let Some(node) =
+                    runs().flat_map(|run| &run.turns).find(lingers).map(|turn| &turn.origin.name)
+                {
+                    return Err(Exit::Refused.because(format!("the surge node {node} has yet to go; `noderoll abort {name}`, or `noderoll retry {name} {node}`")));
+                }
                 self.store
                     .commit(
                         runs()
@@ -199,30 +214,7 @@ impl Control {
                     .map(|cause| format!("; its Lease kube-system/noderoll stays: {cause:#}"));
                 return Ok(format!("deleted cluster {name}{}", left.unwrap_or_default()));
             }
-            Kind::Host => {
-                let host = state.fleet.look(|world| names::host(&state.rollouts, world, name))?;
-                let needs_it = |rollout: &&Rollout| {
-                    rollout.turns.iter().any(|turn| {
-                        turn.host == host && (turn.lease.is_some() || turn.ending.is_none())
-                    })
-                };
-                if let Some(rollout) = state.rollouts.iter().find(needs_it) {
-                    return Err(Exit::Refused.because(format!(
-                        "rollout {} is not done with {name}; `noderoll write-off {name}` first",
-                        rollout.header.name
-                    )));
-                }
-                if let Some(machine) =
-                    state.fleet.estate.machines.get(&host).filter(|machine| machine.is_made)
-                {
-                    let pool = machine.pool.as_ref().map_or("POOL", |pool| pool.as_str());
-                    return Err(Exit::Refused.because(format!("a driver made {name}, and would lose track of it; `noderoll delete-machines {pool} {name}`")));
-                }
-                if !state.fleet.hosts.contains_key(&host) {
-                    return Err(Exit::BadInput.because(format!("{name} is not an enrolled host")));
-                }
-                self.forget(&mut state, &host, actor).await?;
-            }
+            Kind::Host => self.delete_host(&mut state, name, actor).await?,
             Kind::Template => {
                 let mut estate = state.fleet.estate.clone();
                 estate.delete_template(actor, &name.into(), &state.rollouts).map_err(refused)?;

@@ -179,7 +179,7 @@ impl Control {
     }
 }
 
-fn planned_machine(turn: &Turn) -> Option<v1::PlannedMachine> {
+pub(super) fn planned_machine(turn: &Turn) -> Option<v1::PlannedMachine> {
     let fate = match (turn.method, turn.machine.as_ref()?.is_made) {
         (Method::Add, true) => "Created",
         (Method::Add, false) => "Taken",

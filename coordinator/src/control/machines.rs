@@ -15,10 +15,11 @@ impl Control {
         self.state.lock().await.fleet.estate.machines.get(host).cloned()
     }
 
+    /// In place of what an earlier attempt left on record.
     pub async fn record_machine(&self, host: &HostId, machine: &Machine) -> Result<()> {
         let mut state = self.state.lock().await;
         let mut estate = state.fleet.estate.clone();
-        estate.machines.entry(host.clone()).or_insert_with(|| machine.clone());
+        estate.machines.insert(host.clone(), machine.clone());
         self.settle(&mut state, estate, Vec::new()).await
     }
 

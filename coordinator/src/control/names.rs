@@ -35,7 +35,7 @@ pub(super) fn host(rollouts: &[Rollout], world: &World<'_>, name: &str) -> Resul
             .flat_map(|rollout| &rollout.turns)
             .filter(|turn| turn.answers_to(name))
     };
-    let ways: [BTreeSet<HostId>; 5] = [
+    let ways: [BTreeSet<HostId>; 6] = [
         world.hosts.get(name).map(|host| host.id.clone()).into_iter().collect(),
         // A Node on its way out or in may be bound to no host.
         turns().filter(|turn| turn.lease.is_some()).map(|turn| turn.host.clone()).collect(),
@@ -45,6 +45,13 @@ pub(super) fn host(rollouts: &[Rollout], world: &World<'_>, name: &str) -> Resul
             .values()
             .filter(|host| host.facts.hostname.eq_ignore_ascii_case(name))
             .map(|host| host.id.clone())
+            .collect(),
+        world
+            .estate
+            .machines
+            .iter()
+            .filter(|(_, machine)| machine.name.as_str() == name)
+            .map(|(host, _)| host.clone())
             .collect(),
         turns().take(1).map(|turn| turn.host.clone()).collect(),
     ];

@@ -1,5 +1,6 @@
 //! Any program: the verb is its argument, and the request is JSON on its standard input.
 
+use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -19,8 +20,8 @@ impl Dialect for Exec {
         vec![call(driver, "create", Some(bootstrap))]
     }
 
-    fn delete(&self, driver: &Driver) -> Option<Call> {
-        Some(call(driver, "delete", None))
+    fn delete(&self, driver: &Driver) -> Result<Option<Call>> {
+        Ok(Some(call(driver, "delete", None)))
     }
 
     fn status(&self, driver: &Driver) -> Option<Call> {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::bootstrap::Bootstrap;
@@ -36,8 +36,18 @@ impl Dialect for DockerMachine {
     }
 
     // Never --force, with which it forgets a machine that it could not delete.
-    fn delete(&self, driver: &Driver) -> Option<Call> {
-        config(driver).exists().then(|| call(driver, ["rm", "-y", driver.machine.name.as_str()]))
+    fn delete(&self, driver: &Driver) -> Result<Option<Call>> {
+        let (name, Some(saved)) =
+            (driver.machine.name.as_str(), record::read::<Value>(&config(driver))?)
+        else {
+            return Ok(None);
+        };
+        // Without that id, `rm` succeeds and leaves the machine running.
+        ensure!(
+            !(saved["Driver"]["MachineId"] == "" && driver.creation_was_cut_short()?),
+            "its creation was cut short before its id was saved; delete any machine called {name} by hand, and then `noderoll delete host {name}`"
+        );
+        Ok(Some(call(driver, ["rm", "-y", name])))
     }
 
     fn status(&self, driver: &Driver) -> Option<Call> {

@@ -43,7 +43,7 @@ pub struct Driver {
 trait Dialect: Sync {
     fn create(&self, driver: &Driver, bootstrap: &Bootstrap) -> Vec<Call>;
     /// `None` if the program is certain to have no such machine. So too for `status`.
-    fn delete(&self, driver: &Driver) -> Option<Call>;
+    fn delete(&self, driver: &Driver) -> Result<Option<Call>>;
     fn status(&self, driver: &Driver) -> Option<Call>;
     fn state(&self, answer: &[u8]) -> Result<State, &'static str>;
 
@@ -51,6 +51,10 @@ trait Dialect: Sync {
     fn lend_secrets(&self, _: &Driver, _lend: bool) -> Result<()> {
         Ok(())
     }
+}
+
+pub fn directory(data: &Path, machine: &Machine) -> PathBuf {
+    data.join("machines").join(machine.name.as_str())
 }
 
 impl Driver {
@@ -62,7 +66,7 @@ impl Driver {
     ) -> Result<Self> {
         let is_program = spec.program.is_file() && access(&spec.program, AccessFlags::X_OK).is_ok();
         ensure!(is_program, "the coordinator has no executable {}", spec.program.display());
-        let directory = data.join("machines").join(machine.name.as_str());
+        let directory = directory(data, machine);
         Ok(Self { spec: spec.clone(), machine: machine.clone(), secrets, directory })
     }
 
@@ -102,7 +106,7 @@ impl Driver {
     pub async fn delete(&self, log: &Log) -> Result<()> {
         let lock = self.begin().await?;
         let deleted = async {
-            if let Some(call) = self.dialect().delete(self) {
+            if let Some(call) = self.dialect().delete(self)? {
                 call.run(
                     &lock,
                     &self.receipts().join("delete"),
@@ -116,6 +120,14 @@ impl Driver {
         deleted.await.and(self.dialect().lend_secrets(self, false))?;
         fs::remove_dir_all(&self.directory)
             .with_context(|| format!("cannot remove {}", self.directory.display()))
+    }
+
+    fn creation_was_cut_short(&self) -> Result<bool> {
+        let receipts: Vec<_> =
+            fs::read_dir(self.receipts())?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
+        Ok(receipts.iter().any(|path| {
+            path.extension().is_some_and(|number| number == "0") && !process::ended_by_itself(path)
+        }))
     }
 
     async fn begin(&self) -> Result<File> {

@@ -44,7 +44,15 @@ pub async fn lock(directory: &Path) -> Result<File> {
 
 /// A receipt is empty until its program has ended.
 pub fn verdict(receipt: &Path, timeout: Span) -> Result<()> {
-    judge(fs::read_to_string(receipt)?.trim().parse().ok(), timeout)
+    judge(exit_code(receipt), timeout)
+}
+
+pub fn ended_by_itself(receipt: &Path) -> bool {
+    exit_code(receipt).is_some_and(|code| !TIMED_OUT.contains(&code))
+}
+
+fn exit_code(receipt: &Path) -> Option<i32> {
+    fs::read_to_string(receipt).ok()?.trim().parse().ok()
 }
 
 fn judge(exit_code: Option<i32>, timeout: Span) -> Result<()> {

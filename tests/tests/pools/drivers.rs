@@ -154,7 +154,7 @@ fn the_opentofu_example_makes_and_deletes_a_machine() -> Result<()> {
 fn the_machine_driver_keeps_no_password_and_deletes_with_the_rotated_one() -> Result<()> {
     YARD.test(|lab, yard| {
         rotate(lab, yard, "VSPHERE_PASSWORD", "third-hunter2")?;
-        let driver = driver(
+        let vsphere = driver(
             "vsphere",
             "tests/standins/machine/docker-machine",
             &["machineDriver: vmwarevsphere"],
@@ -167,12 +167,35 @@ fn the_machine_driver_keeps_no_password_and_deletes_with_the_rotated_one() -> Re
             "steps: [{run: touch /root/set-up}]",
         ];
         yard.coordinator
-            .apply(&(driver + &document("NodeTemplate", "t", &spec) + &pool("j", "t", 1, &[])))?
+            .apply(&(vsphere + &document("NodeTemplate", "t", &spec) + &pool("j", "t", 1, &[])))?
             .exited(0)?;
         let node = yard.workers()?.remove(0);
         lab.sh(&format!("on-host {node} test -e /root/set-up"))?;
         require_no_password(lab, yard, &node)?;
         rotate(lab, yard, "VSPHERE_PASSWORD", "fourth-hunter2")?;
+
+        let hasty = driver(
+            "hasty",
+            "tests/standins/machine/docker-machine",
+            &["machineDriver: vmwarevsphere", "timeout: 5s"],
+        );
+        let stuck = document(
+            "NodeTemplate",
+            "stuck",
+            &["driver: hasty", "credential: vcenter", "parameters: {vmwarevsphere-cpu-count: 0}"],
+        );
+        yard.coordinator
+            .apply(&(hasty + &stuck + &pool("j", "stuck", 1, &[])))?
+            .exited(1)?
+            .mentions("before its id was saved")?;
+        let machines = yard.coordinator.get("machines")?;
+        let lost = machines
+            .iter()
+            .filter_map(|it| it["name"].as_str())
+            .find(|name| *name != node)
+            .unwrap();
+        yard.coordinator.expect(3, &format!("delete host {node}"))?;
+        yard.coordinator.expect(0, &format!("delete host {lost}"))?;
         yard.clear("j", &[])
     })
 }

@@ -4,6 +4,7 @@ use super::steps::worded;
 use super::{Context, Progress};
 use crate::Wait;
 use crate::job::Work;
+use crate::pools::auto_replace::countdown;
 use crate::rollout::{Memory, Part, Seat, Turn, Verdict};
 
 pub(super) fn provide(turn: &Turn, cx: &Context<'_>) -> Progress {
@@ -20,11 +21,15 @@ pub(super) fn still_dead(turn: &mut Turn, cx: &Context<'_>) -> Progress {
         return Progress::Done;
     };
     let is_automatic = cx.header.pool.is_some_and(|pool| pool.automatic);
+    // It may have queued for hours, as for a window. The only rollout that has it now is this one.
+    let is_still_due = cx.world.estate.pools.get(cx.header.name.as_str()).is_some_and(|pool| {
+        matches!(countdown(&turn.host, &pool.spec.auto_replace, &[], cx.world), Some(Ok(at)) if at <= cx.world.now)
+    });
     cx.observe(&seat, |_, node| match node {
-        Some(node) if node.ready || is_automatic && node.unreachable_since.is_none() => {
+        Some(node) if node.ready || is_automatic && !is_still_due => {
             turn.back_out(
                 if is_automatic { Verdict::Unneeded } else { Verdict::Skipped },
-                "it came back before it was deleted",
+                "it came back, or was spared, before it was deleted",
                 cx.world.now,
             );
             Progress::Moved

@@ -55,7 +55,8 @@ pub fn countdown(
     rollouts: &[Rollout],
     world: &World<'_>,
 ) -> Option<Result<Timestamp, Spared>> {
-    let (cluster, node) = world.node_of(host).filter(|_| settings.after > Span::ZERO)?;
+    let (cluster, node) =
+        world.node_of(host).filter(|(_, node)| settings.after > Span::ZERO && !node.ready)?;
     // What happened while we could not see, or many were down, is held against no node.
     let calm_since = world
         .calm_since

@@ -11,7 +11,7 @@ use crate::{HostId, PoolName, World, imprint};
 pub enum Reach {
     /// All that differs.
     Whole,
-    /// These go, and the pool fills up afterwards.
+    /// These go. Their replacements come first if all can be had, and otherwise afterwards.
     Only(Vec<HostId>),
     /// Nothing goes.
     TopUp,
@@ -42,10 +42,16 @@ pub fn change(
         Reach::Whole => spec.count - staying.len(),
         Reach::Only(hosts) => {
             going.retain(|(host, _)| hosts.contains(host));
-            0
+            going.len().min(spec.count - staying.len())
         }
-        // One that is to go and could not, such as a quarantined one, has had its replacement or awaits a person.
-        Reach::TopUp => spec.count.saturating_sub(staying.len() + std::mem::take(&mut going).len()),
+        // One that is to go, and still serves, needs no replacement until it has gone.
+        Reach::TopUp => {
+            let serving = going
+                .drain(..)
+                .filter_map(|(host, _)| world.node_of(host))
+                .filter(|(_, node)| !imprint::is_quarantined(node));
+            spec.count.saturating_sub(staying.len() + serving.count())
+        }
     };
     let demand = Demand {
         rollout: &name.rollout(),
@@ -54,7 +60,10 @@ pub fn change(
         like: Some(spec),
         pool: Some(name),
     };
-    let (added, shortage) = demand.turns(missing, rollouts, world);
+    let (added, shortage) = match demand.turns(missing, rollouts, world) {
+        (_, Some(_)) if matches!(reach, Reach::Only(_)) => (Vec::new(), None),
+        supply => supply,
+    };
     let mut removed: Vec<_> =
         going.into_iter().map(|(host, machine)| retirement(host, machine, spec, world)).collect();
     removed.sort_by_key(|turn| turn.part != Part::Scrap);
@@ -144,12 +153,12 @@ pub fn roll_back(
         .map(|before| *before)
         .filter(was_theirs)
         .unwrap_or((name.clone(), pool.spec));
-    for (_, machine) in estate.machines.iter_mut().filter(|(host, _)| old.contains(host)) {
-        (machine.pool, machine.standing) = (Some(home.clone()), Standing::Member);
-    }
     let new: Vec<_> = of_part(Part::Supply).map(|turn| turn.host.clone()).collect();
     new.iter().for_each(|host| estate.retire(host));
     estate.delete_pool(name)?;
+    for (_, machine) in estate.machines.iter_mut().filter(|(host, _)| old.contains(host)) {
+        (machine.pool, machine.standing) = (Some(home.clone()), Standing::Member);
+    }
     estate.pools.insert(home, Pool { spec, deleting: false, before: None });
     Ok(new)
 }

@@ -110,7 +110,11 @@ impl<'a> Capacity<'a> {
             // One machine proves the template before two more are made.
             Part::Supply => {
                 let room = if self.is_pools() {
-                    self.surge + self.supplies.saturating_sub(self.retirements) + self.gone
+                    let skipped = self.supplies_ended - self.verified;
+                    self.surge
+                        + self.supplies.saturating_sub(self.retirements)
+                        + self.gone
+                        + skipped
                 } else {
                     self.supplies
                 };

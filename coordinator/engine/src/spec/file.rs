@@ -30,8 +30,10 @@ pub struct BadFile {
 
 /// Reads YAML or JSON. Each document comes after those that it needs.
 pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
-    let outlines: Vec<Spanned<Outline>> =
-        serde_saphyr::from_multiple(text).map_err(|error| BadFile::from(error).or_tab(text))?;
+    // YAML ends a line at a lone CR too.
+    let text = &text.replace("\r\n", "\n").replace('\r', "\n");
+    let outlines: Vec<Spanned<Outline>> = serde_saphyr::from_multiple(text)
+        .map_err(|error| BadFile::from(error).or_tab(text).or_no_break_space(text))?;
     if outlines.is_empty() {
         return Err(BadFile {
             line: 1,
@@ -171,6 +173,19 @@ impl BadFile {
             },
             None => self,
         }
+    }
+
+    /// It comes with text that was copied from a page, and looks like a space.
+    fn or_no_break_space(self, text: &str) -> Self {
+        let is_near = |(line, number): &(&str, u64)| {
+            number.abs_diff(self.line) <= 1 && line.contains('\u{a0}')
+        };
+        let message = "this line has a no-break space; type a plain one in its place".into();
+        text.lines().zip(1..).find(is_near).map_or(self, |(_, line)| Self {
+            line,
+            column: 1,
+            message,
+        })
     }
 
     fn at(location: Location, message: String) -> Self {

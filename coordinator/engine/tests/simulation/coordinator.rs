@@ -69,6 +69,11 @@ impl Coordinator {
         self.propose(&[intent], model)
     }
 
+    pub fn steer(&mut self, run: usize, command: impl FnOnce(&mut Rollout)) {
+        command(&mut self.rollouts[run]);
+        self.store.clone_from(&self.rollouts);
+    }
+
     /// One second of the model, with whatever befalls the coordinator in it.
     pub fn live_a_second(&mut self, model: &mut Model) {
         match model.random.u32(..100) {

@@ -125,7 +125,11 @@ impl Model {
             let (is_off, now) = (self.off.contains(&name), self.now);
             self.host(&name).connected = !self.fault(if connected { 1 } else { 80 }) && !is_off;
             self.edit(&name, |node| {
-                node.unreachable_since = node.unreachable_since.or(Some(now)).filter(|_| is_off);
+                // The taint outlasts the return by a moment.
+                node.unreachable_since = node
+                    .unreachable_since
+                    .filter(|_| !node.ready || is_off)
+                    .or(is_off.then_some(now));
                 node.ready &= !is_off;
             });
             let Facts { boot_id, installation, .. } = self.host(&name).facts.clone();
@@ -158,7 +162,7 @@ impl Model {
                 return self.on_agent(job, order, leases);
             }
             Work::Provide(machine) => {
-                self.estate.machines.entry(job.host.clone()).or_insert_with(|| (**machine).clone());
+                self.estate.machines.insert(job.host.clone(), (**machine).clone());
                 return self.create(job, machine.name.as_str());
             }
             Work::Destroy { or_revoke } => return self.destroy(job, *or_revoke),

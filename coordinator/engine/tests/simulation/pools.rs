@@ -1,7 +1,10 @@
 //! Pools: capacity holds, no machine is leaked, and auto-replace spares what it should.
 
+use noderoll_engine::Span;
 use noderoll_engine::draft::{Intent, Order};
-use noderoll_engine::rollout::Rollout;
+use noderoll_engine::pools::Standing;
+use noderoll_engine::rollout::{Rollout, State};
+use noderoll_engine::tick::tick;
 
 use crate::coordinator::Coordinator;
 use crate::model::Model;
@@ -56,6 +59,7 @@ fn settle(coordinator: &mut Coordinator, version: &str, count: usize, model: &mu
         ),
         (count, count)
     );
+    assert!(model.estate.machines.values().all(|machine| machine.standing != Standing::Retiring));
     let mut made = model.hosts.keys().filter(|host| host.as_str().starts_with("h-"));
     assert!(made.all(|host| model.estate.machines.contains_key(host)), "a machine is leaked");
 }
@@ -149,7 +153,7 @@ fn only_a_lone_node_that_stays_dead_is_replaced() {
             coordinator.rollouts.len() > 1
         };
         assert!(
-            !outage(&old[..1], 29, &mut model) && !outage(&[], 9, &mut model),
+            !outage(&old[..1], 5, &mut model) && !outage(&[], 60, &mut model),
             "it came back in time"
         );
         assert!(!outage(&old[..2], 200, &mut model), "two failed together");
@@ -179,4 +183,51 @@ fn only_a_lone_node_that_stays_dead_is_replaced() {
         coordinator.run_until(&mut model, |_, model| model.estate.machines.len() == 4);
         assert!(model.hosts.values().all(|host| host.facts.hostname != old[0]));
     });
+}
+
+#[test]
+fn a_node_that_is_due_is_spared_by_what_has_changed_since() {
+    let closed = "rollout: {windows: [{start: '22:00', end: '23:00', timeZone: UTC}]}";
+    let changes: [fn(&mut Model, &[String]); 3] = [
+        |model, nodes| model.snapshot.nodes.get_mut(nodes[0].as_str()).unwrap().ready = true,
+        |model, nodes| model.snapshot.nodes.get_mut(nodes[1].as_str()).unwrap().unreachable = true,
+        |model, _| model.estate.pools.get_mut("p").unwrap().spec.auto_replace.after = Span::ZERO,
+    ];
+    for change in changes {
+        let mut model = Model::new(0);
+        let mut coordinator = with_a_pool(3, "", &mut model);
+        let nodes: Vec<_> = in_service(&model, "v1").into_iter().map(str::to_owned).collect();
+        let spec =
+            format!("template: v1, count: 3, autoReplace: {{after: 1s, maxDown: 1}}, {closed}");
+        coordinator.apply("NodePool", "p", &spec, &mut model).unwrap();
+        model.off.insert(nodes[0].clone());
+        coordinator.run_until(&mut model, |it, _| it.rollouts.len() == 2);
+
+        change(&mut model, &nodes);
+        model.now = Span::minutes(22 * 60).after(model.now);
+        let jobs = tick(&mut coordinator.rollouts, &model.world(), &Default::default()).jobs;
+        assert_eq!(
+            (jobs, coordinator.rollouts.len(), coordinator.rollouts[1].state()),
+            (vec![], 2, State::Succeeded)
+        );
+    }
+}
+
+#[test]
+fn a_migration_goes_on_past_a_skipped_machine_and_a_quarantined_one_is_made_up_for() {
+    let mut model = Model::new(0);
+    let mut coordinator = with_a_pool(3, "", &mut model);
+    coordinator.apply("NodePool", "p", "template: v2, count: 3", &mut model).unwrap();
+    let skipped = coordinator.rollouts[1].turns[0].origin.name.clone();
+    coordinator.steer(1, |run| run.skip(skipped.as_str(), &model.world()).unwrap());
+    coordinator.run_until(&mut model, |_, model| {
+        model.estate.machines.len() == 3 && in_service(model, "v2").len() == 2
+    });
+
+    let old = in_service(&model, "v1")[0].to_owned();
+    coordinator.steer(1, |run| run.skip(&old, &model.world()).unwrap());
+    let node = model.snapshot.nodes.get_mut(old.as_str()).unwrap();
+    node.unschedulable = true;
+    node.labels.insert("noderoll/upgrade-status".into(), "Quarantined".into());
+    coordinator.run_until(&mut model, |_, model| in_service(model, "v2").len() == 3);
 }
