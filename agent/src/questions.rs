@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 
 use crate::distribution::{self, leave};
-use crate::etcd::Member;
+use crate::etcd::{self, Member};
 use crate::link::Uplink;
 
 const CHUNK: usize = 1 << 20;
@@ -41,7 +41,12 @@ async fn look_into(uplink: &Uplink, about: About) -> Result<Answer> {
             ));
         }
         About::Artifact(request) => return read_artifact(request).await.map(Answer::Chunk),
-        About::Etcd(_) => return Member::on_this_host().await?.testify().await.map(Answer::Etcd),
+        About::Etcd(_) => {
+            return match Member::on_this_host().await {
+                Err(cause) if etcd::is_stopped(&cause) => Ok(Answer::EtcdStopped(v1::Nothing {})),
+                member => member?.testify().await.map(Answer::Etcd),
+            };
+        }
         About::ServerToken(_) => {
             let token = distribution::installed().await?.0.server_token().await?;
             return Ok(Answer::ServerToken(v1::ServerToken { token }));

@@ -34,6 +34,7 @@ pub fn facts(facts: v1::Facts) -> Facts {
         version: installed.version,
         control_plane: installed.control_plane,
         etcd: installed.etcd,
+        etcd_service: installed.etcd_service,
         running: installed.running,
         node_name: given(installed.node_name).map(Into::into),
         server: installed.server,

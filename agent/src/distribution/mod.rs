@@ -115,8 +115,9 @@ pub async fn detect() -> Result<Option<Installation>> {
         found.extend(of(kind)?.detect().await?);
     }
     let control_plane = found.iter().any(|installed| installed.control_plane);
-    let etcd =
-        found.iter().any(|installed| installed.etcd) || etcd::host_service().await?.is_some();
+    let embedded = found.iter().any(|installed| installed.etcd);
+    let etcd_service = !embedded && etcd::host_service().await?.is_some();
+    let etcd = embedded || etcd_service;
     let stores =
         found.iter().map(|installed| (installed.etcd_endpoints.clone(), installed.sql_datastore));
     let (etcd_endpoints, sql_datastore) =
@@ -134,6 +135,7 @@ pub async fn detect() -> Result<Option<Installation>> {
     Ok(in_use.or_else(etcd_alone).map(|installed| Installation {
         control_plane,
         etcd,
+        etcd_service,
         etcd_endpoints,
         sql_datastore,
         ..installed

@@ -1,10 +1,10 @@
 //! Where the host's etcd listens, and which certificate it lets in.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use serde_json::Value;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
@@ -58,9 +58,21 @@ impl Access {
             endpoint = endpoint.tls_config(tls)?;
         }
         let connected = endpoint.connect().await.map_err(anyhow::Error::from);
-        connected
-            .map_err(|cause| anyhow!("cannot reach etcd at {}: {}", self.url, cause.root_cause()))
+        connected.map_err(|cause| {
+            let kind =
+                cause.root_cause().downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
+            io::Error::new(
+                kind,
+                format!("cannot reach etcd at {}: {}", self.url, cause.root_cause()),
+            )
+            .into()
+        })
     }
+}
+
+/// Whether a failure to connect shows that etcd does not run. One that is only slow may still vote.
+pub fn is_stopped(failure: &anyhow::Error) -> bool {
+    failure.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::ConnectionRefused)
 }
 
 /// etcd as a service of its own. One that is enabled counts while it is down, too.
@@ -112,6 +124,24 @@ mod tests {
         );
         let disk = Disk::of(&[unit, file(Path::new("/etc/etcd.conf"), 0o644, settings)]);
         of_unit(&disk, &Unit::load(&disk, "etcd").unwrap()).unwrap()
+    }
+
+    #[tokio::test]
+    async fn only_a_refused_connection_shows_that_it_is_stopped() {
+        // Bound, so that no one else has the port, and not listening.
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        for (scheme, stopped) in [("http", true), ("https", false)] {
+            let access = Access {
+                url: format!("{scheme}://{}", socket.local_addr().unwrap()),
+                authority: None,
+                client: None,
+            };
+            assert_eq!(
+                is_stopped(&access.connect(Duration::from_secs(5)).await.unwrap_err()),
+                stopped
+            );
+        }
     }
 
     #[test]

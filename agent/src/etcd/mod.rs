@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
-pub use self::access::{Access, host_service};
+pub use self::access::{Access, host_service, is_stopped};
 use self::api::cluster_client::ClusterClient;
 use self::api::kv_client::KvClient;
 use self::api::maintenance_client::MaintenanceClient;
@@ -122,9 +122,15 @@ impl Member {
 
 /// Removes this host's own member. That ends it, often before it can answer; a survivor confirms the removal later.
 pub async fn resign(id: u64, log: &Log) -> Result<()> {
-    let Ok(member) = Member::on_this_host().await else { return Ok(()) };
+    let Some(access) = distribution::etcd().await? else { return Ok(()) };
+    let member = match access.connect(READ_DEADLINE).await {
+        Err(cause) if is_stopped(&cause) => return Ok(()),
+        connected => Member(connected?),
+    };
+    // With its peer away it has no quorum, and must stay up for when that returns.
+    let is_listed = |said: Testimony| said.members.iter().any(|listed| listed.id == id);
     match member.remove(id, log).await {
-        Err(cause) if member.testify().await.is_ok_and(|said| said.trouble.is_none()) => Err(cause),
+        Err(cause) if member.testify().await.is_ok_and(is_listed) => Err(cause),
         _ => Ok(()),
     }
 }

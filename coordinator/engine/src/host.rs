@@ -49,6 +49,8 @@ pub struct Installation {
     pub version: String,
     pub control_plane: bool,
     pub etcd: bool,
+    /// Its etcd is a service of its own, and no part of the distribution.
+    pub etcd_service: bool,
     pub running: bool,
     /// The name in the kubelet's own certificate.
     pub node_name: Option<NodeName>,

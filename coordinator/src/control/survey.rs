@@ -45,19 +45,31 @@ impl Control {
         if last.began_at <= began_at || last.began_at > Timestamp::now() {
             *last = Survey {
                 began_at,
-                etcd: etcd.into_iter().collect(),
+                stopped: etcd
+                    .iter()
+                    .filter(|(_, said)| *said == Ok(None))
+                    .map(|(host, _)| host.clone())
+                    .collect(),
+                etcd: etcd
+                    .into_iter()
+                    .map(|(host, said)| {
+                        (host, said.and_then(|said| said.ok_or("it does not run".into())))
+                    })
+                    .collect(),
                 clusters: clusters.into_iter().collect(),
             };
             self.wake.notify_one();
         }
     }
 
-    async fn testimony(&self, host: &HostId) -> Result<Testimony> {
+    /// `None` if its etcd is stopped.
+    async fn testimony(&self, host: &HostId) -> Result<Option<Testimony>> {
         ensure!(self.hub.session(host).is_some(), "its agent is away");
         let asked =
             timeout(TESTIMONY_DEADLINE, self.hub.ask(host, About::Etcd(v1::Nothing {}))).await;
         match asked.ok().context("its agent does not answer")?? {
-            Answer::Etcd(said) => Ok(wire::testimony(said)),
+            Answer::Etcd(said) => Ok(Some(wire::testimony(said))),
+            Answer::EtcdStopped(_) => Ok(None),
             _ => bail!("its agent said nothing of etcd"),
         }
     }

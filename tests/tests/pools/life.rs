@@ -56,13 +56,15 @@ fn scale_migrate_and_surge(
         yard.workers()?,
         coordinator.expect(0, &format!("scale {first} 2 --dry-run -o json"))?.json()?,
     );
+    let named = plan["documents"][0]["machines"][0]["name"].as_str().unwrap();
+    let meddling = format!("export NODEROLL_CONFIG=coordinator/admin.yaml; rm -f asked
+        {{ until grep -qs 'Go ahead' asked; do sleep 0.1; done; noderoll hold {named} >&2; echo y; }} | noderoll scale {first} 2 2>asked || cat asked");
+    cluster.lab().run(&meddling)?.mentions("the plan has changed meanwhile")?;
+    coordinator.expect(0, &format!("release {named}"))?;
     coordinator.expect(0, &format!("scale {first} 2 --yes --wait"))?;
     let two = yard.workers()?;
     let gone: Vec<_> = three.iter().filter(|name| !two.contains(name)).collect();
-    assert_eq!(
-        (three.len(), json!(gone)),
-        (3, json!([plan["documents"][0]["machines"][0]["name"]]))
-    );
+    assert_eq!((three.len(), json!(gone)), (3, json!([named])));
 
     cluster.apply(WEB)?;
     cluster.wait_available("deployment/web")?;

@@ -152,6 +152,7 @@ impl Distribution for Tool {
         let (config, data_dir, program) =
             (&service.config, service.data_dir(), service.unit.program());
         Ok(Some(Installation {
+            etcd_service: false,
             distribution: self.distribution().into(),
             version: if program.exists() {
                 super::version(program, &["--version"]).await?

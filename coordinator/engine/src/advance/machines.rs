@@ -15,9 +15,7 @@ pub(super) fn provide(turn: &Turn, cx: &Context<'_>) -> Progress {
 
 /// A node that was given up for dead, and is heard from in time, stays.
 pub(super) fn still_dead(turn: &mut Turn, cx: &Context<'_>) -> Progress {
-    let Some(seat) =
-        turn.memory.seat.clone().filter(|_| turn.part == Part::Scrap && !turn.memory.changed)
-    else {
+    let Some(seat) = turn.memory.seat.clone().filter(|_| !turn.memory.changed) else {
         return Progress::Done;
     };
     let is_automatic = cx.header.pool.is_some_and(|pool| pool.automatic);

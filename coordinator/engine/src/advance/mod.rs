@@ -92,6 +92,11 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
         Progress::Moved => {}
         Progress::Done => turn.finish_task(now),
         Progress::Failed(reason) => fail(turn, task, reason, now),
+        // It takes as long as a person needs to mend the control plane, and the task's clock stands still meanwhile.
+        Progress::Pending(wait @ (Wait::Guard(_) | Wait::Repointing(_)), jobs) => {
+            turn.begun = turn.begun.map(|begun| Begun { at: now, ..begun });
+            return Advance::Stays(Standing { wait, jobs, deadline: None });
+        }
         Progress::Pending(wait, jobs) => {
             let deadline = allowed.map(|(span, since)| span.after(since.max(cx.world.awake_since)));
             match allowed {
@@ -119,7 +124,9 @@ fn hands_off(turn: &Turn, task: Task, world: &World<'_>) -> Option<Wait> {
 /// Checks again what the task depends on, and records the intent to do it.
 fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
     let ready = match task {
-        Task::Destroy => machines::still_dead(turn, cx),
+        Task::Destroy if turn.part == Part::Scrap => {
+            machines::still_dead(turn, cx).and_then(|| servers::may_be_deleted(turn, cx))
+        }
         Task::Stop if turn.part == Part::Banish => cx.agent_is_there(turn),
         Task::Snapshot => servers::guard(turn, Move::of(turn), cx),
         Task::Cordon => servers::may_upgrade(turn, cx).and_then(|| node::remember(turn, cx)),

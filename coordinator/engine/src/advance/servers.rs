@@ -33,8 +33,14 @@ pub(super) fn guard(turn: &mut Turn, step: Move, cx: &Context<'_>) -> Progress {
     }
     let before = turn.clone();
     with_plane(&before, cx, |plane| {
-        // A host that is half changed, and down, is best brought back.
-        if step == Move::Rests && before.memory.changed && !plane.leans_on(&before.host) {
+        // A host that is half changed, and down, is best brought back. A member that is only silent may still vote.
+        let may_vote = cx.world.installation(&before.host).is_some_and(|it| it.etcd)
+            && !cx.world.survey.stopped.contains(&before.host);
+        if step == Move::Rests
+            && before.memory.changed
+            && !may_vote
+            && !plane.leans_on(&before.host)
+        {
             return Progress::Done;
         }
         if let Err(danger) = plane.permits(&before, step, Allowances::of(&before, cx.spec(&before)))
@@ -49,6 +55,17 @@ pub(super) fn guard(turn: &mut Turn, step: Move, cx: &Context<'_>) -> Progress {
         memory.resigns = member.is_some_and(|it| !it.learner)
             && plane.etcd().is_some_and(|etcd| etcd.voters().count() == 2);
         Progress::Done
+    })
+}
+
+/// A pool's server that was given up is deleted before its member is removed, and may have come back by then.
+pub(super) fn may_be_deleted(turn: &mut Turn, cx: &Context<'_>) -> Progress {
+    guard(turn, Move::of(turn), cx).and_then(|| match turn.memory.resigns {
+        true => Progress::Failed(
+            "it is one of two voters, and etcd would have no quorum without it; bring it back"
+                .into(),
+        ),
+        false => Progress::Done,
     })
 }
 

@@ -120,7 +120,7 @@ fn unsupported(
             "use `method: InPlace`, or give the Cluster `custom` hooks".into(),
         ),
         Distribution::Custom => return None,
-        _ if turn.nodeless => (
+        _ if turn.nodeless || world.installation(&turn.host).is_some_and(|it| it.etcd_service) => (
             "server",
             format!(
                 "etcd is a service of its own on {name}, and only your hooks know how it leaves and joins"

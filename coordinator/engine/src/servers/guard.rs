@@ -63,7 +63,7 @@ impl Danger {
             Self::OnlyServer(_) => "change it in place, or `Add` another server first".into(),
             Self::Quorum { ailing, .. } if ailing.is_empty() => format!("add a server; {or_accept}"),
             Self::Quorum { .. } | Self::Degraded(_) => {
-                "see `noderoll get etcd`; bring that member back, or `Replace` it under `confirmedOff`".into()
+                "see `noderoll get etcd`; bring that member back, or `skip` any server that waits and `Replace` it under `confirmedOff`".into()
             }
             Self::LoneMember(node) => format!(
                 "add a server first, or say `waive: [{{check: {}, object: {node}}}]`",
@@ -156,7 +156,7 @@ impl Etcd {
         let leaves = votes && matches!(step, Move::Leaves { .. });
         match voters {
             1 if leaves => return Err(Danger::OnlyServer(node())),
-            2 if leaves && !allowed.lone_member && ailing.is_empty() => {
+            2 if leaves && !allowed.lone_member && left == 1 => {
                 return Err(Danger::LoneMember(node()));
             }
             // Both are healthy, and this one is removed while it still runs.

@@ -154,10 +154,10 @@ fn datastore(
 ) -> Datastore {
     let said_by = |host: &HostId| world.survey.etcd.get(host)?.as_ref().ok();
     let all = || world.survey.etcd.values().flatten();
-    let (mut ids, mut has_etcd) = (BTreeSet::new(), false);
+    let (mut ids, mut has_etcd, mut has_sql) = (BTreeSet::new(), false, false);
     for (host, _) in servers {
         match world.installation(host).map(|installed| &installed.storage) {
-            Some(Storage::Sql) => return Datastore::Sql,
+            Some(Storage::Sql) => has_sql = true,
             Some(Storage::Etcd(endpoints)) => {
                 has_etcd = true;
                 let behind = |endpoint: &String| match host_in(endpoint) {
@@ -187,6 +187,8 @@ fn datastore(
                 "the etcd that its API servers use does not answer: {cause}"
             ))
         }
+        // A k3s server that has lost its data starts on SQLite, whatever the others use.
+        None if has_sql => Datastore::Sql,
         None => Datastore::Unknown("no agent on a control-plane host can tell what it is".into()),
     }
 }

@@ -1,6 +1,6 @@
 //! One look at every etcd member and every API server, each asked directly.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use jiff::Timestamp;
@@ -14,6 +14,8 @@ pub struct Survey {
     pub began_at: Timestamp,
     /// From each host that runs etcd, or why it said nothing.
     pub etcd: BTreeMap<HostId, Result<Testimony, String>>,
+    /// The hosts whose agents say that their etcd does not run.
+    pub stopped: BTreeSet<HostId>,
     pub clusters: BTreeMap<ClusterName, Result<ApiSurvey, String>>,
 }
 

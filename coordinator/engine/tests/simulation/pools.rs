@@ -1,7 +1,9 @@
 //! Pools: capacity holds, no machine is leaked, and auto-replace spares what it should.
 
 use noderoll_engine::Span;
+use noderoll_engine::cluster::Node;
 use noderoll_engine::draft::{Intent, Order};
+use noderoll_engine::job::{Report, Reports, Work};
 use noderoll_engine::pools::Standing;
 use noderoll_engine::rollout::{Rollout, State};
 use noderoll_engine::tick::tick;
@@ -230,4 +232,82 @@ fn a_migration_goes_on_past_a_skipped_machine_and_a_quarantined_one_is_made_up_f
     node.unschedulable = true;
     node.labels.insert("noderoll/upgrade-status".into(), "Quarantined".into());
     coordinator.run_until(&mut model, |_, model| in_service(model, "v2").len() == 3);
+}
+
+#[test]
+fn a_node_with_a_volume_and_a_server_are_spared_unless_allowed() {
+    let reasons: [fn(&mut Node); 2] = [
+        |node| node.volumes_attached = ["disk".to_owned()].into_iter().collect(),
+        |node| drop(node.labels.insert("node-role.kubernetes.io/etcd".into(), String::new())),
+    ];
+    for (allowance, reason) in ["allowVolumes", "allowServers"].into_iter().zip(reasons) {
+        let mut model = Model::new(0);
+        let mut coordinator = with_a_pool(1, "autoReplace: {after: 1s}", &mut model);
+        let node = in_service(&model, "v1")[0].to_owned();
+        reason(model.snapshot.nodes.get_mut(node.as_str()).unwrap());
+        model.off.insert(node);
+        (0..60).for_each(|_| coordinator.live_a_second(&mut model));
+        assert_eq!(coordinator.rollouts.len(), 1);
+        let spec = format!("template: v1, count: 1, autoReplace: {{after: 1s, {allowance}: true}}");
+        coordinator.apply("NodePool", "p", &spec, &mut model).unwrap();
+        coordinator.live_a_second(&mut model);
+        assert_eq!(coordinator.rollouts.len(), 2);
+    }
+}
+
+#[test]
+fn a_pool_that_fills_up_tries_a_failing_driver_only_so_often() {
+    let mut model = Model::new(0);
+    let mut coordinator = Coordinator::default();
+    coordinator.apply("NodeDriver", "vms", "program: /vms", &mut model).unwrap();
+    coordinator.apply("NodeTemplate", "v1", "driver: vms", &mut model).unwrap();
+    coordinator
+        .apply("NodePool", "p", "template: v1, count: 0, autoReplace: {maxAttempts: 4}", &mut model)
+        .unwrap();
+    model.estate.scale(&"p".into(), 1).unwrap();
+    let (mut reports, mut attempts) = (Reports::new(), 0);
+    for _ in 0..200 {
+        model.now = Span::minutes(1).after(model.now);
+        for job in tick(&mut coordinator.rollouts, &model.world(), &reports).jobs {
+            let is_creation = matches!(job.work, Work::Provide(_));
+            attempts += usize::from(is_creation);
+            reports.insert(
+                job.id,
+                if is_creation { Report::failed("no room") } else { Report::Succeeded },
+            );
+        }
+    }
+    assert_eq!(
+        (attempts, coordinator.rollouts.len(), coordinator.rollouts[0].state()),
+        (4, 1, State::Halted)
+    );
+}
+
+#[test]
+fn new_labels_and_taints_reach_existing_nodes_only_when_asked() {
+    let mut model = Model::new(0);
+    let mut coordinator = with_a_pool(1, "", &mut model);
+    let (node, driver) =
+        (in_service(&model, "v1")[0].to_owned(), model.estate.templates["v1"].spec.driver.clone());
+    let taint = "taints: [{key: gpu, effect: NoSchedule}]";
+    coordinator
+        .apply(
+            "NodeTemplate",
+            "v1",
+            &format!("driver: {driver}, labels: {{version: v1b}}"),
+            &mut model,
+        )
+        .unwrap();
+    for (more, label, taints) in [
+        (taint.to_owned(), "v1", 0),
+        (format!("{taint}, updateExisting: true"), "v1b", 1),
+        ("updateExisting: true".into(), "v1b", 0),
+    ] {
+        coordinator
+            .apply("NodePool", "p", &format!("template: v1, count: 1, {more}"), &mut model)
+            .unwrap();
+        coordinator.run_until(&mut model, |_, _| true);
+        let node = &model.snapshot.nodes[node.as_str()];
+        assert_eq!((node.labels["version"].as_str(), node.taints.len()), (label, taints));
+    }
 }
