@@ -131,7 +131,7 @@ fn k3s_workers_rejoin_join_and_leave() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn rke2_workers_rejoin_join_and_leave() -> Result<()> {
+fn slow_rke2_workers_rejoin_join_and_leave() -> Result<()> {
     alone(|lab| {
         let world = world(lab, Tool::Rke2, &WorkerSetup::default())?;
         rejoin_and_add(&world, &Tool::Rke2.default_data_dir())?;

@@ -79,7 +79,7 @@ fn rejoin_and_add(
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn with_docker_run() -> Result<()> {
+fn slow_with_docker_run() -> Result<()> {
     alone(|lab| {
         let [server, w1, w2] = &lab.boot_all(&[("cp1", 11), ("w1", 21), ("w2", 22)])?[..] else {
             unreachable!()

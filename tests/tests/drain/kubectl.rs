@@ -91,7 +91,7 @@ fn pods_on_w1(cluster: &Cluster) -> Result<BTreeSet<String>> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn both_pick_the_same_pods_for_every_combination_of_flags() -> Result<()> {
+fn slow_both_pick_the_same_pods_for_every_combination_of_flags() -> Result<()> {
     FLEET.test(|_, fleet| {
         let cluster = &fleet.cluster;
         let workloads = populate(fleet)?;

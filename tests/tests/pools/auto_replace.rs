@@ -63,7 +63,7 @@ fn a_dead_machine_is_deleted_and_another_made() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn a_dead_spare_is_revoked_and_cleaned_when_it_returns() -> Result<()> {
+fn slow_a_dead_spare_is_revoked_and_cleaned_when_it_returns() -> Result<()> {
     YARD.test(|lab, yard| {
         let mut spares = yard.spares(4)?;
         let dead = only_a_lone_failure_that_lasts_is_replaced(yard, "g", &lent("t", &[]))?;

@@ -81,7 +81,7 @@ fn all_three_rejoin_and_whatever_points_at_one_is_found() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn all_three_get_new_addresses() -> Result<()> {
+fn slow_all_three_get_new_addresses() -> Result<()> {
     TRIO.test(|_, trio| {
         let (servers, witness) = (trio.roles()?.0, trio.witness()?);
         let new_address = |host: &Host| format!("10.77.0.{}", host.address().octets()[3] + 100);
@@ -194,7 +194,7 @@ fn the_next_server_waits_while_a_member_is_down() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn the_snapshot_restores_by_the_steps_in_the_manual() -> Result<()> {
+fn slow_the_snapshot_restores_by_the_steps_in_the_manual() -> Result<()> {
     TRIO.test(|lab, trio| {
         let (cluster, coordinator, (servers, _)) =
             (&trio.cluster, &trio.coordinator, trio.roles()?);

@@ -20,12 +20,20 @@ const FAULTS_LAST: u32 = 150;
 
 fn for_each_seed(seeds: u64, simulate: fn(Model)) {
     let only = std::env::var("NODEROLL_SEED").ok().map(|seed| seed.parse().unwrap());
-    for seed in only.map_or(0..seeds, |seed| seed..seed + 1) {
-        assert!(
-            std::panic::catch_unwind(|| simulate(Model::new(seed))).is_ok(),
-            "seed {seed} fails"
-        );
-    }
+    let seeds = only.map_or(0..seeds, |seed| seed..seed + 1);
+    let threads = std::thread::available_parallelism().unwrap().get();
+    std::thread::scope(|scope| {
+        for share in (0..threads).map(|first| seeds.clone().skip(first).step_by(threads)) {
+            scope.spawn(move || {
+                for seed in share {
+                    assert!(
+                        std::panic::catch_unwind(|| simulate(Model::new(seed))).is_ok(),
+                        "seed {seed} fails"
+                    );
+                }
+            });
+        }
+    });
 }
 
 fn weather_faults(coordinator: &mut Coordinator, model: &mut Model) {
