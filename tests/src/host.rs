@@ -89,7 +89,8 @@ impl Host {
     }
 
     fn install(&self, path: &str, mode: &str, contents: &[u8]) -> Result<()> {
-        let script = r#"mkdir -p "${0%/*}/" && rm -f "$0" && cat >"$0" && chmod "$1" "$0""#;
+        // It appears whole, since something on the host may be waiting for it.
+        let script = r#"mkdir -p "${0%/*}/" && new=$(mktemp "${0%/*}/.XXXXXX") && cat >"$new" && chmod "$1" "$new" && mv -T "$new" "$0""#;
         self.command("sh")
             .args(["-c", script, path, mode])
             .outcome_with_input(contents)?
