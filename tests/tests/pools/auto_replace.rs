@@ -53,7 +53,7 @@ fn only_a_lone_failure_that_lasts_is_replaced(
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn a_dead_machine_is_deleted_and_another_made() -> Result<()> {
+fn slow_a_dead_machine_is_deleted_and_another_made() -> Result<()> {
     YARD.test(|_, yard| {
         only_a_lone_failure_that_lasts_is_replaced(yard, "f", &made("t", &[]))?;
         assert_eq!(yard.disks()?, yard.workers()?);

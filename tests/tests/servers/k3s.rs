@@ -7,7 +7,7 @@ use crate::{etcd, voters};
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn the_founder_comes_back_by_joining_and_a_cluster_of_its_own_is_caught() -> Result<()> {
+fn slow_the_founder_comes_back_by_joining_and_a_cluster_of_its_own_is_caught() -> Result<()> {
     alone(|lab| {
         let hosts = lab.boot_all(&[("s1", 11), ("s2", 12), ("s3", 13)])?;
         let (founder, k3s) = (&hosts[0], K3sCluster::with_embedded_etcd(lab, &hosts[..2])?);

@@ -29,7 +29,7 @@ fn set_etcd(host: &Host, signal: &str) -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn all_three_rejoin_and_whatever_points_at_one_is_found() -> Result<()> {
+fn slow_all_three_rejoin_and_whatever_points_at_one_is_found() -> Result<()> {
     TRIO.test(|_, trio| {
         let (cluster, coordinator, (servers, _)) = (&trio.cluster, &trio.coordinator, trio.roles()?);
         let (first, direct) = (servers[0], trio.address_of(servers[0])?);
