@@ -197,7 +197,7 @@ async fn empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()
         _ = hang_up.recv() => Err(Interrupted.into()),
     };
     if drained.is_err() {
-        drain::put_back(cluster, node)
+        async { drain::put_back(cluster.client()?, node).await }
             .await
             .unwrap_or_else(|cause| remark(format!("error: {cause:#}")));
     }

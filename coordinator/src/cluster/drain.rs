@@ -8,10 +8,10 @@ use futures::stream::FuturesUnordered;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
 use kube::api::{EvictParams, ListParams, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
 use noderoll_engine::cluster::ObjectName;
-use noderoll_engine::drain::{self, Blocker, Drain, Policy, Refusal, Request, surge};
+use noderoll_engine::drain::{self, Blocker, Drain, Policy, Refusal, Request};
 use noderoll_engine::{NodeName, Uid, some_of};
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -20,6 +20,7 @@ use super::convert::{self, SURGED, SURGED_FOR};
 use super::{Cluster, is_superseded, node, plainly};
 
 const PAUSE: Duration = Duration::from_millis(500);
+const SCALE_ATTEMPTS: u32 = 20;
 
 /// What a drain tells whoever is watching it.
 pub enum News<'a> {
@@ -157,7 +158,24 @@ fn pod_is_gone(error: &kube::Error) -> bool {
 
 /// Goes from one replica to two, or back. A number that someone else has set meanwhile is left alone.
 async fn scale(
-    client: kube::Client,
+    client: Client,
+    name: &ObjectName,
+    uid: &Uid,
+    surged_for: Option<&NodeName>,
+) -> kube::Result<()> {
+    let mut attempts_left = SCALE_ATTEMPTS;
+    loop {
+        attempts_left -= 1;
+        match scale_once(client.clone(), name, uid, surged_for).await {
+            // Its controller writes the status several times just after every change.
+            Err(kube::Error::Api(status)) if status.code == 409 && attempts_left > 0 => {}
+            answer => return answer,
+        }
+    }
+}
+
+async fn scale_once(
+    client: Client,
     name: &ObjectName,
     uid: &Uid,
     surged_for: Option<&NodeName>,
@@ -183,17 +201,67 @@ async fn scale(
     deployments.patch(&name.name, &PatchParams::default(), &patch).await.map(drop)
 }
 
-/// After a drain that did not finish.
-pub async fn put_back(cluster: &Cluster, node: &NodeName) -> Result<()> {
-    let client = cluster.client()?;
-    let surged: Vec<_> = surge::surged_for(&cluster.view().snapshot, node)
-        .map(|(owner, deployment)| (owner.clone(), deployment.uid.clone()))
-        .collect();
-    for (owner, uid) in surged {
-        let scaled = scale(client.clone(), &owner.name, &uid, None).await;
-        scaled
+/// After a drain that did not finish. The watch may not show the latest surge yet, so the server is asked.
+pub async fn put_back(client: Client, node: &NodeName) -> Result<()> {
+    let listed = Api::<Deployment>::all(client.clone())
+        .list(&ListParams::default().labels(SURGED))
+        .await
+        .map_err(|cause| plainly(&cause))
+        .context("cannot list the Deployments that have a second replica")?;
+    let is_ours = |it: &Deployment| convert::surged_for(&it.metadata).as_ref() == Some(node);
+    for deployment in listed.into_iter().filter(is_ours) {
+        let (name, uid) =
+            (convert::name(&deployment.metadata), deployment.uid().unwrap_or_default());
+        scale(client.clone(), &name, &uid.into(), None)
+            .await
             .map_err(|cause| plainly(&cause))
-            .with_context(|| format!("cannot scale {owner} back to one replica"))?;
+            .with_context(|| format!("cannot scale Deployment {name} back to one replica"))?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use http::{Method, StatusCode, Uri};
+    use parking_lot::Mutex;
+
+    use super::*;
+
+    /// The server is a stand-in, since a real one cannot be made to lose a given race.
+    #[tokio::test]
+    async fn a_deployment_is_put_back_though_its_controller_gets_in_first() {
+        noderoll_proto::tls::install_provider();
+        let patches = Arc::new(Mutex::new(Vec::new()));
+        let seen = Arc::clone(&patches);
+        let server = move |method: Method, uri: Uri, body: String| async move {
+            let mut seen = seen.lock();
+            let metadata = json!({"name": "wiki", "namespace": "tools", "uid": "u", "resourceVersion": seen.len().to_string(), "labels": {SURGED: "true"}, "annotations": {SURGED_FOR: "w1"}});
+            let wiki = json!({"metadata": metadata, "spec": {"replicas": 2, "selector": {}, "template": {}}});
+            seen.extend((method == Method::PATCH).then_some(body));
+            match (method, uri.path().ends_with("wiki")) {
+                (Method::PATCH, _) if seen.len() < 3 => {
+                    (StatusCode::CONFLICT, json!({"status": "Failure", "code": 409}).to_string())
+                }
+                (_, true) => (StatusCode::OK, wiki.to_string()),
+                (_, false) => {
+                    (StatusCode::OK, json!({"metadata": {}, "items": [wiki]}).to_string())
+                }
+            }
+        };
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(server)).into_future());
+        let client = Client::try_from(kube::Config::new(url.parse().unwrap())).unwrap();
+
+        put_back(client.clone(), &"w2".into()).await.unwrap();
+        assert!(patches.lock().is_empty());
+        put_back(client, &"w1".into()).await.unwrap();
+        let last: serde_json::Value = serde_json::from_str(&patches.lock()[2]).unwrap();
+        assert_eq!(
+            [&last["spec"]["replicas"], &last["metadata"]["resourceVersion"]],
+            [&json!(1), &json!("2")]
+        );
+    }
 }

@@ -79,7 +79,10 @@ impl Worker {
             }
             Work::PutBack(seat) => {
                 let registered = control.registered(&seat.cluster).await?;
-                self.persist(|| drain::put_back(registered.cluster(), &seat.node)).await;
+                self.persist(|| async {
+                    drain::put_back(registered.cluster().client()?, &seat.node).await
+                })
+                .await;
             }
             Work::Heartbeat(seat) => {
                 let registered = control.registered(&seat.cluster).await?;

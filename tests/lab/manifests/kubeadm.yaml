@@ -25,5 +25,7 @@ kind: KubeletConfiguration
 cgroupDriver: "@CGROUP_DRIVER@"
 failCgroupV1: false
 failSwapOn: false
+# A heartbeat every two seconds, since each verification waits for one.
+nodeLeaseDurationSeconds: 8
 imageGCHighThresholdPercent: 100
 evictionHard: {nodefs.available: "0%", imagefs.available: "0%", nodefs.inodesFree: "0%"}
