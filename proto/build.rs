@@ -1,5 +1,8 @@
 //! Compiles the contracts with protox, so that no protoc is needed.
 
+use std::path::Path;
+
+use protox::prost::Message;
 use tonic_prost_build::Builder;
 
 const CONTRACTS: [&str; 2] = ["noderoll/v1/agent.proto", "noderoll/v1/operator.proto"];
@@ -20,7 +23,13 @@ const HOLD_SECRETS: [&str; 11] = [
 ];
 
 /// What `-o json` prints.
-const PRINTED: [&str; 24] = [
+const PRINTED: [&str; 30] = [
+    "ChangeStatus",
+    "Deed",
+    "NodeReport",
+    "Report",
+    "Stint",
+    "UserStatus",
     "ApiServerStatus",
     "Applied",
     "ClusterStatus",
@@ -53,9 +62,18 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let printable = |builder: Builder, message| {
         builder.message_attribute(format!(".noderoll.v1.{message}"), AS_JSON)
     };
+    let descriptors = protox::compile(CONTRACTS, ["."])?;
+    std::fs::write(
+        Path::new(&std::env::var("OUT_DIR")?).join("contracts.bin"),
+        descriptors.encode_to_vec(),
+    )?;
     (PRINTED.into_iter().fold(tonic_prost_build::configure(), printable))
+        .message_attribute(
+            ".noderoll.v1.ChangeStatus",
+            "#[derive(serde::Deserialize)] #[serde(default)]",
+        )
         .btree_map(".")
         .skip_debug(HOLD_SECRETS)
-        .compile_fds(protox::compile(CONTRACTS, ["."])?)?;
+        .compile_fds(descriptors)?;
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, ensure};
 use noderoll_proto::v1::EnrolRequest;
 use noderoll_proto::v1::enrolment_client::EnrolmentClient;
 use noderoll_proto::{Address, Exit, Exiting, Token, tls};
@@ -20,17 +20,22 @@ const PENDING_KEY: &str = "pending-key.json";
 #[serde(rename_all = "camelCase")]
 pub struct Identity {
     pub host: String,
-    /// The one that answered last comes first.
     pub coordinators: Vec<String>,
+    /// Those that it was redirected from, until one of the others has answered.
+    #[serde(default)]
+    pub former_coordinators: Vec<String>,
+    /// The coordinator has found this machine to be a copy of the host.
+    #[serde(default)]
+    pub is_a_copy: bool,
     pub allow_scripts: bool,
     authority_sha256: String,
     authority: String,
-    certificate: String,
+    pub certificate: String,
     key: String,
 }
 
 pub struct Application {
-    pub coordinator: Address,
+    pub coordinators: Vec<Address>,
     pub token: Token,
     pub labels: BTreeMap<String, String>,
     pub allow_scripts: bool,
@@ -49,25 +54,48 @@ impl Identity {
         })
     }
 
-    pub fn save(&self) -> Result<()> {
-        state::write(IDENTITY, self)
+    /// Changes what is stored, which `enroll` may have replaced since the agent started.
+    pub fn amend(change: impl FnOnce(&mut Self)) -> Result<Self> {
+        let mut identity = Self::required()?;
+        change(&mut identity);
+        state::write(IDENTITY, &identity).map(|()| identity)
     }
 
-    pub async fn connect(&self, address: &str) -> Result<Channel> {
-        let endpoint =
-            tls::endpoint(&address.parse()?, &self.authority, &self.certificate, &self.key)?;
-        endpoint
-            .connect()
-            .await
-            .map_err(|cause| anyhow!("cannot reach {address}: {}", anyhow!(cause).root_cause()))
+    fn has_expired(&self) -> bool {
+        tls::has_expired(&self.certificate)
+    }
+
+    /// Gives the address that answered.
+    pub async fn connect(&self) -> Result<(Channel, String)> {
+        let host = &self.host;
+        ensure!(
+            !self.is_a_copy,
+            "this machine is a copy of host {host}; run `noderoll-agent enroll`, with a token from `noderoll token create` (and `--host {host}` if it is that host)"
+        );
+        let addresses = [&self.coordinators[..], &self.former_coordinators].concat();
+        tls::first_to_answer(&addresses, |address| {
+            tls::endpoint(address, &self.authority, &self.certificate, &self.key)
+        })
+        .await
+    }
+
+    /// What to add to an error, if the cause is likely to be the certificate.
+    pub fn hint(&self) -> &'static str {
+        if self.has_expired() {
+            "; its certificate has expired, so run `noderoll-agent enroll` again, with a new token"
+        } else {
+            ""
+        }
     }
 }
 
 /// Says what it did.
 pub async fn enrol(
-    Application { coordinator, token, labels, allow_scripts, force }: Application,
+    Application { coordinators, token, labels, allow_scripts, force }: Application,
 ) -> Result<String> {
-    match if force { None } else { Identity::load()? } {
+    let known = if force { None } else { Identity::load()?.filter(|known| !known.is_a_copy) };
+    match &known {
+        Some(known) if known.authority_sha256 == token.authority && known.has_expired() => {}
         Some(known) if known.authority_sha256 == token.authority => {
             let scripts = if known.allow_scripts == allow_scripts {
                 ""
@@ -87,10 +115,12 @@ pub async fn enrol(
         }
         None => {}
     }
-    let key = match state::read::<String>(PENDING_KEY)? {
+    // With the key that it had, it is the host that it was.
+    let key = match known.as_ref().map(|known| known.key.clone()).or(state::read(PENDING_KEY)?) {
         Some(key) => KeyPair::from_pem(&key)?,
         None => KeyPair::generate()?,
     };
+    state::stamp()?;
     state::write(PENDING_KEY, &key.serialize_pem())?;
     let request = EnrolRequest {
         secret: token.secret,
@@ -98,25 +128,29 @@ pub async fn enrol(
         hostname: facts::hostname(),
         labels,
     };
-    let endpoint =
-        tls::pinned_endpoint(&coordinator, &token.authority)?.timeout(tls::KEEPALIVE * 3);
-    let channel =
-        endpoint.connect().await.map_err(|cause| anyhow!("{}", anyhow!(cause).root_cause()));
-    let mut client = EnrolmentClient::new(
-        channel.with_context(|| format!("cannot reach the coordinator at {coordinator}"))?,
-    );
-    let granted = client.enrol(request).await.map_err(Exiting::from)?.into_inner();
+    let coordinators: Vec<_> = coordinators.iter().map(ToString::to_string).collect();
+    let pinned = |address: &Address| {
+        Ok(tls::pinned_endpoint(address, &token.authority)?.timeout(tls::KEEPALIVE * 3))
+    };
+    let (channel, _) = tls::first_to_answer(&coordinators, pinned).await?;
+    let granted =
+        EnrolmentClient::new(channel).enrol(request).await.map_err(Exiting::from)?.into_inner();
     let identity = Identity {
         host: granted.host_id,
-        coordinators: vec![coordinator.to_string()],
-        allow_scripts,
+        coordinators,
+        former_coordinators: Vec::new(),
+        is_a_copy: false,
+        allow_scripts: known.as_ref().map_or(allow_scripts, |known| known.allow_scripts),
         authority_sha256: token.authority,
         authority: granted.authority_pem,
         certificate: granted.certificate_pem,
         key: key.serialize_pem(),
     };
-    identity.save()?;
+    state::write(IDENTITY, &identity)?;
     state::remove(PENDING_KEY)?;
+    if known.is_some() {
+        return Ok(format!("enrolled as host {} again, with a new certificate", identity.host));
+    }
     state::remove(crate::lease::EPOCH)?;
     let next = if force {
         "systemctl restart noderoll-agent"

@@ -22,6 +22,10 @@ pub async fn gather(allow_scripts: bool) -> Facts {
     Facts {
         hostname: hostname(),
         machine_id: fs::read_to_string("/etc/machine-id").unwrap_or_default().trim().to_owned(),
+        hardware_id: fs::read_to_string("/sys/class/dmi/id/product_uuid")
+            .unwrap_or_default()
+            .trim()
+            .to_owned(),
         boot_id: system::boot_id().unwrap_or_default(),
         os: System::long_os_version().unwrap_or_default(),
         kernel: System::kernel_version().unwrap_or_default(),

@@ -33,6 +33,9 @@ pub struct Record {
     pub began_at: Timestamp,
     pub boot_id: String,
     pub ending: Option<Ending>,
+    /// The coordinator's, in hex.
+    #[serde(default)]
+    pub memo: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,7 +67,7 @@ impl Entry {
     }
 
     /// Gives the record of an earlier beginning, if there was one.
-    pub fn begin(&self) -> Result<Record> {
+    pub fn begin(&self, memo: &[u8]) -> Result<Record> {
         let record = match self.record()? {
             Some(record) => return Ok(record),
             None => Record {
@@ -72,6 +75,7 @@ impl Entry {
                 began_at: Timestamp::now(),
                 boot_id: system::boot_id()?,
                 ending: None,
+                memo: hex::encode(memo),
             },
         };
         state::write(self.directory.join("record.json"), &record)?;
@@ -81,7 +85,7 @@ impl Entry {
     pub fn end(&self, ending: Ending) -> Result<()> {
         state::write(
             self.directory.join("record.json"),
-            &Record { ending: Some(ending), ..self.begin()? },
+            &Record { ending: Some(ending), ..self.begin(&[])? },
         )
     }
 
@@ -165,6 +169,13 @@ pub fn records() -> Result<Vec<Record>> {
     let mut records: Vec<_> = read.filter_map(Result::transpose).collect::<Result<_>>()?;
     records.sort_by_key(|record| record.began_at);
     Ok(records)
+}
+
+pub fn memos(prefix: &str) -> Result<Vec<Vec<u8>>> {
+    let records = records()?
+        .into_iter()
+        .filter(|record| record.step.starts_with(prefix) && !record.memo.is_empty());
+    Ok(records.map(|record| hex::decode(record.memo)).collect::<Result<_, _>>()?)
 }
 
 pub fn prune() -> Result<()> {

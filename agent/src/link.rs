@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use backon::{BackoffBuilder, ExponentialBuilder};
+use noderoll_proto::LARGEST_MESSAGE;
 use noderoll_proto::v1::agents_client::AgentsClient;
 use noderoll_proto::v1::{self, from_agent::Message, to_agent};
 use parking_lot::Mutex;
@@ -20,15 +21,17 @@ use tonic::transport::Channel;
 use crate::enrolment::Identity;
 use crate::lease::{self, Lease};
 use crate::steps::Steps;
-use crate::{facts, journal, questions, state};
+use crate::system::{self, Process};
+use crate::{facts, journal, questions, requests, state};
 
 const HEARTBEAT: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(15);
 /// Facts are also sent after each step, and when a plan asks.
 const FACTS_PAUSE: Duration = Duration::from_secs(15);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// With jitter, twice this. A standby that has taken over waits for it.
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const BACKLOG: usize = 16;
-pub const CONTACT: &str = "contact.json";
+const CONTACT: &str = "contact.json";
 
 pub struct Agent {
     pub identity: Mutex<Identity>,
@@ -48,6 +51,20 @@ pub struct Contact {
     pub trouble: String,
 }
 
+impl Contact {
+    /// `None` unless the agent runs.
+    pub fn load() -> Result<Option<Self>> {
+        let is_alive = |contact: &Self| {
+            let is_it = |process: &Process| {
+                process.id.cast_unsigned() == contact.process
+                    && process.name.starts_with("noderoll")
+            };
+            system::processes().is_ok_and(|all| all.iter().any(is_it))
+        };
+        Ok(state::read(CONTACT)?.filter(is_alive))
+    }
+}
+
 /// The way to the coordinator, for as long as one stream lasts.
 #[derive(Clone)]
 pub struct Uplink {
@@ -58,19 +75,26 @@ pub struct Uplink {
 }
 
 pub async fn serve() -> Result<Infallible> {
+    let identity = Identity::required()?;
+    // A second one would pass for a copy of the host.
+    let _only_one = state::lock("agent.lock")?
+        .context("another agent is running; see `systemctl status noderoll-agent`")?;
+    state::stamp()?;
     let agent = Arc::new(Agent {
-        identity: Mutex::new(Identity::required()?),
+        identity: Mutex::new(identity),
         lease: watch::Sender::new(Lease::after_epoch(state::read(lease::EPOCH)?.unwrap_or(0))),
         connected: watch::Sender::new(false),
         steps: Steps::load()?,
         hang_up: Mutex::default(),
     });
     journal::prune().unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
+    let socket = requests::Socket::bind(&agent)?;
     sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
     tokio::select! {
         never = agent.stay_connected() => Ok(never),
         never = agent.steps.reverts.stand_guard(&agent) => Ok(never),
         failed = feed_watchdog() => failed,
+        failed = socket.serve() => failed,
     }
 }
 
@@ -91,15 +115,10 @@ impl Agent {
 
     /// Gives the address that answered.
     pub async fn dial(&self) -> Result<(AgentsClient<Channel>, String)> {
-        let (identity, mut failure) =
-            (self.identity.lock().clone(), anyhow!("no coordinator is known"));
-        for address in &identity.coordinators {
-            match identity.connect(address).await {
-                Ok(channel) => return Ok((AgentsClient::new(channel), address.clone())),
-                Err(cause) => failure = cause,
-            }
-        }
-        Err(failure)
+        let identity = Identity::required()?;
+        self.identity.lock().clone_from(&identity);
+        let (channel, address) = identity.connect().await?;
+        Ok((AgentsClient::new(channel).max_decoding_message_size(LARGEST_MESSAGE), address))
     }
 
     async fn stay_connected(self: &Arc<Self>) -> Infallible {
@@ -113,7 +132,7 @@ impl Agent {
             let hang_up = CancellationToken::new();
             *self.hang_up.lock() = hang_up.clone();
             let trouble = match hang_up.run_until_cancelled(self.converse(&mut contact)).await {
-                Some(Err(cause)) => format!("{cause:#}"),
+                Some(Err(cause)) => format!("{cause:#}{}", self.identity.lock().hint()),
                 None => "it hung up, to test the way back".into(),
             };
             self.connected.send_replace(false);
@@ -137,6 +156,9 @@ impl Agent {
         let attached = timeout(SILENCE, client.attach(ReceiverStream::new(outgoing)))
             .await
             .context("the coordinator does not answer")?;
+        if attached.as_ref().is_err_and(|status| status.code() == tonic::Code::AlreadyExists) {
+            self.amend(|identity| identity.is_a_copy = true)?;
+        }
         let mut incoming =
             attached.map_err(|status| anyhow!("{address}: {}", status.message()))?.into_inner();
 
@@ -168,7 +190,10 @@ impl Agent {
                 Some(to_agent::Message::Redirect(redirect))
                     if redirect.epoch >= self.lease.borrow().epoch =>
                 {
-                    self.redirect(&redirect.address, &address)?
+                    self.redirect(redirect.addresses, &address)?
+                }
+                Some(to_agent::Message::CertificatePem(pem)) => {
+                    self.amend(|identity| identity.certificate = pem)?
                 }
                 Some(to_agent::Message::Redirect(_)) | None => {}
             }
@@ -189,23 +214,26 @@ impl Agent {
         if renewal.lease.is_empty() && self.steps.is_idle() {
             self.steps.reverts.disarm()?;
         }
-        let mut identity = self.identity.lock();
-        if identity.coordinators.len() > 1 && identity.coordinators[0] == from {
-            identity.coordinators.truncate(1);
-            identity.save()?;
+        let Identity { coordinators, former_coordinators, .. } = self.identity.lock().clone();
+        if !former_coordinators.is_empty() && coordinators.iter().any(|address| address == from) {
+            self.amend(|identity| identity.former_coordinators.clear())?;
         }
         Ok(())
     }
 
-    /// The address in use is kept until the new one has answered.
-    fn redirect(&self, to: &str, from: &str) -> Result<()> {
-        let mut identity = self.identity.lock();
-        if identity.coordinators.first().is_none_or(|first| first != to) {
-            identity.coordinators = vec![to.to_owned(), from.to_owned()];
-            identity.save()?;
+    /// The address in use is kept until a new one has answered.
+    fn redirect(&self, to: Vec<String>, from: &str) -> Result<()> {
+        if self.identity.lock().coordinators != to && !to.is_empty() {
+            self.amend(|identity| {
+                (identity.coordinators, identity.former_coordinators) = (to, vec![from.to_owned()])
+            })?;
             self.hang_up();
         }
         Ok(())
+    }
+
+    fn amend(&self, change: impl FnOnce(&mut Identity)) -> Result<()> {
+        Identity::amend(change).map(|identity| *self.identity.lock() = identity)
     }
 
     async fn facts(&self) -> v1::Facts {

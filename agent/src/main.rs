@@ -11,6 +11,7 @@ mod journal;
 mod lease;
 mod link;
 mod questions;
+mod requests;
 mod state;
 mod steps;
 mod system;

@@ -51,6 +51,9 @@ async fn look_into(uplink: &Uplink, about: About) -> Result<Answer> {
             let token = distribution::installed().await?.0.server_token().await?;
             return Ok(Answer::ServerToken(v1::ServerToken { token }));
         }
+        About::Memos(prefix) => {
+            return Ok(Answer::Memos(v1::Memos { memos: crate::journal::memos(&prefix)? }));
+        }
         About::Sizes(paths) => return Ok(Answer::Sizes(sizes(paths.paths).await)),
         About::Reach(address) => {
             let reached = timeout(REACH_DEADLINE, TcpStream::connect(&address))

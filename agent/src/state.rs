@@ -1,21 +1,49 @@
 //! The agent's own directory. Each file in it is JSON, and is replaced whole.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub const DEFAULT_DIRECTORY: &str = "/var/lib/noderoll-agent";
 
+const FORMAT_FILE: &str = "format.json";
+/// It goes up when an older agent would misread the directory.
+const FORMAT: u32 = 1;
+
 static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
 
-pub fn keep_in(directory: PathBuf) {
-    DIRECTORY.get_or_init(|| directory);
+/// Refuses a directory that a newer agent has written, before anything in it is touched.
+pub fn keep_in(directory: PathBuf) -> Result<()> {
+    let directory = DIRECTORY.get_or_init(|| directory);
+    let format = if path(FORMAT_FILE).exists() { read(FORMAT_FILE)? } else { None };
+    let format = format.unwrap_or(FORMAT);
+    ensure!(
+        format <= FORMAT,
+        "a newer agent wrote {} (format {format}); run that version",
+        directory.display()
+    );
+    Ok(())
+}
+
+pub fn stamp() -> Result<()> {
+    write(FORMAT_FILE, &FORMAT)
+}
+
+/// `None` if another process has it. It is held until the file is dropped.
+pub fn lock(name: impl AsRef<Path>) -> Result<Option<File>> {
+    let path = path(name);
+    make_directory(path.parent().unwrap_or(&path))?;
+    let file = File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Ok(None),
+        locked => Ok(locked.map(|()| Some(file))?),
+    }
 }
 
 pub fn path(name: impl AsRef<Path>) -> PathBuf {
@@ -49,7 +77,7 @@ pub fn make_directory(path: &Path) -> Result<()> {
             .mode(0o700)
             .create(path)
             .with_context(|| format!("cannot make {}", path.display()))?;
-        path.ancestors().skip(1).take(2).try_for_each(|above| fs::File::open(above)?.sync_all())?;
+        path.ancestors().skip(1).take(2).try_for_each(|above| File::open(above)?.sync_all())?;
     }
     Ok(())
 }

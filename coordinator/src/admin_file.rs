@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use noderoll_proto::files;
 use serde::{Deserialize, Serialize};
 
-use crate::pki::Authority;
+pub const NAME: &str = "admin.yaml";
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -31,25 +31,6 @@ impl AdminFile {
                 path.display()
             )
         })
-    }
-
-    /// Keeps the certificate of an earlier start, and brings the addresses up to date.
-    pub fn write(path: &Path, authority: &Authority, coordinators: Vec<String>) -> Result<()> {
-        let file = match Self::read(path) {
-            Ok(earlier) if earlier.authority == authority.certificate => {
-                Self { coordinators, ..earlier }
-            }
-            _ => {
-                let admin = authority.admin("admin")?;
-                Self {
-                    coordinators,
-                    authority: authority.certificate.clone(),
-                    certificate: admin.certificate,
-                    key: admin.key,
-                }
-            }
-        };
-        file.save(path)
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {

@@ -19,6 +19,7 @@ use tonic::Status;
 const NODE_LEASE: Duration = Duration::from_secs(30);
 /// A host may have to read a program of some hundred megabytes.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
+const RIVAL_DEADLINE: Duration = Duration::from_secs(3);
 const BACKLOG: usize = 32;
 
 #[derive(Default)]
@@ -97,6 +98,14 @@ impl Hub {
             Answer::Error(message) => bail!(message),
             answer => Ok(answer),
         }
+    }
+
+    /// Whether a stream that is open for the host has a live agent at its other end.
+    pub async fn answers(&self, host: &HostId) -> bool {
+        let Some(session) = self.session(host) else { return false };
+        let asked =
+            session.closed.run_until_cancelled(session.ask(About::Sizes(v1::Paths::default())));
+        matches!(timeout(RIVAL_DEADLINE, asked).await, Ok(Some(Some(_))))
     }
 
     pub fn grant(&self, leases: BTreeMap<HostId, LeaseId>) {

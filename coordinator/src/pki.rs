@@ -1,57 +1,70 @@
 //! The installation's certificate authority, and the identities that it signs.
 
-use std::fs;
-use std::path::Path;
-
 use anyhow::{Context, Result};
-use noderoll_engine::HostId;
-use noderoll_engine::pools::Actor;
-use noderoll_proto::{Exit, files, sha256, tls};
+use jiff::Timestamp;
+use noderoll_engine::Span;
+use noderoll_proto::{Exit, sha256, tls};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName,
     DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
+    SubjectPublicKeyInfo,
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
 
-const AUTHORITY_YEARS: i32 = 30;
-const CERTIFICATE_YEARS: i32 = 10;
-const AGENT: &str = "noderoll-agent";
-const OPERATOR: &str = "noderoll-operator";
-const ADMIN: &str = "noderoll-admin";
+const YEAR: u64 = 365 * 24 * 3600;
+/// The server's own key is made at each start, and never stored.
+const AUTHORITY_LIFETIME: Span = Span::seconds(30 * YEAR);
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pub certificate: String,
     /// What a token pins.
     pub fingerprint: String,
+    /// Of the certificates of agents and users.
+    lifetime: Span,
 }
 
 /// A certificate and its private key, as PEM.
+#[derive(Serialize, Deserialize)]
 pub struct Credentials {
     pub certificate: String,
     pub key: String,
 }
 
-/// Who a verified client certificate says that its holder is.
-pub enum Identity {
-    Agent { host: HostId, key: KeyFingerprint },
-    Operator(Actor),
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Holder {
+    Agent,
+    User,
+}
+
+/// What a verified client certificate says. Whether its key still counts is for the store to say.
+pub struct Identity {
+    pub holder: Holder,
+    pub name: String,
+    pub key: PublicKey,
+    expires_at: Timestamp,
 }
 
 /// The SHA-256 of a public key.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct KeyFingerprint(pub String);
 
-/// The one thing that is taken from a signing request. All else in it is the requester's say-so.
-pub struct RequestedKey(rcgen::PublicKey);
+pub struct PublicKey(SubjectPublicKeyInfo);
 
-impl RequestedKey {
-    pub fn from_pem(request: &str) -> Result<Self> {
-        let request = CertificateSigningRequestParams::from_pem(request).map_err(|cause| {
-            Exit::BadInput.because(format!("the signing request is bad: {cause}"))
-        })?;
-        Ok(Self(request.public_key))
+impl PublicKey {
+    pub fn of(key: &impl PublicKeyData) -> Result<Self> {
+        Ok(Self(SubjectPublicKeyInfo::from_der(&key.subject_public_key_info())?))
+    }
+
+    /// The one thing that is taken from a signing request. All else in it is the requester's say-so.
+    pub fn requested_by(request: &str) -> Result<Self> {
+        let key = CertificateSigningRequestParams::from_pem(request)
+            .map_err(Into::into)
+            .and_then(|it| Self::of(&it.public_key));
+        key.map_err(|cause| Exit::BadInput.because(format!("the signing request is bad: {cause}")))
     }
 
     pub fn fingerprint(&self) -> KeyFingerprint {
@@ -60,37 +73,32 @@ impl RequestedKey {
 }
 
 impl Authority {
-    /// Makes it on the first start. The certificate is written last, so without one nothing was ever signed.
-    pub fn open(directory: &Path) -> Result<Self> {
-        let (certificate_path, key_path) = (directory.join("ca.crt"), directory.join("ca.key"));
-        if !certificate_path.try_exists()? {
-            let key = KeyPair::generate()?;
-            let mut params = params("noderoll", "noderoll CA", AUTHORITY_YEARS);
-            params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-            params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-            files::replace(&key_path, key.serialize_pem().as_bytes(), 0o600)?;
-            files::replace(&certificate_path, params.self_signed(&key)?.pem().as_bytes(), 0o644)?;
-        }
-        let load = || {
-            let certificate = fs::read_to_string(&certificate_path)?;
-            let issuer = Issuer::from_ca_cert_pem(
-                &certificate,
-                KeyPair::from_pem(&fs::read_to_string(&key_path)?)?,
-            )?;
-            let fingerprint = sha256(&CertificateDer::from_pem_slice(certificate.as_bytes())?);
-            anyhow::Ok(Self { issuer, certificate, fingerprint })
+    /// A new one, as the store keeps it.
+    pub fn generate() -> Result<String> {
+        let (key, mut params) =
+            (KeyPair::generate()?, params("noderoll", "noderoll CA", AUTHORITY_LIFETIME)?);
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        Ok(serde_json::to_string(&Credentials {
+            certificate: params.self_signed(&key)?.pem(),
+            key: key.serialize_pem(),
+        })?)
+    }
+
+    pub fn read(stored: &str, lifetime: Span) -> Result<Self> {
+        let read = || {
+            let Credentials { certificate, key } = serde_json::from_str(stored).ok()?;
+            let issuer =
+                Issuer::from_ca_cert_pem(&certificate, KeyPair::from_pem(&key).ok()?).ok()?;
+            let fingerprint = sha256(&CertificateDer::from_pem_slice(certificate.as_bytes()).ok()?);
+            Some(Self { issuer, certificate, fingerprint, lifetime })
         };
-        load().with_context(|| {
-            format!(
-                "cannot read ca.crt and ca.key in {}; restore them from a backup",
-                directory.display()
-            )
-        })
+        read().context("the CA in the database is damaged; see `noderoll restore`")
     }
 
     /// Its chain ends with the CA, so that a host with only a token can check the pin.
     pub fn server(&self, advertised: &[String]) -> Result<Credentials> {
-        let mut params = params("noderoll", tls::SERVER_NAME, CERTIFICATE_YEARS);
+        let mut params = params("noderoll", tls::SERVER_NAME, AUTHORITY_LIFETIME)?;
         params.subject_alt_names =
             CertificateParams::new([&[tls::SERVER_NAME.to_owned()], advertised].concat())?
                 .subject_alt_names;
@@ -102,51 +110,64 @@ impl Authority {
         })
     }
 
-    pub fn admin(&self, name: &str) -> Result<Credentials> {
-        let key = KeyPair::generate()?;
-        Ok(Credentials { certificate: self.client(ADMIN, name, &key)?, key: key.serialize_pem() })
-    }
-
-    pub fn user(&self, user: &Actor, key: &RequestedKey) -> Result<String> {
-        self.client(if user.is_admin { ADMIN } else { OPERATOR }, user.name.as_str(), &key.0)
-    }
-
-    pub fn agent(&self, host: &HostId, key: &RequestedKey) -> Result<String> {
-        self.client(AGENT, host.as_str(), &key.0)
-    }
-
-    fn client(&self, role: &str, name: &str, key: &impl PublicKeyData) -> Result<String> {
-        let mut params = params(role, name, CERTIFICATE_YEARS);
+    pub fn sign(&self, holder: Holder, name: &str, key: &PublicKey) -> Result<String> {
+        let mut params = params(holder.organization(), name, self.lifetime)?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        Ok(params.signed_by(key, &self.issuer)?.pem())
+        Ok(params.signed_by(&key.0, &self.issuer)?.pem())
+    }
+
+    /// Another certificate, once this one has passed half its life.
+    pub fn renew(&self, identity: &mut Identity) -> Result<Option<String>> {
+        let now = Timestamp::now();
+        if now.duration_until(identity.expires_at).as_secs_f64()
+            > self.lifetime.duration().as_secs_f64() / 2.0
+        {
+            return Ok(None);
+        }
+        identity.expires_at = self.lifetime.after(now);
+        self.sign(identity.holder, &identity.name, &identity.key).map(Some)
     }
 }
 
-fn params(role: &str, name: &str, years: i32) -> CertificateParams {
-    let year = i32::from(jiff::Zoned::now().year());
-    let mut params = CertificateParams::default();
+fn params(organization: &str, name: &str, lifetime: Span) -> Result<CertificateParams> {
+    let (now, mut params) = (Timestamp::now(), CertificateParams::default());
     params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::OrganizationName, role);
+    params.distinguished_name.push(DnType::OrganizationName, organization);
     params.distinguished_name.push(DnType::CommonName, name);
     // Far enough back for a freshly installed host whose clock has not been set.
-    (params.not_before, params.not_after) =
-        (rcgen::date_time_ymd(year - 1, 1, 1), rcgen::date_time_ymd(year + years, 12, 31));
-    params
+    params.not_before = OffsetDateTime::from_unix_timestamp(now.as_second() - YEAR.cast_signed())?;
+    params.not_after = OffsetDateTime::from_unix_timestamp(lifetime.after(now).as_second())?;
+    Ok(params)
+}
+
+impl Holder {
+    fn organization(self) -> &'static str {
+        match self {
+            Self::Agent => "noderoll-agent",
+            Self::User => "noderoll-user",
+        }
+    }
 }
 
 impl Identity {
     /// TLS has checked the chain already.
     pub fn of(certificate: &[u8]) -> Option<Self> {
         let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
-        let name = certificate.subject().iter_common_name().next()?.as_str().ok()?;
-        let key = KeyFingerprint(sha256(&certificate.public_key().subject_public_key.data));
-        match certificate.subject().iter_organization().next()?.as_str().ok()? {
-            AGENT => Some(Self::Agent { host: name.into(), key }),
-            role @ (ADMIN | OPERATOR) => {
-                Some(Self::Operator(Actor { name: name.into(), is_admin: role == ADMIN }))
-            }
-            _ => None,
-        }
+        let organization = certificate.subject().iter_organization().next()?.as_str().ok()?;
+        Some(Self {
+            holder: [Holder::Agent, Holder::User]
+                .into_iter()
+                .find(|it| it.organization() == organization)?,
+            name: certificate.subject().iter_common_name().next()?.as_str().ok()?.to_owned(),
+            key: PublicKey(SubjectPublicKeyInfo::from_der(certificate.public_key().raw).ok()?),
+            expires_at: Timestamp::from_second(certificate.validity().not_after.timestamp())
+                .ok()?,
+        })
+    }
+
+    /// TLS looks only when a connection is made.
+    pub fn has_expired(&self) -> bool {
+        self.expires_at < Timestamp::now()
     }
 }
 
@@ -154,24 +175,45 @@ impl Identity {
 mod tests {
     use super::*;
 
+    fn parsed(pem: &str) -> CertificateDer<'static> {
+        CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()
+    }
+
     #[test]
-    fn a_request_to_be_an_admin_and_a_ca_gets_an_agents_certificate() {
-        let directory = tempfile::tempdir().unwrap();
-        let mut asked = params(ADMIN, "admin", 100);
+    fn a_request_to_be_a_user_and_a_ca_gets_an_agents_certificate() {
+        let mut asked = params(Holder::User.organization(), "admin", AUTHORITY_LIFETIME).unwrap();
         asked.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         asked.subject_alt_names =
             CertificateParams::new([tls::SERVER_NAME.to_owned()]).unwrap().subject_alt_names;
         let request =
             asked.serialize_request(&KeyPair::generate().unwrap()).unwrap().pem().unwrap();
-        let requested = RequestedKey::from_pem(&request).unwrap();
+        let requested = PublicKey::requested_by(&request).unwrap();
 
-        let signed =
-            Authority::open(directory.path()).unwrap().agent(&"h1".into(), &requested).unwrap();
-        let signed = CertificateDer::from_pem_slice(signed.as_bytes()).unwrap();
-        assert!(
-            matches!(Identity::of(&signed), Some(Identity::Agent { host, key }) if host.as_str() == "h1" && key == requested.fingerprint())
+        let authority =
+            Authority::read(&Authority::generate().unwrap(), Span::minutes(60)).unwrap();
+        let signed = parsed(&authority.sign(Holder::Agent, "h1", &requested).unwrap());
+
+        let identity = Identity::of(&signed).unwrap();
+        assert_eq!(
+            (identity.holder, &*identity.name, identity.key.fingerprint()),
+            (Holder::Agent, "h1", requested.fingerprint())
         );
         let (_, parsed) = x509_parser::parse_x509_certificate(&signed).unwrap();
         assert!(!parsed.is_ca() && parsed.subject_alternative_name().unwrap().is_none());
+    }
+
+    #[test]
+    fn a_certificate_is_renewed_once_and_only_past_half_its_life() {
+        let stored = Authority::generate().unwrap();
+        let lasting = |minutes| Authority::read(&stored, Span::minutes(minutes)).unwrap();
+        let key = PublicKey::of(&KeyPair::generate().unwrap()).unwrap();
+        let mut identity =
+            Identity::of(&parsed(&lasting(60).sign(Holder::User, "ops", &key).unwrap())).unwrap();
+
+        assert_eq!(lasting(110).renew(&mut identity).unwrap(), None);
+        let renewed =
+            Identity::of(&parsed(&lasting(130).renew(&mut identity).unwrap().unwrap())).unwrap();
+        assert_eq!((renewed.holder, renewed.key.fingerprint()), (Holder::User, key.fingerprint()));
+        assert_eq!(lasting(130).renew(&mut identity).unwrap(), None);
     }
 }

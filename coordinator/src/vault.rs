@@ -5,9 +5,10 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use noderoll_engine::{HostId, StepId};
+use noderoll_engine::rollout::Turn;
+use noderoll_engine::{HostId, RunId, StepId};
+use noderoll_proto::random;
 use noderoll_proto::v1::{self, answer::Answer, question::About};
-use noderoll_proto::{files, random};
 use parking_lot::Mutex;
 use prost::Message;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -25,14 +26,16 @@ pub struct Vault {
 }
 
 impl Vault {
-    pub fn open(directory: &Path) -> Result<Self> {
-        let path = directory.join("settings.key");
-        if !path.try_exists()? {
-            files::replace(&path, &random::<32>()?, 0o600)?;
-        }
-        let bytes = std::fs::read(&path)?;
+    /// A new key, as the store keeps it.
+    pub fn generate_key() -> Result<String> {
+        Ok(hex::encode(random::<32>()?))
+    }
+
+    pub fn open(directory: &Path, key: &str) -> Result<Self> {
+        let bytes = hex::decode(key).unwrap_or_default();
         let key = UnboundKey::new(&CHACHA20_POLY1305, &bytes)
-            .map_err(|_| anyhow!("{} is damaged", path.display()))?;
+            .ok()
+            .context("the vault's key in the database is damaged")?;
         Ok(Self {
             key: LessSafeKey::new(key),
             source: hmac::Key::new(hmac::HMAC_SHA256, &bytes),
@@ -48,34 +51,43 @@ impl Vault {
 
     /// It opens only for the same host.
     pub fn seal(&self, host: &HostId, settings: &v1::Settings) -> Result<Vec<u8>> {
-        let (nonce, mut sealed) = (random::<NONCE_LEN>()?, settings.encode_to_vec());
-        let done = self.key.seal_in_place_append_tag(
-            Nonce::assume_unique_for_key(nonce),
-            Aad::from(host.as_str()),
-            &mut sealed,
-        );
-        done.map_err(|_| anyhow!("cannot encrypt its settings"))?;
-        Ok([&nonce[..], &sealed].concat())
+        self.encrypt(host.as_str(), settings.encode_to_vec())
     }
 
-    pub fn unseal(&self, host: &HostId, mut sealed: Vec<u8>) -> Result<v1::Settings> {
-        let open = |(nonce, rest): (&mut [u8; NONCE_LEN], &mut [u8])| {
-            v1::Settings::decode(
-                &*self
-                    .key
-                    .open_in_place(
-                        Nonce::assume_unique_for_key(*nonce),
-                        Aad::from(host.as_str()),
-                        rest,
-                    )
-                    .ok()?,
-            )
-            .ok()
-        };
-        sealed
-            .split_first_chunk_mut()
-            .and_then(open)
-            .context("its saved settings do not open with settings.key")
+    pub fn unseal(&self, host: &HostId, sealed: Vec<u8>) -> Result<v1::Settings> {
+        let plain =
+            self.decrypt(host.as_str(), sealed).context("its saved settings are damaged")?;
+        Ok(v1::Settings::decode(&*plain)?)
+    }
+
+    /// For the host's journal. The host can neither read it nor make one up.
+    pub fn memo(&self, run: &RunId, turn: &Turn) -> Result<Vec<u8>> {
+        self.encrypt(&format!("{run} {}", turn.host), serde_json::to_vec(turn)?)
+    }
+
+    pub fn recall(&self, run: &RunId, host: &HostId, memo: Vec<u8>) -> Option<Turn> {
+        serde_json::from_slice(&self.decrypt(&format!("{run} {host}"), memo)?).ok()
+    }
+
+    fn encrypt(&self, context: &str, mut text: Vec<u8>) -> Result<Vec<u8>> {
+        let nonce = random::<NONCE_LEN>()?;
+        let done = self.key.seal_in_place_append_tag(
+            Nonce::assume_unique_for_key(nonce),
+            Aad::from(context),
+            &mut text,
+        );
+        done.map_err(|_| anyhow!("it is too long to encrypt"))?;
+        Ok([&nonce[..], &text].concat())
+    }
+
+    fn decrypt(&self, context: &str, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
+        let (nonce, rest) = sealed.split_first_chunk_mut()?;
+        Some(
+            self.key
+                .open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(context), rest)
+                .ok()?
+                .to_vec(),
+        )
     }
 
     pub fn offer(&self, joiner: &HostId, lender: &HostId, artifacts: Vec<v1::Artifact>) {
@@ -154,13 +166,14 @@ mod tests {
 
     #[test]
     fn sealed_settings_hide_their_secrets_and_open_for_their_own_host_alone() {
-        let directory = tempfile::tempdir().unwrap();
+        let (directory, key) = (tempfile::tempdir().unwrap(), Vault::generate_key().unwrap());
         let file = v1::File { content: b"token: hunter2".to_vec(), ..Default::default() };
         let settings = v1::Settings { files: vec![file], ..Default::default() };
-        let sealed = Vault::open(directory.path()).unwrap().seal(&"a".into(), &settings).unwrap();
+        let sealed =
+            Vault::open(directory.path(), &key).unwrap().seal(&"a".into(), &settings).unwrap();
         assert!(!String::from_utf8_lossy(&sealed).contains("hunter2"));
 
-        let reopened = Vault::open(directory.path()).unwrap();
+        let reopened = Vault::open(directory.path(), &key).unwrap();
         assert_eq!(reopened.unseal(&"a".into(), sealed.clone()).unwrap(), settings);
         assert!(reopened.unseal(&"b".into(), sealed).is_err());
     }

@@ -47,6 +47,7 @@ pub fn facts(facts: v1::Facts) -> Facts {
     Facts {
         hostname: facts.hostname,
         machine_id: facts.machine_id,
+        hardware_id: facts.hardware_id,
         boot_id: facts.boot_id,
         os: facts.os,
         kernel: facts.kernel,

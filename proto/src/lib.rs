@@ -3,6 +3,7 @@
 mod address;
 mod exit;
 pub mod files;
+pub mod manual;
 mod redacted;
 pub mod terminal;
 pub mod tls;
@@ -18,6 +19,12 @@ pub use token::{BadToken, Token};
 pub mod v1 {
     tonic::include_proto!("noderoll.v1");
 }
+
+/// All of them as a `FileDescriptorSet`, for reflection.
+pub const CONTRACTS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/contracts.bin"));
+
+/// Of any one message to the coordinator or to an agent.
+pub const LARGEST_MESSAGE: usize = 4 << 20;
 
 /// A step's output is cut after this many bytes.
 pub const MOST_OUTPUT: u64 = 8 << 20;

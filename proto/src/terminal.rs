@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 use serde::Serialize;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::prelude::*;
 
 /// Prints a line. A reader that has gone, as `head` does, is no reason to fail.
 pub fn say(text: impl AsRef<str>) {
@@ -28,11 +29,19 @@ pub fn confirm(question: &str) -> io::Result<bool> {
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }
 
-/// Logs to standard error, as much as `RUST_LOG` asks for.
+/// Logs as much as `RUST_LOG` asks for: under systemd to the journal, with fields, and elsewhere to standard error.
 pub fn start_logging() {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,noderoll=info".into());
-    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    logger.with_ansi(io::stderr().is_terminal()).with_writer(io::stderr).init();
+    let is_a_service = std::env::var_os("JOURNAL_STREAM").is_some() && !io::stderr().is_terminal();
+    let journal = tracing_journald::layer()
+        .ok()
+        .filter(|_| is_a_service)
+        .map(|it| it.with_field_prefix(Some("NODEROLL".into())));
+    let plain = journal.is_none().then(|| {
+        let plain = tracing_subscriber::fmt::layer().with_target(false);
+        plain.with_ansi(io::stderr().is_terminal()).with_writer(io::stderr)
+    });
+    tracing_subscriber::registry().with(filter).with(journal).with(plain).init();
 }
 
 /// Makes text from a host or a cluster safe to print: control characters cannot reach the terminal.

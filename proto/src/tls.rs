@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
-use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Error, Identity};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Error, Identity};
 
 use crate::Address;
 
@@ -20,6 +22,9 @@ const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// How often each end pings the other, and how long it waits: a cut link is noticed within twice this.
 pub const KEEPALIVE: Duration = Duration::from_secs(10);
 
+/// Each address gets this long to itself, before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(500);
+
 /// Call first thing in `main`, and in a test that uses TLS.
 pub fn install_provider() {
     // It fails only when one is installed already.
@@ -27,7 +32,7 @@ pub fn install_provider() {
 }
 
 #[expect(deprecated, reason = "the other provider, aws-lc, needs more than a C compiler to build")]
-fn provider() -> CryptoProvider {
+pub fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
@@ -51,6 +56,38 @@ pub fn pinned_endpoint(address: &Address, authority_sha256: &str) -> Result<Endp
         config(),
         Arc::new(Pin { sha256: authority_sha256.to_owned(), algorithms }),
     )
+}
+
+/// The first coordinator to answer, with its address. Only the leader listens, and one that hangs holds up no other.
+pub async fn first_to_answer(
+    addresses: &[String],
+    endpoint: impl Fn(&Address) -> Result<Endpoint, Error>,
+) -> anyhow::Result<(Channel, String)> {
+    let (mut untried, mut attempts, mut failures) =
+        (addresses.iter(), FuturesUnordered::new(), Vec::new());
+    loop {
+        if let Some(address) = untried.next() {
+            let endpoint = endpoint(&address.parse()?)?;
+            attempts.push(async move { (endpoint.connect().await, address) });
+        }
+        match tokio::time::timeout(HEAD_START, attempts.next()).await {
+            Ok(Some((Ok(channel), address))) => return Ok((channel, address.clone())),
+            Ok(Some((Err(cause), address))) => {
+                failures.push(format!("{address}: {}", anyhow::anyhow!(cause).root_cause()))
+            }
+            Ok(None) => anyhow::bail!("cannot reach the coordinator ({})", failures.join("; ")),
+            Err(_) => {}
+        }
+    }
+}
+
+pub fn has_expired(certificate: &str) -> bool {
+    let pem = x509_parser::pem::parse_x509_pem(certificate.as_bytes());
+    pem.is_ok_and(|(_, pem)| {
+        pem.parse_x509().is_ok_and(|it| {
+            it.validity().not_after.timestamp() <= UnixTime::now().as_secs().cast_signed()
+        })
+    })
 }
 
 fn config() -> ClientTlsConfig {

@@ -129,15 +129,16 @@ async fn start(uplink: &Uplink, command: Command) -> Result<watch::Receiver<Opti
     if let Some(ended) = known(&agent)? {
         return Ok(ended);
     }
-    let began_in = entry.begin()?.boot_id;
+    let began_in = entry.begin(&command.memo)?.boot_id;
     let (ends, ended) = watch::channel(None);
     agent.steps.running.lock().insert(entry.step.clone(), ended.clone());
     tokio::spawn(async move {
-        tracing::info!(step = entry.step, "begins");
+        let rollout = command.env.get("NODEROLL_ROLLOUT");
+        tracing::info!(rollout, step = entry.step, "step {} begins", entry.step);
         let ending = perform(&agent, &entry, &command, &began_in)
             .await
             .unwrap_or_else(|cause| Ending::failed(format!("{cause:#}")));
-        tracing::info!(step = entry.step, "ends: {ending:?}");
+        tracing::info!(rollout, step = entry.step, "step {} ends: {ending:?}", entry.step);
         entry.end(ending.clone()).unwrap_or_else(|cause| tracing::error!("{cause:#}"));
         agent.steps.running.lock().remove(&entry.step);
         if matches!(&command.action, Some(Action::Run(run)) if run.revert.is_some()) {
@@ -279,7 +280,7 @@ async fn reboot(
     bail!("the host was told to reboot, and did not{}", refusal.unwrap_or_default())
 }
 
-async fn reboot_is_required() -> Result<bool> {
+pub async fn reboot_is_required() -> Result<bool> {
     // Red Hat's family leaves no marker.
     let Some(program) = system::find_program("needs-restarting", &[]) else {
         return Ok(facts::reboot_is_marked());

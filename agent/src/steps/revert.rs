@@ -123,7 +123,7 @@ impl Reverts {
         for Armed { step, program, env, timeout, within } in state.armed.into_iter().rev() {
             tracing::warn!(step, "no coordinator for {within:?}; reverting");
             let entry = Entry::of(&format!("{step}.revert"));
-            entry.begin()?;
+            entry.begin(&[])?;
             let ending = Launch { entry: entry.clone(), program, env, timeout, rerunnable: true }
                 .run()
                 .await?;

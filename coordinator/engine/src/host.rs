@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::twins::Boots;
 use crate::{HostId, NodeName};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,6 +17,8 @@ pub struct Host {
     /// Goes up when a fresh OS enrols as this host. That OS has none of the old one's journal.
     pub enrolment: u32,
     pub facts: Facts,
+    #[serde(default)]
+    pub boots: Boots,
     #[serde(skip)]
     pub connected: bool,
     /// The coordinator runs on it.
@@ -28,6 +31,8 @@ pub struct Host {
 pub struct Facts {
     pub hostname: String,
     pub machine_id: String,
+    /// The UUID that the firmware gives, where there is one.
+    pub hardware_id: String,
     pub boot_id: String,
     pub os: String,
     pub kernel: String,

@@ -3,13 +3,15 @@
 use std::borrow::Borrow;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 macro_rules! names {
     ($($(#[$doc:meta])* $name:ident),* $(,)?) => {$(
         $(#[$doc])*
-        #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
         #[serde(transparent)]
+        #[schemars(inline)]
         pub struct $name(String);
 
         impl $name {
@@ -52,6 +54,8 @@ names! {
     DriverName,
     CredentialName,
     UserName,
+    /// What a host asks to be taken out for.
+    ChangeName,
     /// One run of one rollout, never used again.
     RunId,
     /// One attempt at one task on one host. The agent runs each at most once.

@@ -16,6 +16,7 @@ pub mod job;
 pub mod plan;
 pub mod pools;
 pub mod recovery;
+pub mod requests;
 pub mod rollout;
 mod scalar;
 pub mod servers;
@@ -23,12 +24,13 @@ mod span;
 pub mod spec;
 pub mod suggest;
 pub mod tick;
+pub mod twins;
 mod wait;
 pub mod world;
 
 pub use ids::{
-    ClusterName, CredentialName, DriverName, HostId, LeaseId, NodeName, PoolName, RolloutName,
-    RunId, StepId, TemplateName, Uid, UserName,
+    ChangeName, ClusterName, CredentialName, DriverName, HostId, LeaseId, NodeName, PoolName,
+    RolloutName, RunId, StepId, TemplateName, Uid, UserName,
 };
 pub use span::Span;
 pub use wait::{Wait, some_of};

@@ -11,9 +11,11 @@ use crate::job::{Job, Reports, Work};
 use crate::pools::Endowment;
 use crate::pools::auto_replace::{self, CalmSince};
 use crate::pools::keeper::{self, Need};
-use crate::rollout::{Capacity, Control, Failure, Memory, Part, Rollout, Stage, Turn, Verdict};
+use crate::rollout::{
+    Capacity, Control, Failure, Memory, Part, Rollout, Stage, Timeline, Turn, Verdict,
+};
 use crate::spec::{Method, OnGateFailure};
-use crate::{HostId, LeaseId, Wait, World, imprint};
+use crate::{HostId, LeaseId, Wait, World, imprint, requests};
 
 /// Who a rollback is recorded as applied by, when a failing gate starts it.
 const GATE: &str = "a failing gate";
@@ -38,17 +40,25 @@ pub struct Tick {
 
 pub fn tick(rollouts: &mut Vec<Rollout>, world: &World<'_>, reports: &Reports) -> Tick {
     let mut tick = Tick { calm_since: auto_replace::calm_since(world), ..Tick::default() };
-    free_mended_hosts(rollouts, world, &mut tick);
+    note_returns(world, &mut tick);
     loop {
         tick.jobs.clear();
         tick.waits.clear();
         let mut is_stale = false;
         for (index, rollout) in rollouts.iter_mut().enumerate() {
+            if rollout.is_unsquared() {
+                recall(index, rollout, &mut tick);
+                continue;
+            }
+            if requests::expire(rollout, world) {
+                tick.rewritten.insert(index);
+            }
             let standby = rollout.standby();
             advance_turns(index, rollout, world, reports, &mut tick);
             is_stale |= rollout.standby() != standby;
             spare_needless_removals(index, rollout, world, &mut tick);
         }
+        free_mended_hosts(rollouts, world, &mut tick);
         if is_stale
             || roll_back_after_a_gate(rollouts, world.now, &mut tick)
             || keep_pools(rollouts, world, &mut tick)
@@ -66,6 +76,15 @@ pub fn tick(rollouts: &mut Vec<Rollout>, world: &World<'_>, reports: &Reports) -
         }
     }
     tick.wake_at = tick.waits.values().filter_map(Wait::until).chain(tick.wake_at).min();
+    for (slot, wait) in &tick.waits {
+        if wait
+            .gist()
+            .zip(turn_at(rollouts, *slot))
+            .is_some_and(|(gist, turn)| turn.timeline.note(&gist))
+        {
+            tick.changed.insert(*slot);
+        }
+    }
     for rollout in rollouts.iter() {
         let acting =
             rollout.turns.iter().filter(|turn| turn.stage == Stage::Active && turn.lease.is_some());
@@ -80,6 +99,20 @@ pub fn tick(rollouts: &mut Vec<Rollout>, world: &World<'_>, reports: &Reports) -
         tick.jobs.push(Job { id: "survey".into(), host: HostId::default(), work: Work::Survey });
     }
     tick
+}
+
+fn recall(index: usize, rollout: &Rollout, tick: &mut Tick) {
+    let run = rollout.header.id();
+    for (place, turn) in rollout.turns.iter().enumerate() {
+        if turn.stage == Stage::Active {
+            tick.waits.insert((index, place), Wait::Squaring);
+        }
+        if turn.unsquared {
+            let (id, host) =
+                (format!("{run}.{}.recall.{place}", turn.host).into(), turn.host.clone());
+            tick.jobs.push(Job { id, host, work: Work::Recall(run.clone()) });
+        }
+    }
 }
 
 fn advance_turns(
@@ -175,6 +208,9 @@ fn grant(rollouts: &mut [Rollout], admission: Admission, world: &World<'_>) {
     let inherited = admission.from.and_then(|slot| turn_at(rollouts, slot)).and_then(hand_over);
     let Some(turn) = turn_at(rollouts, admission.slot) else { return };
     (turn.stage, turn.wave, turn.reached_at) = (Stage::Active, Some(admission.wave), world.now);
+    if turn.timeline.before.is_empty() {
+        turn.timeline.before = Timeline::portray(&turn.host, world);
+    }
     let Some(lease) = admission.lease else { return };
     if let Some(memory) = inherited {
         turn.memory = Memory {
@@ -246,11 +282,12 @@ fn free_mended_hosts(rollouts: &mut [Rollout], world: &World<'_>, tick: &mut Tic
             .is_some_and(|(cluster, node)| world.cluster(cluster).is_ok() && node.is_serving())
     };
     for (index, rollout) in rollouts.iter_mut().enumerate() {
-        let aborted = rollout.header.control == Control::Aborted;
+        let is_left_to_people =
+            rollout.header.control == Control::Aborted || rollout.header.request.is_some();
         for (place, turn) in rollout.turns.iter_mut().enumerate() {
             if turn.stage == Stage::Ended
                 && turn.lease.is_some()
-                && (aborted || !turn.has_failed())
+                && (is_left_to_people || !turn.has_failed())
                 && serves(&turn.host)
             {
                 (turn.lease, turn.memory.out) = (None, false);
@@ -259,6 +296,9 @@ fn free_mended_hosts(rollouts: &mut [Rollout], world: &World<'_>, tick: &mut Tic
             }
         }
     }
+}
+
+fn note_returns(world: &World<'_>, tick: &mut Tick) {
     if world.marks.iter().any(|(_, mark)| *mark == Mark::WrittenOff) {
         for (cluster, view) in world.clusters.iter().filter(|(_, view)| view.trouble.is_none()) {
             let serving = view.snapshot.nodes.values().filter(|node| node.is_serving());

@@ -1,5 +1,6 @@
 //! Why a node is not moving: what blocks it, whether waiting helps, and the next command.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use jiff::Timestamp;
@@ -8,7 +9,7 @@ use crate::admit::budget::{Cause, Outage};
 use crate::drain::Blocker;
 use crate::servers::Danger;
 use crate::world::Trouble;
-use crate::{ClusterName, NodeName, RolloutName};
+use crate::{ChangeName, ClusterName, NodeName, RolloutName};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Wait {
@@ -67,6 +68,14 @@ pub enum Wait {
     },
     Cluster(ClusterName, Trouble),
     Manual(String),
+    /// The caller of a host's request, which is given up at this time.
+    Caller {
+        until: Timestamp,
+    },
+    /// The caller has the host, for this change.
+    Holder(ChangeName),
+    /// After a restore.
+    Squaring,
     Reinstall {
         started: bool,
     },
@@ -100,10 +109,26 @@ impl Wait {
     /// When it ends by itself, if that is known.
     pub fn until(&self) -> Option<Timestamp> {
         match self {
-            Self::Soak { until, .. } | Self::Window { opens: until } => Some(*until),
+            Self::Caller { until } | Self::Soak { until, .. } | Self::Window { opens: until } => {
+                Some(*until)
+            }
             Self::Standby { until } => *until,
             _ => None,
         }
+    }
+
+    /// For the timeline: in words that do not change from one moment to the next.
+    pub(crate) fn gist(&self) -> Option<Cow<'_, str>> {
+        Some(match self {
+            Self::Turn => return None,
+            Self::Budget { .. } => "a slot".into(),
+            Self::Caller { .. } => "its caller to return".into(),
+            Self::For(what) => what.into(),
+            Self::Drain(blockers) => {
+                blockers.iter().find(|blocker| !blocker.is_routine())?.to_string().into()
+            }
+            other => other.to_string().into(),
+        })
     }
 
     /// The command that ends it, or the thing to look at.
@@ -123,6 +148,11 @@ impl Wait {
                 format!("noderoll retry {by} {node}, or noderoll write-off {node}")
             }
             Self::Guard(danger) => danger.remedy(),
+            Self::Caller { .. } => format!("on {node}: run `noderoll-agent begin` again"),
+            Self::Holder(change) => format!("on {node}: noderoll-agent finish --change {change}"),
+            Self::Squaring => {
+                "noderoll get hosts; `write-off` a host whose agent will not come back".into()
+            }
             Self::Capacity { coming: false } => {
                 format!("retry the new node that is missing, or noderoll abort {rollout}")
             }
@@ -165,8 +195,7 @@ impl Wait {
 /// Completes "waits for ...".
 impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name =
-            |wave: &u32| if *wave == 0 { "the canary".to_owned() } else { format!("batch {wave}") };
+        let name = |wave: &u32| wave_name(*wave);
         match self {
             Self::Paused => f.write_str("the paused rollout to be resumed"),
             Self::Halted => f.write_str("a person to deal with the failure that halted the rollout"),
@@ -194,10 +223,17 @@ impl fmt::Display for Wait {
             Self::Cluster(cluster, trouble) => write!(f, "cluster {cluster}: {trouble}"),
             Self::Manual(text) => write!(f, "approval of a manual step: {text}"),
             Self::Reinstall { .. } => f.write_str("its fresh OS to enrol"),
-            Self::Drain(blockers) => f.write_str(&some_of(blockers)),
+            Self::Caller { until } => write!(f, "its caller to return, until {until:.0}"),
+Self::Holder(change) => write!(f, "its holder to finish {change}"),
+Self::Squaring => f.write_str("the restored rollouts to be squared with their agents' journals"),
+Self::Drain(blockers) => f.write_str(&some_of(blockers)),
             Self::For(what) => f.write_str(what),
         }
     }
+}
+
+pub(crate) fn wave_name(wave: u32) -> String {
+    if wave == 0 { "the canary".to_owned() } else { format!("batch {wave}") }
 }
 
 /// A list short enough for one line.

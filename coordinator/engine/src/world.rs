@@ -9,6 +9,7 @@ use crate::cluster::{Node, Snapshot};
 use crate::host::{Distribution, Host, Installation, Mark, Marks};
 use crate::pools::Estate;
 use crate::pools::auto_replace::CalmSince;
+use crate::requests::Callers;
 use crate::servers::{Roles, Survey};
 use crate::spec::ClusterSpec;
 use crate::{ClusterName, HostId, NodeName};
@@ -29,6 +30,7 @@ pub struct World<'a> {
     pub estate: &'a Estate,
     /// As the last tick left it.
     pub calm_since: CalmSince,
+    pub callers: Callers,
 }
 
 #[derive(Clone)]
@@ -73,6 +75,7 @@ impl<'a> World<'a> {
             survey,
             estate,
             calm_since: BTreeMap::new(),
+            callers: Callers::new(),
         }
     }
 

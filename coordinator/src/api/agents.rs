@@ -6,47 +6,30 @@ use std::time::Duration;
 use anyhow::Result;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use noderoll_engine::HostId;
-use noderoll_proto::v1::{
-    self, agents_server::Agents, enrolment_server::Enrolment, from_agent::Message,
-};
+use noderoll_proto::v1::{self, agents_server::Agents, from_agent::Message};
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
-use tokio_util::io::ReaderStream;
+
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, identity, status, whole};
+use super::{Api, chunks, identity, status};
 use crate::control::Control;
 use crate::hub::{Progress, Session};
-use crate::pki::{Identity, KeyFingerprint};
+use crate::pki::{Holder, Identity, KeyFingerprint};
 use crate::wire;
 
 /// Several of its heartbeats.
 const SILENCE: Duration = Duration::from_secs(20);
-const CHUNK: usize = 1 << 20;
 
 fn agent<T>(request: &Request<T>) -> Result<(HostId, KeyFingerprint), Status> {
-    match identity(request)? {
-        Identity::Agent { host, key } => Ok((host, key)),
-        Identity::Operator(_) => {
-            Err(Status::permission_denied("this call needs an agent's certificate"))
-        }
-    }
-}
-
-#[tonic::async_trait]
-impl Enrolment for Api {
-    async fn enrol(
-        &self,
-        request: Request<v1::EnrolRequest>,
-    ) -> Result<Response<v1::EnrolResponse>, Status> {
-        let control = Arc::clone(&self.0);
-        whole(async move { control.enrol(request.into_inner()).await }).await
-    }
+    identity(request, Holder::Agent).map(|it| (it.name.into(), it.key.fingerprint()))
 }
 
 #[tonic::async_trait]
 impl Agents for Api {
     type AttachStream = BoxStream<'static, Result<v1::ToAgent, Status>>;
+    type ChangeStream = BoxStream<'static, Result<v1::ChangeStatus, Status>>;
     type FetchArtifactStream = BoxStream<'static, Result<v1::Chunk, Status>>;
 
     async fn attach(
@@ -54,6 +37,7 @@ impl Agents for Api {
         request: Request<Streaming<v1::FromAgent>>,
     ) -> Result<Response<Self::AttachStream>, Status> {
         let (control, (host, key)) = (Arc::clone(&self.0), agent(&request)?);
+        let (api, identity) = (self.clone(), identity(&request, Holder::Agent)?);
         let mut incoming = request.into_inner();
         let Some(Message::Hello(hello)) = next(&mut incoming).await else {
             return Err(Status::invalid_argument("a stream starts with Hello"));
@@ -63,14 +47,14 @@ impl Agents for Api {
                 "this host has heard from a newer coordinator",
             ));
         }
-        whole(async move {
+        self.whole(async move {
             let (session, outgoing) =
                 control.attach(&host, &key, wire::facts(hello.facts.unwrap_or_default())).await?;
             let closed = session.closed.clone().cancelled_owned();
-            tokio::spawn(async move {
+            api.detach(async move {
                 if let Some(Err(cause)) = session
                     .closed
-                    .run_until_cancelled(listen(&control, &host, &key, &session, incoming))
+                    .run_until_cancelled(listen(&control, identity, &session, incoming))
                     .await
                 {
                     tracing::warn!(%host, "{cause:#}");
@@ -94,8 +78,21 @@ impl Agents for Api {
             .offered(&control.hub, &host, &request.get_ref().path)
             .await
             .map_err(status)?;
-        let chunks = ReaderStream::with_capacity(tokio::fs::File::open(cached).await?, CHUNK);
-        Ok(Response::new(chunks.map_ok(|data| v1::Chunk { data: data.into() }).err_into().boxed()))
+        Ok(Response::new(chunks(tokio::fs::File::open(cached).await?).boxed()))
+    }
+
+    async fn change(
+        &self,
+        request: Request<v1::ChangeRequest>,
+    ) -> Result<Response<Self::ChangeStream>, Status> {
+        let (control, (host, key)) = (Arc::clone(&self.0), agent(&request)?);
+        let (caller, statuses) = mpsc::channel(1);
+        self.detach(async move {
+            if let Err(cause) = control.change(&host, &key, request.get_ref(), &caller).await {
+                let _ = caller.send(Err(cause)).await;
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(statuses).map_err(status).boxed()))
     }
 }
 
@@ -112,15 +109,18 @@ async fn next(incoming: &mut Streaming<v1::FromAgent>) -> Option<Message> {
 /// One message at a time, so that a step's facts and output are in place before its outcome is acted on.
 async fn listen(
     control: &Control,
-    host: &HostId,
-    key: &KeyFingerprint,
+    mut identity: Identity,
     session: &Session,
     mut incoming: Streaming<v1::FromAgent>,
 ) -> Result<()> {
+    let (host, key) = (&HostId::from(&identity.name), &identity.key.fingerprint());
     while let Some(message) = next(&mut incoming).await {
         match message {
             Message::Heartbeat(heartbeat) => {
-                session.send(control.hub.renewal(host, heartbeat.sequence, control.store.epoch))
+                session.send(control.hub.renewal(host, heartbeat.sequence, control.store.epoch));
+                if let Some(certificate) = control.authority.renew(&mut identity)? {
+                    session.send(v1::to_agent::Message::CertificatePem(certificate));
+                }
             }
             Message::Facts(facts) => control.note_facts(host, key, wire::facts(facts)).await?,
             Message::Output(output) => {

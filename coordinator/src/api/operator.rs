@@ -1,94 +1,153 @@
 //! What operators may call.
 
+use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use futures::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
 use noderoll_engine::pools::Actor;
 use noderoll_proto::v1::{self, Nothing, Reply, operator_server::Operator};
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
-use super::{Api, identity, status, whole};
-use crate::control::Control;
-use crate::pki::Identity;
+use super::{Api, chunks, identity, status};
+use crate::control::{Control, by};
+use crate::pki::{Holder, Identity};
+use crate::store::Backup;
+use crate::users::Role;
 
 /// Quick enough to look live, and no faster than a terminal can show.
 const REFRESH: Duration = Duration::from_millis(50);
 const LOG_POLL: Duration = Duration::from_millis(250);
-const EVENTS_LISTED: u32 = 1000;
+const EVENTS_LISTED: i64 = 1000;
 
 type Answer<T> = Result<Response<T>, Status>;
 
+pub(super) struct Caller {
+    actor: Actor,
+    identity: Identity,
+    revoked: CancellationToken,
+}
+
 impl Api {
-    /// The only way to the coordinator from here, so that no call can forget the check.
-    fn admit<T>(&self, request: Request<T>) -> Result<(Arc<Control>, Actor, T), Status> {
-        match identity(&request)? {
-            Identity::Operator(actor) => Ok((Arc::clone(&self.0), actor, request.into_inner())),
-            Identity::Agent { .. } => Err(Status::permission_denied(
-                "an agent's certificate cannot call the operator's API",
-            )),
+    pub(super) fn caller<T>(&self, request: &Request<T>, needed: Role) -> Result<Caller, Status> {
+        let identity = identity(request, Holder::User)?;
+        let (user, revoked) =
+            self.0.users.with_key(&identity.key.fingerprint()).ok_or_else(revocation)?;
+        if user.role < needed {
+            tracing::warn!(actor = user.name.as_str(), "refused a call that is for an {needed}");
+            return Err(Status::permission_denied(format!(
+                "only an {needed} may do this, and {} has the role {}",
+                user.name, user.role
+            )));
         }
+        Ok(Caller { actor: user.actor(), identity, revoked })
+    }
+
+    /// The only way to the coordinator from here, so that no call can forget the check.
+    fn admit<T>(
+        &self,
+        request: Request<T>,
+        needed: Role,
+    ) -> Result<(Arc<Control>, Caller, T), Status> {
+        Ok((Arc::clone(&self.0), self.caller(&request, needed)?, request.into_inner()))
+    }
+
+    async fn reply(
+        &self,
+        work: impl Future<Output = anyhow::Result<String>> + Send + 'static,
+    ) -> Answer<Reply> {
+        Ok(self.whole(work).await?.map(|message| Reply { message }))
     }
 }
 
-async fn reply(
-    work: impl Future<Output = anyhow::Result<String>> + Send + 'static,
-) -> Answer<Reply> {
-    Ok(whole(work).await?.map(|message| Reply { message }))
+fn revocation() -> Status {
+    Status::permission_denied("this key was revoked; ask an admin for another")
+}
+
+impl Caller {
+    /// A revocation ends it.
+    fn stream<T: Send + 'static>(
+        self,
+        items: impl Stream<Item = Result<T, Status>> + Send + 'static,
+    ) -> Answer<BoxStream<'static, Result<T, Status>>> {
+        let items = items.take_until(self.revoked.clone().cancelled_owned());
+        let last =
+            stream::once(async move { self.revoked.is_cancelled().then(|| Err(revocation())) })
+                .filter_map(ready);
+        Ok(Response::new(items.chain(last).boxed()))
+    }
 }
 
 #[tonic::async_trait]
 impl Operator for Api {
     type WatchStream = BoxStream<'static, Result<v1::RolloutStatus, Status>>;
+    type BackupStream = BoxStream<'static, Result<v1::Chunk, Status>>;
     type LogsStream = BoxStream<'static, Result<v1::LogEntry, Status>>;
 
     async fn create_token(&self, request: Request<v1::TokenRequest>) -> Answer<v1::NewToken> {
-        let (control, actor, request) = self.admit(request)?;
-        whole(
-            async move { Ok(v1::NewToken { token: control.create_token(&actor, request).await? }) },
-        )
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.whole(async move {
+            Ok(v1::NewToken { token: control.create_token(&actor, request).await? })
+        })
         .await
     }
 
     async fn apply(&self, request: Request<v1::ApplyRequest>) -> Answer<v1::Applied> {
-        let (control, actor, request) = self.admit(request)?;
-        whole(async move { control.apply(&actor, request).await }).await
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.whole(async move { control.apply(&actor, request).await }).await
     }
 
     async fn delete(&self, request: Request<v1::DeleteRequest>) -> Answer<Reply> {
-        let (control, actor, request) = self.admit(request)?;
-        reply(async move { control.delete(&actor, request).await }).await
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { control.delete(&actor, request).await }).await
     }
 
     async fn list_hosts(&self, request: Request<Nothing>) -> Answer<v1::HostList> {
-        Ok(Response::new(v1::HostList { hosts: self.admit(request)?.0.hosts().await }))
+        Ok(Response::new(v1::HostList {
+            hosts: self.admit(request, Role::Viewer)?.0.hosts().await,
+        }))
     }
 
     async fn list_rollouts(&self, request: Request<Nothing>) -> Answer<v1::RolloutList> {
-        Ok(Response::new(v1::RolloutList { rollouts: self.admit(request)?.0.rollouts().await }))
+        Ok(Response::new(v1::RolloutList {
+            rollouts: self.admit(request, Role::Viewer)?.0.rollouts().await,
+        }))
     }
 
     async fn list_clusters(&self, request: Request<Nothing>) -> Answer<v1::ClusterList> {
-        Ok(Response::new(v1::ClusterList { clusters: self.admit(request)?.0.clusters().await }))
+        Ok(Response::new(v1::ClusterList {
+            clusters: self.admit(request, Role::Viewer)?.0.clusters().await,
+        }))
     }
 
     async fn list_etcd(&self, request: Request<Nothing>) -> Answer<v1::EtcdList> {
-        Ok(Response::new(v1::EtcdList { clusters: self.admit(request)?.0.etcd().await }))
+        Ok(Response::new(v1::EtcdList {
+            clusters: self.admit(request, Role::Viewer)?.0.etcd().await,
+        }))
     }
 
     async fn list_leases(&self, request: Request<Nothing>) -> Answer<v1::LeaseList> {
-        Ok(Response::new(v1::LeaseList { leases: self.admit(request)?.0.leases().await }))
+        Ok(Response::new(v1::LeaseList {
+            leases: self.admit(request, Role::Viewer)?.0.leases().await,
+        }))
     }
 
     async fn list_events(&self, request: Request<Nothing>) -> Answer<v1::EventList> {
         Ok(Response::new(v1::EventList {
-            events: self.admit(request)?.0.store.events(EVENTS_LISTED).await.map_err(status)?,
+            events: self
+                .admit(request, Role::Viewer)?
+                .0
+                .store
+                .events(EVENTS_LISTED)
+                .await
+                .map_err(status)?,
         }))
     }
 
     async fn watch(&self, request: Request<v1::Name>) -> Answer<Self::WatchStream> {
-        let (control, _, v1::Name { name }) = self.admit(request)?;
+        let (control, caller, v1::Name { name }) = self.admit(request, Role::Viewer)?;
         let changes =
             stream::try_unfold((control.ticked.subscribe(), None), move |(mut ticked, shown)| {
                 let (control, name) = (Arc::clone(&control), name.clone());
@@ -103,11 +162,12 @@ impl Operator for Api {
                     }
                 }
             });
-        Ok(Response::new(changes.map_err(status).boxed()))
+        caller.stream(changes.map_err(status))
     }
 
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Answer<Self::LogsStream> {
-        let (control, _, v1::LogsRequest { node, follow }) = self.admit(request)?;
+        let (control, caller, v1::LogsRequest { node, follow }) =
+            self.admit(request, Role::Viewer)?;
         let host = control.host_named(&node).await.map_err(status)?;
         let pages = stream::try_unfold(0, move |after| {
             let (store, host) = (control.store.clone(), host.clone());
@@ -121,59 +181,98 @@ impl Operator for Api {
                 anyhow::Ok(last.or(follow.then_some(after)).map(|next| (entries, next)))
             }
         });
-        Ok(Response::new(pages.try_flatten().map_err(status).boxed()))
+        caller.stream(pages.try_flatten().map_err(status))
     }
 
     async fn why(&self, request: Request<v1::Name>) -> Answer<v1::Explanation> {
-        let (control, _, request) = self.admit(request)?;
+        let (control, _, request) = self.admit(request, Role::Viewer)?;
         control.why(&request.name).await.map(Response::new).map_err(status)
     }
 
     async fn steer(&self, request: Request<v1::SteerRequest>) -> Answer<Reply> {
-        let (control, actor, request) = self.admit(request)?;
-        reply(async move { control.steer(&actor, request).await }).await
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { control.steer(&actor, request).await }).await
     }
 
     async fn mark(&self, request: Request<v1::MarkRequest>) -> Answer<Reply> {
-        let (control, actor, request) = self.admit(request)?;
-        reply(async move { control.mark(&actor, request).await }).await
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { control.mark(&actor, request).await }).await
     }
 
     async fn take_over(&self, request: Request<v1::Name>) -> Answer<Reply> {
-        let (control, actor, request) = self.admit(request)?;
-        reply(async move { control.take_over(&actor, &request.name).await }).await
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Admin)?;
+        self.reply(async move { control.take_over(&actor, &request.name).await }).await
     }
 
     async fn redirect_agents(&self, request: Request<v1::Name>) -> Answer<Reply> {
-        let (control, actor, request) = self.admit(request)?;
-        reply(async move { control.redirect_agents(&actor, &request.name).await }).await
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Admin)?;
+        self.reply(async move { control.redirect_agents(&actor, &request.name).await }).await
     }
 
     async fn list_estate(&self, request: Request<Nothing>) -> Answer<v1::Estate> {
-        let (control, actor, _) = self.admit(request)?;
+        let (control, Caller { actor, .. }, _) = self.admit(request, Role::Viewer)?;
         Ok(Response::new(control.estate(&actor).await))
     }
 
     async fn change_pool(&self, request: Request<v1::PoolRequest>) -> Answer<v1::Applied> {
-        let (control, actor, request) = self.admit(request)?;
-        whole(async move { control.change_pool(&actor, request).await }).await
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.whole(async move { control.change_pool(&actor, request).await }).await
     }
 
     async fn manage(&self, request: Request<v1::ManageRequest>) -> Answer<Reply> {
-        let (control, actor, request) = self.admit(request)?;
-        reply(async move { control.manage(&actor, request).await }).await
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { control.manage(&actor, request).await }).await
     }
 
     async fn set_credential(&self, request: Request<v1::CredentialRequest>) -> Answer<Reply> {
-        let (control, actor, request) = self.admit(request)?;
-        reply(async move { control.set_credential(&actor, request).await }).await
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { control.set_credential(&actor, request).await }).await
     }
 
     async fn create_user(&self, request: Request<v1::UserRequest>) -> Answer<v1::NewUser> {
-        let (control, actor, request) = self.admit(request)?;
-        whole(async move {
+        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Admin)?;
+        self.whole(async move {
             Ok(v1::NewUser { certificate_pem: control.create_user(&actor, request).await? })
         })
         .await
+    }
+
+    async fn get_report(&self, request: Request<v1::Name>) -> Answer<v1::Report> {
+        let (control, _, request) = self.admit(request, Role::Viewer)?;
+        control.report(&request.name).await.map(Response::new).map_err(status)
+    }
+
+    async fn list_audit(&self, request: Request<Nothing>) -> Answer<v1::EventList> {
+        let events = self.admit(request, Role::Viewer)?.0.store.audit().await.map_err(status)?;
+        Ok(Response::new(v1::EventList { events }))
+    }
+
+    async fn renew(&self, request: Request<Nothing>) -> Answer<v1::NewUser> {
+        let (control, mut caller, _) = self.admit(request, Role::Viewer)?;
+        let renewed = control.authority.renew(&mut caller.identity).map_err(status)?;
+        Ok(Response::new(v1::NewUser { certificate_pem: renewed.unwrap_or_default() }))
+    }
+
+    async fn revoke_user(&self, request: Request<v1::Name>) -> Answer<Reply> {
+        let (control, Caller { actor, identity, .. }, request) =
+            self.admit(request, Role::Admin)?;
+        self.reply(async move {
+            control.revoke_user(&actor, &identity.key.fingerprint(), &request.name).await
+        })
+        .await
+    }
+
+    async fn list_users(&self, request: Request<Nothing>) -> Answer<v1::UserList> {
+        Ok(Response::new(v1::UserList { users: self.admit(request, Role::Admin)?.0.users() }))
+    }
+
+    async fn backup(&self, request: Request<Nothing>) -> Answer<Self::BackupStream> {
+        let (control, caller, _) = self.admit(request, Role::Admin)?;
+        let deed = by(&caller.actor, "", "", "took a backup");
+        let taken = self.whole(async move {
+            control.store.commit(vec![deed]).await?;
+            Backup::take(&control.store, &control.paths.data).await
+        });
+        caller.stream(chunks(taken.await?.into_inner().into()))
     }
 }

@@ -12,8 +12,7 @@ use noderoll_proto::{Exit, v1};
 use super::client::{Coordinator, answer};
 use super::{Output, show, watch};
 
-/// Room for an override for every node of the largest cluster.
-const LARGEST_FILE: u64 = 2 << 20;
+const LARGEST_FILE: u64 = spec::LARGEST_FILE as u64;
 
 #[derive(Args)]
 pub struct Plan {

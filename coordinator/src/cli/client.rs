@@ -1,16 +1,17 @@
 //! Reaching the coordinator as an operator.
 
+use std::os::unix::fs::{MetadataExt, chown};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use noderoll_proto::terminal::remark;
 use noderoll_proto::v1::operator_client::OperatorClient;
-use noderoll_proto::{Exit, Exiting, tls};
+use noderoll_proto::{Address, Exit, Exiting, tls, v1};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use crate::admin_file::AdminFile;
-use crate::cluster::plainly;
 
 /// A plan asks every host, and may wait for a cluster's first listing.
 const CALL_DEADLINE: Duration = Duration::from_secs(10 * 60);
@@ -19,15 +20,19 @@ const LARGEST_REPLY: usize = 256 << 20;
 
 pub struct Coordinator {
     config: PathBuf,
+    /// In place of those in the file.
+    addresses: Vec<Address>,
 }
 
 impl Coordinator {
-    pub fn at(config: PathBuf) -> Self {
-        Self { config }
+    pub fn at(config: PathBuf, addresses: Vec<Address>) -> Self {
+        Self { config, addresses }
     }
 
     pub fn file(&self) -> Result<AdminFile> {
-        AdminFile::read(&self.config)
+        let file = AdminFile::read(&self.config)?;
+        let given: Vec<_> = self.addresses.iter().map(ToString::to_string).collect();
+        Ok(if given.is_empty() { file } else { AdminFile { coordinators: given, ..file } })
     }
 
     pub async fn connect(&self) -> Result<OperatorClient<Channel>> {
@@ -35,30 +40,36 @@ impl Coordinator {
             Exit::BadInput.because(format!("{cause:#}; set NODEROLL_CONFIG to the admin.yaml in the coordinator's data directory"))
         };
         let file = self.file().map_err(hint)?;
-        let mut failures = Vec::new();
-        for address in &file.coordinators {
-            let endpoint = (|| {
-                anyhow::Ok(tls::endpoint(
-                    &address.parse()?,
-                    &file.authority,
-                    &file.certificate,
-                    &file.key,
-                )?)
-            })()
+        let endpoint = |address: &Address| {
+            Ok(tls::endpoint(address, &file.authority, &file.certificate, &file.key)?
+                .timeout(CALL_DEADLINE))
+        };
+        file.coordinators
+            .iter()
+            .try_for_each(|address| anyhow::Ok(drop(endpoint(&address.parse()?)?)))
             .map_err(hint)?;
-            match endpoint.timeout(CALL_DEADLINE).connect().await {
-                Ok(channel) => {
-                    return Ok(
-                        OperatorClient::new(channel).max_decoding_message_size(LARGEST_REPLY)
-                    );
-                }
-                Err(cause) => failures.push(format!("{address}: {}", plainly(&cause))),
-            }
+        if tls::has_expired(&file.certificate) {
+            return Err(Exit::Refused.because(format!("the certificate in {} has expired; ask an admin for another, or restart the coordinator to renew its admin.yaml", self.config.display())));
         }
-        Err(anyhow!(
-            "cannot reach the coordinator ({}); check that `noderoll serve` runs there",
-            failures.join("; ")
-        ))
+        let reached = tls::first_to_answer(&file.coordinators, endpoint).await;
+        let (channel, _) =
+            reached.map_err(|cause| anyhow!("{cause}; check that `noderoll serve` runs there"))?;
+        let mut client = OperatorClient::new(channel).max_decoding_message_size(LARGEST_REPLY);
+        let certificate = answer(client.renew(v1::Nothing {}).await)?.certificate_pem;
+        if !certificate.is_empty() {
+            self.keep(certificate).unwrap_or_else(|cause| {
+                remark(format!("warning: your certificate is due for renewal, but {cause:#}"))
+            });
+        }
+        Ok(client)
+    }
+
+    /// The file stays its owner's, though root may be using it.
+    fn keep(&self, certificate: String) -> Result<()> {
+        let path = std::fs::canonicalize(&self.config)?;
+        let before = std::fs::metadata(&path)?;
+        AdminFile { certificate, ..AdminFile::read(&path)? }.save(&path)?;
+        Ok(chown(&path, Some(before.uid()), None)?)
     }
 }
 

@@ -32,6 +32,10 @@ pub enum Kind {
     Drivers,
     #[value(alias = "credential")]
     Credentials,
+    #[value(alias = "user")]
+    Users,
+    /// Every change and override, with who made it
+    Audit,
 }
 
 pub async fn list(coordinator: &Coordinator, kind: Kind, output: Output) -> Result<Exit> {
@@ -156,8 +160,19 @@ pub async fn list(coordinator: &Coordinator, kind: Kind, output: Output) -> Resu
                 )
             })
         }
-        Kind::Events => {
-            output.show(&answer(client.list_events(Nothing {}).await)?.events, |events| {
+        Kind::Users => output.show(&answer(client.list_users(Nothing {}).await)?.users, |users| {
+            let row = |it: v1::UserStatus| {
+                [it.name, it.role, format!("{:.12}", it.key_sha256), it.created_at]
+            };
+            table(["NAME", "ROLE", "KEY", "CREATED"], users.iter().cloned().map(row))
+        }),
+        Kind::Events | Kind::Audit => {
+            let listed = if let Kind::Audit = kind {
+                client.list_audit(Nothing {}).await
+            } else {
+                client.list_events(Nothing {}).await
+            };
+            output.show(&answer(listed)?.events, |events| {
                 table(
                     ["TIME", "BY", "ROLLOUT", "NODE", "MESSAGE"],
                     events

@@ -1,27 +1,32 @@
 //! The `noderoll` command.
 
 mod apply;
+mod backup;
 mod client;
 mod doctor;
 mod drain;
 mod get;
 mod get_pools;
 mod pools;
+mod report;
+mod serve;
 mod show;
+mod ui;
 mod user;
 mod watch;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use noderoll_engine::Span;
-use noderoll_proto::Exit;
+use noderoll_proto::manual::Manual;
 use noderoll_proto::terminal::{self, say};
 use noderoll_proto::v1::{self, delete_request, mark_request, steer_request::Verb};
+use noderoll_proto::{Address, Exit};
 
 use self::client::{Coordinator, answer};
-use crate::api::Serve;
+use self::serve::Serve;
 
 const EXITS: &str = "Exit status: 0 done; 1 failed or halted; 2 bad input; 3 refused, nothing changed; \
                      4 waiting for a person; 5 finished, with nodes skipped or quarantined.";
@@ -39,6 +44,9 @@ pub struct Cli {
         default_value = "/var/lib/noderoll/admin.yaml"
     )]
     config: PathBuf,
+    /// Use these addresses in place of those in that file, with commas between them
+    #[arg(long, global = true, value_name = "HOST:PORT", value_delimiter = ',')]
+    coordinator: Vec<Address>,
     #[command(subcommand)]
     command: Command,
 }
@@ -50,7 +58,7 @@ enum Command {
     /// Drain nodes, with kubectl's flags. Needs only a kubeconfig
     Drain(drain::Drain),
     /// Run the coordinator
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// Make tokens with which hosts enrol
     #[command(subcommand)]
     Token(TokenCommand),
@@ -67,7 +75,7 @@ enum Command {
     },
     #[command(flatten)]
     Pools(pools::Command),
-    /// Let another person in
+    /// Let another person in, or put one out
     #[command(subcommand)]
     User(user::Command),
     /// List the objects of a kind
@@ -88,6 +96,10 @@ enum Command {
         #[command(flatten)]
         output: Output,
     },
+    /// Tell how a rollout went: each node's phases, what they waited for, and who approved what
+    Report(report::Report),
+    /// Serve the reports as live pages, on loopback and read-only
+    Ui(ui::Ui),
     /// Say what blocks a node, and what to do about it
     Why {
         node: String,
@@ -130,11 +142,19 @@ enum Command {
     WriteOff { node: String },
     /// Take a cluster from another installation of noderoll
     TakeOver { cluster: String },
-    /// Tell every agent a new address for the coordinator
+    /// Tell every agent other addresses for the coordinators, with commas between them
     RedirectAgents {
         #[arg(value_name = "HOST:PORT")]
         address: String,
     },
+    /// Save all that the running coordinator knows, with its CA, in one file
+    Backup { file: PathBuf },
+    /// Fill a store from a backup. Its coordinators must be stopped
+    Restore(backup::Restore),
+    /// Print the JSON Schema of the files that `apply` reads
+    Schema,
+    #[command(flatten)]
+    Manual(Manual),
 }
 
 #[derive(Subcommand)]
@@ -225,7 +245,7 @@ fn positive(text: &str) -> Result<Span> {
 
 impl Cli {
     pub async fn run(self) -> Result<Exit> {
-        let coordinator = Coordinator::at(self.config);
+        let coordinator = Coordinator::at(self.config, self.coordinator);
         let connect = || coordinator.connect();
         let mark = async |verb: mark_request::Verb, node| {
             anyhow::Ok(connect().await?.mark(v1::MarkRequest { verb: verb.into(), node }).await)
@@ -236,6 +256,18 @@ impl Cli {
             Command::Serve(serve) => {
                 terminal::start_logging();
                 return serve.run().await;
+            }
+            Command::Backup { file } => return backup::take(&coordinator, &file).await,
+            Command::Restore(restore) => return restore.run().await,
+            Command::Report(report) => return report.run(&coordinator).await,
+            Command::Ui(ui) => return ui.run(coordinator).await,
+            Command::Schema => {
+                return Ok(
+                    terminal::say_json(&noderoll_engine::spec::schema()).map(|()| Exit::Done)?
+                );
+            }
+            Command::Manual(manual) => {
+                return Ok(manual.write(Self::command()).map(|()| Exit::Done)?);
             }
             Command::Plan(plan) => return plan.run(&coordinator).await,
             Command::Apply(apply) => return apply.run(&coordinator).await,

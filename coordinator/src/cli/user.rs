@@ -1,4 +1,4 @@
-//! `user create`: a configuration file for another person. Its key is made here, and the coordinator never sees it.
+//! `user create` and `user revoke`. A new key is made here, and the coordinator never sees it.
 
 use std::path::PathBuf;
 
@@ -10,23 +10,32 @@ use rcgen::{CertificateParams, KeyPair};
 
 use super::client::{Coordinator, answer};
 use crate::admin_file::AdminFile;
+use crate::users::Role;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
     /// Write a file like admin.yaml, for a person's NODEROLL_CONFIG
     Create {
         name: String,
-        /// An admin also manages clusters, drivers, users, and what others own
-        #[arg(long, default_value = "operator", value_parser = ["operator", "admin"])]
-        role: String,
+        #[arg(long, default_value = "operator")]
+        role: Role,
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
+    /// End every key of a name, or one key by its fingerprint. Their open calls end too
+    Revoke { name: String },
 }
 
 impl Command {
     pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
-        let Self::Create { name, role, out } = self;
+        let (name, role, out) = match self {
+            Self::Create { name, role, out } => (name, role, out),
+            Self::Revoke { name } => {
+                say(answer(coordinator.connect().await?.revoke_user(v1::Name { name }).await)?
+                    .message);
+                return Ok(Exit::Done);
+            }
+        };
         if out.try_exists()? {
             return Err(
                 Exit::Refused.because(format!("{} exists; name another file", out.display()))
@@ -34,7 +43,7 @@ impl Command {
         }
         let key = KeyPair::generate()?;
         let csr_pem = CertificateParams::default().serialize_request(&key)?.pem()?;
-        let request = v1::UserRequest { name: name.clone(), admin: role == "admin", csr_pem };
+        let request = v1::UserRequest { name: name.clone(), role: role.to_string(), csr_pem };
         let certificate =
             answer(coordinator.connect().await?.create_user(request).await)?.certificate_pem;
         AdminFile { certificate, key: key.serialize_pem(), ..coordinator.file()? }.save(&out)?;

@@ -275,9 +275,25 @@ fn events(actor: &Actor, proposal: &Proposal, draft: &Draft) -> Vec<Write> {
         .waive
         .iter()
         .map(|waiver| format!("waived {} for {}", waiver.check, waiver.object));
+    let spec = &run.header.spec;
+    let overrides = [
+        (spec.allow_control_plane_downtime, "allowed control-plane downtime"),
+        (spec.drain.delete_empty_dir_data, "allowed emptyDir data to be deleted"),
+        (spec.drain.delete_unmanaged_pods, "allowed unmanaged pods to be deleted"),
+    ];
     [format!("applied: {summary}")]
         .into_iter()
         .chain(waived)
+        .chain(
+            overrides
+                .into_iter()
+                .filter(|(is_given, _)| *is_given)
+                .map(|(_, words)| words.to_owned()),
+        )
+        .chain(
+            spec.discard.iter().map(|it| format!("allowed volume {} to be discarded", it.volume)),
+        )
+        .chain(spec.confirmed_off.iter().map(|node| format!("vouched that {node} is off")))
         .map(|message| by(actor, name, "", message))
         .collect()
 }

@@ -14,8 +14,9 @@ use noderoll_proto::v1::{self, delete_request::Kind, mark_request, steer_request
 use super::{Control, Registered, State, names};
 use crate::store::{Happening, Write};
 
-pub(super) fn by(actor: &Actor, rollout: &str, node: &str, message: impl Into<String>) -> Write {
-    Write::Event(Happening {
+/// A line for the audit log.
+pub fn by(actor: &Actor, rollout: &str, node: &str, message: impl Into<String>) -> Write {
+    Write::Deed(Happening {
         actor: actor.name.to_string(),
         rollout: rollout.into(),
         node: node.into(),
@@ -45,11 +46,16 @@ impl Control {
         }
         let mut changed = vec![(index, state.rollouts[index].clone())];
         let (rollout, node) = (&mut changed[0].1, request.node.as_deref());
-        let mut rollback = None;
+        let (mut rollback, mut approved) = (None, None);
         let done = state.fleet.look(|world| match request.verb() {
             Verb::Pause => Some(rollout.pause().map(|()| "paused; nodes under way will finish")),
             Verb::Resume => Some(rollout.resume(world.now).map(|()| "resumed")),
-            Verb::Approve => Some(rollout.approve(node, world.now).map(|()| "approved")),
+            Verb::Approve => Some(
+                rollout
+                    .approve(node, world.now)
+                    .map(|what| approved = Some(what))
+                    .map(|()| "approved"),
+            ),
             Verb::Abort => Some(
                 rollout
                     .abort(world.now)
@@ -68,19 +74,19 @@ impl Control {
         let done = done
             .ok_or_else(|| Exit::BadInput.because("this coordinator does not know that command"))?
             .map_err(refused)?;
+        let said = match approved.as_deref().or(node) {
+            Some(what) => format!("{done} {what}"),
+            None => done.to_owned(),
+        };
         changed.extend(rollback.map(|run| (state.rollouts.len(), run)));
         self.adopt(
             &mut state,
             changed,
-            vec![by(actor, &request.rollout, node.unwrap_or_default(), done)],
+            vec![by(actor, &request.rollout, node.unwrap_or_default(), &said)],
         )
         .await?;
         self.catch_up(&mut state).await;
-        Ok(format!(
-            "rollout {}: {done}{}",
-            request.rollout,
-            node.map(|node| format!(" {node}")).unwrap_or_default()
-        ))
+        Ok(format!("rollout {}: {said}", request.rollout))
     }
 
     /// Stores rollouts that were changed on copies, and only then takes them. A place past the end is a new one.
@@ -238,7 +244,6 @@ impl Control {
     }
 
     pub async fn take_over(&self, actor: &Actor, name: &str) -> Result<String> {
-        actor.require_admin("take a cluster over").map_err(refused)?;
         let registered = self.state.lock().await.cluster(name)?;
         self.store.commit(vec![by(actor, "", "", format!("took over cluster {name}"))]).await?;
         registered.cluster().take_lease(true).await?;

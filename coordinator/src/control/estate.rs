@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use anyhow::Result;
 use noderoll_engine::CredentialName;
 use noderoll_engine::pools::{Actor, Estate, Source};
-use noderoll_engine::spec::is_plain_name;
+
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, manage_request::Verb};
 
 use super::commands::{by, refused};
+use super::names::plain;
 use super::{Control, State};
 use crate::drivers::secrets::Secrets;
-use crate::pki::RequestedKey;
+
 use crate::store::Write;
 
 impl Control {
@@ -118,24 +119,4 @@ impl Control {
         change(&mut estate).map_err(refused)?;
         self.settle(&mut state, estate, vec![by(actor, "", "", &done)]).await.map(|()| done)
     }
-
-    pub async fn create_user(&self, actor: &Actor, request: v1::UserRequest) -> Result<String> {
-        actor.require_admin("create a user").map_err(refused)?;
-        let user = Actor { name: plain(&request.name)?.into(), is_admin: request.admin };
-        let certificate = self.authority.user(&user, &RequestedKey::from_pem(&request.csr_pem)?)?;
-        let role = if user.is_admin { "admin" } else { "operator" };
-        self.store
-            .commit(vec![by(actor, "", "", format!("created the {role} {}", user.name))])
-            .await?;
-        Ok(certificate)
-    }
-}
-
-fn plain(name: &str) -> Result<&str> {
-    let bad = || {
-        Exit::BadInput.because(format!(
-            "{name:?} is not a name; use up to 63 lower-case letters, digits and dashes"
-        ))
-    };
-    is_plain_name(name).then_some(name).ok_or_else(bad)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use noderoll_engine::host::{Facts, Host};
 use noderoll_engine::pools::{Actor, Standing};
@@ -17,8 +17,8 @@ use super::commands::{by, refused};
 use super::{Control, State, names};
 use crate::drivers;
 use crate::hub::Session;
-use crate::pki::{KeyFingerprint, RequestedKey};
-use crate::store::{StoredToken, Write};
+use crate::pki::{Holder, KeyFingerprint, PublicKey};
+use crate::store::{Setting, StoredToken, Write};
 
 impl Control {
     pub async fn create_token(&self, actor: &Actor, request: v1::TokenRequest) -> Result<String> {
@@ -62,7 +62,7 @@ impl Control {
     }
 
     pub async fn enrol(&self, request: v1::EnrolRequest) -> Result<v1::EnrolResponse> {
-        let key = RequestedKey::from_pem(&request.csr_pem)?;
+        let key = PublicKey::requested_by(&request.csr_pem)?;
         let refuse = |why: &str| {
             Exit::Refused
                 .because(format!("the token {why}; make another with `noderoll token create`"))
@@ -82,7 +82,17 @@ impl Control {
             .find(|(_, known)| **known == key.fingerprint())
             .map(|(host, _)| host.clone());
         let id = match known {
-            Some(id) => id,
+            Some(id) => {
+                self.store
+                    .commit(vec![by(
+                        &Actor::default(),
+                        "",
+                        &request.hostname,
+                        format!("host {id} enrolled again, with the key that it had"),
+                    )])
+                    .await?;
+                id
+            }
             None => {
                 token.uses_left = token
                     .uses_left
@@ -95,6 +105,7 @@ impl Control {
                             enrolment: old.enrolment + 1,
                             facts,
                             connected: false,
+                            boots: Default::default(),
                             ..old.clone()
                         },
                         // A machine has its id before it is made.
@@ -130,12 +141,16 @@ impl Control {
                 id
             }
         };
-        let certificate_pem = self.authority.agent(&id, &key)?;
+        let certificate_pem = self.authority.sign(Holder::Agent, id.as_str(), &key)?;
         Ok(v1::EnrolResponse {
             host_id: id.to_string(),
             certificate_pem,
             authority_pem: self.authority.certificate.clone(),
         })
+    }
+
+    pub async fn is_enrolled(&self, host: &HostId) -> bool {
+        self.state.lock().await.fleet.hosts.contains_key(host)
     }
 
     pub async fn check_key(&self, host: &HostId, key: &KeyFingerprint) -> Result<()> {
@@ -148,14 +163,40 @@ impl Control {
         key: &KeyFingerprint,
         facts: Facts,
     ) -> Result<(Arc<Session>, mpsc::Receiver<Result<v1::ToAgent, Status>>)> {
-        self.note_facts(host, key, facts).await?;
+        self.check_key(host, key).await?;
+        let has_a_rival = self.hub.answers(host).await;
         let mut state = self.state.lock().await;
         let known = state.host_with(host, key)?;
+        let mut seen = known.clone();
+        let (hostname, verdict) = (facts.hostname.clone(), seen.recognise(&facts, has_a_rival));
+        if verdict.is_ok() {
+            seen.facts = facts;
+        }
+        if seen != *known {
+            let found_out = verdict.err().map(|evidence| {
+                by(
+                    &Actor::default(),
+                    "",
+                    &hostname,
+                    format!("turned away a copy of host {host}: {evidence}"),
+                )
+            });
+            self.store
+                .commit(
+                    [Write::Host(Box::new(seen.clone()), key.clone())]
+                        .into_iter()
+                        .chain(found_out)
+                        .collect(),
+                )
+                .await?;
+            *known = seen;
+        }
+        verdict.with_context(|| format!("this machine is a copy of host {host}"))?;
         let (session, outgoing) = Session::new(known.enrolment);
         (known.connected, known.hosts_coordinator) = (true, is_this_machine(&known.facts));
         self.hub.open(host, &session);
-        if let Some(address) = state.fleet.redirect.clone() {
-            session.send(Message::Redirect(v1::Redirect { epoch: self.store.epoch, address }));
+        if !state.fleet.redirect.is_empty() {
+            session.send(self.redirection(&state));
         }
         self.wake.notify_one();
         Ok((session, outgoing))
@@ -269,26 +310,24 @@ impl Control {
         Ok(())
     }
 
-    pub async fn redirect_agents(&self, actor: &Actor, address: &str) -> Result<String> {
-        actor.require_admin("redirect the agents").map_err(refused)?;
-        let address =
-            address.parse::<Address>().map_err(|cause| Exit::BadInput.because(cause))?.to_string();
-        let mut state = self.state.lock().await;
-        self.store
-            .commit(vec![
-                Write::Redirect(address.clone()),
-                by(actor, "", "", format!("redirected the agents to {address}")),
-            ])
-            .await?;
-        state.fleet.redirect = Some(address.clone());
-        let sessions =
-            self.hub.hosts().iter().filter_map(|host| self.hub.session(host)).collect::<Vec<_>>();
-        sessions.iter().for_each(|session| {
-            session.send(Message::Redirect(v1::Redirect {
-                epoch: self.store.epoch,
-                address: address.clone(),
-            }))
-        });
+    fn redirection(&self, state: &State) -> Message {
+        Message::Redirect(v1::Redirect {
+            epoch: self.store.epoch,
+            addresses: state.fleet.redirect.clone(),
+        })
+    }
+
+    pub async fn redirect_agents(&self, actor: &Actor, list: &str) -> Result<String> {
+        let addresses: Result<Vec<_>, _> =
+            list.split(',').map(|it| it.parse::<Address>().map(|it| it.to_string())).collect();
+        let addresses = addresses.map_err(|cause| Exit::BadInput.because(cause))?;
+        let (address, mut state) = (addresses.join(","), self.state.lock().await);
+        let deed = by(actor, "", "", format!("redirected the agents to {address}"));
+        self.store.commit(vec![Write::Setting(Setting::Redirect, address.clone()), deed]).await?;
+        state.fleet.redirect = addresses;
+        let sessions: Vec<_> =
+            self.hub.hosts().iter().filter_map(|host| self.hub.session(host)).collect();
+        sessions.iter().for_each(|session| session.send(self.redirection(&state)));
         Ok(format!(
             "told {} of {} agents to use {address}; the rest are told when they connect",
             sessions.len(),
@@ -306,7 +345,7 @@ fn is_this_machine(facts: &Facts) -> bool {
 }
 
 impl State {
-    fn host_with(&mut self, host: &HostId, key: &KeyFingerprint) -> Result<&mut Host> {
+    pub(super) fn host_with(&mut self, host: &HostId, key: &KeyFingerprint) -> Result<&mut Host> {
         let current =
             self.fleet.hosts.get_mut(host).filter(|_| self.fleet.keys.get(host) == Some(key));
         current.ok_or_else(|| {

@@ -1,6 +1,6 @@
 //! The record of machines, which is written before a driver acts.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use noderoll_engine::pools::{Actor, Estate, Machine, Source, Standing};
 use noderoll_engine::{HostId, Span};
 
@@ -94,8 +94,8 @@ impl Control {
 
     pub(super) async fn address_for_machines(&self) -> Result<String> {
         let redirect = self.state.lock().await.fleet.redirect.clone();
-        redirect
-            .or(self.address.clone())
-            .context("a new machine would not know the coordinator's address")
+        let addresses = if redirect.is_empty() { &self.addresses } else { &redirect };
+        ensure!(!addresses.is_empty(), "a new machine would not know the coordinator's address");
+        Ok(addresses.join(","))
     }
 }

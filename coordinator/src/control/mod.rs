@@ -1,6 +1,7 @@
 //! The running coordinator: its state, and the one loop that moves every rollout.
 
 mod apply;
+mod callers;
 mod commands;
 mod estate;
 mod estate_views;
@@ -8,7 +9,12 @@ mod hosts;
 mod inquiry;
 mod machines;
 mod names;
+mod report;
+mod requests;
+mod squaring;
 mod survey;
+mod tidings;
+mod users;
 mod views;
 mod wheel;
 mod why;
@@ -28,14 +34,19 @@ use noderoll_engine::rollout::Rollout;
 use noderoll_engine::servers::Survey;
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::world::ClusterView;
-use noderoll_engine::{ClusterName, HostId, Wait, World};
+use noderoll_engine::{ClusterName, HostId, Span, Wait, World};
+use noderoll_proto::{Exit, random};
 use tokio::sync::{Mutex, Notify, watch};
 
+pub use self::commands::by;
 use crate::cluster::{Access, Claim, Cluster, Watched};
+use crate::herald::Herald;
 use crate::hub::Hub;
 use crate::pki::{Authority, KeyFingerprint};
-use crate::store::{Store, Write};
+use crate::store::{Setting, Store, Write};
+use crate::users::Users;
 use crate::vault::Vault;
+use crate::{admin_file, record};
 
 pub struct Control {
     pub authority: Authority,
@@ -43,8 +54,10 @@ pub struct Control {
     pub hub: Hub,
     pub vault: Vault,
     pub paths: Paths,
+    pub users: Users,
+    herald: Herald,
     /// By which a new machine reaches us, if that is known.
-    address: Option<String>,
+    addresses: Vec<String>,
     /// What running jobs have said so far.
     pub reports: parking_lot::Mutex<Reports>,
     /// Asks for a tick.
@@ -57,12 +70,32 @@ pub struct Control {
 pub struct Paths {
     pub data: PathBuf,
     pub hooks: PathBuf,
+    /// Tells this data directory from those of other coordinators.
+    pub id: String,
 }
 
 impl Paths {
+    pub fn new(data: PathBuf, hooks: PathBuf) -> Result<Self> {
+        let file = data.join("id.json");
+        let id = record::read(&file)?.map_or_else(|| random::<8>().map(hex::encode), Ok)?;
+        if !file.exists() {
+            record::write(&file, &id)?;
+        }
+        Ok(Self { data, hooks, id })
+    }
+
     pub fn of_cluster(&self, name: &ClusterName) -> PathBuf {
         self.data.join("clusters").join(name.as_str())
     }
+}
+
+pub struct Settings {
+    pub paths: Paths,
+    pub addresses: Vec<String>,
+    /// Registers the cluster `default`, and keeps its other settings.
+    pub kubeconfig: Option<PathBuf>,
+    pub certificate_lifetime: Span,
+    pub webhook: Option<reqwest::Url>,
 }
 
 struct State {
@@ -80,7 +113,8 @@ struct Fleet {
     keys: BTreeMap<HostId, KeyFingerprint>,
     marks: Marks,
     clusters: Clusters,
-    redirect: Option<String>,
+    redirect: Vec<String>,
+    attendance: callers::Attendance,
     survey: Survey,
     estate: Estate,
     calm_since: CalmSince,
@@ -101,20 +135,31 @@ impl Registered {
 }
 
 impl Control {
-    /// `default_kubeconfig` registers the cluster `default`, and keeps its other settings.
-    pub async fn open(
-        paths: Paths,
-        address: Option<String>,
-        default_kubeconfig: Option<PathBuf>,
-    ) -> Result<Arc<Self>> {
-        let store = Store::open(&paths.data)?;
+    pub async fn open(store: Store, settings: Settings) -> Result<Arc<Self>> {
+        let Settings { paths, addresses, kubeconfig, certificate_lifetime, webhook } = settings;
+        let first_start = || {
+            let admin = paths.data.join(admin_file::NAME);
+            match admin.try_exists()? {
+                true => Err(Exit::Refused.because(format!("the database is empty, though {} is of an earlier start; check --database, or `noderoll restore` a backup, or remove that file to start afresh", admin.display()))),
+                false => Authority::generate(),
+            }
+        };
+        let authority = Authority::read(
+            &store.setting_or(Setting::Authority, first_start).await?,
+            certificate_lifetime,
+        )?;
+        let vault = Vault::open(
+            &paths.data,
+            &store.setting_or(Setting::VaultKey, Vault::generate_key).await?,
+        )?;
         let mut stored = store.load().await?;
-        if let Some(kubeconfig) = default_kubeconfig {
+        if let Some(kubeconfig) = kubeconfig {
             let spec = stored.clusters.entry("default".into()).or_default();
             spec.kubeconfig = Some(kubeconfig);
             store.commit(vec![Write::Cluster("default".into(), Box::new(spec.clone()))]).await?;
         }
-        let authority = Authority::open(&paths.data)?;
+        let users = Users::default();
+        stored.users.into_iter().for_each(|(key, user)| users.add(key, user));
         let fleet = Fleet {
             awake_since: Timestamp::now(),
             keys: stored.hosts.iter().map(|(host, key)| (host.id.clone(), key.clone())).collect(),
@@ -123,13 +168,16 @@ impl Control {
             clusters: Clusters::new(),
             redirect: stored.redirect,
             survey: Survey::default(),
+            attendance: Default::default(),
             estate: Estate { installation: authority.fingerprint.clone(), ..stored.estate },
             calm_since: CalmSince::new(),
         };
         let control = Self {
             authority,
-            address,
-            vault: Vault::open(&paths.data)?,
+            addresses,
+            vault,
+            users,
+            herald: Herald::start(&store, webhook)?,
             store,
             paths,
             hub: Hub::default(),
@@ -215,6 +263,10 @@ impl Fleet {
             &self.survey,
             &self.estate,
         );
-        decide(&World { calm_since: self.calm_since.clone(), ..world })
+        decide(&World {
+            calm_since: self.calm_since.clone(),
+            callers: self.attendance.callers(),
+            ..world
+        })
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use noderoll_engine::rollout::Rollout;
+use noderoll_engine::spec::is_plain_name;
 use noderoll_engine::{HostId, World, suggest};
 use noderoll_proto::Exit;
 
@@ -72,4 +73,13 @@ pub(super) fn host(rollouts: &[Rollout], world: &World<'_>, name: &str) -> Resul
             )))
         }
     }
+}
+
+pub(super) fn plain(name: &str) -> Result<&str> {
+    let bad = || {
+        Exit::BadInput.because(format!(
+            "{name:?} is not a name; use up to 63 lower-case letters, digits and dashes"
+        ))
+    };
+    is_plain_name(name).then_some(name).ok_or_else(bad)
 }

@@ -1,5 +1,7 @@
 //! What `get`, `status` and `watch` show.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::admit::budget::Budget;
@@ -11,6 +13,7 @@ use noderoll_engine::{ClusterName, HostId, Wait, World, imprint};
 use noderoll_proto::{Exit, v1};
 
 use super::{Control, State, names};
+use crate::metrics::{NodeSample, Sample};
 
 impl Control {
     pub async fn hosts(&self) -> Vec<v1::HostStatus> {
@@ -89,6 +92,34 @@ impl Control {
         })
     }
 
+    pub async fn sample(&self) -> Sample {
+        let (hosts, clusters, state) =
+            (self.hosts().await, self.clusters().await, self.state.lock().await);
+        let newest: BTreeMap<_, _> = state
+            .rollouts
+            .iter()
+            .enumerate()
+            .map(|(index, run)| (&run.header.name, (index, run)))
+            .collect();
+        let at_work = newest.values().flat_map(|(_, run)| {
+            run.active_turns().map(|turn| NodeSample {
+                rollout: run.header.name.to_string(),
+                node: turn.origin.name.to_string(),
+                phase: phase(turn),
+                since: turn.timeline.stints.last().map_or(turn.reached_at, |stint| stint.since),
+            })
+        });
+        Sample {
+            epoch: self.store.epoch,
+            at_work: at_work.collect(),
+            rollouts: newest.values().map(|(index, run)| state.status(*index, run)).collect(),
+            is_stored: !state.wheel.unsaved,
+            webhook_failures: self.herald.webhook_failures(),
+            hosts,
+            clusters,
+        }
+    }
+
     pub async fn leases(&self) -> Vec<v1::LeaseStatus> {
         let state = self.state.lock().await;
         let lease = |kind: &str, name: String, holder, state| v1::LeaseStatus {
@@ -133,7 +164,7 @@ impl Control {
 }
 
 impl State {
-    fn status(&self, index: usize, rollout: &Rollout) -> v1::RolloutStatus {
+    pub(super) fn status(&self, index: usize, rollout: &Rollout) -> v1::RolloutStatus {
         let header = &rollout.header;
         let turns = || {
             rollout
@@ -158,7 +189,7 @@ impl State {
 }
 
 /// `None` while anything in the rollout can still move by itself.
-fn exit<'a>(
+pub(super) fn exit<'a>(
     rollout: &Rollout,
     turns: impl Iterator<Item = (&'a Turn, Option<&'a Wait>)>,
 ) -> Option<Exit> {
@@ -196,9 +227,9 @@ pub(super) fn phase(turn: &Turn) -> String {
     let coming = || turn.todo.iter().find_map(|task| task.phase());
     match (turn.stage, turn.verdict()) {
         (Stage::Ended, Some(verdict)) => verdict.to_string(),
-        (Stage::Active, _) => coming()
-            .or(turn.history.last().map(|(phase, _)| *phase))
-            .map_or("Ending".into(), |phase| phase.to_string()),
+        (Stage::Active, _) => {
+            coming().or(turn.timeline.phase()).map_or("Ending".into(), |phase| phase.to_string())
+        }
         _ => "Queued".into(),
     }
 }
@@ -248,6 +279,7 @@ fn host_status(
         (world.is_marked(id, Mark::WrittenOff), "WrittenOff"),
         (world.estate.is_revoked(id), "Revoked"),
         (facts.installation_error.is_some(), "Unreadable"),
+        (host.has_been_copied(), "Copied"),
     ];
     v1::HostStatus {
         id: host.id.to_string(),

@@ -1,23 +1,24 @@
 //! Observe, decide, record the intent, act.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use noderoll_engine::admit::Slot;
+
+use noderoll_engine::StepId;
 use noderoll_engine::host::Mark;
 use noderoll_engine::job::{Job, Report};
-use noderoll_engine::rollout::{Part, Rollout, Stage, Turn};
-use noderoll_engine::tick::tick;
-use noderoll_engine::{HostId, RunId, StepId};
+use noderoll_engine::rollout::{Rollout, superseded};
+use noderoll_engine::tick::{Tick, tick};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Control, State, views};
+use super::tidings::Tidings;
+use super::{Control, Fleet, State};
 use crate::jobs;
-use crate::store::{Happening, Write};
+use crate::store::Write;
 
 const STORE_RETRY: Duration = Duration::from_secs(2);
 /// Deadlines are by the wall clock, which may jump while we sleep.
@@ -26,44 +27,17 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub(super) struct Wheel {
     running: HashMap<StepId, AbortOnDropHandle<()>>,
-    /// What the last event said of each turn that has begun. A surge node has a second turn, in which it goes.
-    told: BTreeMap<(RunId, HostId, bool), String>,
+    tidings: Tidings,
+    /// How many runs there were when the old ones were last forgotten.
+    runs_seen: usize,
     /// The store refused a write, so memory is ahead of it and no new job may start.
-    unsaved: bool,
+    pub unsaved: bool,
     sleep: Duration,
 }
 
 impl Wheel {
     pub(super) fn at(rollouts: &[Rollout]) -> Self {
-        let mut wheel = Self::default();
-        rollouts.iter().for_each(|rollout| {
-            rollout.turns.iter().for_each(|turn| drop(wheel.news(rollout, turn)))
-        });
-        wheel
-    }
-
-    fn news(&mut self, rollout: &Rollout, turn: &Turn) -> Option<Happening> {
-        let reason = turn
-            .ending
-            .as_ref()
-            .filter(|ending| turn.stage == Stage::Ended && !ending.reason.is_empty());
-        let message = views::phase(turn)
-            + &reason.map(|ending| format!(": {}", ending.reason)).unwrap_or_default();
-        let is_news = turn.stage != Stage::Queued
-            && self
-                .told
-                .insert(
-                    (rollout.header.id(), turn.host.clone(), turn.part == Part::Unsurge),
-                    message.clone(),
-                )
-                .as_ref()
-                != Some(&message);
-        is_news.then(|| Happening {
-            rollout: rollout.header.name.to_string(),
-            node: turn.origin.name.to_string(),
-            message,
-            ..Default::default()
-        })
+        Self { tidings: Tidings::at(rollouts), ..Self::default() }
     }
 }
 
@@ -87,12 +61,13 @@ impl Control {
 
     async fn turn_wheel(self: &Arc<Self>, state: &mut State) {
         let State { fleet, rollouts, waits, wheel } = state;
+        self.forget_old_runs(rollouts, wheel).await;
         let mut tick = fleet.look(|world| tick(rollouts, world, &self.reports.lock()));
-        fleet.calm_since = tick.calm_since;
+        fleet.calm_since = std::mem::take(&mut tick.calm_since);
         if wheel.unsaved {
             tick.rewritten.extend(0..rollouts.len());
         }
-        let mut writes = records(rollouts, &tick.rewritten, &tick.changed, wheel);
+        let mut writes = self.records(rollouts, &tick, fleet, wheel);
         for host in tick
             .returned
             .into_iter()
@@ -111,6 +86,11 @@ impl Control {
             wheel.sleep = STORE_RETRY;
             return;
         }
+        wheel
+            .tidings
+            .of_runs(rollouts, waits)
+            .into_iter()
+            .for_each(|news| self.herald.announce(news));
         self.hub.grant(tick.leases);
         self.run_only(tick.jobs, rollouts, wheel);
         if all_are_back {
@@ -120,6 +100,60 @@ impl Control {
             |at| Duration::try_from(Timestamp::now().duration_until(at)).unwrap_or_default();
         wheel.sleep = tick.wake_at.map_or(LONGEST_SLEEP, until).min(LONGEST_SLEEP);
         self.ticked.send_replace(());
+    }
+
+    async fn forget_old_runs(&self, rollouts: &mut Vec<Rollout>, wheel: &mut Wheel) {
+        if wheel.runs_seen != rollouts.len() {
+            let old = superseded(rollouts);
+            // If the store refuses, so it will at the tick, which says why.
+            if self
+                .store
+                .commit(old.iter().cloned().map(Write::DeleteRollout).collect())
+                .await
+                .is_ok()
+            {
+                rollouts.retain(|run| old.is_empty() || !old.contains(&run.header.id()));
+                wheel.runs_seen = rollouts.len();
+            }
+        }
+    }
+
+    /// What the tick has changed. The events among it are made known at once.
+    fn records(
+        &self,
+        rollouts: &[Rollout],
+        tick: &Tick,
+        fleet: &Fleet,
+        wheel: &mut Wheel,
+    ) -> Vec<Write> {
+        let whole = tick.rewritten.iter().filter_map(|index| rollouts.get(*index));
+        let mut writes: Vec<_> =
+            whole.map(|rollout| Write::Rollout(Box::new(rollout.clone()))).collect();
+        for &(index, place) in &tick.changed {
+            let Some((rollout, turn)) =
+                rollouts.get(index).and_then(|rollout| Some((rollout, rollout.turns.get(place)?)))
+            else {
+                continue;
+            };
+            writes.push(Write::Turn(rollout.header.id(), place, Box::new(turn.clone())));
+            if let Some(news) = wheel.tidings.of_turn(rollout, turn) {
+                news.log();
+                let (cluster, node) = turn
+                    .memory
+                    .seat
+                    .as_ref()
+                    .map_or((&turn.origin.cluster, &turn.origin.name), |seat| {
+                        (&seat.cluster, &seat.node)
+                    });
+                if let Some(client) =
+                    fleet.clusters.get(cluster).and_then(|it| it.cluster().client().ok())
+                {
+                    self.herald.note_on_node(client, node, &news, turn.has_failed());
+                }
+                writes.push(Write::Event(news));
+            }
+        }
+        writes
     }
 
     /// Starts each job once, and cancels those that the engine no longer names.
@@ -140,33 +174,4 @@ impl Control {
             });
         }
     }
-}
-
-fn records(
-    rollouts: &[Rollout],
-    rewritten: &BTreeSet<usize>,
-    changed: &BTreeSet<Slot>,
-    wheel: &mut Wheel,
-) -> Vec<Write> {
-    let whole = rewritten.iter().filter_map(|index| rollouts.get(*index));
-    let mut writes: Vec<_> =
-        whole.map(|rollout| Write::Rollout(Box::new(rollout.clone()))).collect();
-    for &(index, place) in changed {
-        let Some((rollout, turn)) =
-            rollouts.get(index).and_then(|rollout| Some((rollout, rollout.turns.get(place)?)))
-        else {
-            continue;
-        };
-        writes.push(Write::Turn(rollout.header.id(), place, Box::new(turn.clone())));
-        if let Some(news) = wheel.news(rollout, turn) {
-            tracing::info!(
-                rollout = news.rollout,
-                node = news.node,
-                "{}",
-                noderoll_proto::printable(&news.message)
-            );
-            writes.push(Write::Event(news));
-        }
-    }
-    writes
 }

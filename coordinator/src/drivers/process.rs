@@ -71,7 +71,7 @@ impl Call {
     pub async fn run(&self, lock: &File, receipt: &Path, censor: &Censor, log: &Log) -> Result<()> {
         let mut output = Printed::new()?;
         noderoll_proto::files::replace(receipt, b"", 0o600)?;
-        let mut command = Command::new("sh");
+        let mut command = crate::child::command("sh");
         command.args(["-c", WRAPPER, "sh"]).arg(receipt).stdout(lock.try_clone()?).process_group(0);
         let (mut child, mut last_words) = (self.spawn(command, &output)?, String::new());
         loop {
@@ -91,7 +91,7 @@ impl Call {
     /// Changes nothing, and gives the standard output.
     pub async fn ask(&self, censor: &Censor) -> Result<Vec<u8>> {
         let (mut answer, mut remarks) = (Printed::new()?, Printed::new()?);
-        let mut command = Command::new("timeout");
+        let mut command = crate::child::command("timeout");
         command.args(["-k", "10"]).stdout(answer.file.try_clone()?);
         let status = self.spawn(command, &remarks)?.wait().await?;
         let last_words = quote(&censor.clean(&remarks.take(true)?)).unwrap_or_default();
@@ -108,12 +108,7 @@ impl Call {
             .arg(self.timeout.duration().as_secs().max(1).to_string())
             .args(&self.words)
             .envs(self.env.iter().cloned());
-        command
-            .env_remove("NOTIFY_SOCKET")
-            .stdin(input)
-            .stderr(stderr.file.try_clone()?)
-            .spawn()
-            .context("cannot start it")
+        command.stdin(input).stderr(stderr.file.try_clone()?).spawn().context("cannot start it")
     }
 }
 

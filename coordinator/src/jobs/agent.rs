@@ -31,6 +31,7 @@ impl Worker {
         action: Action,
     ) -> Result<Report> {
         let (hub, title) = (&self.control.hub, title(&action));
+        let memo = self.control.memo(&self.id, host).await?;
         loop {
             if hub.session(host).is_none() {
                 self.waiting(Wait::AgentAway);
@@ -50,6 +51,7 @@ impl Worker {
                 output_offset,
                 timeout_seconds: order.timeout.duration().as_secs(),
                 env: order.env.clone(),
+                memo: memo.clone(),
                 action: Some(action.clone()),
             });
             let Some(Some(outcome)) = session

@@ -12,11 +12,12 @@ use noderoll_engine::job::{Env, Report};
 use noderoll_engine::spec::HookName;
 use noderoll_engine::{Span, StepId};
 use noderoll_proto::{MOST_OUTPUT, sha256};
-use tokio::process::Command;
+
 use tokio::time::sleep;
 
 use super::Worker;
 use crate::control::Control;
+use crate::store::Write;
 
 const POLL: Duration = Duration::from_millis(100);
 const WRAPPER: &str = r#"timeout -k 10 "$1" "$2"; echo $? >"$3.new" && mv "$3.new" "$3""#;
@@ -41,6 +42,9 @@ impl Worker {
         timeout: Span,
         rerunnable: bool,
     ) -> Result<Report> {
+        if !rerunnable && !self.begins_here(step).await {
+            return Ok(Report::Unknown("another coordinator began it".into()));
+        }
         let directory = self.step_directory(step);
         let (output_path, status_path) = (directory.join("output"), directory.join("status"));
         let began = output_path.try_exists()?;
@@ -54,7 +58,7 @@ impl Worker {
             [&directory, directory.parent().unwrap_or(&directory)]
                 .into_iter()
                 .try_for_each(|path: &Path| File::open(path)?.sync_all())?;
-            let mut command = Command::new("sh");
+            let mut command = crate::child::command("sh");
             command
                 .args(["-c", WRAPPER, "sh", &timeout.duration().as_secs().max(1).to_string()])
                 .args([&program, &status_path])
@@ -68,7 +72,7 @@ impl Worker {
                 .context("cannot start sh")?;
         }
         let (output, title) = (open()?, format!("hook {hook}, on the coordinator"));
-        let mut length = self.control.store.log_length(step.clone()).await?;
+        let mut length = self.persist(|| self.control.store.log_length(step.clone())).await;
         loop {
             let has_ended = !is_running()? || status_path.exists();
             let mut data = vec![
@@ -80,12 +84,20 @@ impl Worker {
             if !data.is_empty() {
                 output.read_exact_at(&mut data, length)?;
                 length += data.len() as u64;
-                self.log(step, &title, data).await?;
+                self.persist(|| self.log(step, &title, data.clone())).await;
             }
             if has_ended {
                 break;
             }
             sleep(POLL).await;
+        }
+        if length == MOST_OUTPUT && output.metadata()?.len() > length {
+            let note = format!(
+                "\n[cut at {} MiB; the rest is in {}]\n",
+                MOST_OUTPUT >> 20,
+                output_path.display()
+            );
+            self.persist(|| self.log(step, &title, note.clone().into())).await;
         }
         Ok(
             match fs::read_to_string(&status_path)
@@ -103,6 +115,21 @@ impl Worker {
                 None => Report::Unknown("it was cut short on the coordinator".into()),
             },
         )
+    }
+
+    /// Only the data directory in which a step began can tell how it went, so no other may begin it again.
+    pub(super) async fn begins_here(&self, step: &StepId) -> bool {
+        let Control { store, paths, .. } = &*self.control;
+        let claim = || async {
+            match store.directory_of(step).await? {
+                Some(directory) => Ok(directory == paths.id),
+                None => store
+                    .commit(vec![Write::LocalStep(step.clone(), paths.id.clone())])
+                    .await
+                    .map(|()| true),
+            }
+        };
+        self.persist(claim).await
     }
 
     pub(super) fn step_directory(&self, step: &StepId) -> PathBuf {

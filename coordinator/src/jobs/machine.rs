@@ -1,12 +1,12 @@
 //! Making a machine and deleting one, so that no crash leaks it or makes it twice.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use noderoll_engine::Wait;
 use noderoll_engine::pools::{Machine, Standing};
 use tokio::time::timeout;
 
 use super::Worker;
-use crate::drivers::Driver;
+use crate::drivers::{self, Driver};
 
 impl Worker {
     pub(super) async fn provide(&self, machine: &Machine) -> Result<()> {
@@ -14,6 +14,10 @@ impl Worker {
         if !machine.is_made {
             return control.record_machine(host, machine).await;
         }
+        ensure!(
+            self.begins_here(&self.id).await,
+            "another coordinator began to make it, and has its driver's files; check for the machine by hand"
+        );
         let (driver, log) = (self.driver(machine).await?, self.scribe("driver", "its driver"));
         if driver.was_tried_before(&self.id) {
             driver
@@ -35,6 +39,19 @@ impl Worker {
         let (control, log) = (&self.control, self.scribe("driver", "its driver"));
         let Some(machine) = control.machine(&self.host).await else { return Ok(()) };
         if !machine.is_made {
+            return control.set_standing(&self.host, Standing::Revoked).await;
+        }
+        // Without them a driver would find nothing to delete, and the machine would be lost track of.
+        let files = drivers::directory(&control.paths.data, &machine);
+        let lacks_its_files = machine.standing == Standing::Member
+            && control.is_enrolled(&self.host).await
+            && !files.exists();
+        ensure!(
+            or_revoke || !lacks_its_files,
+            "{} is missing; copy it from the coordinator that made the machine",
+            files.display()
+        );
+        if lacks_its_files {
             return control.set_standing(&self.host, Standing::Revoked).await;
         }
         control.set_standing(&self.host, Standing::Retiring).await?;

@@ -38,8 +38,12 @@ struct Worker {
 
 pub async fn run(control: Arc<Control>, Job { id, host, work }: Job) {
     let worker = Worker { control, id, host };
-    let report =
-        worker.perform(work).await.unwrap_or_else(|cause| Report::failed(format!("{cause:#}")));
+    let report = worker
+        .control
+        .store
+        .while_leading(worker.perform(work))
+        .await
+        .unwrap_or_else(|cause| Report::failed(format!("{cause:#}")));
     worker.report(report);
 }
 
@@ -53,6 +57,7 @@ impl Worker {
             Work::Errand(host, order, work) => {
                 return self.on_agent_of(&host, &self.id, &order, wire::action(work)).await;
             }
+            Work::Recall(run) => self.persist(|| control.square(&run, &self.host)).await,
             Work::Survey => loop {
                 control.survey().await;
                 sleep(PAUSE).await;

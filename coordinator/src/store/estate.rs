@@ -5,31 +5,32 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use noderoll_engine::pools::Estate;
-use rusqlite::Connection;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Write;
-use super::read::{json, rows, text};
+use super::sql::sql;
+use super::{Store, Write};
 
-pub(super) fn load(db: &Connection) -> Result<Estate> {
-    Ok(Estate {
-        installation: String::new(),
-        drivers: all(db, "driver")?,
-        credentials: all(db, "credential")?,
-        templates: all(db, "template")?,
-        pools: all(db, "pool")?,
-        machines: all(db, "machine")?,
-    })
-}
+impl Store {
+    pub(super) async fn estate(&self) -> Result<Estate> {
+        Ok(Estate {
+            installation: String::new(),
+            drivers: self.all("driver").await?,
+            credentials: self.all("credential").await?,
+            templates: self.all("template").await?,
+            pools: self.all("pool").await?,
+            machines: self.all("machine").await?,
+        })
+    }
 
-fn all<K: Ord + From<String>, V: DeserializeOwned>(
-    db: &Connection,
-    kind: &str,
-) -> Result<BTreeMap<K, V>> {
-    rows(db, "SELECT name, record FROM estate WHERE kind = $1", [kind], |row| {
-        Ok((text(row, 0)?.into(), json(row, 1)?))
-    })
+    async fn all<K: Ord + From<String>, V: DeserializeOwned>(
+        &self,
+        kind: &str,
+    ) -> Result<BTreeMap<K, V>> {
+        let query = sql!("SELECT name, record FROM estate WHERE kind = $1", kind);
+        self.rows(query, |row| Ok((row.text(0)?.into(), row.json(1)?))).await
+    }
 }
 
 impl Write {

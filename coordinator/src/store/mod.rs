@@ -1,124 +1,123 @@
-//! The coordinator's memory, in SQLite. Whoever has it open holds the leader lease.
+//! The coordinator's memory, in SQLite or PostgreSQL. Whoever has it open holds the leader lease.
 
+mod backup;
 mod estate;
+mod lease;
+mod postgres;
 mod read;
+mod schema;
+mod sql;
+mod sqlite;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::fs::{File, TryLockError};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use jiff::Timestamp;
+use anyhow::{Context, Result};
 use noderoll_proto::Exit;
-use parking_lot::Mutex;
-use rusqlite::Connection;
 
-pub use read::StoredToken;
-pub use write::{Happening, Write};
+pub use self::backup::Backup;
+pub use self::lease::IfLed;
+use self::lease::{Lease, Sighting};
+use self::postgres::Postgres;
+pub use self::postgres::Url;
+pub use self::read::StoredToken;
+use self::sql::{Connection, Row, Statement, Uncertain, Unmet};
+use self::sqlite::Sqlite;
+pub use self::write::{Happening, Setting, Write};
 
-/// Applied in order. One that has been released is never edited.
-const MIGRATIONS: [&str; 1] = [include_str!("0001.sql")];
+const FILE: &str = "noderoll.db";
 
 #[derive(Clone)]
 pub struct Store {
-    connection: Arc<Mutex<Connection>>,
+    shared: Arc<Shared>,
     /// Higher than that of any earlier leader. The store and the agents refuse a lower one.
     pub epoch: u64,
-    _lock: Arc<File>,
+}
+
+struct Shared {
+    writer: Box<dyn Connection>,
+    /// Apart, so that a long read holds up no write.
+    reader: Box<dyn Connection>,
+    lease: Lease,
+    _lock: Option<File>,
 }
 
 impl Store {
-    pub fn open(directory: &Path) -> Result<Self> {
+    /// In `database`, or without one in `directory`.
+    pub async fn open(directory: &Path, database: Option<&Url>, if_led: IfLed) -> Result<Self> {
+        match database {
+            Some(url) => {
+                Self::in_postgres(url, if_led).await.context("cannot use the PostgreSQL database")
+            }
+            None => Self::in_directory(directory)
+                .await
+                .with_context(|| format!("cannot open {}", directory.join(FILE).display())),
+        }
+    }
+
+    async fn in_directory(directory: &Path) -> Result<Self> {
         let lock = File::create(directory.join("leader.lock"))?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
-                return Err(Exit::Refused.because(format!(
-                    "another coordinator is serving {}; stop it first",
-                    directory.display()
-                )));
+                return Err(
+                    Exit::Refused.because("another coordinator is serving it; stop that first")
+                );
             }
             locked => locked?,
         }
-        let path = directory.join("noderoll.db");
-        let open = || {
-            let mut connection = Connection::open(&path)?;
-            migrate(&mut connection)?;
-            connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
-            // At least the time, so that a coordinator restored from a backup is ahead of the one that was lost.
-            let lead = "UPDATE leader SET epoch = CASE WHEN epoch < $1 THEN $1 ELSE epoch + 1 END RETURNING epoch";
-            let epoch: i64 =
-                connection.query_row(lead, [Timestamp::now().as_second()], |row| row.get(0))?;
-            anyhow::Ok(Self {
-                connection: Arc::new(Mutex::new(connection)),
-                epoch: epoch.cast_unsigned(),
-                _lock: Arc::new(lock),
-            })
-        };
-        open().with_context(|| format!("cannot open {}", path.display()))
+        let writer = Box::new(Sqlite::open(&directory.join(FILE))?);
+        let epoch = Sighting::of(&*writer).await?.take(&*writer).await?;
+        let reader = Box::new(Sqlite::open(&directory.join(FILE))?);
+        Self::lead(Shared { writer, reader, lease: Lease::new(None), _lock: Some(lock) }, epoch)
+            .await
     }
 
-    async fn with<T: Send + 'static>(
+    async fn in_postgres(url: &Url, if_led: IfLed) -> Result<Self> {
+        let (writer, reader) = (Box::new(Postgres::writer(url)), Box::new(Postgres::reader(url)));
+        let (epoch, lease) = lease::await_turn(&*writer, if_led).await?;
+        Self::lead(Shared { writer, reader, lease, _lock: None }, epoch).await
+    }
+
+    async fn lead(shared: Shared, epoch: u64) -> Result<Self> {
+        let store = Self { shared: Arc::new(shared), epoch };
+        store.migrate().await.map(|()| store)
+    }
+
+    /// All of them or none, and only while this process is the leader.
+    async fn write(&self, mut statements: Vec<Statement>) -> Result<()> {
+        statements.insert(0, self.pulse());
+        let asked_at = lease::now();
+        let written = self.shared.writer.transact(statements).await;
+        match &written {
+            Ok(_) => self.shared.lease.renew(asked_at),
+            // Memory may no longer be what the store holds, and only a fresh start reads it again.
+            Err(cause) if cause.is::<Unmet>() || cause.is::<Uncertain>() => {
+                self.shared.lease.lose()
+            }
+            Err(_) => {}
+        }
+        written.map(drop).context("cannot write to the coordinator's database")
+    }
+
+    async fn rows<T, All: FromIterator<T>>(
         &self,
-        work: impl FnOnce(&mut Connection) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let connection = Arc::clone(&self.connection);
-        tokio::task::spawn_blocking(move || work(&mut connection.lock())).await?
-    }
-}
-
-fn migrate(connection: &mut Connection) -> Result<()> {
-    let transaction = connection.transaction()?;
-    transaction
-        .execute_batch("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)")?;
-    let applied: i64 =
-        transaction
-            .query_row("SELECT COALESCE(MAX(version), 0) FROM migrations", [], |row| row.get(0))?;
-    ensure!(
-        usize::try_from(applied)? <= MIGRATIONS.len(),
-        "a newer noderoll wrote it (format {applied}); run that version"
-    );
-    for (version, migration) in (1..).zip(MIGRATIONS).filter(|(version, _)| *version > applied) {
-        transaction.execute_batch(migration)?;
-        transaction.execute("INSERT INTO migrations VALUES ($1)", [version])?;
-    }
-    Ok(transaction.commit()?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn redirect(address: &str) -> Vec<Write> {
-        vec![Write::Redirect(address.into())]
+        query: Statement,
+        read: impl Fn(&Row) -> Result<T>,
+    ) -> Result<All> {
+        let rows = self.shared.reader.transact(vec![query]).await;
+        rows.and_then(|rows| rows.iter().flatten().map(read).collect())
+            .context("cannot read the coordinator's database")
     }
 
-    #[tokio::test]
-    async fn one_leader_at_a_time_and_a_deposed_one_writes_nothing() {
-        let directory = tempfile::tempdir().unwrap();
-        let first = Store::open(directory.path()).unwrap();
-        first.commit(redirect("kept")).await.unwrap();
-        assert_eq!(Exit::of(&Store::open(directory.path()).err().unwrap()), Exit::Refused);
-
-        first._lock.unlock().unwrap();
-        let second = Store::open(directory.path()).unwrap();
-        assert!(second.epoch > first.epoch);
-        assert!(first.commit(redirect("late")).await.is_err());
-        assert_eq!(second.load().await.unwrap().redirect.as_deref(), Some("kept"));
-    }
-
-    #[test]
-    fn a_newer_format_is_refused() {
-        let directory = tempfile::tempdir().unwrap();
-        Store::open(directory.path())
-            .unwrap()
-            .connection
-            .lock()
-            .execute("INSERT INTO migrations VALUES (999)", [])
-            .unwrap();
-        assert!(
-            format!("{:#}", Store::open(directory.path()).err().unwrap())
-                .contains("a newer noderoll")
-        );
+    async fn first<T>(
+        &self,
+        query: Statement,
+        read: impl Fn(&Row) -> Result<T>,
+    ) -> Result<Option<T>> {
+        Ok(self.rows::<T, Vec<T>>(query, read).await?.pop())
     }
 }

@@ -2,28 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::host::{Host, Marks};
 use noderoll_engine::pools::Estate;
-use noderoll_engine::rollout::Rollout;
+use noderoll_engine::rollout::{Header, Rollout};
 use noderoll_engine::spec::ClusterSpec;
-use noderoll_engine::{ClusterName, HostId, StepId};
+use noderoll_engine::{ClusterName, HostId, RunId, StepId};
 use noderoll_proto::v1::{Event, LogEntry};
-use rusqlite::{Connection, Params, Row, params};
-use serde::de::DeserializeOwned;
 
-use super::Store;
+use super::sql::{Row, sql};
+use super::{Setting, Store};
 use crate::pki::KeyFingerprint;
+use crate::users::User;
 
 /// What the coordinator keeps in memory too.
+#[derive(Debug, PartialEq)]
 pub struct Contents {
     pub hosts: Vec<(Host, KeyFingerprint)>,
+    pub users: BTreeMap<KeyFingerprint, User>,
     pub marks: Marks,
     pub clusters: BTreeMap<ClusterName, ClusterSpec>,
     /// The oldest first.
     pub rollouts: Vec<Rollout>,
-    pub redirect: Option<String>,
+    pub redirect: Vec<String>,
     pub estate: Estate,
 }
 
@@ -36,142 +38,143 @@ pub struct StoredToken {
 }
 
 impl Store {
+    /// Only the leader writes, so nothing changes between these.
     pub async fn load(&self) -> Result<Contents> {
-        let contents = self.with(|db| {
-            let rollout = |row: &Row<'_>| {
-                let turns = rows(
-                    db,
-                    "SELECT record FROM turns WHERE rollout = $1 ORDER BY place",
-                    [text(row, 0)?],
-                    |row| json(row, 0),
-                )?;
-                Ok(Rollout { header: json(row, 1)?, turns })
-            };
-            Ok(Contents {
-                estate: super::estate::load(db)?,
-                hosts: rows(db, "SELECT record, key_sha256 FROM hosts", [], |row| {
-                    Ok((json(row, 0)?, KeyFingerprint(text(row, 1)?)))
-                })?,
-                marks: rows(db, "SELECT host, mark FROM marks", [], |row| {
-                    Ok((text(row, 0)?.into(), json(row, 1)?))
-                })?,
-                clusters: rows(db, "SELECT name, spec FROM clusters", [], |row| {
-                    Ok((text(row, 0)?.into(), json(row, 1)?))
-                })?,
-                rollouts: rows(
-                    db,
-                    "SELECT id, header FROM rollouts ORDER BY sequence",
-                    [],
-                    rollout,
-                )?,
-                redirect: first(
-                    db,
-                    "SELECT value FROM settings WHERE name = 'redirect'",
-                    [],
-                    |row| text(row, 0),
-                )?,
-            })
-        });
-        contents.await.context("cannot read the coordinator's database")
+        let query = sql!("SELECT id, header FROM rollouts ORDER BY sequence");
+        let headers: Vec<(String, Header)> =
+            self.rows(query, |row| Ok((row.text(0)?, row.json(1)?))).await?;
+        let mut rollouts = Vec::new();
+        for (id, header) in headers {
+            let query = sql!("SELECT record FROM turns WHERE rollout = $1 ORDER BY place", id);
+            rollouts.push(Rollout { header, turns: self.rows(query, |row| row.json(0)).await? });
+        }
+        let redirect = self.setting(Setting::Redirect).await?;
+        Ok(Contents {
+            hosts: self
+                .rows(sql!("SELECT record, key_sha256 FROM hosts ORDER BY id"), |row| {
+                    Ok((row.json(0)?, KeyFingerprint(row.text(1)?)))
+                })
+                .await?,
+            users: self
+                .rows(sql!("SELECT key_sha256, record FROM users"), |row| {
+                    Ok((KeyFingerprint(row.text(0)?), row.json(1)?))
+                })
+                .await?,
+            marks: self
+                .rows(sql!("SELECT host, mark FROM marks"), |row| {
+                    Ok((row.text(0)?.into(), row.json(1)?))
+                })
+                .await?,
+            clusters: self
+                .rows(sql!("SELECT name, spec FROM clusters"), |row| {
+                    Ok((row.text(0)?.into(), row.json(1)?))
+                })
+                .await?,
+            rollouts,
+            redirect: redirect.iter().flat_map(|all| all.split(',')).map(str::to_owned).collect(),
+            estate: self.estate().await?,
+        })
+    }
+
+    pub async fn setting(&self, setting: Setting) -> Result<Option<String>> {
+        self.first(sql!("SELECT value FROM settings WHERE name = $1", setting.name()), |row| {
+            row.text(0)
+        })
+        .await
     }
 
     pub async fn token(&self, sha256: String) -> Result<Option<StoredToken>> {
-        let token = |row: &Row<'_>| {
-            let host: Option<String> = row.get(3)?;
+        let token = |row: &Row| {
             Ok(StoredToken {
-                sha256: text(row, 0)?,
-                expires_at: time(row, 1)?,
-                uses_left: row.get(2)?,
-                host: host.map(Into::into),
+                sha256: row.text(0)?,
+                expires_at: row.time(1)?,
+                uses_left: row.optional(2, Row::number)?.map(u32::try_from).transpose()?,
+                host: row.optional(3, Row::text)?.map(Into::into),
             })
         };
-        self.with(move |db| {
-            first(
-                db,
+        self.first(
+            sql!(
                 "SELECT sha256, expires_at, uses_left, host FROM tokens WHERE sha256 = $1",
-                [sha256],
-                token,
-            )
-        })
+                sha256
+            ),
+            token,
+        )
         .await
     }
 
     /// The last `limit`, the oldest first.
-    pub async fn events(&self, limit: u32) -> Result<Vec<Event>> {
-        let sql = "SELECT at, actor, rollout, node, message FROM events WHERE sequence > (SELECT MAX(sequence) FROM events) - $1 ORDER BY sequence";
-        let event = |row: &Row<'_>| {
-            Ok(Event {
-                at: time(row, 0)?.to_string(),
-                actor: text(row, 1)?,
-                rollout: text(row, 2)?,
-                node: text(row, 3)?,
-                message: text(row, 4)?,
-            })
-        };
-        self.with(move |db| rows(db, sql, [limit], event)).await
+    pub async fn events(&self, limit: i64) -> Result<Vec<Event>> {
+        let text = "SELECT * FROM events WHERE sequence > (SELECT MAX(sequence) FROM events) - $1 ORDER BY sequence";
+        self.rows(sql!(text, limit), event).await
+    }
+
+    pub async fn audit(&self) -> Result<Vec<Event>> {
+        self.rows(sql!("SELECT * FROM audit ORDER BY sequence"), event).await
+    }
+
+    /// What people have told a run.
+    pub async fn deeds(&self, run: &Header) -> Result<Vec<Event>> {
+        let text = "SELECT * FROM audit WHERE rollout = $1 AND at >= $2 ORDER BY sequence";
+        self.rows(sql!(text, run.name.as_str(), run.applied_at.as_second()), event).await
     }
 
     /// A page of a host's log, each entry with the number to go on from.
     pub async fn logs(&self, host: HostId, after: i64) -> Result<Vec<(i64, LogEntry)>> {
-        let sql = "SELECT sequence, at, step, title, data FROM logs WHERE host = $1 AND sequence > $2 ORDER BY sequence LIMIT 100";
-        let entry = |row: &Row<'_>| {
-            Ok((
-                row.get(0)?,
-                LogEntry {
-                    at: time(row, 1)?.to_string(),
-                    step: text(row, 2)?,
-                    title: text(row, 3)?,
-                    data: row.get(4)?,
-                },
-            ))
-        };
-        self.with(move |db| rows(db, sql, params![host.as_str(), after], entry)).await
+        let text = "SELECT sequence, at, step, title, data FROM logs WHERE host = $1 AND sequence > $2 ORDER BY sequence LIMIT 100";
+        self.rows(sql!(text, host.as_str(), after), |row| Ok((row.number(0)?, entry(row)?))).await
+    }
+
+    /// Each host's last few entries in a run, and of each only the end.
+    pub async fn log_ends(&self, run: &RunId) -> Result<Vec<(HostId, LogEntry)>> {
+        let text = "SELECT host, at, step, title, SUBSTR(data, CASE WHEN LENGTH(data) > 2048 THEN LENGTH(data) - 2047 ELSE 1 END)
+            FROM logs WHERE sequence IN (
+                SELECT sequence FROM (
+                    SELECT sequence, ROW_NUMBER() OVER (PARTITION BY host ORDER BY sequence DESC) AS age FROM logs WHERE step LIKE $1
+                ) AS numbered WHERE age <= 8
+            ) ORDER BY sequence";
+        self.rows(sql!(text, format!("{run}.%")), |row| Ok((row.text(0)?.into(), entry(row)?)))
+            .await
     }
 
     pub async fn log_length(&self, step: StepId) -> Result<u64> {
-        let sql = "SELECT COALESCE(SUM(LENGTH(data)), 0) FROM logs WHERE step = $1";
-        self.with(move |db| {
-            Ok(db.query_row(sql, [step.as_str()], |row| row.get::<_, i64>(0))?.cast_unsigned())
-        })
-        .await
+        let query =
+            sql!("SELECT COALESCE(SUM(LENGTH(data)), 0) FROM logs WHERE step = $1", step.as_str());
+        Ok(self.first(query, |row| row.number(0)).await?.unwrap_or(0).cast_unsigned())
     }
 
     pub async fn saved_settings(&self, host: HostId) -> Result<Option<Vec<u8>>> {
-        self.with(move |db| {
-            first(db, "SELECT sealed FROM saved_settings WHERE host = $1", [host.as_str()], |row| {
-                Ok(row.get(0)?)
-            })
-        })
+        self.first(
+            sql!("SELECT sealed FROM saved_settings WHERE host = $1", host.as_str()),
+            |row| row.bytes(0),
+        )
+        .await
+    }
+
+    /// The id of the data directory in which a step began.
+    pub async fn directory_of(&self, step: &StepId) -> Result<Option<String>> {
+        self.first(
+            sql!("SELECT directory FROM local_steps WHERE step = $1", step.as_str()),
+            |row| row.text(0),
+        )
         .await
     }
 }
 
-pub(super) fn rows<T, All: FromIterator<T>>(
-    db: &Connection,
-    sql: &str,
-    values: impl Params,
-    read: impl Fn(&Row<'_>) -> Result<T>,
-) -> Result<All> {
-    db.prepare_cached(sql)?.query_and_then(values, read)?.collect()
+fn event(row: &Row) -> Result<Event> {
+    Ok(Event {
+        at: row.time(1)?.to_string(),
+        actor: row.text(2)?,
+        rollout: row.text(3)?,
+        node: row.text(4)?,
+        message: row.text(5)?,
+    })
 }
 
-fn first<T>(
-    db: &Connection,
-    sql: &str,
-    values: impl Params,
-    read: impl Fn(&Row<'_>) -> Result<T>,
-) -> Result<Option<T>> {
-    Ok(rows::<T, Vec<T>>(db, sql, values, read)?.pop())
-}
-
-pub(super) fn text(row: &Row<'_>, column: usize) -> Result<String> {
-    Ok(row.get(column)?)
-}
-
-fn time(row: &Row<'_>, column: usize) -> Result<Timestamp> {
-    Ok(Timestamp::from_second(row.get(column)?)?)
-}
-
-pub(super) fn json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
-    Ok(serde_json::from_str(&text(row, column)?)?)
+fn entry(row: &Row) -> Result<LogEntry> {
+    Ok(LogEntry {
+        at: row.time(1)?.to_string(),
+        step: row.text(2)?,
+        title: row.text(3)?,
+        data: row.bytes(4)?,
+    })
 }

@@ -1,24 +1,28 @@
 //! Every change to the store.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::host::{Host, Mark};
 use noderoll_engine::rollout::{Rollout, Turn};
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::{ClusterName, HostId, RunId, StepId};
-use rusqlite::{Transaction, params};
 use serde_json::to_string as json;
 
+use super::sql::{Statement, sql};
 use super::{Store, StoredToken};
 use crate::pki::KeyFingerprint;
+use crate::users::User;
 
 /// Enough for several rollouts of the largest cluster.
 const EVENTS_KEPT: i64 = 500_000;
+const DEEDS_KEPT: i64 = 500_000;
 
 pub enum Write {
     Token(StoredToken),
     Host(Box<Host>, KeyFingerprint),
     DeleteHost(HostId),
+    User(KeyFingerprint, User),
+    DeleteUser(KeyFingerprint),
     Mark(HostId, Mark),
     Unmark(HostId, Mark),
     Cluster(ClusterName, Box<ClusterSpec>),
@@ -27,15 +31,19 @@ pub enum Write {
     Turn(RunId, usize, Box<Turn>),
     DeleteRollout(RunId),
     Event(Happening),
+    /// An event that someone brought about. The audit log has it too.
+    Deed(Happening),
     Log {
         host: HostId,
         step: StepId,
         title: String,
         data: Vec<u8>,
     },
+    /// The step begins in the data directory with this id.
+    LocalStep(StepId, String),
     SavedSettings(HostId, Vec<u8>),
     ForgetSavedSettings,
-    Redirect(String),
+    Setting(Setting, String),
     /// Without a record, it is deleted.
     Estate {
         kind: &'static str,
@@ -44,7 +52,27 @@ pub enum Write {
     },
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy)]
+pub enum Setting {
+    /// The CA's certificate and key, as JSON.
+    Authority,
+    /// What seals settings and memos, in hex.
+    VaultKey,
+    /// Addresses, with commas between them.
+    Redirect,
+}
+
+impl Setting {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Authority => "authority",
+            Self::VaultKey => "vault-key",
+            Self::Redirect => "redirect",
+        }
+    }
+}
+
+#[derive(Clone, Default)]
 pub struct Happening {
     pub actor: String,
     pub rollout: String,
@@ -55,123 +83,167 @@ pub struct Happening {
 impl Store {
     /// All of them or none, and only while this process is the leader.
     pub async fn commit(&self, writes: Vec<Write>) -> Result<()> {
-        if writes.is_empty() {
-            return Ok(());
+        let (mut statements, mut deeds) = (Vec::new(), Vec::new());
+        for write in writes {
+            if let Write::Deed(deed) = &write {
+                deeds.push(deed.clone());
+            }
+            statements.extend(write.statements(Timestamp::now().as_second())?);
         }
-        let epoch = self.epoch.cast_signed();
-        let committed = self.with(move |connection| {
-            let transaction = connection.transaction()?;
-            let leading: i64 =
-                transaction.query_row("SELECT epoch FROM leader", [], |row| row.get(0))?;
-            ensure!(leading == epoch, "another coordinator has become the leader");
-            writes.iter().try_for_each(|write| write.apply(&transaction))?;
-            Ok(transaction.commit()?)
-        });
-        committed.await.context("cannot write to the coordinator's database")
+        if !statements.is_empty() {
+            self.write(statements).await?;
+        }
+        deeds.iter().for_each(Happening::log);
+        Ok(())
+    }
+
+    /// Makes and stores it on the first start.
+    pub async fn setting_or(
+        &self,
+        setting: Setting,
+        make: impl FnOnce() -> Result<String>,
+    ) -> Result<String> {
+        if let Some(value) = self.setting(setting).await? {
+            return Ok(value);
+        }
+        let value = make()?;
+        self.commit(vec![Write::Setting(setting, value.clone())]).await.map(|()| value)
+    }
+}
+
+impl Happening {
+    pub fn log(&self) {
+        let [actor, rollout, node] =
+            [&self.actor, &self.rollout, &self.node].map(|it| Some(it).filter(|it| !it.is_empty()));
+        tracing::info!(actor, rollout, node, "{}", noderoll_proto::printable(&self.message));
+    }
+
+    fn append(&self, table: &str, kept: i64, now: i64) -> [Statement; 2] {
+        let Self { actor, rollout, node, message } = self.clone();
+        let last = format!("(SELECT COALESCE(MAX(sequence), 0) FROM {table})");
+        [
+            sql!(
+                format!("INSERT INTO {table} VALUES ({last} + 1, $1, $2, $3, $4, $5)"),
+                now,
+                actor,
+                rollout,
+                node,
+                message
+            ),
+            sql!(format!("DELETE FROM {table} WHERE sequence <= {last} - $1"), kept),
+        ]
     }
 }
 
 impl Write {
-    fn apply(&self, transaction: &Transaction<'_>) -> Result<()> {
-        let now = Timestamp::now().as_second();
-        let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
-            anyhow::Ok(transaction.prepare_cached(sql)?.execute(values).map(drop)?)
-        };
-        match self {
+    fn statements(self, now: i64) -> Result<Vec<Statement>> {
+        Ok(match self {
             Self::Token(StoredToken { sha256, expires_at, uses_left, host }) => {
-                run("DELETE FROM tokens WHERE expires_at < $1", params![now])?;
-                let sql = "INSERT INTO tokens VALUES ($1, $2, $3, $4) ON CONFLICT (sha256) DO UPDATE SET uses_left = $3";
-                run(
-                    sql,
-                    params![
+                let text = "INSERT INTO tokens VALUES ($1, $2, $3, $4) ON CONFLICT (sha256) DO UPDATE SET uses_left = $3";
+                vec![
+                    sql!("DELETE FROM tokens WHERE expires_at < $1", now),
+                    sql!(
+                        text,
                         sha256,
                         expires_at.as_second(),
-                        uses_left,
+                        uses_left.map(i64::from),
                         host.as_ref().map(HostId::as_str)
-                    ],
-                )
+                    ),
+                ]
             }
             Self::Host(host, key) => {
-                let sql = "INSERT INTO hosts VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET key_sha256 = $2, record = $3";
-                run(sql, params![host.id.as_str(), key.0, json(host)?])
+                let text = "INSERT INTO hosts VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET key_sha256 = $2, record = $3";
+                vec![sql!(text, host.id.as_str(), key.0, json(&host)?)]
             }
             Self::DeleteHost(host) => {
-                let tables = [
+                let rows = [
                     "hosts WHERE id",
                     "tokens WHERE host",
                     "marks WHERE host",
                     "saved_settings WHERE host",
                 ];
-                tables.iter().try_for_each(|rows| {
-                    run(&format!("DELETE FROM {rows} = $1"), params![host.as_str()])
-                })
+                rows.map(|rows| sql!(format!("DELETE FROM {rows} = $1"), host.as_str())).into()
             }
-            Self::Mark(host, mark) => run(
+            Self::User(key, user) => {
+                vec![sql!("INSERT INTO users VALUES ($1, $2)", key.0, json(&user)?)]
+            }
+            Self::DeleteUser(key) => vec![sql!("DELETE FROM users WHERE key_sha256 = $1", key.0)],
+            Self::Mark(host, mark) => vec![sql!(
                 "INSERT INTO marks VALUES ($1, $2) ON CONFLICT DO NOTHING",
-                params![host.as_str(), json(mark)?],
-            ),
-            Self::Unmark(host, mark) => run(
+                host.as_str(),
+                json(&mark)?
+            )],
+            Self::Unmark(host, mark) => vec![sql!(
                 "DELETE FROM marks WHERE host = $1 AND mark = $2",
-                params![host.as_str(), json(mark)?],
-            ),
-            Self::Cluster(name, spec) => run(
-                "INSERT INTO clusters VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET spec = $2",
-                params![name.as_str(), json(spec)?],
-            ),
+                host.as_str(),
+                json(&mark)?
+            )],
+            Self::Cluster(name, spec) => {
+                let text = "INSERT INTO clusters VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET spec = $2";
+                vec![sql!(text, name.as_str(), json(&spec)?)]
+            }
             Self::DeleteCluster(name) => {
-                run("DELETE FROM clusters WHERE name = $1", params![name.as_str()])
+                vec![sql!("DELETE FROM clusters WHERE name = $1", name.as_str())]
             }
-            Self::Rollout(rollout) => {
-                let id = rollout.header.id();
-                let sql = "INSERT INTO rollouts VALUES ($1, (SELECT COALESCE(MAX(sequence), 0) + 1 FROM rollouts), $2) \
-                           ON CONFLICT (id) DO UPDATE SET header = $2";
-                run(sql, params![id.as_str(), json(&rollout.header)?])?;
-                run("DELETE FROM turns WHERE rollout = $1", params![id.as_str()])?;
-                let mut turns = (0_i64..).zip(&rollout.turns);
-                turns.try_for_each(|(place, turn)| {
-                    run(
-                        "INSERT INTO turns VALUES ($1, $2, $3)",
-                        params![id.as_str(), place, json(turn)?],
-                    )
-                })
+            Self::Rollout(rollout) => whole(&rollout)?,
+            Self::Turn(id, place, turn) => {
+                let text = "UPDATE turns SET record = $1 WHERE rollout = $2 AND place = $3";
+                vec![sql!(text, json(&turn)?, id.as_str(), i64::try_from(place)?)]
             }
-            Self::Turn(id, place, turn) => run(
-                "UPDATE turns SET record = $1 WHERE rollout = $2 AND place = $3",
-                params![json(turn)?, id.as_str(), i64::try_from(*place)?],
-            ),
-            Self::DeleteRollout(id) => {
-                run("DELETE FROM turns WHERE rollout = $1", params![id.as_str()])?;
-                run("DELETE FROM logs WHERE step LIKE $1", params![format!("{id}.%")])?;
-                run("DELETE FROM rollouts WHERE id = $1", params![id.as_str()])
-            }
-            Self::Event(Happening { actor, rollout, node, message }) => {
-                let sql = "INSERT INTO events VALUES ((SELECT COALESCE(MAX(sequence), 0) + 1 FROM events), $1, $2, $3, $4, $5)";
-                run(sql, params![now, actor, rollout, node, message])?;
-                run(
-                    "DELETE FROM events WHERE sequence <= (SELECT MAX(sequence) FROM events) - $1",
-                    params![EVENTS_KEPT],
-                )
-            }
+            Self::DeleteRollout(id) => vec![
+                sql!("DELETE FROM turns WHERE rollout = $1", id.as_str()),
+                sql!("DELETE FROM logs WHERE step LIKE $1", format!("{id}.%")),
+                sql!("DELETE FROM local_steps WHERE step LIKE $1", format!("{id}.%")),
+                sql!("DELETE FROM rollouts WHERE id = $1", id.as_str()),
+            ],
+            Self::Event(event) => event.append("events", EVENTS_KEPT, now).into(),
+            Self::Deed(deed) => deed
+                .append("events", EVENTS_KEPT, now)
+                .into_iter()
+                .chain(deed.append("audit", DEEDS_KEPT, now))
+                .collect(),
             Self::Log { host, step, title, data } => {
-                let sql = "INSERT INTO logs VALUES ((SELECT COALESCE(MAX(sequence), 0) + 1 FROM logs), $1, $2, $3, $4, $5)";
-                run(sql, params![now, host.as_str(), step.as_str(), title, data])
+                let text = "INSERT INTO logs VALUES ((SELECT COALESCE(MAX(sequence), 0) + 1 FROM logs), $1, $2, $3, $4, $5)";
+                vec![sql!(text, now, host.as_str(), step.as_str(), title, data)]
             }
-            Self::SavedSettings(host, sealed) => run(
-                "INSERT INTO saved_settings VALUES ($1, $2) ON CONFLICT (host) DO UPDATE SET sealed = $2",
-                params![host.as_str(), sealed],
-            ),
-            Self::Estate { kind, name, record: Some(record) } => run(
-                "INSERT INTO estate VALUES ($1, $2, $3) ON CONFLICT (kind, name) DO UPDATE SET record = $3",
-                params![kind, name, record],
-            ),
+            Self::LocalStep(step, directory) => {
+                vec![sql!("INSERT INTO local_steps VALUES ($1, $2)", step.as_str(), directory)]
+            }
+            Self::SavedSettings(host, sealed) => {
+                let text = "INSERT INTO saved_settings VALUES ($1, $2) ON CONFLICT (host) DO UPDATE SET sealed = $2";
+                vec![sql!(text, host.as_str(), sealed)]
+            }
+            Self::ForgetSavedSettings => vec![sql!("DELETE FROM saved_settings")],
+            Self::Setting(setting, value) => {
+                let text = "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
+                vec![sql!(text, setting.name(), value)]
+            }
+            Self::Estate { kind, name, record: Some(record) } => {
+                let text = "INSERT INTO estate VALUES ($1, $2, $3) ON CONFLICT (kind, name) DO UPDATE SET record = $3";
+                vec![sql!(text, kind, name, record)]
+            }
             Self::Estate { kind, name, record: None } => {
-                run("DELETE FROM estate WHERE kind = $1 AND name = $2", params![kind, name])
+                vec![sql!("DELETE FROM estate WHERE kind = $1 AND name = $2", kind, name)]
             }
-            Self::ForgetSavedSettings => run("DELETE FROM saved_settings", params![]),
-            Self::Redirect(address) => run(
-                "INSERT INTO settings VALUES ('redirect', $1) ON CONFLICT (name) DO UPDATE SET value = $1",
-                params![address],
-            ),
-        }
+        })
     }
+}
+
+fn whole(rollout: &Rollout) -> Result<Vec<Statement>> {
+    let id = rollout.header.id();
+    let text = "INSERT INTO rollouts VALUES ($1, (SELECT COALESCE(MAX(sequence), 0) + 1 FROM rollouts), $2) \
+                ON CONFLICT (id) DO UPDATE SET header = $2";
+    let mut statements = vec![
+        sql!(text, id.as_str(), json(&rollout.header)?),
+        sql!("DELETE FROM turns WHERE rollout = $1", id.as_str()),
+    ];
+    for (place, turn) in (0_i64..).zip(&rollout.turns) {
+        statements.push(sql!(
+            "INSERT INTO turns VALUES ($1, $2, $3)",
+            id.as_str(),
+            place,
+            json(turn)?
+        ));
+    }
+    Ok(statements)
 }

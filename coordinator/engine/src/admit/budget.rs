@@ -163,5 +163,6 @@ fn imposes_its_limit(rollout: &Rollout) -> bool {
         .turns
         .iter()
         .any(|turn| turn.method != Method::Add && !matches!(turn.part, Part::Scrap | Part::Banish));
-    takes_any && (at_work || rollout.state() == State::Running)
+    // A host's request must fit its limit, and holds no one else to it.
+    takes_any && rollout.header.request.is_none() && (at_work || rollout.state() == State::Running)
 }

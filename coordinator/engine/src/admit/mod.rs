@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod order;
 pub mod pace;
+mod queue;
 
 use std::collections::BTreeMap;
 
@@ -14,7 +15,7 @@ use crate::host::{Distribution, Mark};
 use crate::rollout::{Control, Direction, Lease, Part, Rollout, Seat, Stage, Task, Turn};
 use crate::servers::{Allowances, Move, Plane};
 use crate::spec::{Method, Window};
-use crate::{ClusterName, HostId, Span, Wait, World, imprint};
+use crate::{ClusterName, HostId, Span, Wait, World, imprint, requests};
 
 /// An older survey admits no server.
 const SURVEY_HOLDS_FOR: Span = Span::seconds(10);
@@ -38,13 +39,18 @@ pub struct Admission {
     pub from: Option<Slot>,
 }
 
-/// Looks at every queued turn, the oldest rollout first, and admits it or says what it waits for.
+/// Looks at every queued turn, in a fair order, and admits it or says what it waits for.
 pub fn admit(rollouts: &[Rollout], world: &World<'_>) -> Admissions {
     let mut desk = Desk {
         rollouts,
         world,
         budgets: BTreeMap::new(),
         claims: BTreeMap::new(),
+        unsquared: rollouts
+            .iter()
+            .filter(|run| run.is_unsquared())
+            .map(|run| run.header.cluster())
+            .collect(),
         result: Admissions::default(),
     };
     for (index, rollout) in rollouts.iter().enumerate() {
@@ -64,7 +70,7 @@ pub fn admit(rollouts: &[Rollout], world: &World<'_>) -> Admissions {
             )
         }));
     }
-    for (index, rollout) in rollouts.iter().enumerate() {
+    for (index, rollout) in queue::in_order(rollouts) {
         desk.serve(index, rollout);
     }
     desk.result
@@ -82,6 +88,8 @@ struct Desk<'a> {
     world: &'a World<'a>,
     budgets: BTreeMap<ClusterName, Budget>,
     claims: BTreeMap<&'a HostId, Claim>,
+    /// Where it is unknown which hosts are out.
+    unsquared: Vec<&'a ClusterName>,
     result: Admissions,
 }
 
@@ -118,6 +126,7 @@ impl<'a> Desk<'a> {
         for (place, turn) in queue {
             let retried = turn.attempt > 0;
             let wave = match (&pace, turn.wave) {
+                _ if self.unsquared.contains(&rollout.header.cluster()) => Err(Wait::Squaring),
                 _ if rollout.header.control == Control::Paused && !retried => Err(Wait::Paused),
                 _ if halted && !retried && !is_aborted => Err(Wait::Halted),
                 _ if !turn.part.is_paced() => Ok(0),
@@ -191,8 +200,15 @@ impl<'a> Desk<'a> {
             {
                 return Err(self.taken_by(claim.slot));
             }
+            // A reboot at night must not put a host back in service that failed in something else.
+            Some(claim) if !self.may_take_over(rollout, claim.slot) => {
+                return Err(self.taken_by(claim.slot));
+            }
             claim => claim.map(|claim| claim.slot),
         };
+        if let Some(until) = requests::abandoned_at(&rollout.header, turn, world) {
+            return Err(Wait::Caller { until });
+        }
         if world.estate.is_revoked(&turn.host) && !matches!(turn.part, Part::Banish | Part::Scrap) {
             return Err(Wait::Unbound);
         }
@@ -222,7 +238,13 @@ impl<'a> Desk<'a> {
                 .budgets
                 .entry(lease.cluster.clone())
                 .or_insert_with(|| Budget::of(&lease.cluster, rollouts, world));
-            budget.allows(&turn.host, rollout.limit())?;
+            let cluster_has_a_limit = world
+                .clusters
+                .get(&lease.cluster)
+                .is_some_and(|view| view.spec.max_unavailable.is_some());
+            let own_limit =
+                if turn.requested && cluster_has_a_limit { usize::MAX } else { rollout.limit() };
+            budget.allows(&turn.host, own_limit)?;
             if wants_lease && guarded.is_ok() {
                 budget.take(
                     &turn.host,
@@ -333,6 +355,14 @@ impl<'a> Desk<'a> {
             }
         }
         Ok(())
+    }
+
+    fn may_take_over(&self, heir: &Rollout, (holder, _): Slot) -> bool {
+        let holder = self.rollouts.get(holder).map(|run| &run.header);
+        heir.header
+            .request
+            .as_ref()
+            .is_none_or(|request| holder.is_some_and(|it| it.is_request_for(&request.change)))
     }
 
     fn turn(&self, (rollout, turn): Slot) -> Option<&'a Turn> {

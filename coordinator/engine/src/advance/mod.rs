@@ -3,6 +3,7 @@
 mod machines;
 mod membership;
 mod node;
+mod requests;
 mod servers;
 mod steps;
 
@@ -13,7 +14,9 @@ pub(crate) use membership::{preflight, volumes};
 use crate::cluster::{Node, Snapshot};
 use crate::host::{Host, Mark};
 use crate::job::{Job, Report, Reports, Work};
-use crate::rollout::{Begun, Failure, Header, Part, Seat, Stage, Task, Turn, Verdict};
+use crate::rollout::{
+    Begun, Failure, Header, Part, Phase, Seat, Stage, Task, Timeline, Turn, Verdict,
+};
 use crate::servers::Move;
 use crate::spec::RolloutSpec;
 use crate::world::Trouble;
@@ -62,14 +65,16 @@ enum Progress {
 pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
     let now = cx.world.now;
     let Some(task) = turn.task() else {
-        // A host that is out of its cluster, or failed, stays counted until a person deals with it.
-        let stranded = turn.memory.out && turn.ending.is_some() && turn.part != Part::Banish;
-        let back_in_service = turn.verdict() == Some(Verdict::Failed(Failure::Drain));
-        turn.end(stranded || turn.has_failed() && turn.memory.disrupted && !back_in_service, now);
+        conclude(turn, cx);
         return Advance::Moved;
     };
+    if steps::is_a_hook_to_pass_over(task, turn, cx) {
+        turn.finish_task(now);
+        return Advance::Moved;
+    }
     if task == Task::Lease {
         turn.stage = Stage::Queued;
+        turn.timeline.enter(Phase::Queued, now);
         return Advance::Moved;
     }
     if let Some(wait) = hands_off(turn, task, cx.world) {
@@ -84,7 +89,7 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
 
     let allowed = match turn.begun {
         None => Some((PATIENCE, turn.reached_at)),
-        Some(begun) => time_allowed(task, turn, cx.spec(turn)).map(|span| (span, begun.at)),
+        Some(begun) => time_allowed(task, turn, cx).map(|span| (span, begun.at)),
     };
     let progress =
         if turn.begun.is_none() { begin(turn, task, cx) } else { carry_on(turn, task, cx) };
@@ -108,6 +113,24 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
         }
     }
     Advance::Moved
+}
+
+/// Ends a turn that has nothing left to do, but for the hook that tells of a failure.
+fn conclude(turn: &mut Turn, cx: &Context<'_>) {
+    let (now, has_hook) = (cx.world.now, cx.spec(turn).hooks.on_failure.is_some());
+    if turn.has_failed() && has_hook && !std::mem::replace(&mut turn.memory.failure_told, true) {
+        return turn.detour(Task::OnFailure, now);
+    }
+    // A host that is out of its cluster, or failed, stays counted until a person deals with it.
+    let stays_counted = if turn.memory.in_disorder {
+        turn.memory.disrupted && turn.scrapping().is_none()
+    } else {
+        let stranded = turn.memory.out && turn.ending.is_some() && turn.part != Part::Banish;
+        let back_in_service = turn.verdict() == Some(Verdict::Failed(Failure::Drain));
+        stranded || turn.has_failed() && turn.memory.disrupted && !back_in_service
+    };
+    turn.timeline.after = Timeline::portray(&turn.host, cx.world);
+    turn.end(stays_counted, now);
 }
 
 /// Why nothing may be done to this host for now. A step that is running on it is left to finish.
@@ -136,7 +159,7 @@ fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
                 .and_then(|| servers::guard(turn, leaves, cx))
                 .and_then(|| membership::before_leaving(turn, cx))
         }
-        Task::Step(_) | Task::Undo(_) => {
+        Task::Step(_) | Task::Undo(_) | Task::HandOver => {
             let rests = Move::of(turn) == Move::Rests;
             node::still_drained(turn, cx).and_then(|| cx.agent_is_there(turn)).and_then(|| {
                 if rests { servers::guard(turn, Move::Rests, cx) } else { Progress::Done }
@@ -163,6 +186,9 @@ fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
         | Task::KeepChanges => cx.agent_is_there(turn),
         _ => Progress::Done,
     };
+    let ready = ready.and_then(|| {
+        if task.changes_the_host() { requests::caller_is_there(turn, cx) } else { Progress::Done }
+    });
     let Progress::Done = ready else { return ready };
 
     let now = cx.world.now;
@@ -175,11 +201,7 @@ fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
     turn.memory.disrupted |= task.changes_the_host() || task == Task::Cordon;
     turn.memory.out |=
         matches!(task, Task::Stop | Task::RemoveMember | Task::Deregister | Task::Join);
-    if let Some(phase) =
-        task.phase().filter(|phase| turn.history.last().is_none_or(|(last, _)| last != phase))
-    {
-        turn.history.push((phase, now));
-    }
+    task.phase().into_iter().for_each(|phase| turn.timeline.enter(phase, now));
     Progress::Moved
 }
 
@@ -192,6 +214,10 @@ fn carry_on(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
         Task::Step(index) => steps::step(turn, spec.steps.get(index), cx),
         Task::Undo(index) => steps::step(turn, spec.undo.get(index), cx),
         Task::KeepChanges => steps::keep_changes(turn, cx),
+        Task::HandOver => requests::hand_over(turn, cx),
+        Task::BeforeDrain | Task::AfterJoin | Task::OnFailure => {
+            steps::step(turn, spec.hooks.of(task), cx)
+        }
         Task::GateBefore(index) | Task::GateCordoned(index) | Task::GateAfter(index) => {
             steps::gate(turn, spec.gates.get(index), cx)
         }
@@ -231,8 +257,11 @@ fn carry_on(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
 }
 
 /// The engine's own deadline for a task that has begun. Where the job has a timeout, this is only a backstop.
-fn time_allowed(task: Task, turn: &Turn, spec: &RolloutSpec) -> Option<Span> {
+fn time_allowed(task: Task, turn: &Turn, cx: &Context<'_>) -> Option<Span> {
+    let spec = cx.spec(turn);
     let own = match task {
+        Task::HandOver => return Some(cx.header.request.as_ref()?.hold),
+        Task::BeforeDrain | Task::AfterJoin | Task::OnFailure => spec.hooks.of(task)?.timeout(),
         Task::Prepare(index) => spec.prepare.get(index)?.timeout(),
         Task::SetUp(index) => turn.machine.as_ref()?.made_as.steps.get(index)?.timeout(),
         // A driver has a timeout of its own, and a soak an end.
@@ -258,13 +287,12 @@ fn time_allowed(task: Task, turn: &Turn, spec: &RolloutSpec) -> Option<Span> {
 
 fn fail(turn: &mut Turn, task: Task, reason: String, now: Timestamp) {
     if let Some(earlier) = &turn.ending {
-        // It failed while putting things in order, so nothing can be vouched for.
         let (verdict, reason) = (
             if turn.has_failed() { earlier.verdict } else { Verdict::Failed(Failure::Task) },
             format!("{}; then {reason}", earlier.reason),
         );
-        turn.stop_short(verdict, reason, &[], now);
-        return turn.end(turn.memory.disrupted && turn.scrapping().is_none(), now);
+        turn.memory.in_disorder |= task != Task::OnFailure;
+        return turn.stop_short(verdict, reason, &[], now);
     }
     let is_gate = matches!(task, Task::GateBefore(_) | Task::GateCordoned(_) | Task::GateAfter(_));
     let instead: &[Task] = match task {

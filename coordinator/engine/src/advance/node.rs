@@ -95,12 +95,12 @@ pub(super) fn drain(turn: &mut Turn, cx: &Context<'_>) -> Progress {
         other => return other,
     };
     let now = cx.world.now;
-    let back_in_service = [Task::PutBack, Task::Uncordon, Task::Release];
+    let back_in_service = Task::BACK_IN_SERVICE;
     match behavior {
         Undrainable::Skip => turn.stop_short(
             Verdict::Skipped,
             reason,
-            &[Task::PutBack, Task::Uncordon, Task::Settle, Task::Release],
+            &[Task::PutBack, Task::AfterJoin, Task::Uncordon, Task::Settle, Task::Release],
             now,
         ),
         Undrainable::Cordon if cx.quarantined < most_quarantined => {

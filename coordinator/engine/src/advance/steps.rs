@@ -22,6 +22,14 @@ pub(super) fn environment(turn: &Turn, cx: &Context<'_>) -> Env {
         ("NODEROLL_ROLLOUT", cx.header.name.to_string()),
         ("NODEROLL_NEW_NAME", heading.name.to_string()),
         ("NODEROLL_NEW_ADDRESS", address),
+        (
+            "NODEROLL_FAILURE",
+            turn.ending
+                .as_ref()
+                .filter(|_| turn.has_failed())
+                .map(|it| it.reason.replace('\0', ""))
+                .unwrap_or_default(),
+        ),
         ("NODEROLL_ROLES", turn.roles.to_string()),
         ("NODEROLL_CONFIRMED_OFF", if turn.confirmed_off { "true" } else { "" }.into()),
         (
@@ -154,6 +162,18 @@ fn reinstall(
     ) {
         Progress::Pending(Wait::AgentAway, jobs) => Progress::Pending(wait, jobs),
         other => other,
+    }
+}
+
+/// One that is not set; or that of a failure, on a host whose agent may be away for good.
+pub(super) fn is_a_hook_to_pass_over(task: Task, turn: &Turn, cx: &Context<'_>) -> bool {
+    let is_on_host = |step: &Step| step.programs().any(|(_, place)| place == Place::Host);
+    match (task, cx.spec(turn).hooks.of(task)) {
+        (Task::BeforeDrain | Task::AfterJoin | Task::OnFailure, None) => true,
+        (Task::OnFailure, Some(step)) => {
+            turn.begun.is_none() && is_on_host(step) && !cx.world.is_connected(&turn.host)
+        }
+        _ => false,
     }
 }
 

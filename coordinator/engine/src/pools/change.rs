@@ -109,13 +109,8 @@ pub(super) fn run(
         turn.stands_by = blue_green.is_some() && turn.part == Part::Retire;
         turn.todo = itinerary(&spec, Direction::Forward, turn);
     }
-    let earlier = rollouts
-        .iter()
-        .filter(|rollout| rollout.header.name == name.rollout())
-        .map(|rollout| rollout.header.run)
-        .max();
-    let mut run =
-        Rollout::new(name.rollout(), earlier.unwrap_or(0) + 1, spec, turns, by, world.now);
+    let number = Rollout::next_number(rollouts, &name.rollout());
+    let mut run = Rollout::new(name.rollout(), number, spec, turns, by, world.now);
     run.header.pool = Some(PoolRun { blue_green, automatic: false });
     run
 }

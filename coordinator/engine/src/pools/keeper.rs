@@ -127,10 +127,6 @@ pub fn cleaning(rollouts: &[Rollout], world: &World<'_>) -> Option<Rollout> {
         ..Turn::default()
     };
     turn.todo = itinerary(&spec, Direction::Forward, &turn);
-    let earlier = rollouts
-        .iter()
-        .filter(|rollout| rollout.header.name == name)
-        .map(|rollout| rollout.header.run)
-        .max();
-    Some(Rollout::new(name, earlier.unwrap_or(0) + 1, spec, vec![turn], KEEPER, world.now))
+    let number = Rollout::next_number(rollouts, &name);
+    Some(Rollout::new(name, number, spec, vec![turn], KEEPER, world.now))
 }

@@ -64,8 +64,7 @@ impl Demand<'_> {
         };
         let candidates: Box<dyn Iterator<Item = (HostId, NodeName)>> = if template.makes_machines()
         {
-            let run =
-                rollouts.iter().filter(|rollout| rollout.header.name == *self.rollout).count();
+            let run = Rollout::next_number(rollouts, self.rollout);
             Box::new(
                 (0..)
                     .map(move |number| self.invent(run, number, world))
@@ -90,7 +89,7 @@ impl Demand<'_> {
     }
 
     /// The same for `plan` as for the `apply` that follows it.
-    fn invent(&self, run: usize, number: usize, world: &World<'_>) -> (HostId, NodeName) {
+    fn invent(&self, run: u32, number: usize, world: &World<'_>) -> (HostId, NodeName) {
         let mut hasher = DefaultHasher::new();
         (&world.estate.installation, self.rollout, run, number).hash(&mut hasher);
         let digits = format!("{:016x}", hasher.finish());

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::{
-    Control, Direction, Failure, Memory, Part, Rollout, Stage, State, Task, Turn, Verdict,
+    Control, Direction, Failure, Memory, Part, Phase, Rollout, Stage, State, Task, Turn, Verdict,
     itinerary,
 };
 use crate::admit::pace::{self, Pace};
@@ -49,6 +49,8 @@ pub enum Refusal {
     NothingChanged(RolloutName),
     #[error("rollout {0} is a rollback already; `retry` its nodes, or apply the file with --again")]
     AlreadyBack(RolloutName),
+    #[error("{0} is a host's own change, which only that host can reverse")]
+    Requested(RolloutName),
 }
 
 impl Rollout {
@@ -88,25 +90,25 @@ impl Rollout {
         }
     }
 
-    /// Ends the manual steps that wait, on one node or on all; failing that, lets the next wave start.
-    pub fn approve(&mut self, node: Option<&str>, now: Timestamp) -> Result<(), Refusal> {
+    /// Ends the manual steps that wait, on one node or on all; failing that, lets the next wave start. Says what passed.
+    pub fn approve(&mut self, node: Option<&str>, now: Timestamp) -> Result<String, Refusal> {
         let only = node.map(|node| self.index_of(node)).transpose()?;
-        let mut approved = false;
+        let mut approved = Vec::new();
         for (index, turn) in self.turns.iter_mut().enumerate() {
             if only.is_none_or(|only| only == index)
-                && waits_at_manual_step(turn, self.header.spec_of(turn))
+                && let Some(step) = manual_step(turn, self.header.spec_of(turn))
             {
+                approved.push(format!("{step} on {}", turn.origin.name));
                 turn.finish_task(now);
-                approved = true;
             }
         }
         match pace::of(self, now) {
-            _ if approved => Ok(()),
+            _ if !approved.is_empty() => Ok(approved.join(", ")),
             Pace::Closed(Wait::Approval { wave } | Wait::Soak { wave, approve: true, .. })
                 if only.is_none() =>
             {
                 self.header.approved = Some(wave);
-                Ok(())
+                Ok(crate::wait::wave_name(wave))
             }
             _ => Err(Refusal::NothingToApprove(self.header.name.clone())),
         }
@@ -131,7 +133,7 @@ impl Rollout {
             if !turn.memory.changed {
                 turn.back_out(Verdict::Cancelled, "the rollout was aborted", now);
             } else if turn.stage == Stage::Queued
-                || waits_at_manual_step(turn, self.header.spec_of(turn))
+                || manual_step(turn, self.header.spec_of(turn)).is_some()
             {
                 turn.stop_short(
                     Verdict::Failed(Failure::Task),
@@ -164,7 +166,7 @@ impl Rollout {
         let held = world.is_marked(&turn.host, Mark::Held);
         let at_rest = turn.stage != Stage::Active
             || held && turn.begun.is_none()
-            || waits_at_manual_step(turn, self.header.spec_of(turn));
+            || manual_step(turn, self.header.spec_of(turn)).is_some();
         let reason = match &turn.ending {
             Some(ending) if turn.has_failed() => {
                 format!("skipped after it failed: {}", ending.reason)
@@ -237,7 +239,7 @@ impl Rollout {
         })
     }
 
-    fn requeue(&mut self, index: usize, now: Timestamp) {
+    pub(crate) fn requeue(&mut self, index: usize, now: Timestamp) {
         let Some(turn) = self.turns.get_mut(index) else { return };
         if !turn.memory.changed {
             // Nothing was done under the old revision, so it starts over under the newest.
@@ -248,7 +250,12 @@ impl Rollout {
         if !turn.memory.changed && turn.lease.is_none() || turn.scrapping().is_some() {
             turn.memory = Memory { carried: turn.memory.carried.take(), ..Memory::default() };
         }
-        turn.memory.redrains = 0;
+        (turn.memory.redrains, turn.memory.in_disorder, turn.memory.failure_told) =
+            (0, false, false);
+        turn.timeline.enter(Phase::Queued, turn.ended_at.unwrap_or(now));
+        if let Some(ending) = &turn.ending {
+            turn.timeline.note(&format!("a retry, since {}", ending.reason));
+        }
         turn.attempt += 1;
         turn.stage = Stage::Queued;
         (turn.ending, turn.ended_at, turn.begun, turn.reached_at) = (None, None, None, now);
@@ -266,37 +273,39 @@ fn resumption(
         whole.iter().copied().skip_while(|task| !first(*task)).collect::<Vec<_>>()
     };
     let reverted = turn.verdict() == Some(Verdict::Failed(Failure::Reverted));
-    let rest =
-        match turn.unfinished.front() {
-            // A machine that could not be scrapped is deleted before it is made again.
-            _ if !turn.memory.changed || turn.scrapping().is_some() => return whole,
-            // Half a server may be a member of etcd, or of an etcd of its own, so it leaves and is cleaned first.
-            Some(Task::Join) if turn.roles.is_server() && !reverted => {
-                Task::LEAVING.into_iter().chain(turn.unfinished.iter().copied()).collect()
-            }
-            Some(Task::Destroy | Task::Forget) => turn.unfinished.iter().copied().collect(),
-            Some(task) if task.comes_after_the_change() && turn.stands_by && !reverted => {
-                turn.unfinished.iter().copied().collect()
-            }
-            Some(task) if task.comes_after_the_change() && !reverted => {
-                from(&Task::comes_after_the_change)
-            }
-            Some(_) if !reverted => {
-                let drained =
-                    [Task::Cordon, Task::Drain].into_iter().filter(|task| whole.contains(task));
-                drained
-                    .chain(turn.unfinished.iter().copied().skip_while(|task| {
-                        matches!(task, Task::Lease | Task::Cordon | Task::Drain)
-                    }))
-                    .collect()
-            }
-            _ => return from(&|task| task == Task::Lease).into(),
-        };
+    let rest = match turn.unfinished.front() {
+        // A machine that could not be scrapped is deleted before it is made again.
+        _ if !turn.memory.changed || turn.scrapping().is_some() => return whole,
+        // Half a server may be a member of etcd, or of an etcd of its own, so it leaves and is cleaned first.
+        Some(Task::Join) if turn.roles.is_server() && !reverted => {
+            Task::LEAVING.into_iter().chain(turn.unfinished.iter().copied()).collect()
+        }
+        Some(Task::Destroy | Task::Forget) => turn.unfinished.iter().copied().collect(),
+        Some(task) if task.comes_after_the_change() && turn.stands_by && !reverted => {
+            turn.unfinished.iter().copied().collect()
+        }
+        Some(task) if task.comes_after_the_change() && !reverted => {
+            from(&Task::comes_after_the_change)
+        }
+        Some(_) if !reverted => {
+            let drained = [Task::Cordon, Task::BeforeDrain, Task::Drain]
+                .into_iter()
+                .filter(|task| whole.contains(task));
+            drained
+                .chain(turn.unfinished.iter().copied().skip_while(|task| {
+                    matches!(task, Task::Lease | Task::Cordon | Task::BeforeDrain | Task::Drain)
+                }))
+                .collect()
+        }
+        _ => return from(&|task| task == Task::Lease).into(),
+    };
     [Task::Lease].into_iter().chain(rest).collect()
 }
 
-fn waits_at_manual_step(turn: &Turn, spec: &RolloutSpec) -> bool {
-    let step = match turn.task() {
+/// The step at which the turn waits for a person, or for the host that asked.
+fn manual_step(turn: &Turn, spec: &RolloutSpec) -> Option<String> {
+    let step = match turn.begun.and(turn.task()) {
+        Some(Task::HandOver) => return Some("the end of the change".into()),
         Some(Task::SetUp(index)) => {
             turn.machine.as_ref().and_then(|machine| machine.made_as.steps.get(index))
         }
@@ -304,7 +313,7 @@ fn waits_at_manual_step(turn: &Turn, spec: &RolloutSpec) -> bool {
         Some(Task::Undo(index)) => spec.undo.get(index),
         _ => None,
     };
-    turn.begun.is_some() && matches!(step, Some(Step { kind: StepKind::Manual(_), .. }))
+    step.filter(|step| matches!(step.kind, StepKind::Manual(_))).map(Step::to_string)
 }
 
 /// Ends every turn of a host that is not expected back, and frees its slot. Says whether there was one.

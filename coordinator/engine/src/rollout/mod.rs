@@ -2,8 +2,11 @@
 
 mod capacity;
 mod commands;
+mod history;
 mod rollback;
+mod squaring;
 mod task;
+mod timeline;
 mod turn;
 
 use std::fmt;
@@ -13,12 +16,15 @@ use serde::{Deserialize, Serialize};
 
 pub use capacity::Capacity;
 pub use commands::{Refusal, write_off};
+pub use history::{RUNS_KEPT, superseded};
 pub use rollback::reversible;
 pub use task::{Phase, Task, itinerary};
+pub use timeline::{Portrait, Stint, Timeline};
 pub use turn::{Begun, Ending, Failure, Identity, Lease, Memory, Part, Seat, Stage, Turn, Verdict};
 
+use crate::requests::Request;
 use crate::spec::{BlueGreen, RolloutSpec};
-use crate::{ClusterName, LeaseId, RolloutName, RunId, StepId, Wait};
+use crate::{ChangeName, ClusterName, LeaseId, RolloutName, RunId, StepId, Wait};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rollout {
@@ -44,6 +50,8 @@ pub struct Header {
     pub approved: Option<u32>,
     /// Set if the run changes the pool of its name.
     pub pool: Option<PoolRun>,
+    /// Set if a host asked for it.
+    pub request: Option<Request>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,6 +102,10 @@ impl Header {
         format!("{}.{}.{:x}", self.name, self.run, self.applied_at.as_microsecond()).into()
     }
 
+    pub fn is_request_for(&self, change: &ChangeName) -> bool {
+        self.request.as_ref().is_some_and(|request| request.change == *change)
+    }
+
     pub fn spec_of(&self, turn: &Turn) -> &RolloutSpec {
         self.earlier.get(turn.revision).unwrap_or(&self.spec)
     }
@@ -137,8 +149,18 @@ impl Rollout {
             control: Control::Go,
             approved: None,
             pool: None,
+            request: None,
         };
         Self { header, turns }
+    }
+
+    pub fn next_number(rollouts: &[Self], name: &RolloutName) -> u32 {
+        let runs = rollouts.iter().filter(|rollout| rollout.header.name == *name);
+        runs.map(|rollout| rollout.header.run).max().unwrap_or(0) + 1
+    }
+
+    pub fn has_changed_a_host(&self) -> bool {
+        self.turns.iter().any(|turn| turn.memory.changed)
     }
 
     pub fn state(&self) -> State {
@@ -154,6 +176,7 @@ impl Rollout {
             _ if all_ended && self.header.direction != Direction::Forward => State::RolledBack,
             _ if all_ended => State::Succeeded,
             Control::Paused => State::Paused,
+            Control::Go if self.is_unsquared() => State::Paused,
             Control::Go => State::Running,
         }
     }

@@ -27,6 +27,9 @@ impl Rollout {
         if self.header.direction != Direction::Forward {
             return Err(Refusal::AlreadyBack(self.header.name.clone()));
         }
+        if self.header.request.is_some() {
+            return Err(Refusal::Requested(self.header.name.clone()));
+        }
         let mut changed: Vec<&Turn> = self
             .turns
             .iter()

@@ -27,6 +27,7 @@ pub enum Task {
     /// Points other nodes away from a server that is to leave.
     Repoint,
     Cordon,
+    BeforeDrain,
     Drain,
     /// Keeps on the coordinator what a reinstall, or the vendor's script, would destroy.
     SaveSettings,
@@ -38,6 +39,8 @@ pub enum Task {
     Deregister,
     Uninstall,
     Clean,
+    /// To the caller of `begin`, until it says `finish`.
+    HandOver,
     Step(usize),
     Undo(usize),
     /// Disarms the reverts.
@@ -49,6 +52,7 @@ pub enum Task {
     Verify,
     /// A gate that is passed before workloads return.
     GateCordoned(usize),
+    AfterJoin,
     Uncordon,
     Settle,
     GateAfter(usize),
@@ -66,11 +70,14 @@ pub enum Task {
     Fence,
     Quarantine,
     Release,
+    OnFailure,
 }
 
 /// What operators see: a run of tasks under one name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
+    /// For its lease, or for a retry.
+    Queued,
     Prepare,
     Create,
     Gate,
@@ -95,6 +102,9 @@ impl fmt::Display for Phase {
 }
 
 impl Task {
+    pub(crate) const BACK_IN_SERVICE: [Self; 4] =
+        [Self::PutBack, Self::AfterJoin, Self::Uncordon, Self::Release];
+
     pub(super) const LEAVING: [Self; 5] =
         [Self::Stop, Self::RemoveMember, Self::Deregister, Self::Uninstall, Self::Clean];
 
@@ -136,12 +146,17 @@ impl Task {
             | Self::Uninstall
             | Self::Revoke => Phase::Leave,
             Self::Clean => Phase::Clean,
-            Self::SetUp(_) | Self::Step(_) | Self::Undo(_) | Self::KeepChanges => Phase::Steps,
+            Self::HandOver | Self::SetUp(_) | Self::Step(_) | Self::Undo(_) | Self::KeepChanges => {
+                Phase::Steps
+            }
             Self::Join => Phase::Join,
             Self::Heartbeat | Self::Serve | Self::Verify => Phase::Verify,
             Self::Uncordon => Phase::Uncordon,
             Self::Settle => Phase::Settle,
-            Self::Lease
+            Self::BeforeDrain
+            | Self::AfterJoin
+            | Self::OnFailure
+            | Self::Lease
             | Self::Forget
             | Self::Preflight
             | Self::MoveLeader
@@ -163,6 +178,7 @@ impl Task {
                 | Self::Step(_)
                 | Self::Undo(_)
                 | Self::SetUp(_)
+                | Self::HandOver
                 | Self::Destroy
                 | Self::Join
         )
@@ -175,6 +191,7 @@ impl Task {
                 | Self::Serve
                 | Self::Verify
                 | Self::GateCordoned(_)
+                | Self::AfterJoin
                 | Self::Uncordon
                 | Self::Settle
                 | Self::GateAfter(_)
@@ -250,7 +267,9 @@ pub fn itinerary(spec: &RolloutSpec, direction: Direction, turn: &Turn) -> VecDe
     tasks.push_back(Task::Snapshot);
     tasks.extend(method.leaves().then_some(Task::Repoint));
     if method != Method::Add {
-        tasks.extend([Task::Cordon, Task::Drain]);
+        tasks.push_back(Task::Cordon);
+        tasks.extend(spec.hooks.before_drain.as_ref().map(|_| Task::BeforeDrain));
+        tasks.push_back(Task::Drain);
         if turn.stands_by {
             tasks.extend(
                 [Task::Settle]
@@ -270,6 +289,7 @@ pub fn itinerary(spec: &RolloutSpec, direction: Direction, turn: &Turn) -> VecDe
     }
     let (steps, task): (_, fn(usize) -> Task) =
         if forward { (&spec.steps, Task::Step) } else { (&spec.undo, Task::Undo) };
+    tasks.extend(turn.requested.then_some(Task::HandOver));
     if has_steps {
         tasks.extend((0..steps.len()).map(task));
         tasks.extend(steps.iter().any(|step| step.revert().is_some()).then_some(Task::KeepChanges));
@@ -282,6 +302,7 @@ pub fn itinerary(spec: &RolloutSpec, direction: Direction, turn: &Turn) -> VecDe
             Task::Verify,
         ]);
         tasks.extend(gates(true, Task::GateCordoned));
+        tasks.extend(spec.hooks.after_join.as_ref().map(|_| Task::AfterJoin));
         tasks.push_back(Task::Uncordon);
     }
     tasks.extend((method != Method::Add).then_some(Task::Settle));

@@ -6,7 +6,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Phase, Task};
+use super::{Task, Timeline};
 use crate::host::Distribution;
 use crate::imprint::Carried;
 use crate::pools::Machine;
@@ -30,6 +30,10 @@ pub struct Turn {
     /// It runs etcd as a service, and is no Node.
     pub nodeless: bool,
     pub hosts_coordinator: bool,
+    /// The host asked for it, and makes the change itself.
+    pub requested: bool,
+    /// It comes from a backup, and its host may be further along.
+    pub unsquared: bool,
     /// The other half of its replacement, which must be done first.
     pub after: Option<HostId>,
     /// Who the host was when the rollout was applied.
@@ -59,7 +63,7 @@ pub struct Turn {
     pub begun: Option<Begun>,
     pub lease: Option<Lease>,
     pub memory: Memory,
-    pub history: Vec<(Phase, Timestamp)>,
+    pub timeline: Timeline,
     pub ended_at: Option<Timestamp>,
 }
 
@@ -197,6 +201,10 @@ pub struct Memory {
     /// It has been uncordoned, so pods may be on it.
     pub served: bool,
     pub standing_by_since: Option<Timestamp>,
+    /// It failed again while it put things in order, so nothing can be vouched for.
+    pub in_disorder: bool,
+    /// The `onFailure` hook has had its turn in this attempt.
+    pub failure_told: bool,
 }
 
 impl Turn {
@@ -268,7 +276,7 @@ impl Turn {
     }
 
     pub fn started_at(&self) -> Option<Timestamp> {
-        self.history.first().map(|(_, at)| *at)
+        self.timeline.stints.first().map(|stint| stint.since)
     }
 
     /// Whether a person who says `name` means this turn.
@@ -310,17 +318,13 @@ impl Turn {
             self.unfinished = left;
         }
         self.ending = Some(Ending { verdict, reason: reason.into() });
-        self.stage = Stage::Active;
+        (self.stage, self.unsquared) = (Stage::Active, false);
         self.move_on(now);
     }
 
     /// Stops a turn that has not changed its host, and puts the node back in service.
     pub(crate) fn back_out(&mut self, verdict: Verdict, reason: impl Into<String>, now: Timestamp) {
-        let instead: &[Task] = if self.memory.disrupted {
-            &[Task::PutBack, Task::Uncordon, Task::Release]
-        } else {
-            &[]
-        };
+        let instead: &[Task] = if self.memory.disrupted { &Task::BACK_IN_SERVICE } else { &[] };
         self.stop_short(verdict, reason, self.scrapping().unwrap_or(instead), now);
         if self.todo.is_empty() {
             self.end(false, now);

@@ -8,13 +8,14 @@ mod survey;
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use guard::{Allowances, Danger, Move};
 pub use plane::{Datastore, Etcd, Member, Plane, Tally};
 pub use survey::{ApiServer, ApiSurvey, EtcdId, Listing, MemberId, Reference, Survey, Testimony};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     #[serde(alias = "control-plane", alias = "controlPlane")]

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, HookName, Place, Window};
+use super::{Amount, HookName, Place, RolloutSpec, Window};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct ClusterSpec {
     /// A file on the coordinator.
@@ -15,20 +16,22 @@ pub struct ClusterSpec {
     pub max_unavailable: Option<Amount>,
     /// If there are any, no rollout starts a node outside them.
     pub windows: Vec<Window>,
+    /// The settings under which hosts are taken that ask for it themselves.
+    pub host_requests: RolloutSpec,
     pub join: JoinSpec,
     pub rke: Option<RkeSpec>,
     pub rancher: Option<RancherSpec>,
     pub custom: Option<CustomSpec>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct JoinSpec {
     /// Added to the distribution's own join.
     pub extra_args: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct RkeSpec {
     /// The `cluster.yml` on the coordinator, with its state file beside it.
@@ -37,7 +40,7 @@ pub struct RkeSpec {
     pub program: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct RancherSpec {
     pub url: String,
@@ -48,12 +51,12 @@ pub struct RancherSpec {
 }
 
 /// An absolute path names a file on the coordinator; anything else a Secret, as `NAME` or `NAMESPACE/NAME`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Credential(pub String);
 
 /// The hooks that leave and join.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct CustomSpec {
     pub leave: HookName,

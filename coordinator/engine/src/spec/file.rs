@@ -28,12 +28,24 @@ pub struct BadFile {
     pub message: String,
 }
 
+/// Room for an override for every node of the largest cluster.
+pub const LARGEST_FILE: usize = 2 << 20;
+const DEEPEST: usize = 64;
+const MOST_ALIASES: usize = 10_000;
+const MOST_DOCUMENTS: usize = 1000;
+/// Counted with every alias expanded.
+const MOST_VALUES: usize = 250_000;
+
 /// Reads YAML or JSON. Each document comes after those that it needs.
 pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
+    if text.len() > LARGEST_FILE {
+        let message = format!("the file is larger than {} MiB; split it", LARGEST_FILE >> 20);
+        return Err(BadFile { line: 1, column: 1, message });
+    }
     // YAML ends a line at a lone CR too.
     let text = &text.replace("\r\n", "\n").replace('\r', "\n");
-    let outlines: Vec<Spanned<Outline>> = serde_saphyr::from_multiple(text)
-        .map_err(|error| BadFile::from(error).or_tab(text).or_no_break_space(text))?;
+    let outlines: Vec<Spanned<Outline>> =
+        parse(text).map_err(|error| BadFile::from(error).or_tab(text).or_no_break_space(text))?;
     if outlines.is_empty() {
         return Err(BadFile {
             line: 1,
@@ -111,8 +123,14 @@ fn spec<T: DeserializeOwned>(
     Ok(Box::new(spec))
 }
 
+fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
+    // One anchor may well serve every node of a cluster.
+    let budget = serde_saphyr::budget! { max_depth: DEEPEST, max_aliases: MOST_ALIASES, max_documents: MOST_DOCUMENTS, max_nodes: MOST_VALUES, enforce_alias_anchor_ratio: false };
+    serde_saphyr::from_multiple_with_options(text, serde_saphyr::options! { budget: budget })
+}
+
 fn one<T: DeserializeOwned>(text: &str) -> Result<T, BadFile> {
-    let first = serde_saphyr::from_multiple(text)?.into_iter().next();
+    let first = parse(text)?.into_iter().next();
     first.ok_or_else(|| BadFile {
         line: 1,
         column: 1,

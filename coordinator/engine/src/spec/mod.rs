@@ -6,6 +6,7 @@ mod file;
 mod gate;
 mod pool;
 mod rollout;
+mod schema;
 mod step;
 mod validate;
 mod window;
@@ -13,16 +14,17 @@ mod window;
 pub use amount::Amount;
 pub(crate) use amount::count;
 pub use cluster::{ClusterSpec, Credential, CustomSpec, JoinSpec, RancherSpec, RkeSpec};
-pub use file::{BadFile, Document, read};
+pub use file::{BadFile, Document, LARGEST_FILE, read};
 pub use gate::{Gate, HttpProbe, PodNetworkProbe, Probe, PrometheusProbe, ResourceProbe};
 pub use pool::{
     AutoReplace, BlueGreen, DriverSpec, Effect, GivenTaint, INVENTORY, MOST_NODES, PoolSpec,
     TemplateSpec,
 };
 pub use rollout::{
-    Canary, Checkpoint, Method, MoveTo, NewAddress, Nodes, OnGateFailure, Override, RolloutSpec,
-    Uninstaller, VolumeName, Waiver,
+    Canary, Checkpoint, Hooks, Method, MoveTo, NewAddress, Nodes, OnGateFailure, Override,
+    RolloutSpec, Uninstaller, VolumeName, Waiver,
 };
+pub use schema::schema;
 pub use step::{HookName, Place, Program, Reboot, Revert, Step, StepKind};
 pub(crate) use validate::is_node_name;
 pub use validate::is_plain_name;

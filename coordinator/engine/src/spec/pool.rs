@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::amount::count;
@@ -18,7 +19,7 @@ pub const MOST_NODES: usize = 5000;
 pub(super) const HOST_SELECTOR: &str = "hostSelector";
 const SECRET_WORDS: [&str; 6] = ["password", "passwd", "secret", "token", "apikey", "privatekey"];
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a driver's settings")]
 pub struct DriverSpec {
     /// An absolute path on the coordinator.
@@ -42,7 +43,7 @@ impl Default for DriverSpec {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     rename_all = "camelCase",
     deny_unknown_fields,
@@ -51,8 +52,10 @@ impl Default for DriverSpec {
 )]
 pub struct TemplateSpec {
     pub driver: DriverName,
+    #[schemars(with = "BTreeMap<String, super::schema::Scalar>")]
     pub parameters: BTreeMap<String, String>,
     pub credential: Option<CredentialName>,
+    #[schemars(with = "BTreeMap<String, super::schema::Scalar>")]
     pub labels: Labels,
     pub taints: Vec<GivenTaint>,
     /// Shell text that installs the agent on a new machine whose image lacks it.
@@ -98,7 +101,7 @@ impl TemplateSpec {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "{key: KEY, value: VALUE, effect: EFFECT}")]
 pub struct GivenTaint {
     pub key: String,
@@ -107,7 +110,7 @@ pub struct GivenTaint {
     pub effect: Effect,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum Effect {
     NoSchedule,
     PreferNoSchedule,
@@ -120,7 +123,7 @@ impl From<&GivenTaint> for Taint {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a pool's settings")]
 pub struct PoolSpec {
     #[serde(default = "default_cluster")]
@@ -157,7 +160,7 @@ fn workers() -> Vec<Role> {
     vec![Role::Worker]
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     rename_all = "camelCase",
     deny_unknown_fields,
@@ -177,7 +180,7 @@ impl Default for BlueGreen {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     rename_all = "camelCase",
     deny_unknown_fields,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
+use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -11,11 +12,12 @@ use super::amount::count;
 use super::{Amount, Gate, Place, Probe, Program, Step, StepKind, Window};
 use crate::checks::Check;
 use crate::cluster::Selector;
+use crate::rollout::Task;
 use crate::servers::Role;
 use crate::servers::skew::Version;
 use crate::{ClusterName, NodeName, PoolName, Span, TemplateName, drain};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a rollout's settings")]
 pub struct RolloutSpec {
     pub cluster: ClusterName,
@@ -31,6 +33,8 @@ pub struct RolloutSpec {
     pub prepare: Vec<Step>,
     pub steps: Vec<Step>,
     pub undo: Vec<Step>,
+    pub hooks: Hooks,
+    #[schemars(with = "BTreeMap<String, super::schema::Scalar>")]
     pub env: BTreeMap<String, String>,
     /// By the node's name at the start.
     pub overrides: BTreeMap<NodeName, Override>,
@@ -76,6 +80,7 @@ impl Default for RolloutSpec {
             prepare: Vec::new(),
             steps: Vec::new(),
             undo: Vec::new(),
+            hooks: Hooks::default(),
             env: BTreeMap::new(),
             overrides: BTreeMap::new(),
             move_to: None,
@@ -104,8 +109,13 @@ impl Default for RolloutSpec {
 impl RolloutSpec {
     /// Every program that the rollout, or its rollback, may run, and where.
     pub fn programs(&self) -> Vec<(Program, Place)> {
-        let steps =
-            self.prepare.iter().chain(&self.steps).chain(&self.undo).flat_map(Step::programs);
+        let steps = self
+            .prepare
+            .iter()
+            .chain(&self.steps)
+            .chain(&self.undo)
+            .chain(self.hooks.all().map(|(_, step)| step))
+            .flat_map(Step::programs);
         let needed = self.needed.iter().map(|program| (program, Place::Host));
         let gates = self.gates.iter().filter_map(|gate| match &gate.probe {
             Probe::Hook(name, place) => Some((Program::Hook(name.clone()), *place)),
@@ -140,8 +150,45 @@ impl RolloutSpec {
     }
 }
 
+/// Each is one step, of `hook` or `run`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    default,
+    expecting = "`beforeDrain`, `afterJoin` or `onFailure`"
+)]
+pub struct Hooks {
+    /// Once the node is cordoned.
+    pub before_drain: Option<Step>,
+    /// Whenever the node is about to be uncordoned.
+    pub after_join: Option<Step>,
+    pub on_failure: Option<Step>,
+}
+
+impl Hooks {
+    pub(crate) fn of(&self, task: Task) -> Option<&Step> {
+        match task {
+            Task::BeforeDrain => self.before_drain.as_ref(),
+            Task::AfterJoin => self.after_join.as_ref(),
+            Task::OnFailure => self.on_failure.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Those that are set, each with its key.
+    pub(crate) fn all(&self) -> impl Iterator<Item = (&'static str, &Step)> {
+        let all = [
+            ("beforeDrain", &self.before_drain),
+            ("afterJoin", &self.after_join),
+            ("onFailure", &self.on_failure),
+        ];
+        all.into_iter().filter_map(|(key, step)| Some((key, step.as_ref()?)))
+    }
+}
+
 /// With no field, every node. For `Add` they pick enrolled hosts, by enrolment label, hostname or id.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     default,
@@ -165,7 +212,7 @@ fn not_blank<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     Option::deserialize(deserializer)?.ok_or_else(blank).map(Some)
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Method {
     #[default]
     InPlace,
@@ -192,7 +239,7 @@ impl fmt::Display for Method {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     default,
@@ -203,6 +250,7 @@ pub struct Override {
     pub address: Option<NewAddress>,
     /// An enrolled host, by hostname or id. The name and address are then that host's.
     pub replacement: Option<NodeName>,
+    #[schemars(with = "BTreeMap<String, super::schema::Scalar>")]
     pub env: BTreeMap<String, String>,
 }
 
@@ -237,13 +285,13 @@ impl From<NewAddress> for String {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "{cluster: NAME}")]
 pub struct MoveTo {
     pub cluster: ClusterName,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Uninstaller {
     #[default]
     Builtin,
@@ -251,7 +299,7 @@ pub enum Uninstaller {
     Script,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "a canary's `count`, `soak` or `approve`")]
 pub struct Canary {
     #[serde(deserialize_with = "count")]
@@ -267,27 +315,27 @@ impl Default for Canary {
 }
 
 /// What comes between one wave and the next.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "{soak: TIME, approve: BOOLEAN}")]
 pub struct Checkpoint {
     pub soak: Span,
     pub approve: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum OnGateFailure {
     #[default]
     Halt,
     Rollback,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "{volume: NAME}")]
 pub struct VolumeName {
     pub volume: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "{check: NAME, object: NAMESPACE/NAME}")]
 pub struct Waiver {
     pub check: Check,

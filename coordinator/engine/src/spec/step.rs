@@ -2,11 +2,12 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Span;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Written", into = "Written")]
 pub struct Step {
     pub kind: StepKind,
@@ -28,7 +29,7 @@ pub enum StepKind {
     Reinstall(Option<Program>),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenProgram", into = "WrittenProgram")]
 pub enum Program {
     Hook(HookName),
@@ -40,14 +41,14 @@ pub enum Program {
 #[serde(try_from = "String")]
 pub struct HookName(String);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Place {
     #[default]
     Host,
     Coordinator,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Reboot {
     IfRequired,
     Always,
@@ -60,6 +61,10 @@ pub struct Revert {
 }
 
 impl Step {
+    pub(crate) fn reboot() -> Self {
+        Self { kind: StepKind::Reboot(Reboot::Always), timeout: None }
+    }
+
     /// `None` for a step that waits for a person.
     pub fn timeout(&self) -> Option<Span> {
         self.timeout.or(match self.kind {
@@ -134,7 +139,7 @@ impl fmt::Display for HookName {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(
     rename_all = "camelCase",
     deny_unknown_fields,
@@ -153,14 +158,14 @@ struct Written {
     revert: Option<WrittenRevert>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "{hook: NAME} or {run: SCRIPT}")]
 struct WrittenProgram {
     hook: Option<HookName>,
     run: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(
     rename_all = "camelCase",
     deny_unknown_fields,

@@ -3,9 +3,10 @@
 use jiff::civil::{Date, Time, Weekday};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Window {
     /// The days on which it opens; by default, all.
@@ -49,7 +50,7 @@ impl Window {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-struct Day(Weekday);
+pub(super) struct Day(Weekday);
 
 impl TryFrom<String> for Day {
     type Error = String;
@@ -71,7 +72,7 @@ impl From<Day> for String {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-struct Clock(Time);
+pub(super) struct Clock(Time);
 
 impl TryFrom<String> for Clock {
     type Error = String;
@@ -93,7 +94,7 @@ impl From<Clock> for String {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-struct Zone(TimeZone);
+pub(super) struct Zone(TimeZone);
 
 impl TryFrom<String> for Zone {
     type Error = String;

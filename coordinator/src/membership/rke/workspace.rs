@@ -211,7 +211,7 @@ impl<'a> Workspace<'a> {
 
     /// Relative paths in the file start from where people run rke, which is beside it.
     fn command(&self) -> Command {
-        let mut command = Command::new(self.program());
+        let mut command = crate::child::command(self.program());
         command.current_dir(self.spec.config.parent().unwrap_or(Path::new("/")));
         command.stdin(Stdio::null());
         command

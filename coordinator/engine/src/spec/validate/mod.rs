@@ -17,6 +17,12 @@ pub(super) struct Problem {
     pub message: String,
 }
 
+impl Problem {
+    fn within(key: &str) -> impl Fn(Self) -> Self {
+        move |Self { path, message }| Self { path: [vec![key.to_owned()], path].concat(), message }
+    }
+}
+
 fn require(holds: bool, path: &[&str], message: impl Into<String>) -> Result<(), Problem> {
     if holds {
         return Ok(());
@@ -69,10 +75,29 @@ pub(super) fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
         ("rancher", spec.rancher.is_some()),
         ("custom", spec.custom.is_some()),
     ];
+    host_requests(&spec.host_requests).map_err(Problem::within("hostRequests"))?;
     let second = ways.iter().filter(|(_, given)| *given).nth(1);
     second.map_or(Ok(()), |(key, _)| {
         require(false, &[key], "give only one of `rke`, `rancher` and `custom`")
     })
+}
+
+fn host_requests(spec: &RolloutSpec) -> Result<(), Problem> {
+    let allowed = RolloutSpec {
+        allow_control_plane_downtime: spec.allow_control_plane_downtime,
+        hooks: spec.hooks.clone(),
+        env: spec.env.clone(),
+        windows: spec.windows.clone(),
+        drain: spec.drain.clone(),
+        verify_timeout: spec.verify_timeout,
+        settle_timeout: spec.settle_timeout,
+        gates: spec.gates.clone(),
+        waive: spec.waive.clone(),
+        ..RolloutSpec::default()
+    };
+    let message = "`hostRequests` takes only `drain`, `gates`, `windows`, `hooks`, `env`, `waive`, `verifyTimeout`, `settleTimeout` and `allowControlPlaneDowntime`";
+    require(allowed == *spec, &[], message)?;
+    settings(spec)
 }
 
 pub(super) fn rollout(spec: &RolloutSpec) -> Result<(), Problem> {
@@ -217,6 +242,14 @@ fn servers(spec: &RolloutSpec) -> Result<(), Problem> {
 }
 
 fn steps(spec: &RolloutSpec) -> Result<(), Problem> {
+    for (key, step) in spec.hooks.all() {
+        let is_plain = matches!(step.kind, StepKind::Run { revert: None, .. });
+        require(
+            is_plain,
+            &["hooks", key],
+            format!("`{key}` takes only `hook` or `run`, with no `revert`"),
+        )?;
+    }
     for (index, step) in spec.prepare.iter().enumerate() {
         let harmless = matches!(step.kind, StepKind::Run { revert: None, .. });
         let message = "`prepare` runs while the node serves, so it takes only `hook` or `run`, with no `revert`";

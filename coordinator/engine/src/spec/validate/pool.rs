@@ -104,11 +104,9 @@ pub fn pool(spec: &PoolSpec) -> Result<(), Problem> {
             format!("`{key}` has no place here: the pool decides which nodes come and go"),
         )?;
     }
-    let within = |Problem { path, message }| Problem {
-        path: [vec!["rollout".to_owned()], path].concat(),
-        message,
-    };
-    settings(&RolloutSpec { method: Method::Replace, ..given.clone() }).map_err(within)
+
+    settings(&RolloutSpec { method: Method::Replace, ..given.clone() })
+        .map_err(Problem::within("rollout"))
 }
 
 fn taints(taints: &[GivenTaint]) -> Result<(), Problem> {

@@ -1,20 +1,24 @@
 //! The `noderoll-agent` command.
 
+mod change;
+mod relay;
+mod status;
+
 use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use noderoll_proto::manual::Manual;
 use noderoll_proto::terminal::{self, confirm, say, say_json};
 use noderoll_proto::{Address, Exit};
 use serde_json::json;
 
 use crate::cleanup::{self, Leftover};
-use crate::distribution::{self, leave};
-use crate::enrolment::{self, Application, Identity};
-use crate::journal::{self, Log};
-use crate::link::{self, Contact};
-use crate::{state, system};
+use crate::distribution::leave;
+use crate::enrolment::{self, Application};
+use crate::journal::Log;
+use crate::{link, state};
 
 /// The noderoll agent, which runs as root on every host
 #[derive(Parser)]
@@ -35,7 +39,15 @@ enum Command {
     /// Run the agent, as its systemd unit does
     Serve,
     /// Show where this host stands
-    Status(Output),
+    Status(status::Status),
+    /// Wait for this host's turn, and return with its node drained
+    Begin(change::Begin),
+    /// Verify the node, and put it back in service
+    Finish(change::Finish),
+    /// Give a change up. A node that was handed over stays cordoned, and counts as unavailable
+    Fail(change::Fail),
+    /// Begin, run a command, and then finish or fail
+    Run(change::Run),
     /// List what Kubernetes has put on this host
     Scan(Output),
     /// Remove what `scan` lists, and prove that it is gone. Refused while the kubelet runs
@@ -52,13 +64,15 @@ enum Command {
         #[command(flatten)]
         output: Output,
     },
+    #[command(flatten)]
+    Manual(Manual),
 }
 
 #[derive(Args)]
 struct Enroll {
-    /// The port is 7443 by default
-    #[arg(long, value_name = "HOST:PORT")]
-    coordinator: Address,
+    /// The port is 7443 by default. Give every standby too, with commas between them
+    #[arg(long, value_name = "HOST:PORT", required = true, value_delimiter = ',')]
+    coordinator: Vec<Address>,
     /// From `noderoll token create`. Others can read arguments, so prefer the variable or --token-file
     #[arg(
         long,
@@ -80,7 +94,7 @@ struct Enroll {
     force: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Copy)]
 struct Output {
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
@@ -102,7 +116,7 @@ fn label(text: &str) -> Result<(String, String)> {
 
 impl Cli {
     pub async fn run(self) -> Result<Exit> {
-        state::keep_in(std::path::absolute(self.state_dir)?);
+        state::keep_in(std::path::absolute(self.state_dir)?)?;
         match self.command {
             Command::Enroll(enroll) => say(enrolment::enrol(
                 enroll.application().map_err(|cause| Exit::BadInput.because(cause))?,
@@ -112,7 +126,12 @@ impl Cli {
                 terminal::start_logging();
                 match link::serve().await? {}
             }
-            Command::Status(output) => status(&output).await?,
+            Command::Status(status) => return status.run().await,
+            Command::Begin(begin) => return begin.run().await,
+            Command::Finish(finish) => return finish.run().await,
+            Command::Fail(fail) => return fail.run().await,
+            Command::Run(run) => return run.run().await,
+            Command::Manual(manual) => manual.write(Self::command())?,
             Command::Scan(output) => {
                 list(&cleanup::scan(&site(Vec::new()).await?).await?, &output)?
             }
@@ -144,7 +163,7 @@ impl Enroll {
         };
         let labels = self.label.into_iter().collect();
         Ok(Application {
-            coordinator: self.coordinator,
+            coordinators: self.coordinator,
             token: token.parse()?,
             labels,
             allow_scripts: self.allow_scripts,
@@ -172,55 +191,6 @@ fn list(found: &[Leftover], output: &Output) -> Result<()> {
         )?,
         Format::Text if found.is_empty() => say("Nothing of Kubernetes' is left on this host."),
         Format::Text => found.iter().for_each(|leftover| say(leftover.to_string())),
-    }
-    Ok(())
-}
-
-async fn status(output: &Output) -> Result<()> {
-    let identity = Identity::load()?;
-    let is_alive = |contact: &Contact| {
-        system::processes().is_ok_and(|all| {
-            all.iter().any(|process| {
-                process.id.cast_unsigned() == contact.process
-                    && process.name.starts_with("noderoll")
-            })
-        })
-    };
-    let contact = state::read::<Contact>(link::CONTACT)?.filter(is_alive);
-    let installation = distribution::detect().await?;
-    let last = journal::records()?.pop();
-    let ending = last.as_ref().map(|record| {
-        record.ending.clone().map_or("has not ended".into(), |ending| {
-            ending.into_result().map_or_else(|cause| cause.to_string(), |()| "succeeded".into())
-        })
-    });
-    let status = json!({
-        "enrolled": identity.is_some(),
-        "id": identity.as_ref().map(|identity| &identity.host),
-        "coordinator": identity.as_ref().and_then(|identity| identity.coordinators.first()),
-        "allowScripts": identity.as_ref().map(|identity| identity.allow_scripts),
-        "running": contact.is_some(),
-        "connected": contact.as_ref().is_some_and(|contact| contact.connected),
-        "trouble": contact.as_ref().map(|contact| &contact.trouble),
-        "lease": contact.as_ref().map(|contact| &contact.lease),
-        "distribution": installation.as_ref().map(|installed| distribution::name(installed.distribution())),
-        "node": installation.as_ref().map(|installed| &installed.node_name),
-        "lastStep": last.map(|record| record.step),
-        "lastOutcome": ending,
-    });
-    if output.output == Format::Json {
-        return Ok(say_json(&status)?);
-    }
-    for (key, value) in status
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(_, value)| !value.is_null() && *value != "")
-    {
-        say(format!(
-            "{key:13} {}",
-            value.as_str().map_or_else(|| value.to_string(), str::to_owned)
-        ));
     }
     Ok(())
 }

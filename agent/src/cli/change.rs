@@ -1,0 +1,241 @@
+//! `begin`, `finish`, `fail` and `run`.
+
+use std::ffi::OsString;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use jiff::SpanRelativeTo;
+use noderoll_proto::Exit;
+use noderoll_proto::terminal::{say, say_json};
+use noderoll_proto::v1::{ChangeRequest, ChangeStatus, change_request::Verb};
+
+use super::relay::{self, Call, RECONNECT_PATIENCE};
+use super::{Format, Output};
+use crate::{requests, state, steps};
+
+/// Enough for an agent to find a coordinator that is there.
+const BEGIN_PATIENCE: Duration = Duration::from_secs(5);
+/// The host may have only just booted.
+const END_PATIENCE: Duration = Duration::from_secs(45);
+const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
+
+#[derive(Args)]
+pub struct Begin {
+    #[command(flatten)]
+    common: Common,
+    /// Once the change has finished with this revision, asking again does nothing
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    revision: Option<String>,
+    /// Rejoin also has the host leave its cluster and be cleaned
+    #[arg(long, default_value = "InPlace", ignore_case = true)]
+    method: Method,
+    /// How long you may stay away: with the node in hand, or from a request in the queue
+    #[arg(long, default_value = "2h", value_name = "TIME", value_parser = time)]
+    hold: Duration,
+    /// If there is no slot, leave the request in the queue and exit 4
+    #[arg(long)]
+    no_wait: bool,
+}
+
+#[derive(Args)]
+pub struct Finish {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    reboot: Reboot,
+}
+
+#[derive(Args)]
+pub struct Fail {
+    #[command(flatten)]
+    common: Common,
+    /// Shown to the operators
+    #[arg(long, default_value = "its holder gave it up")]
+    reason: String,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    begin: Begin,
+    #[command(flatten)]
+    reboot: Reboot,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Args)]
+struct Common {
+    #[arg(long, value_name = "NAME")]
+    change: String,
+    /// Stop waiting after this long, and exit 4
+    #[arg(long, default_value = "24h", value_name = "TIME", value_parser = time)]
+    timeout: Duration,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Args)]
+struct Reboot {
+    /// Reboot first. The command then returns, and the change finishes by itself after the boot
+    #[arg(long, value_name = "WHEN", default_value = "Never", ignore_case = true)]
+    reboot: When,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[value(rename_all = "verbatim")]
+enum Method {
+    #[value(alias = "in-place")]
+    InPlace,
+    Rejoin,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "verbatim")]
+enum When {
+    Never,
+    #[value(alias = "if-required")]
+    IfRequired,
+    Always,
+}
+
+fn time(text: &str) -> Result<Duration> {
+    let span: jiff::Span =
+        text.parse().ok().context("write it with a unit, such as 90s, 10m or 1h30m")?;
+    let time = Duration::try_from(span.to_duration(SpanRelativeTo::days_are_24_hours())?)?;
+    ensure!((Duration::from_secs(1)..=LONGEST).contains(&time), "it must be between 1s and a year");
+    Ok(time)
+}
+
+fn is_under_way(status: &ChangeStatus) -> bool {
+    matches!(status.state.as_str(), "Queued" | "Draining" | "Finishing") && !status.needs_a_person
+}
+
+impl Begin {
+    pub async fn run(self) -> Result<Exit> {
+        self.common.conclude(self.ask().await?, &["Held", "Finished"])
+    }
+
+    async fn ask(&self) -> Result<ChangeStatus> {
+        let request = ChangeRequest {
+            revision: self.revision.clone(),
+            rejoin: self.method == Method::Rejoin,
+            hold_seconds: self.hold.as_secs(),
+            ..self.common.request(Verb::Begin)
+        };
+        let call = self.common.call(request, BEGIN_PATIENCE);
+        let status = call
+            .until(|status| !is_under_way(status) || self.no_wait && status.state == "Queued")
+            .await?;
+        Ok(ChangeStatus { changed: status.changed && status.state != "Queued", ..status })
+    }
+}
+
+impl Finish {
+    pub async fn run(self) -> Result<Exit> {
+        self.common.finish(self.reboot.reboot, END_PATIENCE).await
+    }
+}
+
+impl Fail {
+    pub async fn run(self) -> Result<Exit> {
+        let status = self.common.fail(self.reason, END_PATIENCE).await?;
+        self.common.conclude(status, &["Failed", "Withdrawn", "LeftOut"])
+    }
+}
+
+impl Run {
+    pub async fn run(self) -> Result<Exit> {
+        let common = &self.begin.common;
+        relay::require_root()?;
+        let is_running = || {
+            Exit::Refused
+                .because(format!("another `run` of {} is at work on this host", common.change))
+        };
+        let _only_one =
+            state::lock(requests::file_of(&common.change, "lock"))?.ok_or_else(is_running)?;
+        let (program, arguments) = self.command.split_first().context("there is no command")?;
+        let name = program.to_string_lossy();
+        if crate::system::find_program(&name, &[".".into()]).is_none() {
+            return Err(
+                Exit::BadInput.because(format!("{name} is not an executable; nothing was drained"))
+            );
+        }
+        let held = self.begin.ask().await?;
+        if held.state != "Held" {
+            return common.conclude(held, &["Finished"]);
+        }
+        let mut command = tokio::process::Command::new(program);
+        command
+            .args(arguments)
+            .env("NODEROLL_NODE", &held.node)
+            .env("NODEROLL_ROLLOUT", &held.rollout);
+        if common.output.output == Format::Json {
+            command.stdout(Stdio::from(std::io::stderr()));
+        }
+        let reason = match command.status().await {
+            Ok(status) if status.success() => {
+                return common.finish(self.reboot.reboot, RECONNECT_PATIENCE).await;
+            }
+            Ok(status) => format!("{name} ended with {status}"),
+            Err(cause) => format!("{name} could not be run: {cause}"),
+        };
+        common.conclude(common.fail(reason, RECONNECT_PATIENCE).await?, &[])
+    }
+}
+
+impl Common {
+    fn request(&self, verb: Verb) -> ChangeRequest {
+        ChangeRequest { verb: verb.into(), change: self.change.clone(), ..Default::default() }
+    }
+
+    fn call(&self, request: ChangeRequest, patience: Duration) -> Call {
+        Call { request, patience, deadline: self.timeout }
+    }
+
+    async fn finish(&self, when: When, patience: Duration) -> Result<Exit> {
+        let reboot = match when {
+            When::Never => false,
+            When::IfRequired => steps::reboot_is_required().await?,
+            When::Always => true,
+        };
+        let call = self.call(ChangeRequest { reboot, ..self.request(Verb::Finish) }, patience);
+        let reboots =
+            |status: &ChangeStatus| reboot && status.changed && status.state == "Finishing";
+        let status = call.until(|status| !is_under_way(status) || reboots(status)).await?;
+        if reboots(&status) {
+            let detail = "the host reboots, and then finishes by itself".into();
+            return self.conclude(ChangeStatus { detail, ..status }, &["Finishing"]);
+        }
+        self.conclude(status, &["Finished"])
+    }
+
+    async fn fail(&self, reason: String, patience: Duration) -> Result<ChangeStatus> {
+        let call = self.call(ChangeRequest { reason, ..self.request(Verb::Fail) }, patience);
+        call.until(|status| !is_under_way(status)).await
+    }
+
+    fn conclude(&self, status: ChangeStatus, wanted: &[&str]) -> Result<Exit> {
+        match self.output.output {
+            Format::Json => say_json(&status)?,
+            Format::Text => say(in_words(&status)),
+        }
+        Ok(match status.state.as_str() {
+            state if wanted.contains(&state) => Exit::Done,
+            "Queued" | "Draining" | "Finishing" => Exit::Waiting,
+            "LeftOut" => Exit::Incomplete,
+            _ => Exit::Failed,
+        })
+    }
+}
+
+pub fn in_words(status: &ChangeStatus) -> String {
+    let ChangeStatus { change, state, detail, next_command, .. } = status;
+    let part = |lead: &str, text: &str| {
+        if text.is_empty() { String::new() } else { format!("{lead}{text}") }
+    };
+    let revision = part(", revision ", status.revision());
+    format!("{change}{revision}: {state}{}{}", part("; ", detail), part("\nNext: ", next_command))
+}

@@ -1,0 +1,115 @@
+//! Asking the coordinator about a change, through the agent's socket, across restarts of either.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use anyhow::Result;
+use noderoll_proto::terminal::remark;
+use noderoll_proto::v1::local_client::LocalClient;
+use noderoll_proto::v1::{ChangeRequest, ChangeStatus, change_request::Verb};
+use noderoll_proto::{Exit, Exiting};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tonic::{Status, Streaming};
+
+use crate::enrolment::Identity;
+use crate::requests::SOCKET;
+use crate::state;
+
+/// Once a call has been answered: long enough for the coordinator's host to reboot.
+pub const RECONNECT_PATIENCE: Duration = Duration::from_secs(10 * 60);
+const PAUSE: Duration = Duration::from_millis(500);
+const SHOW_DEADLINE: Duration = Duration::from_secs(5);
+
+pub struct Call {
+    pub request: ChangeRequest,
+    /// How long the coordinator may be out of reach at first.
+    pub patience: Duration,
+    /// After this long, the last status is the answer.
+    pub deadline: Duration,
+}
+
+async fn open(request: ChangeRequest) -> Result<Streaming<ChangeStatus>, Status> {
+    let socket = format!("unix://{}", state::path(SOCKET).display());
+    let mut client = LocalClient::connect(socket).await.map_err(|_| {
+        Status::unavailable("the agent does not run; see `systemctl status noderoll-agent`")
+    })?;
+    Ok(client.change(request).await?.into_inner())
+}
+
+/// `None` if the coordinator cannot be asked.
+pub async fn show(change: &str) -> Option<ChangeStatus> {
+    let request =
+        ChangeRequest { verb: Verb::Show.into(), change: change.into(), ..Default::default() };
+    timeout(SHOW_DEADLINE, async { open(request).await.ok()?.message().await.ok()? }).await.ok()?
+}
+
+pub fn require_root() -> Result<()> {
+    match std::fs::read_dir(state::path("")) {
+        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
+            Err(Exit::Refused.because("only root may ask for this host; run this as root"))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Call {
+    /// The first status for which `is_enough` holds. It says `changed` if anything moved on the way.
+    pub async fn until(
+        mut self,
+        is_enough: impl Fn(&ChangeStatus) -> bool,
+    ) -> Result<ChangeStatus> {
+        require_root()?;
+        Identity::required()?;
+        let (mut give_up_at, deadline) =
+            (Instant::now() + self.patience, Instant::now() + self.deadline);
+        let mut last = None;
+        loop {
+            let heard = last.clone();
+            let mut was_answered = false;
+            let followed = timeout_at(deadline, async {
+                let mut statuses = open(self.request.clone()).await?;
+                while let Some(status) = statuses.message().await? {
+                    was_answered = true;
+                    if is_enough(note(status, &mut last)) {
+                        return Ok(());
+                    }
+                }
+                Err(Status::unavailable("the coordinator hung up"))
+            });
+            let failure = match (followed.await, &last) {
+                (Ok(Ok(())) | Err(_), Some(last)) => return Ok(last.clone()),
+                (Ok(Err(failure)), _) => failure,
+                (_, None) => {
+                    return Err(Exit::Refused.because("the coordinator did not answer in time"));
+                }
+            };
+            if Exit::from(failure.code()) != Exit::Failed {
+                return Err(Exiting::from(failure).into());
+            }
+            if was_answered {
+                remark("The coordinator is away; waiting for it.");
+                give_up_at = Instant::now() + RECONNECT_PATIENCE;
+            } else if Instant::now() >= give_up_at {
+                let exit = if heard.is_some() { Exit::Failed } else { Exit::Refused };
+                return Err(exit.because(format!(
+                    "{}; `noderoll-agent status` says where the host stands",
+                    failure.message()
+                )));
+            }
+            // Or a request that has failed meanwhile would be tried again.
+            if last.as_ref().is_some_and(|last| !last.rollout.is_empty()) {
+                self.request.set_verb(Verb::Follow);
+            }
+            sleep(PAUSE).await;
+        }
+    }
+}
+
+fn note(mut status: ChangeStatus, last: &mut Option<ChangeStatus>) -> &ChangeStatus {
+    let is_under_way = matches!(status.state.as_str(), "Queued" | "Draining" | "Finishing");
+    if is_under_way && last.as_ref().is_none_or(|last| last.detail != status.detail) {
+        remark(format!("{}: {}", status.state, status.detail));
+    }
+    status.changed |= last.as_ref().is_some_and(|last| last.changed || last.state != status.state);
+    last.insert(status)
+}

@@ -1,0 +1,118 @@
+//! Telling a host from a copy of its disk, which has its key too.
+
+use serde::{Deserialize, Serialize};
+
+use crate::host::{Facts, Host};
+
+const BOOTS_KEPT: usize = 8;
+
+/// The boots under which a host's key has been shown.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Boots {
+    /// Those before the present one, the oldest first.
+    earlier: Vec<String>,
+    of_copies: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Evidence {
+    #[error("its machine id is another")]
+    MachineId,
+    #[error("its hardware UUID is another")]
+    Hardware,
+    #[error("the host is connected from elsewhere")]
+    Rival,
+    #[error("it was found out before")]
+    Known,
+}
+
+impl Host {
+    pub fn has_been_copied(&self) -> bool {
+        !self.boots.of_copies.is_empty()
+    }
+
+    /// Whether a machine that shows this host's key is this host. `has_a_rival` if another one is
+    /// connected with that key, and answers. Either way the host remembers it.
+    pub fn recognise(&mut self, claim: &Facts, has_a_rival: bool) -> Result<(), Evidence> {
+        let differ =
+            |known: &str, shown: &str| !known.is_empty() && !shown.is_empty() && known != shown;
+        let (known, boots) = (&self.facts, &mut self.boots);
+        let is_other_boot = differ(&known.boot_id, &claim.boot_id);
+        let evidence = match () {
+            () if boots.of_copies.contains(&claim.boot_id) => Evidence::Known,
+            // No boot comes back, so what took its place was a copy.
+            () if is_other_boot && boots.earlier.contains(&claim.boot_id) => {
+                remember(&mut boots.of_copies, &known.boot_id);
+                return Ok(());
+            }
+            () if is_other_boot && differ(&known.machine_id, &claim.machine_id) => {
+                Evidence::MachineId
+            }
+            () if differ(&known.hardware_id, &claim.hardware_id) => Evidence::Hardware,
+            () if has_a_rival => Evidence::Rival,
+            () => {
+                is_other_boot.then(|| remember(&mut boots.earlier, &known.boot_id));
+                return Ok(());
+            }
+        };
+        // A copy of a running machine has the host's own boot id.
+        remember(
+            &mut boots.of_copies,
+            if is_other_boot { &claim.boot_id } else { "the same boot" },
+        );
+        Err(evidence)
+    }
+}
+
+fn remember(boots: &mut Vec<String>, boot: &str) {
+    boots.retain(|known| known != boot);
+    boots.push(boot.to_owned());
+    boots.drain(..boots.len().saturating_sub(BOOTS_KEPT));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn facts(machine: &str, hardware: &str, boot: &str) -> Facts {
+        Facts {
+            machine_id: machine.into(),
+            hardware_id: hardware.into(),
+            boot_id: boot.into(),
+            ..Facts::default()
+        }
+    }
+
+    fn connect(host: &mut Host, claim: Facts, has_a_rival: bool) -> Result<(), Evidence> {
+        host.recognise(&claim, has_a_rival).map(|()| host.facts = claim)
+    }
+
+    #[test]
+    fn a_reboot_is_the_host_and_a_copy_is_not() {
+        let mut host = Host::default();
+        assert_eq!(connect(&mut host, facts("m", "h", "1"), false), Ok(()));
+        assert_eq!(connect(&mut host, facts("m", "h", "2"), false), Ok(()));
+        assert_eq!(
+            connect(&mut host, facts("new", "h", "2"), false),
+            Ok(()),
+            "changed while it ran"
+        );
+        assert!(!host.has_been_copied());
+
+        assert_eq!(connect(&mut host, facts("m", "h", "3"), false), Err(Evidence::MachineId));
+        assert_eq!(connect(&mut host, facts("new", "x", "4"), false), Err(Evidence::Hardware));
+        assert_eq!(connect(&mut host, facts("new", "h", "5"), true), Err(Evidence::Rival));
+        assert_eq!(connect(&mut host, facts("new", "h", "5"), false), Err(Evidence::Known));
+        assert_eq!(connect(&mut host, facts("new", "h", "2"), true), Err(Evidence::Rival));
+        assert_eq!(connect(&mut host, facts("new", "h", "2"), false), Ok(()));
+    }
+
+    #[test]
+    fn a_perfect_copy_that_came_first_is_put_out_when_the_host_returns() {
+        let mut host = Host { facts: facts("m", "", "original"), ..Host::default() };
+        assert_eq!(connect(&mut host, facts("m", "", "copy"), false), Ok(()));
+        assert_eq!(connect(&mut host, facts("m", "", "original"), true), Ok(()));
+        assert_eq!(connect(&mut host, facts("m", "", "copy"), false), Err(Evidence::Known));
+    }
+}

@@ -1,0 +1,81 @@
+//! `backup` and `restore`.
+
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use jiff::Timestamp;
+use noderoll_engine::pools::Actor;
+use noderoll_proto::terminal::say;
+use noderoll_proto::{Exit, Exiting, files, v1};
+
+use super::client::{Coordinator, answer};
+use super::serve::Home;
+use crate::control::by;
+use crate::store::{Backup, IfLed, Setting, Store};
+
+pub async fn take(coordinator: &Coordinator, file: &Path) -> Result<Exit> {
+    if file.try_exists()? {
+        return Err(Exit::Refused.because(format!("{} exists; name another file", file.display())));
+    }
+    let (path, cannot_write) =
+        (std::path::absolute(file)?, || format!("cannot write {}", file.display()));
+    let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))
+        .with_context(cannot_write)?;
+    let mut chunks = answer(coordinator.connect().await?.backup(v1::Nothing {}).await)?;
+    while let Some(chunk) = chunks.message().await.map_err(Exiting::from)? {
+        draft.write_all(&chunk.data).with_context(cannot_write)?;
+    }
+    draft.as_file().sync_all().with_context(cannot_write)?;
+    draft.persist_noclobber(&path).with_context(cannot_write)?;
+    say(format!(
+        "wrote {}; it holds the CA's key, so keep it as you would root's password",
+        file.display()
+    ));
+    Ok(Exit::Done)
+}
+
+#[derive(Args)]
+pub struct Restore {
+    /// From `noderoll backup`
+    file: PathBuf,
+    #[command(flatten)]
+    home: Home,
+    /// Go on though the store is not empty. What it holds is first backed up into the data directory
+    #[arg(long)]
+    replace: bool,
+}
+
+impl Restore {
+    pub async fn run(self) -> Result<Exit> {
+        let (data, database) = self.home.prepare()?;
+        let backup = Backup::open(&self.file, &data).await?;
+        let store = Store::open(&data, database.as_ref(), IfLed::Refuse).await?;
+        if store.setting(Setting::Authority).await?.is_some() {
+            if !self.replace {
+                store.resign(0).await?;
+                return Err(Exit::Refused
+                    .because("the store is not empty; name another, or pass --replace"));
+            }
+            let (path, mut before) = (
+                data.join(format!("before-restore-{}.db", Timestamp::now().as_second())),
+                Vec::new(),
+            );
+            Backup::take(&store, &data).await?.read_to_end(&mut before)?;
+            files::replace(&path, &before, 0o600)?;
+            say(format!("kept what the store held in {}", path.display()));
+        }
+        backup
+            .restore(
+                &store,
+                &data,
+                by(&Actor::default(), "", "", format!("restored from {}", self.file.display())),
+            )
+            .await?;
+        say(
+            "restored; now start `noderoll serve`. Unfinished rollouts go on once their agents have said how far they got",
+        );
+        Ok(Exit::Done)
+    }
+}

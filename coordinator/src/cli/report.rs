@@ -1,0 +1,38 @@
+//! `report`.
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use noderoll_proto::terminal::{say, say_json};
+use noderoll_proto::{Exit, v1};
+
+use super::client::{Coordinator, answer};
+use crate::report::{html, markdown};
+
+#[derive(Args)]
+pub struct Report {
+    rollout: String,
+    #[arg(short, long, value_name = "FORMAT", default_value = "markdown")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    #[value(alias = "md", alias = "text")]
+    Markdown,
+    Json,
+    /// One page that needs no other file
+    Html,
+}
+
+impl Report {
+    pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
+        let report =
+            answer(coordinator.connect().await?.get_report(v1::Name { name: self.rollout }).await)?;
+        match self.output {
+            Format::Markdown => say(markdown::text(&report)),
+            Format::Json => say_json(&report)?,
+            Format::Html => say(html::page(&report, html::Kind::Saved)),
+        }
+        Ok(Exit::Done)
+    }
+}

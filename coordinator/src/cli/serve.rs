@@ -1,0 +1,197 @@
+//! `serve`: stand by, take the lead, and serve until told to stop or deposed.
+
+use std::fs::DirBuilder;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf, absolute};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use noderoll_engine::Span;
+use noderoll_proto::{Address, Exit};
+use sd_notify::NotifyState;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+use tonic::transport::server::TcpIncoming;
+
+use super::positive;
+use crate::child::DATABASE_VARIABLE;
+use crate::cluster::Access;
+use crate::control::{Control, Paths, Settings};
+use crate::store::{IfLed, Store, Url};
+use crate::{admin_file, api, metrics};
+
+const RESIGN_DEADLINE: Duration = Duration::from_secs(3);
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    home: Home,
+    #[arg(long, value_name = "ADDR:PORT", default_value = "0.0.0.0:7443")]
+    listen: SocketAddr,
+    /// A name or address by which other machines reach this one
+    #[arg(long, value_name = "HOST")]
+    advertise: Vec<Address>,
+    /// Another coordinator on the same database, for admin.yaml and for new machines
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    peer: Vec<Address>,
+    /// Registers the cluster "default"
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Where the hooks of `runOn: Coordinator` are
+    #[arg(long, value_name = "DIR", default_value = "/etc/noderoll/hooks")]
+    hooks_dir: PathBuf,
+    /// Of agents and users. Each renews itself when half of it has passed
+    #[arg(long, value_name = "TIME", default_value = "8760h", value_parser = positive)]
+    certificate_lifetime: Span,
+    /// Serve /metrics there, over plain HTTP
+    #[arg(long, value_name = "ADDR:PORT")]
+    metrics_listen: Option<SocketAddr>,
+    /// Holds a URL, such as one of Slack's, that is told how rollouts go
+    #[arg(long, value_name = "FILE")]
+    webhook_file: Option<PathBuf>,
+}
+
+/// Where a coordinator keeps its state.
+#[derive(Args)]
+pub(super) struct Home {
+    /// Holds admin.yaml, drivers' files and, without --database, the store
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/noderoll")]
+    data_dir: PathBuf,
+    /// A PostgreSQL URL. Others can read arguments, so with a password prefer the variable
+    #[arg(long, value_name = "URL", env = DATABASE_VARIABLE, hide_env_values = true)]
+    database: Option<String>,
+}
+
+impl Home {
+    pub fn prepare(&self) -> Result<(PathBuf, Option<Url>)> {
+        let database =
+            self.database.as_deref().filter(|url| !url.is_empty()).map(Url::parse).transpose();
+        let database = database
+            .map_err(|cause| Exit::BadInput.because(cause.context("the database's URL is bad")))?;
+        let data = absolute(&self.data_dir)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&data)
+            .with_context(|| format!("cannot make {}", data.display()))?;
+        Ok((data, database))
+    }
+}
+
+impl Serve {
+    pub async fn run(self) -> Result<Exit> {
+        let kubeconfig = self.kubeconfig.as_ref().map(absolute).transpose()?;
+        if kubeconfig.is_some() {
+            Access { kubeconfig: kubeconfig.clone(), context: None }
+                .load()
+                .await
+                .map_err(|cause| Exit::BadInput.because(cause))?;
+        }
+        let webhook = self
+            .webhook_file
+            .as_deref()
+            .map(webhook)
+            .transpose()
+            .map_err(|cause| Exit::BadInput.because(cause))?;
+        let (data, database) = self.home.prepare()?;
+        let listening = Some(self.listen)
+            .filter(|listen| !listen.ip().is_unspecified())
+            .map(|listen| listen.to_string());
+        let own = self.advertised(self.listen.port()).next().or(listening);
+        let settings = Settings {
+            paths: Paths::new(data.clone(), absolute(&self.hooks_dir)?)?,
+            addresses: own.into_iter().chain(self.peer.iter().map(ToString::to_string)).collect(),
+            kubeconfig,
+            certificate_lifetime: self.certificate_lifetime,
+            webhook,
+        };
+        let leader = metrics::Leader::default();
+        if let Some(address) = self.metrics_listen {
+            let listener = TcpListener::bind(address)
+                .await
+                .with_context(|| format!("cannot listen on {address}"))?;
+            tokio::spawn(axum::serve(listener, metrics::router(Arc::clone(&leader))).into_future());
+        }
+
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut stopped = pin!(async {
+            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        });
+        if database.is_some() {
+            // Standing by is all that it may ever do.
+            sd_notify::notify(&[NotifyState::Ready])?;
+        }
+        let store = tokio::select! {
+            store = Store::open(&data, database.as_ref(), IfLed::StandBy) => store?,
+            () = &mut stopped => return Ok(Exit::Done),
+        };
+        // Nothing needs winding down: every intent is in the store before it is acted on.
+        let served = tokio::select! {
+            served = store.while_leading(self.lead(store.clone(), settings, &leader)) => served,
+            () = store.keep_leading() => return Err(start_again()),
+            () = &mut stopped => Ok(()),
+        };
+        // Failing that, a standby waits out the lease.
+        let _ = timeout(RESIGN_DEADLINE, store.resign(0)).await;
+        served.map(|()| Exit::Done)
+    }
+
+    async fn lead(&self, store: Store, settings: Settings, leader: &metrics::Leader) -> Result<()> {
+        let control = Control::open(store, settings).await?;
+        leader.get_or_init(|| Arc::clone(&control));
+        let incoming = TcpIncoming::bind(self.listen)
+            .with_context(|| format!("cannot listen on {}", self.listen))?
+            .with_nodelay(Some(true));
+        let mut local = incoming.local_addr()?;
+        if local.ip().is_unspecified() {
+            local.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        let others = self.advertised(local.port()).chain(self.peer.iter().map(ToString::to_string));
+        let mut addresses: Vec<_> = [local.to_string()].into_iter().chain(others).collect();
+        addresses.dedup();
+        let admin = control.paths.data.join(admin_file::NAME);
+        control.write_admin_file(&admin, addresses).await?;
+
+        tracing::info!(
+            "listening on {}; export NODEROLL_CONFIG={}",
+            incoming.local_addr()?,
+            admin.display()
+        );
+        sd_notify::notify(&[NotifyState::Ready])?;
+        let names: Vec<_> =
+            self.advertise.iter().map(|address| address.host().to_owned()).collect();
+        tokio::select! {
+            served = api::serve(Arc::clone(&control), incoming, &names) => served,
+            never = control.run() => match never {},
+        }
+    }
+
+    fn advertised(&self, port: u16) -> impl Iterator<Item = String> {
+        self.advertise.iter().map(move |address| address.clone().with_port(port).to_string())
+    }
+}
+
+fn webhook(file: &Path) -> Result<reqwest::Url> {
+    let read = || {
+        let url: reqwest::Url =
+            std::fs::read_to_string(file)?.trim_start_matches('\u{feff}').trim().parse()?;
+        ensure!(matches!(url.scheme(), "http" | "https"), "it does not begin with https://");
+        Ok(url)
+    };
+    read().with_context(|| format!("cannot read a URL in {}", file.display()))
+}
+
+/// A fresh process is the surest way to be rid of all that the leader knew and was doing.
+fn start_again() -> anyhow::Error {
+    tracing::warn!("the leader lease is lost; starting again as a standby");
+    let mut words = std::env::args_os();
+    let failure = std::process::Command::new(words.next().unwrap_or_default()).args(words).exec();
+    anyhow::Error::from(failure).context("cannot start again")
+}

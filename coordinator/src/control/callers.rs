@@ -1,0 +1,53 @@
+//! Which hosts have a call open for which change. A drain starts only for a caller that is there.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use noderoll_engine::requests::{Caller, Callers};
+use noderoll_engine::{ChangeName, HostId};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+type Key = (HostId, ChangeName);
+
+/// How many calls are open, and when the last one ended.
+#[derive(Clone, Default)]
+pub(super) struct Attendance(Arc<Mutex<BTreeMap<Key, (usize, Timestamp)>>>);
+
+/// A call that is open for as long as this is kept.
+pub(super) struct Presence {
+    attendance: Attendance,
+    key: Key,
+    wake: Arc<Notify>,
+}
+
+impl Attendance {
+    pub fn enter(&self, key: Key, wake: &Arc<Notify>) -> Presence {
+        self.0.lock().entry(key.clone()).or_default().0 += 1;
+        Presence { attendance: self.clone(), key, wake: Arc::clone(wake) }
+    }
+
+    /// Forgets a host's callers that have left, but for those that a request may still wait for.
+    pub fn tidy(&self, host: &HostId, is_open: impl Fn(&ChangeName) -> bool) {
+        self.0
+            .lock()
+            .retain(|(whose, change), (calls, _)| whose != host || *calls > 0 || is_open(change));
+    }
+
+    pub fn callers(&self) -> Callers {
+        let caller = |(calls, left_at): (usize, Timestamp)| {
+            if calls > 0 { Caller::Present } else { Caller::LeftAt(left_at) }
+        };
+        self.0.lock().iter().map(|(key, calls)| (key.clone(), caller(*calls))).collect()
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        if let Some((calls, left_at)) = self.attendance.0.lock().get_mut(&self.key) {
+            (*calls, *left_at) = (calls.saturating_sub(1), Timestamp::now());
+        }
+        self.wake.notify_one();
+    }
+}

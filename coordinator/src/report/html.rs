@@ -1,0 +1,176 @@
+//! The report as a page: a row for each node, and a bar for each phase.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use noderoll_engine::Span;
+use noderoll_proto::printable;
+use noderoll_proto::v1::{NodeReport, Report, RolloutStatus};
+
+use super::{facts, moment, summary, time_in, time_taken, waits};
+
+/// No rollout can have this name.
+pub const SCRIPT_NAME: &str = "_live.js";
+pub const SCRIPT: &str = include_str!("live.js");
+const STYLE: &str = include_str!("page.css");
+/// With more nodes than this, the rows are thin.
+const ROOMY: usize = 30;
+const MOST_TICKS: u64 = 8;
+/// In seconds.
+const TICK_STEPS: [u64; 14] = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// It has no script, and fetches nothing.
+    Saved,
+    Live,
+}
+
+/// From the start of the run to its end.
+struct Axis {
+    start: Timestamp,
+    seconds: f64,
+}
+
+impl Axis {
+    fn percent(&self, at: &str) -> f64 {
+        (self.start.duration_until(moment(at)).as_secs_f64() / self.seconds * 100.0)
+            .clamp(0.0, 100.0)
+    }
+
+    fn ticks(&self) -> impl Iterator<Item = (Span, f64)> {
+        let whole = self.seconds as u64;
+        let step = TICK_STEPS
+            .into_iter()
+            .find(|step| whole / step < MOST_TICKS)
+            .unwrap_or(whole / MOST_TICKS / 86400 * 86400 + 86400);
+        (0..=whole / step).map(move |tick| {
+            (Span::seconds(tick * step), (tick * step) as f64 / self.seconds * 100.0)
+        })
+    }
+}
+
+pub fn page(report: &Report, kind: Kind) -> String {
+    let start = moment(&report.applied_at);
+    let axis =
+        Axis { start, seconds: start.duration_until(moment(&report.until)).as_secs_f64().max(1.0) };
+    let mut phases: Vec<&str> = Vec::new();
+    for stint in report.nodes.iter().flat_map(|node| &node.phases) {
+        phases.extend((!phases.contains(&&*stint.phase)).then_some(&*stint.phase));
+    }
+    let is_trouble = |node: &&NodeReport| {
+        matches!(node.phase.as_str(), "Failed" | "Quarantined" | "Skipped" | "WrittenOff")
+    };
+    let body = html! {
+        @if kind == Kind::Live { nav { a href="./" { "All rollouts" } } }
+        h1 { (report.name) " " small { "run " (report.run) } " " span class={ "state " (report.state) } { (report.state) } }
+        p.summary { (summary(report)) }
+        @for node in report.nodes.iter().filter(is_trouble) {
+            p.trouble { b { (node.node) " " (node.phase) } ": " (printable(&node.detail)) }
+        }
+        ul.legend { @for phase in phases { li { i class=(phase) {} (phase) } } }
+        div.timeline.dense[report.nodes.len() > ROOMY] {
+            div.row.axis {
+                span {}
+                span.track { @for (span, left) in axis.ticks() { span style=(format!("left:{left:.2}%")) { (span) } } }
+            }
+            @for (place, node) in report.nodes.iter().enumerate() { (row(place, node, &axis)) }
+        }
+        @if !report.deeds.is_empty() {
+            h2 { "Who did what" }
+            (table(["Time", "By", "Node", "What"], report.deeds.iter().map(|it| [&it.at, &it.actor, &it.node, &it.message])))
+        }
+    };
+    document(&format!("{}: {}", report.name, report.state), &body, kind)
+}
+
+fn row(place: usize, node: &NodeReport, axis: &Axis) -> Markup {
+    html! {
+        details id={ "node-" (place) } {
+            summary.row {
+                span.name title=(node.node) { (node.node) }
+                span.track {
+                    @for stint in &node.phases {
+                        @let (left, right) = (axis.percent(&stint.started_at), axis.percent(&stint.ended_at));
+                        i class=(stint.phase) style=(format!("left:{left:.3}%;width:{:.3}%", right - left))
+                            title={ (stint.phase) ", " (time_in(stint)) @for wait in &stint.waited_for { "\n" (wait) } } {}
+                    }
+                }
+                span.time { (time_taken(node)) }
+                span class={ "verdict " (node.phase) } title=(node.detail) { (node.phase) }
+            }
+            div.more {
+                @if !node.detail.is_empty() { p { (printable(&node.detail)) } }
+                (table(["Phase", "Time", "Waited for"], waits(node)))
+                table {
+                    tr { th { "Fact" } th { "Before" } th { "After" } }
+                    @for [name, before, after] in facts(node) {
+                        tr { td { (name) } td { (before) } td.changed[before != after] { (after) } }
+                    }
+                }
+                @if !node.output.is_empty() { pre { (printable(&node.output.replace("\r\n", "\n"))) } }
+            }
+        }
+    }
+}
+
+/// The newest run of each rollout, the newest first.
+pub fn index(runs: &[RolloutStatus]) -> String {
+    let newest: BTreeMap<_, _> = runs.iter().map(|run| (&run.name, run)).collect();
+    let mut runs: Vec<_> = newest.into_values().collect();
+    runs.sort_by(|one, other| other.applied_at.cmp(&one.applied_at));
+    let body = html! {
+        h1 { "Rollouts" }
+        @if runs.is_empty() { p { "There are none yet. Start one with " code { "noderoll apply -f FILE" } "." } }
+        @else {
+            table {
+                tr { th { "Name" } th { "State" } th { "Cluster" } th { "Nodes" } th { "Applied" } }
+                @for run in runs {
+                    tr {
+                        td { a href=(link(&run.name)) { (run.name) } }
+                        td { span class={ "state " (run.state) } { (run.state) } }
+                        td { (run.cluster) } td { (run.nodes.len()) } td { (run.applied_at) }
+                    }
+                }
+            }
+        }
+    };
+    document("Rollouts", &body, Kind::Live)
+}
+
+/// The path of a rollout's page, beside the list. Only that of a host's request can have a slash in it.
+pub fn link(name: &str) -> String {
+    name.replace('/', "%2F")
+}
+
+fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [impl AsRef<str>; N]>,
+) -> Markup {
+    html! {
+        table {
+            tr { @for title in header { th { (title) } } }
+            @for row in rows { tr { @for cell in &row { td { (printable(cell.as_ref())) } } } }
+        }
+    }
+}
+
+fn document(title: &str, body: &Markup, kind: Kind) -> String {
+    let live = if kind == Kind::Live { "; script-src 'self'; connect-src 'self'" } else { "" };
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content={ "default-src 'none'; style-src 'unsafe-inline'" (live) };
+                title { (title) }
+                style { (PreEscaped(STYLE)) }
+                @if kind == Kind::Live { script src=(SCRIPT_NAME) defer {} }
+            }
+            body { @if kind == Kind::Live { p #stale .trouble hidden {} } main { (body) } }
+        }
+    };
+    page.into_string()
+}

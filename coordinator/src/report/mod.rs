@@ -1,0 +1,60 @@
+//! A run's report, as Markdown or as a page. Whatever a host, a hook or a person wrote stays text in both.
+
+pub mod html;
+pub mod markdown;
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use noderoll_engine::Span;
+use noderoll_proto::v1::{NodeReport, Report, Stint};
+
+fn moment(text: &str) -> Timestamp {
+    text.parse().unwrap_or_default()
+}
+
+fn lasted(from: &str, to: &str) -> String {
+    match moment(from).duration_until(moment(to)).as_secs_f64().max(0.0) {
+        seconds if seconds < 10.0 => format!("{seconds:.1}s"),
+        seconds => Span::seconds(seconds.round() as u64).to_string(),
+    }
+}
+
+fn time_in(stint: &Stint) -> String {
+    lasted(&stint.started_at, &stint.ended_at)
+}
+
+fn time_taken(node: &NodeReport) -> String {
+    let ends = node.phases.first().zip(node.phases.last());
+    ends.map(|(first, last)| lasted(&first.started_at, &last.ended_at)).unwrap_or_default()
+}
+
+fn summary(report: &Report) -> String {
+    let Report { method, cluster, applied_at, applied_by, until, nodes, .. } = report;
+    let done =
+        nodes.iter().filter(|node| matches!(node.phase.as_str(), "Done" | "Unneeded")).count();
+    format!(
+        "{done} of {} nodes done in {}. {method} in cluster {cluster}, applied by {applied_by} at {applied_at}.",
+        nodes.len(),
+        lasted(applied_at, until)
+    )
+}
+
+/// Each with its value before and after.
+fn facts(node: &NodeReport) -> impl Iterator<Item = [&str; 3]> {
+    let names: BTreeSet<_> = node.before.keys().chain(node.after.keys()).collect();
+    names.into_iter().map(|name| {
+        let [before, after] =
+            [&node.before, &node.after].map(|facts| facts.get(name).map_or("", String::as_str));
+        [name, before, after]
+    })
+}
+
+/// Each phase with its time and what it waited for, after the wait for the first.
+fn waits(node: &NodeReport) -> impl Iterator<Item = [String; 3]> {
+    let queued = (!node.queued_for.is_empty())
+        .then(|| ["Queued".into(), String::new(), node.queued_for.join("; ")]);
+    queued.into_iter().chain(
+        node.phases.iter().map(|it| [it.phase.clone(), time_in(it), it.waited_for.join("; ")]),
+    )
+}

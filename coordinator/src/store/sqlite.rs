@@ -1,0 +1,77 @@
+//! The store in one file.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use rusqlite::params_from_iter;
+use rusqlite::types::Value;
+
+use super::sql::{Cell, Connection, Row, Statement, Unmet};
+
+pub(super) struct Sqlite(Arc<Mutex<rusqlite::Connection>>);
+
+impl Sqlite {
+    pub fn open(path: &Path) -> Result<Self> {
+        if !path.try_exists()? {
+            // It will hold the CA's key.
+            File::options().write(true).create_new(true).mode(0o600).open(path)?;
+        }
+        let connection = rusqlite::Connection::open(path)?;
+        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
+        connection.set_prepared_statement_cache_capacity(64);
+        Ok(Self(Arc::new(Mutex::new(connection))))
+    }
+}
+
+#[async_trait]
+impl Connection for Sqlite {
+    async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>> {
+        let connection = Arc::clone(&self.0);
+        let work = move || {
+            let mut connection = connection.lock();
+            let transaction = connection.transaction()?;
+            let rows =
+                statements.into_iter().map(|it| run(&transaction, it)).collect::<Result<_>>()?;
+            transaction.commit()?;
+            Ok(rows)
+        };
+        tokio::task::spawn_blocking(work).await?
+    }
+}
+
+fn run(
+    connection: &rusqlite::Connection,
+    Statement { text, values, is_required }: Statement,
+) -> Result<Vec<Row>> {
+    // SQLite would number `$2` by where it first stands.
+    let mut prepared = connection.prepare_cached(&text.replace('$', "?"))?;
+    let values = values.into_iter().map(|cell| match cell {
+        Cell::Null => Value::Null,
+        Cell::Number(number) => Value::Integer(number),
+        Cell::Text(text) => Value::Text(text),
+        Cell::Bytes(bytes) => Value::Blob(bytes),
+    });
+    let columns = prepared.column_count();
+    let read = |row: &rusqlite::Row<'_>| {
+        (0..columns).map(|column| cell(row.get(column)?)).collect::<Result<_>>().map(Row)
+    };
+    let rows: Vec<_> =
+        prepared.query_and_then(params_from_iter(values), read)?.collect::<Result<_>>()?;
+    ensure!(!is_required || !rows.is_empty(), Unmet);
+    Ok(rows)
+}
+
+fn cell(value: Value) -> Result<Cell> {
+    Ok(match value {
+        Value::Null => Cell::Null,
+        Value::Integer(number) => Cell::Number(number),
+        Value::Text(text) => Cell::Text(text),
+        Value::Blob(bytes) => Cell::Bytes(bytes),
+        Value::Real(_) => bail!("it holds a fraction, which no noderoll writes"),
+    })
+}
