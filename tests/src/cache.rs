@@ -25,9 +25,7 @@ pub(crate) struct Cache {
 impl Cache {
     /// Installs and builds whatever is missing, saying so on the terminal.
     pub fn fill() -> Result<Self> {
-        let dir = std::path::absolute(
-            env::var_os("NODEROLL_LAB_DIR").unwrap_or("/var/tmp/noderoll-lab".into()),
-        )?;
+        let dir = directory()?;
         let kubernetes_version = env::var("NODEROLL_LAB_KUBERNETES").unwrap_or("1.34.3".into());
         let builder = Builder::lock(&dir)?;
         builder.run(&mut Command::new(asset("prerequisites")))?;
@@ -36,14 +34,25 @@ impl Cache {
         Ok(Self { dir, kubernetes_version, os, kubernetes, images })
     }
 
-    pub fn opentofu(&self) -> Result<PathBuf> {
-        Ok(Builder::lock(&self.dir)?.layer("opentofu", &[])?.join("tofu"))
+    pub fn tool(&self, layer: &str, name: &str) -> Result<PathBuf> {
+        Ok(Builder::lock(&self.dir)?.layer(layer, &[])?.join(name))
     }
 
     /// The layers of programs and of images for another version of Kubernetes.
     pub fn other_release(&self, version: &str) -> Result<(PathBuf, PathBuf)> {
         Builder::lock(&self.dir)?.release(version, &self.os)
     }
+}
+
+fn directory() -> Result<PathBuf> {
+    Ok(std::path::absolute(
+        env::var_os("NODEROLL_LAB_DIR").unwrap_or("/var/tmp/noderoll-lab".into()),
+    )?)
+}
+
+/// Installs the Debian package of each `PROGRAM:PACKAGE` that this machine lacks.
+pub fn require(programs: &[&str]) -> Result<()> {
+    Builder::lock(&directory()?)?.run(Command::new(asset("prerequisites")).args(programs))
 }
 
 /// The oldest Debian that can run the programs as this machine links them.

@@ -1,5 +1,6 @@
 //! A kubeadm cluster of lab hosts, and kubectl on it.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -93,7 +94,21 @@ impl Cluster {
     pub(crate) fn adopt(lab: &Lab, name: &str, server: &Host, path: &str) -> Result<Self> {
         let kubeconfig = server.read(path)?.replace("127.0.0.1", &server.address().to_string());
         lab.write(&format!("{name}.kubeconfig"), kubeconfig)?;
-        Ok(Self::at(lab, name, server))
+        let cluster = Self::at(lab, name, server);
+        cluster.grant().map(|()| cluster)
+    }
+
+    /// The coordinator gets the rights that the manual gives it, and no more.
+    fn grant(&self) -> Result<()> {
+        let script = || self.command(crate::repository("examples/rbac/kubeconfig")).succeed();
+        Ok(std::fs::write(
+            self.coordinators_kubeconfig(),
+            wait_for("the coordinator's rights", PATIENCE, script)?,
+        )?)
+    }
+
+    pub fn coordinators_kubeconfig(&self) -> PathBuf {
+        self.kubeconfig.with_extension("noderoll.kubeconfig")
     }
 
     fn init(lab: &Lab, name: &str, server: &Host, layout: Layout<'_>) -> Result<Self> {
@@ -126,7 +141,7 @@ impl Cluster {
                     .is_some_and(|data| data.keys().any(|key| key.starts_with("jws-kubeconfig-")))
             },
         )?;
-        Ok(cluster)
+        cluster.grant().map(|()| cluster)
     }
 
     /// Joins a host as one more server, with the first one's authorities.
@@ -180,14 +195,15 @@ impl Cluster {
 
     /// `way` is one more line of its `spec`.
     pub fn registration_with(&self, way: &str) -> String {
-        let (name, kubeconfig) = (&self.name, self.kubeconfig.display());
+        let (name, kubeconfig) = (&self.name, self.coordinators_kubeconfig());
+        let kubeconfig = kubeconfig.display();
         format!(
             "apiVersion: noderoll/v1\nkind: Cluster\nmetadata: {{name: {name}}}\nspec:\n  kubeconfig: {kubeconfig}\n  {way}\n"
         )
     }
 
     /// A program on the lab's network, with `KUBECONFIG` set.
-    pub fn command(&self, program: &str) -> Command {
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.lab.command(program);
         command.env("KUBECONFIG", &self.kubeconfig);
         command

@@ -1,10 +1,13 @@
 //! `noderoll serve` on the lab's network, its agents, and the CLI pointed at it.
 
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -12,6 +15,10 @@ use crate::{Cluster, GATEWAY, Host, Lab, Outcome, PATIENCE, Process, Run, in_par
 
 /// Under the lab's directory, where `lab-report` looks for it too.
 const DATA_DIR: &str = "coordinator";
+
+/// On the lab's loopback.
+pub const METRICS: &str = "127.0.0.1:9443";
+pub const WEBHOOK_PORT: u16 = 9444;
 
 pub struct Coordinator {
     lab: Lab,
@@ -22,7 +29,7 @@ pub struct Coordinator {
 impl Coordinator {
     /// Starts the coordinator, with `cluster` registered as `default`.
     pub fn start(cluster: &Cluster) -> Result<Self> {
-        let (lab, kubeconfig) = (cluster.lab().clone(), cluster.kubeconfig().to_owned());
+        let (lab, kubeconfig) = (cluster.lab().clone(), cluster.coordinators_kubeconfig());
         let process = Mutex::new(serve(&lab, &kubeconfig)?);
         let coordinator = Self { lab, kubeconfig, process };
         coordinator.wait_serving()?;
@@ -50,6 +57,15 @@ impl Coordinator {
         self.process.lock().kill()
     }
 
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        self.process.lock().signal(signal)
+    }
+
+    /// `noderoll serve` for the same cluster, with a port and a data directory of its own.
+    pub fn another(&self, data_dir: &str, port: u16) -> Command {
+        serving(&self.lab, &self.kubeconfig, data_dir, port)
+    }
+
     /// Starts it again on the same data, after a `kill -9` if it still runs.
     pub fn restart(&self) -> Result<()> {
         self.kill()?;
@@ -67,6 +83,13 @@ impl Coordinator {
                 Ok(answer.context("the coordinator ended"))
             }
         })?
+    }
+
+    /// Its log from now on.
+    pub fn tail(&self) -> Result<File> {
+        let mut log = File::open(self.lab.dir().join("logs/coordinator.log"))?;
+        log.seek(SeekFrom::End(0))?;
+        Ok(log)
     }
 
     pub fn log(&self) -> Result<String> {
@@ -187,16 +210,24 @@ impl Coordinator {
     }
 }
 
-fn serve(lab: &Lab, kubeconfig: &Path) -> Result<Process> {
+fn serving(lab: &Lab, kubeconfig: &Path, data_dir: &str, port: u16) -> Command {
     let mut command = lab.command("noderoll");
     command.args([
         "serve",
         "--listen",
-        &Coordinator::address(),
+        &format!("{GATEWAY}:{port}"),
         "--advertise",
         &GATEWAY.to_string(),
     ]);
-    command.arg("--data-dir").arg(lab.dir().join(DATA_DIR)).arg("--kubeconfig").arg(kubeconfig);
+    command.arg("--data-dir").arg(lab.dir().join(data_dir)).arg("--kubeconfig").arg(kubeconfig);
     command.args(["--hooks-dir", "hooks"]);
+    command
+}
+
+fn serve(lab: &Lab, kubeconfig: &Path) -> Result<Process> {
+    let mut command = serving(lab, kubeconfig, DATA_DIR, 7443);
+    // Most tests leave it with a webhook that is down.
+    let webhook = lab.write("webhook", format!("http://127.0.0.1:{WEBHOOK_PORT}/secret-path\n"))?;
+    command.args(["--metrics-listen", METRICS, "--webhook-file"]).arg(webhook);
     lab.spawn("coordinator", &mut command)
 }

@@ -149,6 +149,11 @@ impl Host {
         self.sh("ln -sf /opt/noderoll/noderoll-agent /usr/bin; systemctl daemon-reload").map(drop)
     }
 
+    /// `kill -9`, after which systemd starts it again.
+    pub fn kill_agent(&self) -> Result<()> {
+        self.sh("kill -KILL $(systemctl show --value --property=MainPID noderoll-agent)").map(drop)
+    }
+
     pub fn boot_id(&self) -> Result<String> {
         self.sh("cat /proc/sys/kernel/random/boot_id")
     }

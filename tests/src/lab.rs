@@ -82,12 +82,23 @@ impl Lab {
             .map(drop)
     }
 
-    /// Puts the real `tofu` on the lab's `PATH`.
-    pub fn offer_opentofu(&self) -> Result<()> {
+    /// Puts a program of one of `lab/layers/` on the lab's `PATH`.
+    pub fn offer_tool(&self, layer: &str, name: &str) -> Result<()> {
         self.command("ln")
             .arg("-sf")
-            .arg(self.cache().opentofu()?)
+            .arg(self.cache().tool(layer, name)?)
             .arg("programs")
+            .succeed()
+            .map(drop)
+    }
+
+    /// Packs the programs under test, and shows the packages to every host, in /opt/noderoll/packages.
+    pub fn offer_packages(&self) -> Result<()> {
+        crate::require(&["rpmbuild:rpm", "strip:binutils"])?;
+        let programs = self.dir().join("programs");
+        self.command(crate::repository("packaging/build"))
+            .arg(programs.join("packages"))
+            .env("PROGRAMS", &programs)
             .succeed()
             .map(drop)
     }

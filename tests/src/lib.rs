@@ -2,31 +2,38 @@
 //!
 //! `docs/testing.md` shows how to write a test with it.
 
+mod browser;
 mod cache;
 mod cluster;
 mod coordinator;
 mod fleet;
 mod harness;
 mod host;
+mod installation;
 mod k3s;
 mod lab;
 mod manifests;
 mod outages;
 mod paths;
+mod postgres;
 mod process;
 mod traffic;
 mod wait;
 
+pub use browser::Browser;
+pub use cache::require;
 pub use cluster::{Cluster, Layout, WEB, WEB_PORT};
-pub use coordinator::Coordinator;
+pub use coordinator::{Coordinator, METRICS, WEBHOOK_PORT};
 pub use fleet::{Fleet, WORKERS, rollout};
 pub use harness::{Shared, alone};
 pub use host::{Host, UNTIL_RELEASED};
+pub use installation::{Daemon, Installation};
 pub use k3s::{K3sCluster, Tool, WorkerSetup};
 pub use lab::{GATEWAY, Lab};
 pub use manifests::Workload;
 pub use outages::{OutageWatch, Outages};
 pub use paths::{built_program, example, repository};
+pub use postgres::Postgres;
 pub use process::{Outcome, Process, Run};
 pub use traffic::{Tally, Traffic};
 pub use wait::{PATIENCE, in_parallel, wait_for, wait_until};

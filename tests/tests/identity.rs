@@ -131,12 +131,9 @@ fn a_worker_moves_to_a_cluster_with_another_pod_network() -> Result<()> {
         let volumes = [("kept", "/mnt/disk/kept"), ("scrap", "/data/scrap"), ("ssd", "/mnt/ssd")];
         noderoll_tests::in_parallel(volumes, |(name, path)| Workload::new("Pod", name).local_volume("w2", path).start(cluster))?;
         cluster.kubectl(&["label", "node", "w2", "team=old"])?;
-        let file = |data| {
-            let steps = "steps: [{run: umount /mnt/disk}]\n  drain: {deleteUnmanagedPods: true}";
-            rollout("move", &["nodes: {names: [w2]}", "method: Rejoin", "moveTo: {cluster: staging}", steps, data])
-        };
-        coordinator.apply(&file(""))?.exited(3)?.mentions("volume kept would go with w2")?;
-        let decided = file("keep: [{volume: kept}]\n  discard: [{volume: scrap}, {volume: ssd}]");
+        let decided = example("move-to-staging.yaml")? + "  steps: [{run: umount /mnt/disk}]\n  drain: {deleteUnmanagedPods: true}\n";
+        coordinator.apply(&decided.replace("keep: [{volume: kept}]", ""))?.exited(3)?.mentions("volume kept would go with w2")?;
+
         w2.sh("iptables -I OUTPUT -d 10.77.0.12 -j REJECT")?;
         coordinator.apply(&decided)?.exited(3)?.mentions("cannot reach 10.77.0.12:6443")?;
         w2.sh("iptables -D OUTPUT -d 10.77.0.12 -j REJECT")?;
@@ -161,7 +158,7 @@ fn a_worker_moves_to_a_cluster_with_another_pod_network() -> Result<()> {
 fn agents_follow_the_coordinator_to_a_new_address_once_it_answers_there() -> Result<()> {
     CLUSTERS.test(|lab, (fleet, _)| {
         let (coordinator, server) = (&fleet.coordinator, &fleet.server);
-        let known = || server.sh("jq -c .coordinators /var/lib/noderoll-agent/identity.json");
+        let known = || server.sh("jq -c '.coordinators + .formerCoordinators' /var/lib/noderoll-agent/identity.json");
         coordinator.expect(0, "redirect-agents 10.77.0.12:7555")?;
         let both = json!(["10.77.0.12:7555", Coordinator::address()]).to_string();
         noderoll_tests::wait_until("the old address to serve meanwhile", PATIENCE, || Ok(known()? == both))?;

@@ -48,6 +48,8 @@ enum Command {
     Fail(change::Fail),
     /// Begin, run a command, and then finish or fail
     Run(change::Run),
+    /// Exit 0 if the OS asks for a reboot, and 1 if not
+    RebootRequired,
     /// List what Kubernetes has put on this host
     Scan(Output),
     /// Remove what `scan` lists, and prove that it is gone. Refused while the kubelet runs
@@ -131,6 +133,10 @@ impl Cli {
             Command::Finish(finish) => return finish.run().await,
             Command::Fail(fail) => return fail.run().await,
             Command::Run(run) => return run.run().await,
+            Command::RebootRequired if crate::steps::reboot_is_required().await? => {
+                say("The OS asks for a reboot.")
+            }
+            Command::RebootRequired => return Ok(Exit::Failed),
             Command::Manual(manual) => manual.write(Self::command())?,
             Command::Scan(output) => {
                 list(&cleanup::scan(&site(Vec::new()).await?).await?, &output)?

@@ -93,6 +93,8 @@ fn k3s_workers_rejoin_join_and_leave() -> Result<()> {
             arguments: "--data-dir /data/k3s --kubelet-arg=max-pods=77",
         };
         let world = world(lab, Tool::K3s, &setup)?;
+        world.w1.install_example_hook("show-host")?;
+        world.coordinator.apply(&example("first-rollout.yaml")?)?.exited(0)?;
         rejoin_and_add(&world, "/data/k3s")?;
         remove_w2(&world, "")?;
 

@@ -81,6 +81,8 @@ fn the_storage_examples_hold_the_rollout_while_redundancy_is_unknown_or_degraded
             coordinator.wait_status(name, "w1", "the cluster does not serve")?;
             cluster.apply(&storage_kind(group, version, kind, plural))?;
             cluster.run(&format!("kubectl create namespace {namespace}; kubectl wait --for=condition=Established crd --all"))?.exited(0)?;
+            cluster.run(&format!("kubectl create clusterrole {name} --verb=list --resource={plural}.{group}
+                                  kubectl create clusterrolebinding {name} --clusterrole={name} --serviceaccount=kube-system:noderoll"))?.exited(0)?;
             let report = |status| {
                 let metadata = json!({"name": "data", "namespace": namespace});
                 cluster.apply(&json!({"apiVersion": format!("{group}/{version}"), "kind": kind, "metadata": metadata, "status": status}).to_string())

@@ -135,7 +135,7 @@ fn a_crash_makes_no_machine_twice_and_a_rotated_credential_stays_secret() -> Res
 #[ignore = "needs root and the lab"]
 fn the_opentofu_example_makes_and_deletes_a_machine() -> Result<()> {
     YARD.test(|lab, yard| {
-        lab.offer_opentofu()?;
+        lab.offer_tool("opentofu", "tofu")?;
         lab.sh(&format!("cp {}/* programs", repository("tests/standins/libvirt").display()))?;
         let file = example("pool-opentofu.yaml")?
             .replace("/etc/noderoll/", &repository("examples/").display().to_string())

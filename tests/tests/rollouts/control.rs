@@ -73,7 +73,7 @@ fn approvals_pauses_and_holds_wait_for_a_person() -> Result<()> {
         let events = coordinator.get("events")?;
         assert!(events.iter().any(|event| event["actor"] == "admin"
             && event["node"] == "w2"
-            && event["message"] == "skipped"));
+            && event["message"] == "skipped w2"));
         fleet.cluster.require_no_traces()
     })
 }
@@ -151,6 +151,20 @@ fn a_terminal_gets_live_lines_and_closing_it_stops_nothing() -> Result<()> {
         terminal.kill()?;
         fleet.workers[0].write("/root/go", "")?;
         fleet.coordinator.expect(0, "watch live")?;
+        fleet.cluster.require_no_traces()
+    })
+}
+
+#[test]
+#[ignore = "needs root and the lab"]
+fn the_guides_stuck_rollout_is_recovered_by_the_commands_that_it_shows() -> Result<()> {
+    FLEET.test(|_, fleet| {
+        let coordinator = &fleet.coordinator;
+        coordinator.apply(&noderoll_tests::example("stuck.yaml")?)?.exited(1)?;
+        coordinator.expect(0, "why w1")?.mentions("Next: noderoll retry stuck w1")?;
+        coordinator.expect(0, "logs w1")?.mentions("/run/mended")?;
+        fleet.workers[0].write("/run/mended", "")?;
+        coordinator.expect(0, "retry stuck w1 --wait")?;
         fleet.cluster.require_no_traces()
     })
 }

@@ -1,15 +1,9 @@
 //! Either program may die at any moment, and the rollout goes on.
 
 use anyhow::Result;
-use noderoll_tests::{
-    Host, OutageWatch, PATIENCE, UNTIL_RELEASED, WEB, WORKERS, rollout, wait_until,
-};
+use noderoll_tests::{OutageWatch, PATIENCE, UNTIL_RELEASED, WEB, WORKERS, rollout, wait_until};
 
 use crate::FLEET;
-
-fn kill_agent(host: &Host) -> Result<()> {
-    host.sh("kill -KILL $(systemctl show --value --property=MainPID noderoll-agent)").map(drop)
-}
 
 #[test]
 #[ignore = "needs root and the lab"]
@@ -33,14 +27,14 @@ fn kill_9_of_each_program_in_the_middle_of_a_rejoin() -> Result<()> {
 
         // The agent: under a hook, and under `kubeadm join`.
         w2.wait_runs("held", 1)?;
-        kill_agent(w2)?;
+        w2.kill_agent()?;
         w2.sh("touch /root/go; timeout 100 sh -c 'until pgrep -f \"kubeadm joi[n]\"; do sleep 0.02; done'")?;
-        kill_agent(w2)?;
+        w2.kill_agent()?;
 
         // Both, as the Node is about to appear.
         w3.wait_runs("held", 1)?;
         w3.sh("touch /root/go; timeout 100 sh -c 'until pgrep -x kubelet; do sleep 0.02; done'")?;
-        coordinator.kill().and(kill_agent(w3))?;
+        coordinator.kill().and(w3.kill_agent())?;
         coordinator.restart()?;
 
         coordinator.expect(0, "watch killed")?;

@@ -1,9 +1,9 @@
-//! A cluster of one host, which runs the coordinator too.
+//! A cluster of one host, which runs the coordinator too. Both programs come from their packages.
 
 use std::fs;
 
 use anyhow::Result;
-use noderoll_tests::{Cluster, PATIENCE, alone, repository, rollout, wait_for};
+use noderoll_tests::{Cluster, PATIENCE, alone, rollout, wait_for};
 
 #[test]
 #[ignore = "needs root and the lab"]
@@ -11,22 +11,22 @@ fn the_only_server_is_rebooted_by_a_coordinator_on_that_host() -> Result<()> {
     alone(|lab| {
         let host = lab.boot("cp1", 11)?;
         let cluster = Cluster::form(lab, &host, &[])?;
-        host.install_agent()?;
-        host.write(
-            "/etc/systemd/system/noderoll.service",
-            fs::read(repository("systemd/noderoll.service"))?,
-        )?;
-        host.sh("ln -s /opt/noderoll/noderoll /usr/local/bin
-                 echo NODEROLL_OPTIONS=--kubeconfig=/etc/kubernetes/admin.conf >/etc/default/noderoll
+        lab.offer_packages()?;
+        host.write("/root/kubeconfig", fs::read(cluster.coordinators_kubeconfig())?)?;
+        host.sh("dpkg -i /opt/noderoll/packages/*.deb
+                 install -m 640 -g noderoll /root/kubeconfig /etc/noderoll/kubeconfig
+                 echo NODEROLL_OPTIONS=--kubeconfig=/etc/noderoll/kubeconfig >>/etc/default/noderoll
                  systemctl -q enable --now noderoll
                  NODEROLL_TOKEN=$(noderoll token create) noderoll-agent enroll --coordinator 127.0.0.1
                  systemctl -q enable --now noderoll-agent")?;
+        host.install_hook("held", "id -un >>/tmp/runs; ! touch /etc/noderoll/x || exit 1; until [ -e /tmp/go ]; do sleep 0.2; done")?;
         wait_for("the agent", PATIENCE, || host.run("noderoll get hosts")?.mentions("connected"))?;
         let apply = |spec: &[&str]| {
             host.write("/root/plan.yaml", rollout("reboot", spec))?;
             host.run("noderoll apply --yes -f /root/plan.yaml")
         };
-        let (reboot, boot) = ("steps: [{reboot: Always}]", host.boot_id()?);
+        let (reboot, boot) =
+            ("steps: [{hook: held, runOn: Coordinator}, {reboot: Always}]", host.boot_id()?);
         apply(&["method: Rejoin"])?
             .exited(3)?
             .mentions("never wiped")?
@@ -34,11 +34,20 @@ fn the_only_server_is_rebooted_by_a_coordinator_on_that_host() -> Result<()> {
         apply(&[reboot])?.exited(3)?.mentions("allowControlPlaneDowntime")?;
         apply(&[reboot, "allowControlPlaneDowntime: true"])?.exited(0)?;
 
+        // Both packages are upgraded while the coordinator runs a hook.
+        wait_for("the hook", PATIENCE, || host.read("/tmp/runs"))?;
+        let process = || host.sh("systemctl show --value --property=MainPID noderoll");
+        let before = process()?;
+        host.sh("dpkg -i /opt/noderoll/packages/*.deb")?;
+        assert!(process()? != before && host.read("/tmp/runs")? == "noderoll\n");
+        host.write("/tmp/go", "")?;
         wait_for("the rollout to finish", PATIENCE * 2, || {
             host.run("noderoll status reboot")?.mentions("Succeeded")
         })?;
         assert_ne!(host.boot_id()?, boot);
         assert_eq!(host.sh("journalctl -q --list-boots | wc -l")?, "2");
+        host.run("journalctl -o cat NODEROLL_ROLLOUT=reboot NODEROLL_NODE=cp1")?
+            .mentions("Drain")?;
         cluster.require_no_traces()
     })
 }

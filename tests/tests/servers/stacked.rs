@@ -47,8 +47,8 @@ fn slow_all_three_rejoin_and_whatever_points_at_one_is_found() -> Result<()> {
 
         // These two noderoll mends by itself.
         trio.worker.sh(&format!("sed -i 's|//10.77.0.10:|//{direct}:|' /etc/kubernetes/kubelet.conf; systemctl restart kubelet"))?;
-        let balanced = fs::read_to_string(cluster.kubeconfig())?;
-        fs::write(cluster.kubeconfig(), balanced.replace("//10.77.0.10:", &format!("//{direct}:")))?;
+        let balanced = fs::read_to_string(cluster.coordinators_kubeconfig())?;
+        fs::write(cluster.coordinators_kubeconfig(), balanced.replace("//10.77.0.10:", &format!("//{direct}:")))?;
         coordinator.restart()?;
         // It tolerates the server's taint, and needs its kubelet and API server until it has stopped.
         let slow = Workload::deployment("slow").only_on(first.name()).pod("tolerations", json!([{"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"}]));
@@ -61,7 +61,7 @@ fn slow_all_three_rejoin_and_whatever_points_at_one_is_found() -> Result<()> {
             .mentions(&format!("etcd, without {}: 2 of 2 voters healthy, 0 more may fail", first.name()))?
             .mentions("is the server address of w1")?
             .mentions("the coordinator's kubeconfig points at")?;
-        fs::write(cluster.kubeconfig(), balanced)?;
+        fs::write(cluster.coordinators_kubeconfig(), balanced)?;
 
         let after = etcd(coordinator)?;
         assert_eq!((&after["id"], trio.roles()?.0.map(Host::name)), (&before["id"], servers.map(Host::name)));

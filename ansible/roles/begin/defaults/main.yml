@@ -1,0 +1,3 @@
+noderoll_revision: ""
+noderoll_method: InPlace
+noderoll_hold: 2h

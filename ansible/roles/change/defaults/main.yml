@@ -1,0 +1,2 @@
+noderoll_roles: []
+noderoll_tasks: ""

@@ -1,0 +1,8 @@
+# Drains one worker, runs a hook that changes nothing, and puts the worker back: a proof that all is set up.
+apiVersion: noderoll/v1
+kind: Rollout
+metadata: {name: first}
+spec:
+  nodes: {names: [w1]}
+  steps:
+    - hook: show-host

@@ -1,0 +1,35 @@
+# Alerting rules for what `noderoll serve --metrics-listen` shows.
+groups:
+  - name: noderoll
+    rules:
+      - alert: NoderollNodeStuck
+        # A soak is meant to last.
+        expr: time() - noderoll_node_phase_start_time_seconds{phase!="Soak"} > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has been in {{ $labels.phase }} for over an hour; see `noderoll why {{ $labels.node }}`"
+      - alert: NoderollRolloutHalted
+        expr: noderoll_rollout_state{state="Halted"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rollout }} has halted; see `noderoll status {{ $labels.rollout }}`"
+      - alert: NoderollAgentAway
+        expr: noderoll_agent_connected == 0
+        # Longer than a server takes to reboot.
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.hostname }} is away; see `noderoll-agent status` there"
+      - alert: NoderollNoLeader
+        expr: absent(noderoll_leader == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No coordinator leads, so no node starts or moves on
+      - alert: NoderollStoreUnwritable
+        expr: noderoll_store_writable == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The coordinator cannot write to its store; its log says why
