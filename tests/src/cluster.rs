@@ -108,7 +108,7 @@ impl Cluster {
     }
 
     pub fn coordinators_kubeconfig(&self) -> PathBuf {
-        self.kubeconfig.with_extension("noderoll.kubeconfig")
+        self.kubeconfig.with_extension("for-noderoll")
     }
 
     fn init(lab: &Lab, name: &str, server: &Host, layout: Layout<'_>) -> Result<Self> {

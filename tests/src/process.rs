@@ -139,7 +139,12 @@ impl Process {
     }
 
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
-        signal_program(&mut self.nsenter, signal)
+        signal_program(&mut self.nsenter, signal)?;
+        // When its child is stopped, nsenter stops too.
+        if signal == Signal::SIGCONT {
+            kill(Pid::from_raw(self.nsenter.id().cast_signed()), signal)?;
+        }
+        Ok(())
     }
 
     /// `kill -9`. The program is gone when this returns; its children are not.

@@ -16,7 +16,11 @@ class ActionModule(ActionBase):
     _requires_connection = False
 
     def run(self, tmp: str | None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
+        # No variable tells the strategy, and a task's own parent may be an include.
+        block: Any = self._task
+        while not hasattr(block, "_play"):
+            block = block._parent
         # Under `free`, the hosts that wait can take up every fork.
-        is_pinned = self._task.get_play().strategy.endswith("host_pinned")
+        is_pinned = block._play.strategy.endswith("host_pinned")
         is_alone = len((task_vars or {})["ansible_play_batch"]) == 1
         return {"changed": False} if is_pinned or is_alone else {"failed": True, "msg": REFUSAL}

@@ -174,6 +174,10 @@ pub fn is_fenced(node: &Node) -> bool {
     node.taints.iter().any(|taint| taint.key == FENCE)
 }
 
+pub fn is_joining(node: &Node) -> bool {
+    node.taints.iter().any(|taint| taint.key == HOLDING_TAINT)
+}
+
 pub fn has_own_cordon(node: &Node) -> bool {
     node.annotations.contains_key(OWN_CORDON)
 }

@@ -8,7 +8,7 @@ use crate::pools::Machine;
 use crate::rollout::Seat;
 use crate::servers::{MemberId, Roles};
 use crate::spec::{Gate, HookName, NewAddress, Program, Reboot, Revert};
-use crate::{ClusterName, HostId, LeaseId, NodeName, RunId, Span, StepId, Wait, drain};
+use crate::{ClusterName, HostId, LeaseId, NodeName, Span, StepId, Wait, drain};
 
 /// The engine names a job at every tick for as long as it wants it. The edge starts it once, keeps its
 /// report, and cancels it when it is no longer named. After a crash it is named again, so all are safe to repeat.
@@ -28,8 +28,8 @@ pub enum Work {
     Errand(HostId, Order, AgentWork),
     /// Looks at etcd and the API servers, over and over.
     Survey,
-    /// Asks the host how far it got in this run, and squares the run with that.
-    Recall(RunId),
+    /// Asks the host how far it got in each restored run, and squares them with that.
+    Recall,
     /// A hook on the coordinator's own host.
     LocalHook {
         hook: HookName,

@@ -102,15 +102,16 @@ pub fn tick(rollouts: &mut Vec<Rollout>, world: &World<'_>, reports: &Reports) -
 }
 
 fn recall(index: usize, rollout: &Rollout, tick: &mut Tick) {
-    let run = rollout.header.id();
     for (place, turn) in rollout.turns.iter().enumerate() {
         if turn.stage == Stage::Active {
             tick.waits.insert((index, place), Wait::Squaring);
         }
         if turn.unsquared {
-            let (id, host) =
-                (format!("{run}.{}.recall.{place}", turn.host).into(), turn.host.clone());
-            tick.jobs.push(Job { id, host, work: Work::Recall(run.clone()) });
+            tick.jobs.push(Job {
+                id: format!("recall.{}", turn.host).into(),
+                host: turn.host.clone(),
+                work: Work::Recall,
+            });
         }
     }
 }
@@ -277,9 +278,9 @@ fn roll_back_after_a_gate(rollouts: &mut Vec<Rollout>, now: Timestamp, tick: &mu
 /// A host that no turn will come back to has settled once a person has it Ready and uncordoned.
 fn free_mended_hosts(rollouts: &mut [Rollout], world: &World<'_>, tick: &mut Tick) {
     let serves = |host: &HostId| {
-        world
-            .node_of(host)
-            .is_some_and(|(cluster, node)| world.cluster(cluster).is_ok() && node.is_serving())
+        world.node_of(host).is_some_and(|(cluster, node)| {
+            world.cluster(cluster).is_ok() && node.is_serving() && !imprint::is_joining(node)
+        })
     };
     for (index, rollout) in rollouts.iter_mut().enumerate() {
         let is_left_to_people =
@@ -326,7 +327,12 @@ fn tidy_nodes(rollouts: &[Rollout], world: &World<'_>, tick: &mut Tick) {
             rollout.turns.iter().filter_map(|turn| Some((&turn.host, capacity.fence(turn)?))),
         );
     }
-    for (cluster, view) in world.clusters.iter().filter(|(_, view)| view.trouble.is_none()) {
+    // What a Node shows is evidence for as long as a restored run is unsure of its hosts.
+    let is_sure =
+        |cluster| !rollouts.iter().any(|run| run.header.cluster() == cluster && run.is_unsquared());
+    for (cluster, view) in
+        world.clusters.iter().filter(|(cluster, view)| view.trouble.is_none() && is_sure(*cluster))
+    {
         for node in view
             .snapshot
             .nodes

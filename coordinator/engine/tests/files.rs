@@ -116,6 +116,24 @@ fn a_mistake_in_a_pool_or_a_template_is_named() {
 }
 
 #[test]
+fn a_file_past_a_limit_is_refused() {
+    let with = |labels: String| {
+        PLAIN.replace("  name: patch", &format!("  name: patch\n  labels: {labels}"))
+    };
+    let doubling: String =
+        (0..40).map(|level| format!("&a{} [*a{level}, *a{level}], ", level + 1)).collect();
+    assert!(read(&with(format!("{}{}", "[".repeat(30), "]".repeat(30)))).is_ok());
+    for labels in [
+        format!("{}{}", "[".repeat(100), "]".repeat(100)),
+        format!("[&a0 x, {doubling}]"),
+        format!("[&a x{}]", ", *a".repeat(10_001)),
+    ] {
+        let refusal = read(&with(labels)).unwrap_err().message;
+        assert!(refusal.contains("limit") || refusal.contains("too "), "{refusal}");
+    }
+}
+
+#[test]
 fn clusters_come_before_the_rollouts_that_need_them() {
     let documents = read(&format!(
         "{PLAIN}---\napiVersion: noderoll/v1\nkind: Cluster\nmetadata: {{name: default}}\n"

@@ -1,8 +1,9 @@
 //! What agents' journals keep for a coordinator that is restored from a backup, and what that one makes of it.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use noderoll_engine::pools::Actor;
-use noderoll_engine::{HostId, RunId, StepId};
+use noderoll_engine::rollout::{self, Recollection, Rollout};
+use noderoll_engine::{HostId, StepId};
 use noderoll_proto::v1::{answer::Answer, question::About};
 
 use super::commands::by;
@@ -23,40 +24,48 @@ impl Control {
         Ok(Vec::new())
     }
 
-    pub async fn square(&self, id: &RunId, host: &HostId) -> Result<()> {
+    pub async fn square(&self, host: &HostId) -> Result<()> {
         let state = self.state.lock().await;
-        let turns =
-            state.rollouts.iter().filter(|run| run.header.id() == *id).flat_map(|run| &run.turns);
-        let has_a_journal = state.fleet.hosts.contains_key(host)
-            && turns.into_iter().any(|turn| turn.host == *host && !turn.confirmed_off);
+        let is_on = |run: &&Rollout| {
+            state.fleet.hosts.contains_key(host)
+                && run
+                    .turns
+                    .iter()
+                    .any(|turn| turn.host == *host && turn.unsquared && !turn.confirmed_off)
+        };
+        let asked: Vec<_> =
+            state.rollouts.iter().filter(is_on).map(|run| run.header.id()).collect();
         drop(state);
-        let mut recalled = None;
-        if has_a_journal {
+        let mut recollection = Recollection::new();
+        for id in asked {
             let Answer::Memos(kept) =
                 self.hub.ask(host, About::Memos(format!("{id}.{host}"))).await?
             else {
                 bail!("its agent said nothing of its journal");
             };
-            recalled =
-                kept.memos.into_iter().rev().find_map(|memo| self.vault.recall(id, host, memo));
+            let last =
+                kept.memos.into_iter().rev().find_map(|memo| self.vault.recall(&id, host, memo));
+            recollection.extend(last.map(|turn| (id, turn)));
         }
 
         let mut state = self.state.lock().await;
-        let place = state
-            .rollouts
-            .iter()
-            .position(|run| run.header.id() == *id)
-            .context("its rollout is gone")?;
-        let mut run = state.rollouts[place].clone();
+        let unsure = state.rollouts.iter().enumerate().filter(|(_, run)| run.is_unsure_of(host));
+        let (places, mut runs): (Vec<_>, Vec<_>) =
+            unsure.map(|(place, run)| (place, run.clone())).unzip();
         state.fleet.look(|world| {
-            world.cluster(run.header.cluster())?;
-            run.square(host, recalled.as_ref(), world);
+            runs.iter().try_for_each(|run| world.cluster(run.header.cluster()).map(drop))?;
+            rollout::square(&mut runs, host, &recollection, world);
             anyhow::Ok(())
         })?;
-        let deed = run.turns.iter().find(|turn| turn.host == *host).map(|turn| {
-            let message = format!("squared with its agent's journal: {}", views::phase(turn));
-            by(&Actor::default(), run.header.name.as_str(), turn.origin.name.as_str(), message)
+        let deeds = runs.iter().flat_map(|run| {
+            run.turns.iter().filter(|turn| turn.host == *host).map(|turn| {
+                let message = format!("squared with its agent's journal: {}", views::phase(turn));
+                by(&Actor::default(), run.header.name.as_str(), turn.origin.name.as_str(), message)
+            })
         });
-        self.adopt(&mut state, vec![(place, run)], deed.into_iter().collect()).await
+        let deeds = deeds.collect();
+        self.adopt(&mut state, places.into_iter().zip(runs).collect(), deeds).await?;
+        self.wake.notify_one();
+        Ok(())
     }
 }

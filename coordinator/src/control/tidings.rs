@@ -69,7 +69,7 @@ impl Tidings {
                 };
                 let cause = turns()
                     .find(is_the_cause)
-                    .map(|(turn, wait)| views::node_status(run, turn, wait));
+                    .map(|(turn, wait)| views::node_status(run, turn, wait.filter(|_| is_waiting)));
                 let cause =
                     cause.map(|it| format!(". {}: {}", it.node, it.detail)).unwrap_or_default();
                 news.push(format!(

@@ -201,7 +201,9 @@ impl<'a> InCluster<'a> {
 fn is_passing(error: &anyhow::Error) -> bool {
     match error.chain().find_map(|cause| cause.downcast_ref()) {
         Some(kube::Error::Api(status)) => status.code == 429 || status.code >= 500,
-        Some(kube::Error::Service(_) | kube::Error::HyperError(_)) => true,
+        Some(kube::Error::Service(_) | kube::Error::HyperError(_) | kube::Error::ReadEvents(_)) => {
+            true
+        }
         _ => false,
     }
 }

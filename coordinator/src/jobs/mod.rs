@@ -57,7 +57,7 @@ impl Worker {
             Work::Errand(host, order, work) => {
                 return self.on_agent_of(&host, &self.id, &order, wire::action(work)).await;
             }
-            Work::Recall(run) => self.persist(|| control.square(&run, &self.host)).await,
+            Work::Recall => self.persist(|| control.square(&self.host)).await,
             Work::Survey => loop {
                 control.survey().await;
                 sleep(PAUSE).await;

@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Config};
+use tokio_postgres::{Client, Config, NoTls};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -32,7 +32,8 @@ const SESSION: &str =
 #[derive(Clone)]
 pub struct Url {
     config: Config,
-    tls: MakeRustlsConnect,
+    /// `None` for a plain connection.
+    tls: Option<MakeRustlsConnect>,
 }
 
 impl Url {
@@ -85,7 +86,7 @@ impl Url {
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
+        Ok(Self { config, tls: (!is_plain).then(|| MakeRustlsConnect::new(tls)) })
     }
 }
 
@@ -115,14 +116,22 @@ impl Postgres {
     }
 
     async fn connect(&self) -> Result<Session> {
-        let connected = self.url.config.connect(self.url.tls.clone()).await;
+        let config = &self.url.config;
+        let connected = match self.url.tls.clone() {
+            Some(tls) => {
+                config.connect(tls).await.map(|(client, driver)| (client, tokio::spawn(driver)))
+            }
+            None => {
+                config.connect(NoTls).await.map(|(client, driver)| (client, tokio::spawn(driver)))
+            }
+        };
         let (client, driver) =
             connected.map_err(|cause| match cause.code().map(|code| code.code()) {
                 // No such user, password or database.
                 Some("28000" | "28P01" | "3D000") => Exit::BadInput.because(in_words(cause)),
                 _ => in_words(cause),
             })?;
-        let session = Session { client, _driver: AbortOnDropHandle::new(tokio::spawn(driver)) };
+        let session = Session { client, _driver: AbortOnDropHandle::new(driver) };
         session.client.batch_execute(SESSION).await.map_err(in_words)?;
         Ok(session)
     }

@@ -1,1 +1,287 @@
 //! One suite, for both databases.
+
+use std::io::Read;
+
+use jiff::Timestamp;
+use noderoll_engine::host::{Host, Mark};
+use noderoll_engine::pools::{Driver, Estate};
+use noderoll_engine::rollout::{Rollout, Stage, Turn};
+use noderoll_tests::Postgres;
+use tempfile::TempDir;
+
+use super::sql::sql;
+use super::*;
+use crate::pki::KeyFingerprint;
+use crate::users::{Role, User};
+
+struct Place {
+    directory: TempDir,
+    server: Option<Postgres>,
+}
+
+impl Place {
+    fn new(server: Option<Postgres>) -> Self {
+        Self { directory: TempDir::new().unwrap(), server }
+    }
+
+    async fn open(&self) -> Result<Store> {
+        let url = self.server.as_ref().map(|server| Url::parse(&server.url())).transpose()?;
+        Store::open(self.directory.path(), url.as_ref(), IfLed::Refuse).await
+    }
+}
+
+/// Text that a careless query would trip over.
+const AWKWARD: &str = "it's $1; -- ü \\ %";
+
+fn run(name: &str) -> Rollout {
+    let turns = ["h1", "h2"].map(|host| Turn { host: host.into(), ..Turn::default() });
+    Rollout::new(name.into(), 1, Default::default(), turns.into(), AWKWARD, Timestamp::UNIX_EPOCH)
+}
+
+fn log(run: &Rollout, data: &[u8]) -> Write {
+    Write::Log {
+        host: "h1".into(),
+        step: run.header.step_id(&run.turns[0]),
+        title: AWKWARD.into(),
+        data: data.into(),
+    }
+}
+
+async fn fill(store: &Store) -> Result<()> {
+    let token = |sha256: &str, uses_left, host| {
+        Write::Token(StoredToken {
+            sha256: sha256.into(),
+            expires_at: Timestamp::MAX,
+            uses_left,
+            host,
+        })
+    };
+    let driver = Driver { spec: Default::default(), active: true };
+    let estate = Estate { drivers: [("vms".into(), driver)].into(), ..Estate::default() };
+    let (kept, gone) = (run("kept"), run("gone"));
+    let deed = Happening {
+        actor: "ops".into(),
+        rollout: "kept".into(),
+        node: "a\0b".into(),
+        message: AWKWARD.into(),
+    };
+    let mut writes = vec![
+        Write::Setting(Setting::Authority, "CA".into()),
+        Write::Setting(Setting::Redirect, "a:1,b:2".into()),
+        token("open", None, None),
+        token("once", Some(1), Some("h1".into())),
+        token("once", Some(0), Some("h1".into())),
+        Write::User(
+            KeyFingerprint("k".into()),
+            User { name: "ops".into(), role: Role::Viewer, created_at: Timestamp::UNIX_EPOCH },
+        ),
+        Write::Cluster("default".into(), Box::default()),
+        Write::Rollout(Box::new(gone.clone())),
+        Write::Rollout(Box::new(kept.clone())),
+        Write::Turn(
+            kept.header.id(),
+            1,
+            Box::new(Turn { stage: Stage::Ended, ..kept.turns[1].clone() }),
+        ),
+        log(&gone, b"forgotten"),
+        log(&kept, &[0; 3000]),
+        log(&kept, b"\xff\n"),
+        Write::DeleteRollout(gone.header.id()),
+        Write::Event(Happening::default()),
+        Write::Deed(deed),
+        Write::LocalStep("step".into(), "here".into()),
+        Write::SavedSettings("h1".into(), vec![0, 255]),
+    ];
+    for host in ["h1", "h2"] {
+        writes.push(Write::Host(
+            Box::new(Host { id: host.into(), ..Host::default() }),
+            KeyFingerprint(host.into()),
+        ));
+        writes.extend([Write::Mark(host.into(), Mark::Held), Write::Mark(host.into(), Mark::Held)]);
+    }
+    writes.push(Write::DeleteHost("h2".into()));
+    writes.extend(Write::between(&Estate::default(), &estate)?);
+    store.commit(writes).await
+}
+
+async fn require_filled(store: &Store) -> Result<()> {
+    let (contents, kept) = (store.load().await?, run("kept"));
+    assert_eq!(
+        [
+            contents.hosts.len(),
+            contents.marks.len(),
+            contents.users.len(),
+            contents.clusters.len(),
+            contents.estate.drivers.len()
+        ],
+        [1; 5]
+    );
+    assert_eq!(
+        (contents.redirect, contents.rollouts.len()),
+        (vec!["a:1".to_owned(), "b:2".into()], 1)
+    );
+    assert_eq!(
+        (&contents.rollouts[0].header, contents.rollouts[0].turns[1].stage),
+        (&kept.header, Stage::Ended)
+    );
+    let deeds = store.deeds(&kept.header).await?;
+    assert_eq!([&deeds[0].node, &deeds[0].message], ["a\u{fffd}b", AWKWARD]);
+    assert_eq!(store.events(1).await?.len(), 1);
+    assert_eq!(store.logs("h1".into(), 0).await?.len(), 2);
+    assert_eq!(store.log_length(kept.header.step_id(&kept.turns[0])).await?, 3002);
+    let ends: Vec<_> =
+        store.log_ends(&kept.header.id()).await?.into_iter().map(|(_, entry)| entry.data).collect();
+    assert_eq!(ends, [vec![0; 2048], b"\xff\n".into()]);
+    assert_eq!(store.saved_settings("h1".into()).await?, Some(vec![0, 255]));
+    assert_eq!(store.directory_of(&"step".into()).await?.as_deref(), Some("here"));
+    Ok(())
+}
+
+async fn all_that_is_written_is_read_by_the_next_leader(place: Place) -> Result<()> {
+    let first = place.open().await?;
+    fill(&first).await?;
+    let (epoch, _) = (first.epoch, first.resign(0).await?);
+    drop(first);
+    let store = place.open().await?;
+    let (open, once) =
+        (store.token("open".into()).await?.unwrap(), store.token("once".into()).await?.unwrap());
+    assert_eq!(
+        [(open.uses_left, open.host), (once.uses_left, once.host)],
+        [(None, None), (Some(0), Some("h1".into()))]
+    );
+    assert!(store.epoch > epoch);
+    require_filled(&store).await
+}
+
+async fn a_commit_is_whole_or_nothing(place: Place) -> Result<()> {
+    let store = place.open().await?;
+    let host = |id: &str| {
+        Write::Host(
+            Box::new(Host { id: id.into(), ..Host::default() }),
+            KeyFingerprint("same".into()),
+        )
+    };
+    assert!(store.commit(vec![host("h1"), host("h2")]).await.is_err());
+    assert!(store.load().await?.hosts.is_empty());
+    store.commit(vec![host("h1")]).await
+}
+
+async fn one_leads_at_a_time_and_a_deposed_one_writes_nothing(place: Place) -> Result<()> {
+    let first = place.open().await?;
+    let second = tokio::select! { second = place.open() => second, () = first.keep_leading() => panic!("it lost its lease") };
+    assert_eq!(Exit::of(&second.err().unwrap()), Exit::Refused);
+
+    // As if it had frozen.
+    first.shared._lock.iter().try_for_each(File::unlock)?;
+    let second = place.open().await?;
+    assert!(first.commit(vec![Write::Setting(Setting::Redirect, "late".into())]).await.is_err());
+    assert!(second.epoch > first.epoch && second.load().await?.redirect.is_empty());
+    assert!(futures::poll!(std::pin::pin!(first.while_leading(async {}))).is_pending());
+    Ok(())
+}
+
+async fn a_newer_format_is_refused_untouched(place: Place) -> Result<()> {
+    let store = place.open().await?;
+    store.write(vec![sql!("INSERT INTO migrations VALUES (999)")]).await?;
+    store.resign(0).await?;
+    store.shared._lock.iter().try_for_each(File::unlock)?;
+    let leader = || store.shared.reader.transact(vec![sql!("SELECT * FROM leader")]);
+    let before = leader().await?;
+    assert!(
+        format!("{:#}", place.open().await.err().unwrap())
+            .contains("a newer noderoll wrote it (format 999)")
+    );
+    assert_eq!(leader().await?, before);
+    Ok(())
+}
+
+async fn a_backup_restores_with_its_files_and_doubts_its_rollouts(place: Place) -> Result<()> {
+    let (store, data, mut bytes) = (place.open().await?, place.directory.path(), Vec::new());
+    fill(&store).await?;
+    crate::record::write(&data.join("machines/m1/state/id"), &7)?;
+    Backup::take(&store, data).await?.read_to_end(&mut bytes)?;
+    store.commit(vec![Write::Rollout(Box::new(run("later")))]).await?;
+    store.shared._lock.iter().try_for_each(File::unlock)?;
+    std::fs::remove_dir_all(data.join("machines"))?;
+
+    std::fs::write(data.join("backup"), &bytes[..bytes.len() / 2])?;
+    assert_eq!(
+        Exit::of(&Backup::open(&data.join("backup"), data).await.err().unwrap()),
+        Exit::BadInput
+    );
+    std::fs::write(data.join("backup"), &bytes)?;
+    Backup::open(&data.join("backup"), data)
+        .await?
+        .restore(&store, data, Write::Event(Happening::default()))
+        .await?;
+
+    let restored = place.open().await?;
+    let doubted: Vec<_> =
+        restored.load().await?.rollouts[0].turns.iter().map(|turn| turn.unsquared).collect();
+    assert_eq!(
+        (doubted, crate::record::read(&data.join("machines/m1/state/id"))?),
+        (vec![true, false], Some(7))
+    );
+    assert!(
+        restored.token("open".into()).await?.is_none()
+            && std::fs::read(data.join("backup"))? == bytes
+    );
+    require_filled(&restored).await
+}
+
+macro_rules! on_both {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[tokio::test]
+            async fn on_sqlite() -> anyhow::Result<()> {
+                super::$test(super::Place::new(None)).await
+            }
+
+            #[tokio::test]
+            #[ignore = "needs PostgreSQL"]
+            async fn on_postgres() -> anyhow::Result<()> {
+                super::$test(super::Place::new(Some(super::Postgres::start()?))).await
+            }
+        }
+    )*};
+}
+
+on_both!(
+    all_that_is_written_is_read_by_the_next_leader,
+    a_commit_is_whole_or_nothing,
+    one_leads_at_a_time_and_a_deposed_one_writes_nothing,
+    a_newer_format_is_refused_untouched,
+    a_backup_restores_with_its_files_and_doubts_its_rollouts,
+);
+
+#[tokio::test]
+async fn a_backup_leaves_out_no_table() -> Result<()> {
+    let place = Place::new(None);
+    let query = sql!("SELECT name FROM sqlite_schema WHERE type = 'table'");
+    let mut tables: Vec<String> = place.open().await?.rows(query, |row| row.text(0)).await?;
+    tables.retain(|table| !schema::TABLES.contains(&table.as_str()));
+    assert_eq!(tables, ["migrations", "leader", "logs"]);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn postgres_is_trusted_only_by_its_certificate_and_no_error_shows_the_password() -> Result<()>
+{
+    let (server, directory) = (Postgres::start()?, TempDir::new()?);
+    Store::open(directory.path(), Some(&Url::parse(&server.socket_url())?), IfLed::Refuse).await?;
+    let url = server.url();
+    for (url, cause) in [
+        (url.split("&sslrootcert").next().unwrap().to_owned(), "certificate"),
+        (url.replace("localhost", "127.0.0.1"), "certificate"),
+        (url.replace("verify-full", "prefer"), "`sslmode` is"),
+        (url.replace("noderoll:", "noderoll:x"), "password authentication failed"),
+        (url.replace("postgres://", ""), "write it as"),
+    ] {
+        let opened =
+            async { Store::open(directory.path(), Some(&Url::parse(&url)?), IfLed::Refuse).await };
+        let said = format!("{:#}", opened.await.err().unwrap());
+        assert!(said.contains(cause) && !said.contains(Postgres::PASSWORD), "{said}");
+    }
+    Ok(())
+}

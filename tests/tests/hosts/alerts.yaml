@@ -1,11 +1,12 @@
 # For `promtool test rules`: each alert stays quiet while things are merely slow, and then fires.
 rule_files: [../../../examples/prometheus/alerts.yaml]
 tests:
-  - input_series:
-      - {series: 'noderoll_node_phase_start_time_seconds{node="w1", phase="Drain"}', values: 0x70}
-      - {series: 'noderoll_node_phase_start_time_seconds{node="w2", phase="Soak"}', values: 0x70}
+  - interval: 1m
+    input_series:
+      - {series: 'noderoll_node_phase_start_time_seconds{node="w1", phase="Drain"}', values: "0x70"}
+      - {series: 'noderoll_node_phase_start_time_seconds{node="w2", phase="Soak"}', values: "0x70"}
       - {series: 'noderoll_rollout_state{rollout="patch", state="Halted"}', values: 1x70}
-      - {series: 'noderoll_agent_connected{hostname="w1"}', values: 0x70}
+      - {series: 'noderoll_agent_connected{hostname="w1"}', values: "0x70"}
       - {series: noderoll_store_writable, values: 1x9 0x60}
       - {series: noderoll_leader, values: 1x9 0x60}
     promql_expr_test:

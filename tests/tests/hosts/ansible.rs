@@ -65,7 +65,7 @@ fn a_failing_task_leaves_its_node_cordoned_until_the_play_is_run_again() -> Resu
             format!("- {{hosts: w1, gather_facts: false, serial: 1, roles: [{role}]}}"),
         )?;
 
-        playbook(lab, &play, "mended=false")?.exited(2)?;
+        playbook(lab, &play, "mended=false")?.exited(2)?.mentions("the node stays cordoned")?;
         fleet.coordinator.expect(0, "status fussy@w1")?.mentions("the task 'Be fussy' failed")?;
         assert!(fleet.cluster.is_cordoned("w1")?);
 

@@ -1,7 +1,9 @@
 //! Scaling, migrating and surging, while requests flow.
 
 use anyhow::Result;
-use noderoll_tests::{OutageWatch, Traffic, WEB, WEB_PORT, Workload, rollout};
+use noderoll_tests::{
+    OutageWatch, Traffic, WEB, WEB_PORT, Workload, example, in_parallel, rollout,
+};
 use serde_json::json;
 
 use crate::YARD;
@@ -161,5 +163,31 @@ fn an_adopted_node_is_given_back_by_a_rollback_and_deleted_with_a_waiver() -> Re
         assert!(matches!(&yard.workers()?[..], [node] if node != "s1"));
         stuck.remove(cluster)?;
         yard.clear("e", &spares)
+    })
+}
+
+#[test]
+#[ignore = "needs root and the lab"]
+fn slow_the_guides_file_moves_a_pool_to_new_hosts() -> Result<()> {
+    YARD.test(|lab, yard| {
+        let coordinator = &yard.coordinator;
+        let mut hosts = yard.spares(1)?;
+        coordinator
+            .apply(&(lent("generation-1", &[]) + &pool("old", "generation-1", 1, &[])))?
+            .exited(0)?;
+        hosts.extend(in_parallel(1..=3, |number| {
+            let host = lab.boot(&format!("new{number}"), 30 + number)?;
+            coordinator.enrol(&host, &["--label=generation=2"]).map(|()| host)
+        })?);
+
+        coordinator
+            .apply(&example("pool-inventory.yaml")?.replace("soak: 1h", "soak: 2s"))?
+            .exited(0)?;
+
+        assert_eq!(
+            [yard.nodes("example.com/generation=2")?, yard.workers()?],
+            [["new1", "new2", "new3"]; 2]
+        );
+        yard.clear("metal", &hosts)
     })
 }

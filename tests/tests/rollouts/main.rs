@@ -4,8 +4,11 @@
 
 mod control;
 mod crashes;
+mod failover;
+mod matrix;
 mod methods;
 mod refusals;
+mod troubles;
 
 use noderoll_tests::{Fleet, Shared};
 

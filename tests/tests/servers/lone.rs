@@ -1,9 +1,40 @@
-//! A cluster of one host, which runs the coordinator too. Both programs come from their packages.
+//! The programs as people install them: from git, and from packages on the only host of a cluster.
 
 use std::fs;
+use std::process::Command;
 
 use anyhow::Result;
-use noderoll_tests::{Cluster, PATIENCE, alone, rollout, wait_for};
+use noderoll_tests::{
+    Cluster, Fleet, PATIENCE, Run, alone, example, repository, rollout, wait_for,
+};
+
+#[test]
+#[ignore = "needs root and the lab"]
+fn slow_installed_from_a_git_url_it_runs_a_rollout() -> Result<()> {
+    let root = tempfile::tempdir()?;
+    let mut install = Command::new(env!("CARGO"));
+    install.args([
+        "install",
+        "--debug",
+        "--locked",
+        "--git",
+        &format!("file://{}", repository("").display()),
+        "noderoll",
+        "noderoll-agent",
+    ]);
+    install
+        .env("CARGO_TARGET_DIR", root.path().join("target"))
+        .arg("--root")
+        .arg(root.path())
+        .current_dir(root.path())
+        .succeed()?;
+    alone(|lab| {
+        lab.sh(&format!("cp --remove-destination {}/bin/* programs", root.path().display()))?;
+        let fleet = Fleet::start(lab, 1)?;
+        fleet.workers[0].install_example_hook("show-host")?;
+        fleet.coordinator.apply(&example("rejoin.yaml")?)?.exited(0).map(drop)
+    })
+}
 
 #[test]
 #[ignore = "needs root and the lab"]

@@ -1,2 +1,5 @@
 noderoll_roles: []
 noderoll_tasks: ""
+noderoll_revision: ""
+noderoll_method: InPlace
+noderoll_hold: 2h

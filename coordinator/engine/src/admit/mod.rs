@@ -46,6 +46,7 @@ pub fn admit(rollouts: &[Rollout], world: &World<'_>) -> Admissions {
         world,
         budgets: BTreeMap::new(),
         claims: BTreeMap::new(),
+        servers_out: Vec::new(),
         unsquared: rollouts
             .iter()
             .filter(|run| run.is_unsquared())
@@ -59,16 +60,16 @@ pub fn admit(rollouts: &[Rollout], world: &World<'_>) -> Admissions {
             .iter()
             .enumerate()
             .filter(|(_, turn)| turn.stage == Stage::Active || turn.lease.is_some());
-        desk.claims.extend(claimed.map(|(place, turn)| {
-            (
-                &turn.host,
+        for (place, turn) in claimed {
+            desk.note(
+                turn,
                 Claim {
                     slot: (index, place),
                     at_work: turn.stage != Stage::Ended,
                     leased: turn.lease.is_some(),
                 },
-            )
-        }));
+            );
+        }
     }
     for (index, rollout) in queue::in_order(rollouts) {
         desk.serve(index, rollout);
@@ -88,6 +89,8 @@ struct Desk<'a> {
     world: &'a World<'a>,
     budgets: BTreeMap<ClusterName, Budget>,
     claims: BTreeMap<&'a HostId, Claim>,
+    /// The turns that hold a server's lease. Another turn may have a claim on the same host, to prepare it.
+    servers_out: Vec<Claim>,
     /// Where it is unknown which hosts are out.
     unsquared: Vec<&'a ClusterName>,
     result: Admissions,
@@ -164,13 +167,17 @@ impl<'a> Desk<'a> {
                     out.extend(Some(turn).filter(|_| turn.part.is_paced()));
                     order.note_start(turn);
                     let leased = admission.lease.is_some();
-                    self.claims
-                        .insert(&turn.host, Claim { slot: admission.slot, at_work: true, leased });
+                    self.note(turn, Claim { slot: admission.slot, at_work: true, leased });
                     self.result.admitted.push(admission);
                 }
                 Err(wait) => self.result.waiting.push(((index, place), wait)),
             }
         }
+    }
+
+    fn note(&mut self, turn: &'a Turn, claim: Claim) {
+        self.claims.insert(&turn.host, claim);
+        self.servers_out.extend(Some(claim).filter(|_| claim.leased && turn.roles.is_server()));
     }
 
     fn closed_window(&self, rollout: &Rollout) -> Option<Wait> {
@@ -193,9 +200,10 @@ impl<'a> Desk<'a> {
         let world = self.world;
         let from = match self.claims.get(&turn.host).filter(|claim| claim.slot != slot) {
             Some(claim) if claim.at_work => return Err(self.taken_by(claim.slot)),
-            // Only a turn that joins or removes can finish what the other left half done.
+            // Only a turn that has yet to join it, or that removes it, can finish what the other left half done.
             Some(claim)
-                if turn.method == Method::InPlace
+                if turn.method != Method::Remove
+                    && !turn.todo.contains(&Task::Join)
                     && self.turn(claim.slot).is_some_and(|other| other.memory.out) =>
             {
                 return Err(self.taken_by(claim.slot));
@@ -267,15 +275,12 @@ impl<'a> Desk<'a> {
     /// One server at a time, and only while the rest of the control plane can do without it.
     fn guard(&self, rollout: &Rollout, turn: &Turn) -> Result<(), Wait> {
         let cluster = &turn.origin.cluster;
-        for claim in self.claims.values().filter(|claim| claim.leased) {
+        for claim in &self.servers_out {
             let Some((by, other)) = self.rollouts.get(claim.slot.0).zip(self.turn(claim.slot))
             else {
                 continue;
             };
-            if other.roles.is_server()
-                && other.origin.cluster == *cluster
-                && other.host != turn.host
-            {
+            if other.origin.cluster == *cluster && other.host != turn.host {
                 let (node, by) = (other.origin.name.clone(), by.header.name.clone());
                 return Err(Wait::OtherServer { node, by, failed: !claim.at_work });
             }

@@ -91,15 +91,21 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
         None => Some((PATIENCE, turn.reached_at)),
         Some(begun) => time_allowed(task, turn, cx).map(|span| (span, begun.at)),
     };
-    let progress =
-        if turn.begun.is_none() { begin(turn, task, cx) } else { carry_on(turn, task, cx) };
+    let progress = if turn.begun.is_none() {
+        begin(turn, task, cx)
+    } else {
+        servers::guard_again(turn, task, cx).and_then(|| carry_on(turn, task, cx))
+    };
     match progress {
         Progress::Moved => {}
         Progress::Done => turn.finish_task(now),
         Progress::Failed(reason) => fail(turn, task, reason, now),
         // It takes as long as a person needs to mend the control plane, and the task's clock stands still meanwhile.
         Progress::Pending(wait @ (Wait::Guard(_) | Wait::Repointing(_)), jobs) => {
-            turn.begun = turn.begun.map(|begun| Begun { at: now, ..begun });
+            turn.begun
+                .iter_mut()
+                .filter(|_| !turn.memory.guard_is_stale)
+                .for_each(|begun| begun.at = now);
             return Advance::Stays(Standing { wait, jobs, deadline: None });
         }
         Progress::Pending(wait, jobs) => {
@@ -146,6 +152,7 @@ fn hands_off(turn: &Turn, task: Task, world: &World<'_>) -> Option<Wait> {
 
 /// Checks again what the task depends on, and records the intent to do it.
 fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
+    let known = turn.memory.clone();
     let ready = match task {
         Task::Destroy if turn.part == Part::Scrap => {
             machines::still_dead(turn, cx).and_then(|| servers::may_be_deleted(turn, cx))
@@ -189,6 +196,10 @@ fn begin(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
     let ready = ready.and_then(|| {
         if task.changes_the_host() { requests::caller_is_there(turn, cx) } else { Progress::Done }
     });
+    if let Progress::Pending(..) = ready {
+        // Nothing is stored while it waits, and each check notes its findings again.
+        turn.memory = known;
+    }
     let Progress::Done = ready else { return ready };
 
     let now = cx.world.now;

@@ -4,7 +4,7 @@ use super::steps::BUILT_IN;
 use super::{Context, Progress};
 use crate::cluster::Node;
 use crate::job::{AgentWork, Job, Order, Report, Work};
-use crate::rollout::{Direction, Turn};
+use crate::rollout::{Begun, Direction, Part, Task, Turn};
 use crate::servers::{Allowances, ApiSurvey, Member, Move, Plane, references, skew};
 use crate::{HostId, Wait, some_of};
 
@@ -55,6 +55,36 @@ pub(super) fn guard(turn: &mut Turn, step: Move, cx: &Context<'_>) -> Progress {
         memory.resigns = member.is_some_and(|it| !it.learner)
             && plane.etcd().is_some_and(|etcd| etcd.voters().count() == 2);
         Progress::Done
+    })
+}
+
+/// A step is held back while its agent is away or we have only just woken, since a member may have died meanwhile.
+pub(super) fn guard_again(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
+    let (world, step) = (cx.world, Move::of(turn));
+    let is_guarded = match task {
+        Task::Stop => turn.part != Part::Banish,
+        Task::Step(_) | Task::Undo(_) => {
+            step == Move::Rests && !cx.spec(turn).allow_control_plane_downtime
+        }
+        _ => false,
+    };
+    let has_ended = cx.report(turn).is_some_and(|report| !matches!(report, Report::Pending(_)));
+    let Some(begun) = turn.begun.filter(|_| is_guarded && turn.roles.is_server() && !has_ended)
+    else {
+        return Progress::Done;
+    };
+    if !turn.memory.guard_is_stale {
+        if world.is_connected(&turn.host) && begun.at >= world.awake_since {
+            return Progress::Done;
+        }
+        (turn.memory.guard_is_stale, turn.reached_at) = (true, world.now);
+        return Progress::Moved;
+    }
+    // On a copy, since what was noted of its member still counts.
+    cx.agent_is_there(turn).and_then(|| guard(&mut turn.clone(), step, cx)).and_then(|| {
+        (turn.memory.guard_is_stale, turn.begun) =
+            (false, Some(Begun { at: world.now.max(world.awake_since), ..begun }));
+        Progress::Moved
     })
 }
 

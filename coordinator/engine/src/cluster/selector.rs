@@ -161,6 +161,42 @@ mod tests {
     use super::*;
 
     #[test]
+    fn any_selector_reads_back_however_it_is_spaced_and_no_text_panics() {
+        let mut random = fastrand::Rng::with_seed(7);
+        for _ in 0..3000 {
+            let mut requirement = |_| {
+                let key =
+                    random.choice(["in", "notin", "index", "a.io/b-c", "Z_9"]).unwrap().to_owned();
+                let values = (0..random.usize(1..4))
+                    .map(|_| random.choice(["", "in", "1.5", "a-b"]).unwrap().to_owned())
+                    .collect();
+                let operator = match random.u8(..6) {
+                    0 => Operator::In(values),
+                    1 => Operator::NotIn(values),
+                    2 => Operator::Exists,
+                    3 => Operator::DoesNotExist,
+                    4 => Operator::Above(random.i64(..)),
+                    _ => Operator::Below(random.i64(..)),
+                };
+                Requirement { key, operator }
+            };
+            let selector = Selector([0, 1, 2].map(&mut requirement).into());
+            let spaced = |c: char| {
+                if ",()=<>".contains(c) && random.bool() { format!(" {c}\t") } else { c.into() }
+            };
+            let text: String = selector.to_string().chars().map(spaced).collect();
+            assert_eq!(text.parse(), Ok(selector), "{text}");
+
+            let mut damaged: Vec<char> = text.chars().collect();
+            let place = random.usize(..damaged.len());
+            damaged[place] = random.choice("!=(), ü\0".chars().collect::<Vec<_>>()).unwrap();
+            if let Ok(read) = String::from_iter(damaged).parse::<Selector>() {
+                assert_eq!(read.to_string().parse(), Ok(read));
+            }
+        }
+    }
+
+    #[test]
     fn means_what_it_means_to_kubectl() {
         let labels = [("zone", "a"), ("x.io/role", ""), ("size", "8")]
             .map(|(key, value)| (key.into(), value.into()))

@@ -247,7 +247,7 @@ impl Rollout {
             turn.revision = if same_method { self.header.earlier.len() } else { turn.revision };
         }
         turn.todo = resumption(turn, self.header.spec_of(turn), self.header.direction);
-        if !turn.memory.changed && turn.lease.is_none() || turn.scrapping().is_some() {
+        if !turn.memory.changed && (turn.lease.is_none() || turn.scrapping().is_some()) {
             turn.memory = Memory { carried: turn.memory.carried.take(), ..Memory::default() };
         }
         (turn.memory.redrains, turn.memory.in_disorder, turn.memory.failure_told) =
@@ -274,8 +274,11 @@ fn resumption(
     };
     let reverted = turn.verdict() == Some(Verdict::Failed(Failure::Reverted));
     let rest = match turn.unfinished.front() {
-        // A machine that could not be scrapped is deleted before it is made again.
-        _ if !turn.memory.changed || turn.scrapping().is_some() => return whole,
+        _ if !turn.memory.changed => return whole,
+        // What is left of a machine that could not be scrapped, its Node too, goes before it is made again.
+        _ if turn.scrapping().is_some() => {
+            [turn.scrapping().unwrap_or_default(), &from(&|task| task == Task::Provide)].concat()
+        }
         // Half a server may be a member of etcd, or of an etcd of its own, so it leaves and is cleaned first.
         Some(Task::Join) if turn.roles.is_server() && !reverted => {
             Task::LEAVING.into_iter().chain(turn.unfinished.iter().copied()).collect()

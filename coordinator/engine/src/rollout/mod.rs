@@ -18,6 +18,7 @@ pub use capacity::Capacity;
 pub use commands::{Refusal, write_off};
 pub use history::{RUNS_KEPT, superseded};
 pub use rollback::reversible;
+pub use squaring::{Recollection, square};
 pub use task::{Phase, Task, itinerary};
 pub use timeline::{Portrait, Stint, Timeline};
 pub use turn::{Begun, Ending, Failure, Identity, Lease, Memory, Part, Seat, Stage, Turn, Verdict};

@@ -1,7 +1,12 @@
 //! After a restore, a run goes on only once each host's journal has said how far it really got.
 
+use std::collections::BTreeMap;
+
 use super::{Control, Failure, Rollout, Stage, Task, Turn, Verdict};
-use crate::{HostId, World};
+use crate::{HostId, RunId, World, imprint};
+
+/// For each run, the turn as it stood when the host began its last step of it.
+pub type Recollection = BTreeMap<RunId, Turn>;
 
 impl Rollout {
     /// Anything may have happened since the backup to a host that the run was not done with.
@@ -18,37 +23,56 @@ impl Rollout {
         self.turns.iter().any(|turn| turn.unsquared)
     }
 
-    /// `recalled` is the turn as it stood when the host began its last step of this run, if it began any.
-    pub fn square(&mut self, host: &HostId, recalled: Option<&Turn>, world: &World<'_>) {
-        let revisions = self.header.earlier.len();
-        for turn in self.turns.iter_mut().filter(|turn| turn.host == *host && turn.unsquared) {
-            turn.unsquared = false;
+    pub fn is_unsure_of(&self, host: &HostId) -> bool {
+        self.turns.iter().any(|turn| turn.unsquared && turn.host == *host)
+    }
+}
+
+/// Squares all of a host's turns at once, since only the last to have had it can have it still.
+pub fn square(
+    rollouts: &mut [Rollout],
+    host: &HostId,
+    recollection: &Recollection,
+    world: &World<'_>,
+) {
+    let node = world.node_of(host).map(|(_, node)| node);
+    let last_leased =
+        recollection.values().filter(|turn| turn.lease.is_some()).map(|turn| turn.reached_at).max();
+    for run in rollouts {
+        let is_shown_as_ours = node.map(|node| {
+            node.annotations.get(imprint::LEASE).is_some_and(|by| by == run.header.name.as_str())
+        });
+        for turn in run.turns.iter_mut().filter(|turn| turn.host == *host && turn.unsquared) {
             let is_ahead = |recalled: &&Turn| {
                 recalled.part == turn.part
                     && (recalled.attempt, recalled.position) >= (turn.attempt, turn.position)
             };
-            if let Some(recalled) = recalled.filter(is_ahead) {
-                turn.clone_from(recalled);
-                catch_up(turn, turn.revision <= revisions, world);
+            let recalled = recollection.get(&run.header.id()).filter(is_ahead);
+            recalled.into_iter().for_each(|recalled| turn.clone_from(recalled));
+            turn.unsquared = false;
+            // A Node that has just joined shows no lease yet, and neither does one that is about to be cordoned.
+            let is_let_go = is_shown_as_ours == Some(false)
+                && node.is_some_and(|node| !imprint::is_joining(node));
+            let is_past = last_leased > Some(turn.reached_at) || is_let_go && turn.memory.changed;
+            let knows_its_file = turn.revision <= run.header.earlier.len();
+            if turn.lease.is_some() && (is_past || !knows_its_file) {
+                conclude(turn, is_past, world);
             }
         }
     }
 }
 
-/// Its step's outcome is in the journal, and what follows that is safe to repeat, unless the node is back in service.
-fn catch_up(turn: &mut Turn, knows_its_file: bool, world: &World<'_>) {
-    let serves = world.node_of(&turn.host).is_some_and(|(_, node)| node.is_serving());
-    let is_back = serves && turn.memory.disrupted;
-    let was_last_change = !turn.todo.iter().skip(1).any(|task| task.changes_the_host());
-    if is_back && was_last_change && turn.ending.is_none() && turn.task() != Some(Task::BeforeDrain)
+/// Any other turn goes on: its step's outcome is in the journal, and what follows that is safe to repeat.
+fn conclude(turn: &mut Turn, is_past: bool, world: &World<'_>) {
+    let was_last_change =
+        turn.memory.changed && !turn.todo.iter().skip(1).any(|task| task.changes_the_host());
+    turn.memory.out &= !is_past;
+    if is_past && was_last_change && turn.ending.is_none() && turn.task() != Some(Task::BeforeDrain)
     {
         turn.todo.clear();
-        turn.memory.out = false;
-        turn.end(false, world.now);
-    } else if is_back || !knows_its_file {
+    } else {
         let reason = "the backup is too old to say what is left to do; check the host, then retry or skip it";
         turn.stop_short(Verdict::Failed(Failure::Task), reason, &[], world.now);
-        turn.memory.out &= !is_back;
-        turn.end(!is_back, world.now);
     }
+    turn.end(!is_past, world.now);
 }

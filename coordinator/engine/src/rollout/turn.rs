@@ -196,6 +196,8 @@ pub struct Memory {
     pub member: Option<MemberId>,
     /// It is one of two voters, so its member must be removed while it still runs.
     pub resigns: bool,
+    /// The guard passed its step, which may not have reached the host yet, and time has gone by since.
+    pub guard_is_stale: bool,
     /// Its machine may exist, and has not been struck off.
     pub provided: bool,
     /// It has been uncordoned, so pods may be on it.
@@ -346,5 +348,6 @@ impl Turn {
         self.position += 1;
         self.reached_at = now;
         self.begun = None;
+        self.memory.guard_is_stale = false;
     }
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use noderoll_engine::draft::{Draft, Intent, Order};
-use noderoll_engine::job::{Job, Reports};
+use noderoll_engine::job::{AgentWork, Job, Reports, Work};
 use noderoll_engine::pools::Actor;
-use noderoll_engine::rollout::{Rollout, Stage};
+use noderoll_engine::requests;
+use noderoll_engine::rollout::{Rollout, Stage, Verdict, square};
 use noderoll_engine::spec::{Document, read};
 use noderoll_engine::tick::tick;
 use noderoll_engine::{HostId, LeaseId, Span, StepId};
@@ -23,6 +24,8 @@ pub struct Coordinator {
     reports: Reports,
     running: BTreeMap<StepId, Job>,
     leases: BTreeMap<HostId, LeaseId>,
+    /// The patches that an earlier leader had in hand when it was paused, and sends when it wakes.
+    stale: Vec<Job>,
 }
 
 impl Coordinator {
@@ -41,11 +44,8 @@ impl Coordinator {
                 return Err(format!("{:?}", plan.findings));
             }
         }
-        for place in draft.changed {
-            self.store.resize(self.store.len().max(place + 1), draft.rollouts[place].clone());
-            self.store[place] = draft.rollouts[place].clone();
-        }
-        (model.estate, self.rollouts) = (draft.estate, draft.rollouts);
+        draft.changed.iter().for_each(|place| self.adopt(*place, draft.rollouts[*place].clone()));
+        model.estate = draft.estate;
         Ok(())
     }
 
@@ -71,7 +71,20 @@ impl Coordinator {
 
     pub fn steer(&mut self, run: usize, command: impl FnOnce(&mut Rollout)) {
         command(&mut self.rollouts[run]);
-        self.store.clone_from(&self.rollouts);
+        self.store[run].clone_from(&self.rollouts[run]);
+    }
+
+    /// A place past the end is a new one.
+    pub fn adopt(&mut self, place: usize, run: Rollout) {
+        for runs in [&mut self.store, &mut self.rollouts] {
+            runs.splice(place..runs.len().min(place + 1), [run.clone()]);
+        }
+    }
+
+    pub fn restore(&mut self, backup: Vec<Rollout>, model: &mut Model) {
+        self.store = backup;
+        self.store.iter_mut().for_each(Rollout::doubt);
+        self.crash(model);
     }
 
     /// One second of the model, with whatever befalls the coordinator in it.
@@ -84,6 +97,7 @@ impl Coordinator {
             _ => {}
         }
         model.pass_a_second();
+        self.hear_callers(model);
         self.tick(model);
         self.work(model);
     }
@@ -97,22 +111,36 @@ impl Coordinator {
                 return;
             }
         }
-        let turns: Vec<_> = self
-            .rollouts
-            .iter()
-            .flat_map(|run| &run.turns)
-            .map(|turn| (turn.origin.name.clone(), turn.part, turn.ending.clone()))
-            .collect();
+        let waits = tick(&mut self.rollouts, &model.world(), &self.reports).waits;
+        for (index, run) in self.rollouts.iter().enumerate() {
+            for (place, turn) in run
+                .turns
+                .iter()
+                .enumerate()
+                .filter(|(_, turn)| turn.verdict() != Some(Verdict::Done))
+            {
+                println!(
+                    "{} ({}), {}: {:?} {:?} {:?} {:?}",
+                    run.header.name,
+                    run.state(),
+                    turn.origin.name,
+                    turn.lease,
+                    turn.task(),
+                    turn.ending,
+                    waits.get(&(index, place))
+                );
+            }
+        }
+        let begin = |asking| requests::begin(asking, &self.rollouts, &model.world()).map(drop);
         panic!(
-            "it does not end: {:#?}\n{turns:#?}",
-            tick(&mut self.rollouts, &model.world(), &self.reports).waits
+            "it does not end; callers are told {:?}",
+            model.askers.iter().map(begin).collect::<Vec<_>>()
         );
     }
 
     fn tick(&mut self, model: &mut Model) {
-        let before = self.rollouts.clone();
         let tick = tick(&mut self.rollouts, &model.world(), &self.reports);
-        guarantees::after_a_tick(&before, &self.rollouts, model);
+        guarantees::after_a_tick(&self.store, &self.rollouts, model);
         model.calm_since = tick.calm_since;
         for place in tick.rewritten {
             self.store.resize(self.store.len().max(place + 1), self.rollouts[place].clone());
@@ -122,7 +150,7 @@ impl Coordinator {
             let record = serde_json::to_string(&self.rollouts[rollout].turns[turn]).unwrap();
             self.store[rollout].turns[turn] = serde_json::from_str(&record).unwrap();
         }
-        assert_eq!(self.store, self.rollouts, "a change was not stored");
+        assert!(self.store == self.rollouts, "a change was not stored");
         for (index, rollout) in self.rollouts.iter().enumerate() {
             let silent = rollout.turns.iter().enumerate().find(|(place, turn)| {
                 turn.stage != Stage::Ended && !tick.waits.contains_key(&(index, *place))
@@ -132,35 +160,86 @@ impl Coordinator {
         self.leases = tick.leases;
         let mut earlier = std::mem::take(&mut self.running);
         for job in tick.jobs {
+            let may_stop_a_member = matches!(
+                job.work,
+                Work::Agent(_, AgentWork::Run { .. } | AgentWork::Reboot(_) | AgentWork::Stop(_))
+            );
+            if may_stop_a_member
+                && !earlier.contains_key(&job.id)
+                && !model.journals.contains_key(&job.id)
+            {
+                model.require_quorum_without(job.host.as_str());
+            }
             self.running.insert(job.id.clone(), earlier.remove(&job.id).unwrap_or(job));
         }
     }
 
     fn work(&mut self, model: &mut Model) {
+        if model.random.u32(..20) == 0 {
+            std::mem::take(&mut self.stale)
+                .iter()
+                .for_each(|job| drop(model.perform(job, &self.leases)));
+        }
         for job in self.running.values() {
-            if !self.reports.contains_key(&job.id) && model.random.bool() {
-                self.reports.extend(
-                    model.perform(job, &self.leases).map(|report| (job.id.clone(), report)),
-                );
+            match job.work {
+                Work::Survey => model.take_survey(),
+                _ if self.reports.contains_key(&job.id) || model.random.bool() => {}
+                Work::Recall => {
+                    square(
+                        &mut self.rollouts,
+                        &job.host,
+                        &model.memos.get(&job.host).cloned().unwrap_or_default(),
+                        &model.world(),
+                    );
+                    self.store.clone_from(&self.rollouts);
+                }
+                _ => {
+                    let steps_before = model.journals.len();
+                    self.reports.extend(
+                        model.perform(job, &self.leases).map(|report| (job.id.clone(), report)),
+                    );
+                    let turns = self
+                        .rollouts
+                        .iter()
+                        .filter(|_| model.journals.len() > steps_before)
+                        .flat_map(|run| run.active_turns().map(move |turn| (run, turn)));
+                    let memo: Vec<_> = turns
+                        .filter(|(_, turn)| turn.host == job.host)
+                        .map(|(run, turn)| (run.header.id(), turn.clone()))
+                        .collect();
+                    model.memos.entry(job.host.clone()).or_default().extend(memo);
+                }
             }
         }
     }
 
     fn crash(&mut self, model: &mut Model) {
-        *self = Self { rollouts: self.store.clone(), store: self.store.clone(), ..Self::default() };
+        let stale = self
+            .running
+            .values()
+            .filter(|job| model.faulty && matches!(job.work, Work::Patch(..)))
+            .cloned()
+            .collect();
+        (model.callers, model.survey) = Default::default();
+        *self = Self {
+            stale,
+            rollouts: self.store.clone(),
+            store: self.store.clone(),
+            ..Self::default()
+        };
         (model.awake_since, model.calm_since) = (model.now, Default::default());
     }
 
     fn retry_failures(&mut self, model: &Model) {
-        for rollout in self.rollouts.iter_mut().filter(|rollout| rollout.is_unfinished()) {
-            let failed: Vec<_> = rollout
-                .turns
-                .iter()
-                .filter(|turn| turn.stage == Stage::Ended && turn.has_failed())
-                .map(|turn| turn.origin.name.clone())
-                .collect();
+        let is_open = |(run, _): &(&mut Rollout, _)| run.is_unfinished() && !run.is_unsquared();
+        for (rollout, stored) in self.rollouts.iter_mut().zip(&mut self.store).filter(is_open) {
+            let failed =
+                rollout.turns.iter().filter(|turn| turn.stage == Stage::Ended && turn.has_failed());
+            let failed: Vec<_> = failed.map(|turn| turn.origin.name.clone()).collect();
             failed.iter().for_each(|node| rollout.retry(node.as_str(), model.now).unwrap());
+            if !failed.is_empty() {
+                stored.clone_from(rollout);
+            }
         }
-        self.store.clone_from(&self.rollouts);
     }
 }

@@ -3,58 +3,147 @@
 use std::collections::BTreeSet;
 
 use noderoll_engine::HostId;
-use noderoll_engine::rollout::{Rollout, Stage, Verdict};
+use noderoll_engine::rollout::{Failure, Rollout, Stage, Turn, Verdict};
+use noderoll_engine::spec::Method;
 
 use crate::model::Model;
 
-fn leased(rollout: &Rollout) -> BTreeSet<&HostId> {
-    rollout.turns.iter().filter(|turn| turn.lease.is_some()).map(|turn| &turn.host).collect()
+fn leased(rollout: &Rollout) -> impl Iterator<Item = &Turn> {
+    rollout.turns.iter().filter(|turn| turn.lease.is_some())
+}
+
+fn taken(rollout: &Rollout) -> impl Iterator<Item = &HostId> {
+    leased(rollout).filter(|turn| turn.method != Method::Add).map(|turn| &turn.host)
+}
+
+fn pairs<'a>(
+    before: &'a [Rollout],
+    after: &'a [Rollout],
+) -> impl Iterator<Item = (&'a Turn, &'a Turn)> {
+    before.iter().zip(after).flat_map(|(before, after)| before.turns.iter().zip(&after.turns))
 }
 
 pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
-    let node =
-        |host: &HostId| model.snapshot.nodes.get(model.hosts.get(host)?.facts.hostname.as_str());
-    let down = model
+    let mut holders: Vec<_> = after
+        .iter()
+        .flat_map(|run| leased(run).filter(|turn| !turn.unsquared))
+        .map(|turn| &turn.host)
+        .collect();
+    holders.sort();
+    assert!(holders.windows(2).all(|pair| pair[0] != pair[1]), "a host has two leases");
+    let servers = after.iter().flat_map(leased).filter(|turn| turn.roles.is_server());
+    assert!(servers.count() <= 1, "two servers are out");
+    // Where machines come and go, `pools.rs` counts the nodes in service instead.
+    if model.estate.templates.is_empty() {
+        the_budget_holds(before, after, model);
+        no_slot_is_freed_for_nothing(before, after, model);
+    }
+}
+
+fn the_budget_holds(before: &[Rollout], after: &[Rollout], model: &Model) {
+    // A host that one run lets go may be taken anew by another in the same tick.
+    let had = |place: usize, host: &HostId| {
+        let is_kept = |run: &Rollout| taken(run).any(|it| it == host);
+        let is_handed_over = |(was, is): (&Turn, &Turn)| {
+            was.host == *host
+                && was.lease.is_some()
+                && (is.memory.disrupted || is.memory.changed)
+                && is.has_failed()
+                && (is.memory.in_disorder || is.verdict() != Some(Verdict::Failed(Failure::Drain)))
+        };
+        before.get(place).is_some_and(is_kept) || pairs(before, after).any(is_handed_over)
+    };
+    let held =
+        after.iter().enumerate().flat_map(|(place, run)| taken(run).map(move |host| (place, host)));
+    let (still_taken, newly_taken): (Vec<_>, Vec<_>) =
+        held.partition(|(place, host)| had(*place, host));
+    if newly_taken.is_empty() {
+        return;
+    }
+    let joining: Vec<_> = after
+        .iter()
+        .flat_map(leased)
+        .filter(|turn| turn.method == Method::Add)
+        .map(|turn| &turn.host)
+        .collect();
+    let is_down = |host: &&HostId| {
+        model
+            .snapshot
+            .nodes
+            .get(host.as_str())
+            .is_some_and(|node| !node.ready || node.unschedulable)
+            && !joining.contains(host)
+    };
+
+    let counted: BTreeSet<_> = model
         .hosts
         .keys()
-        .filter(|host| node(host).is_none_or(|node| !node.ready || node.unschedulable));
-    let counted_before: BTreeSet<_> = before.iter().flat_map(leased).chain(down.clone()).collect();
-    let leased_after: BTreeSet<_> = after.iter().flat_map(leased).collect();
-    let counted: BTreeSet<_> = leased_after.iter().copied().chain(down).collect();
-
-    // Where machines come and go, `pools.rs` counts the nodes in service instead.
-    for (before, after) in before.iter().zip(after).filter(|_| model.estate.templates.is_empty()) {
-        if leased(after).iter().any(|host| !counted_before.contains(host)) {
-            assert!(
-                counted.len() <= after.limit(),
-                "{counted:?} are unavailable, and {} may be",
-                after.limit()
-            );
-        }
-        for (_, is) in before
-            .turns
-            .iter()
-            .zip(&after.turns)
-            .filter(|(was, is)| was.lease.is_some() && is.lease.is_none())
-        {
-            let is_ours_no_more = node(&is.host)
-                .is_some_and(|node| !node.annotations.contains_key("noderoll/cordon"));
-            let handed_over = is.stage == Stage::Ended && leased_after.contains(&is.host);
-            assert!(
-                handed_over
-                    || is_ours_no_more
-                        && (!is.memory.changed
-                            || is.verdict() == Some(Verdict::Done) && !is.memory.out),
-                "a slot was freed for nothing: {is:?}"
-            );
-        }
+        .filter(is_down)
+        .chain(still_taken.into_iter().map(|(_, host)| host))
+        .collect();
+    let added = |run| taken(run).filter(|host| !counted.contains(host)).count();
+    let all_added: usize = after.iter().map(added).sum();
+    for (place, run) in after.iter().enumerate() {
+        let limit = model.limits.get(&run.header.name);
+        let is_at_work = |run: &Rollout| run.active_turns().next().is_some() && !run.is_halted();
+        let binds_others =
+            limit.is_some() && before.get(place).is_some_and(is_at_work) && is_at_work(run);
+        let (added, limit) =
+            (if binds_others { all_added } else { added(run) }, *limit.unwrap_or(&1));
+        assert!(
+            added == 0 || counted.len() + added <= limit,
+            "{added} were taken beside {counted:?}, and {} allows {limit}:\n{}\n{}",
+            run.header.name,
+            sketch(before),
+            sketch(after)
+        );
     }
-    let holders: usize = after.iter().map(|rollout| leased(rollout).len()).sum();
-    assert_eq!(holders, leased_after.len(), "a host has two leases");
+}
+
+fn sketch(rollouts: &[Rollout]) -> String {
+    let turns = rollouts.iter().flat_map(|run| {
+        leased(run).map(move |turn| {
+            format!("{} ({}) has {} at {:?}", run.header.name, run.state(), turn.host, turn.task())
+        })
+    });
+    turns.collect::<Vec<_>>().join("; ")
+}
+
+fn no_slot_is_freed_for_nothing(before: &[Rollout], after: &[Rollout], model: &Model) {
+    for (_, is) in
+        pairs(before, after).filter(|(was, is)| was.lease.is_some() && is.lease.is_none())
+    {
+        let is_ours_no_more = model
+            .snapshot
+            .nodes
+            .get(is.host.as_str())
+            .is_some_and(|node| !node.annotations.contains_key("noderoll/cordon"));
+        let is_done = is.verdict() == Some(Verdict::Done);
+        let is_sound = is_ours_no_more && (!is.memory.changed || is_done && !is.memory.out)
+            || is_done && is.method == Method::Remove
+            || !is.memory.disrupted;
+        let handed_over = || {
+            is.stage == Stage::Ended
+                && after.iter().flat_map(leased).any(|turn| turn.host == is.host)
+        };
+        // No one may come back to a host's own request, so it is enough that the node serves again.
+        let is_mended = is.requested
+            && is_ours_no_more
+            && model
+                .snapshot
+                .nodes
+                .get(is.host.as_str())
+                .is_some_and(|node| node.ready && node.taints.is_empty());
+        assert!(is_sound || is_mended || handed_over(), "a slot was freed for nothing: {is:?}");
+    }
 }
 
 pub fn at_the_end(rollouts: &[Rollout], model: &Model) {
     assert_eq!(model.snapshot.nodes.len(), model.hosts.len());
+    assert!(
+        [0, 3].contains(&model.etcd.members.len())
+            && rollouts.iter().flat_map(leased).next().is_none()
+    );
     for node in model.snapshot.nodes.values() {
         assert!(
             node.annotations.is_empty() && node.taints.is_empty() && node.labels.len() == 1,
@@ -62,7 +151,7 @@ pub fn at_the_end(rollouts: &[Rollout], model: &Model) {
         );
         assert_eq!(node.unschedulable, model.theirs.contains(&node.name));
     }
-    for rollout in rollouts {
+    for rollout in rollouts.iter().filter(|run| run.header.request.is_none()) {
         for turn in &rollout.turns {
             let runs = &model.hook_runs[&(turn.host.clone(), rollout.header.name.to_string())];
             assert!(

@@ -4,33 +4,36 @@
 
 #![cfg(test)]
 
+mod callers;
 mod coordinator;
+mod etcd;
 mod guarantees;
 mod model;
 mod pools;
 
-use noderoll_engine::rollout::State;
+use std::ops::{Range, RangeInclusive};
+
+use noderoll_engine::rollout::{Rollout, State};
 
 use self::coordinator::Coordinator;
 use self::model::Model;
 
-const SEEDS: u64 = 200;
+const SMALL: RangeInclusive<usize> = 3..=12;
 /// Of the model's seconds.
 const FAULTS_LAST: u32 = 150;
 
-fn for_each_seed(seeds: u64, simulate: fn(Model)) {
+fn for_each_seed(seeds: Range<u64>, nodes: RangeInclusive<usize>, simulate: fn(Model)) {
     let only = std::env::var("NODEROLL_SEED").ok().map(|seed| seed.parse().unwrap());
-    let seeds = only.map_or(0..seeds, |seed| seed..seed + 1);
+    let (seeds, nodes) = (only.map_or(seeds, |seed| seed..seed + 1), &nodes);
     let threads = std::thread::available_parallelism().unwrap().get();
     std::thread::scope(|scope| {
         for share in (0..threads).map(|first| seeds.clone().skip(first).step_by(threads)) {
             scope.spawn(move || {
-                for seed in share {
-                    assert!(
-                        std::panic::catch_unwind(|| simulate(Model::new(seed))).is_ok(),
-                        "seed {seed} fails"
-                    );
-                }
+                let fails = |seed: &u64| {
+                    std::panic::catch_unwind(|| simulate(Model::new(*seed, nodes.clone()))).is_err()
+                };
+                let failed: Vec<_> = share.filter(fails).take(5).collect();
+                assert!(failed.is_empty(), "the seeds {failed:?} fail");
             });
         }
     });
@@ -41,25 +44,98 @@ fn weather_faults(coordinator: &mut Coordinator, model: &mut Model) {
     (0..FAULTS_LAST).for_each(|_| coordinator.live_a_second(model));
 }
 
+/// One or two, each over every node.
+fn start_rollouts(coordinator: &mut Coordinator, model: &mut Model) {
+    let nodes = model.hosts.len();
+    for name in &["first", "second"][..model.random.usize(1..=2)] {
+        let random = &mut model.random;
+        let method = ["InPlace", "Rejoin"][random.usize(..2)];
+        let limits = [("1", 1), ("2", 2), ("3", 3), ("34%", nodes * 34 / 100), ("50%", nodes / 2)];
+        let (written, limit) =
+            limits[random.usize(if SMALL.contains(&nodes) { 0..5 } else { 3..5 })];
+        let pace =
+            ["canary: {count: 0}", "canary: {soak: 5s}", "batches: {soak: 3s}"][random.usize(..3)];
+        let spec = format!(
+            "method: {method}, maxUnavailable: {written}, {pace}, steps: [{{hook: change}}, {{reboot: Always}}]"
+        );
+        coordinator.apply("Rollout", name, &spec, model).unwrap();
+        model.limits.insert((*name).into(), limit);
+    }
+}
+
+fn finish(coordinator: &mut Coordinator, model: &mut Model) {
+    let is_done = |run: &Rollout| {
+        if run.header.request.is_some() { !run.has_work() } else { run.state() == State::Succeeded }
+    };
+    coordinator
+        .run_until(model, |it, model| it.rollouts.iter().all(is_done) && model.askers.is_empty());
+    guarantees::at_the_end(&coordinator.rollouts, model);
+}
+
+fn everything_at_once(mut model: Model) {
+    let mut coordinator = Coordinator::default();
+    if model.random.u32(..3) == 0 {
+        model.found_etcd();
+    }
+    start_rollouts(&mut coordinator, &mut model);
+    model.hire_callers();
+    weather_faults(&mut coordinator, &mut model);
+    finish(&mut coordinator, &mut model);
+}
+
 #[test]
 fn the_guarantees_hold_through_crashes_failures_and_meddling() {
-    for_each_seed(SEEDS, |mut model| {
+    for_each_seed(0..300, SMALL, everything_at_once);
+}
+
+#[test]
+#[ignore = "takes a minute or two"]
+fn they_hold_for_ten_thousand_seeds() {
+    for_each_seed(0..10_000, SMALL, everything_at_once);
+}
+
+#[test]
+#[ignore = "takes a minute or two"]
+fn they_hold_for_five_hundred_nodes() {
+    for_each_seed(0..20, 500..=500, everything_at_once);
+}
+
+#[test]
+fn a_replacement_ends_with_the_new_host_in_the_old_ones_place() {
+    for_each_seed(0..200, SMALL, |mut model| {
         let mut coordinator = Coordinator::default();
-        for name in &["first", "second"][..model.random.usize(1..=2)] {
-            let random = &mut model.random;
-            let method = ["InPlace", "Rejoin"][random.usize(..2)];
-            let limit = ["1", "2", "3", "50%"][random.usize(..4)];
-            let pace = ["canary: {count: 0}", "canary: {soak: 5s}", "batches: {soak: 3s}"]
-                [random.usize(..3)];
-            let spec = format!(
-                "method: {method}, maxUnavailable: {limit}, {pace}, steps: [{{hook: change}}, {{reboot: Always}}]"
-            );
-            coordinator.apply("Rollout", name, &spec, &mut model).unwrap();
-        }
+        model.boot(&"spare".into(), "spare");
+        model.racks.insert("spare".into(), "n0".into());
+        coordinator
+            .apply(
+                "Rollout",
+                "swap",
+                "method: Replace, overrides: {n0: {replacement: spare}}",
+                &mut model,
+            )
+            .unwrap();
+        model.limits.insert("swap".into(), 1);
         weather_faults(&mut coordinator, &mut model);
-        coordinator.run_until(&mut model, |it, _| {
-            it.rollouts.iter().all(|rollout| rollout.state() == State::Succeeded)
+        coordinator.run_until(&mut model, |it, model| {
+            it.rollouts[0].state() == State::Succeeded && model.snapshot.nodes["spare"].is_serving()
         });
-        guarantees::at_the_end(&coordinator.rollouts, &model);
+        assert!(!model.snapshot.nodes.contains_key("n0"));
+    });
+}
+
+#[test]
+fn a_coordinator_restored_from_an_old_backup_runs_no_hook_again() {
+    for_each_seed(0..500, SMALL, |mut model| {
+        let mut coordinator = Coordinator::default();
+        start_rollouts(&mut coordinator, &mut model);
+        let live = |coordinator: &mut Coordinator, model: &mut Model| {
+            (0..model.random.u32(..100)).for_each(|_| coordinator.live_a_second(model))
+        };
+        live(&mut coordinator, &mut model);
+        let backup = coordinator.rollouts.clone();
+        live(&mut coordinator, &mut model);
+        coordinator.restore(backup, &mut model);
+        finish(&mut coordinator, &mut model);
+        assert!(model.hook_runs.values().all(|runs| runs.len() == 1), "{:?}", model.hook_runs);
     });
 }

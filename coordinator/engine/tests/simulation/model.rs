@@ -1,6 +1,7 @@
-//! A cluster of workers and their agents, as far as the engine can tell one from the real thing.
+//! A cluster and their agents, as far as the engine can tell one from the real thing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 use noderoll_engine::cluster::{Node, Snapshot, Taint};
@@ -9,12 +10,17 @@ use noderoll_engine::imprint::{HOLDING_TAINT, NodePatch};
 use noderoll_engine::job::{AgentWork, Job, Order, Report, Work};
 use noderoll_engine::pools::auto_replace::CalmSince;
 use noderoll_engine::pools::{Estate, Standing};
-use noderoll_engine::servers::Survey;
+use noderoll_engine::requests::{Asking, Callers};
+use noderoll_engine::rollout::Recollection;
+use noderoll_engine::servers::{MemberId, Survey};
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::world::{ClusterView, Trouble};
-use noderoll_engine::{HostId, LeaseId, NodeName, Span, StepId, World};
+use noderoll_engine::{HostId, LeaseId, NodeName, RolloutName, Span, StepId, World};
+
+use crate::etcd::{Etcd, make_server};
 
 /// A host's name, its Node's name and its machine id are the same word.
+#[derive(Default)]
 pub struct Model {
     pub random: fastrand::Rng,
     pub now: Timestamp,
@@ -33,38 +39,29 @@ pub struct Model {
     /// Of the nodes that came from a template, since this was set.
     pub fewest_in_service: Option<usize>,
     drained: BTreeSet<NodeName>,
-    journals: BTreeMap<StepId, Report>,
+    pub journals: BTreeMap<StepId, Report>,
+    pub memos: BTreeMap<HostId, Recollection>,
+    /// How many have passed, whatever the clock has done.
+    pub seconds: u64,
+    /// The label that each host must have before it takes pods, unless a template made it.
+    pub racks: BTreeMap<String, String>,
+    /// Each rollout's `maxUnavailable`, as a number.
+    pub limits: BTreeMap<RolloutName, usize>,
+    pub etcd: Etcd,
+    /// Those whose change has yet to finish.
+    pub askers: Vec<Asking>,
+    pub callers: Callers,
     api_is_away: bool,
     versions: u64,
     spec: ClusterSpec,
     pub marks: Marks,
-    survey: Survey,
+    pub survey: Survey,
 }
 
 impl Model {
-    pub fn new(seed: u64) -> Self {
-        let mut model = Self {
-            random: fastrand::Rng::with_seed(seed),
-            now: Timestamp::UNIX_EPOCH,
-            awake_since: Timestamp::UNIX_EPOCH,
-            faulty: false,
-            snapshot: Snapshot::default(),
-            hosts: BTreeMap::new(),
-            theirs: BTreeSet::new(),
-            hook_runs: BTreeMap::new(),
-            drained: BTreeSet::new(),
-            journals: BTreeMap::new(),
-            api_is_away: false,
-            versions: 0,
-            spec: ClusterSpec::default(),
-            marks: Marks::new(),
-            survey: Survey::default(),
-            estate: Estate::default(),
-            calm_since: CalmSince::new(),
-            off: BTreeSet::new(),
-            fewest_in_service: None,
-        };
-        for name in (0..model.random.usize(3..=8)).map(|number| format!("n{number}")) {
+    pub fn new(seed: u64, nodes: RangeInclusive<usize>) -> Self {
+        let mut model = Self { random: fastrand::Rng::with_seed(seed), ..Self::default() };
+        for name in (0..model.random.usize(nodes)).map(|number| format!("n{number}")) {
             let installation = Installation {
                 running: true,
                 node_name: Some(name.as_str().into()),
@@ -83,6 +80,7 @@ impl Model {
                 Host { id: name.as_str().into(), facts, connected: true, ..Default::default() },
             );
             model.register(&name, Vec::new());
+            model.racks.insert(name.clone(), name.clone());
             model.edit(&name, |node| {
                 (node.ready, node.boot_id, node.labels) =
                     (true, "first".into(), [("rack".into(), name.clone())].into())
@@ -106,11 +104,12 @@ impl Model {
             &self.survey,
             &self.estate,
         );
-        World { calm_since: self.calm_since.clone(), ..world }
+        World { calm_since: self.calm_since.clone(), callers: self.callers.clone(), ..world }
     }
 
     pub fn pass_a_second(&mut self) {
-        self.now = Span::seconds(1).after(self.now);
+        (self.now, self.seconds) = (Span::seconds(1).after(self.now), self.seconds + 1);
+        self.age_members();
         let serving = self
             .snapshot
             .nodes
@@ -119,35 +118,41 @@ impl Model {
             .count();
         self.fewest_in_service = self.fewest_in_service.map(|fewest| fewest.min(serving));
         self.api_is_away = self.fault(if self.api_is_away { 70 } else { 2 });
-        for Host { facts: Facts { hostname: name, .. }, connected, .. } in
-            self.hosts.clone().into_values()
-        {
+        let hosts: Vec<_> =
+            self.hosts.values().map(|host| (host.facts.hostname.clone(), host.connected)).collect();
+        for (name, connected) in hosts {
             let (is_off, now) = (self.off.contains(&name), self.now);
             self.host(&name).connected = !self.fault(if connected { 1 } else { 80 }) && !is_off;
-            self.edit(&name, |node| {
-                // The taint outlasts the return by a moment.
-                node.unreachable_since = node
-                    .unreachable_since
-                    .filter(|_| !node.ready || is_off)
-                    .or(is_off.then_some(now));
-                node.ready &= !is_off;
-            });
-            let Facts { boot_id, installation, .. } = self.host(&name).facts.clone();
+            if is_off
+                || self
+                    .snapshot
+                    .nodes
+                    .get(name.as_str())
+                    .is_some_and(|node| node.unreachable_since.is_some())
+            {
+                self.edit(&name, |node| {
+                    // The taint outlasts the return by a moment.
+                    node.unreachable_since = node
+                        .unreachable_since
+                        .filter(|_| !node.ready || is_off)
+                        .or(is_off.then_some(now));
+                    node.ready &= !is_off;
+                });
+            }
             if self.random.u32(..4) == 0 {
-                let ready = installation.is_some_and(|installed| installed.running)
-                    && !self.fault(3)
-                    && !is_off;
+                let ready = self.installation(&name).running && !self.fault(3) && !is_off;
+                let boot_id = self.host(&name).facts.boot_id.clone();
                 self.edit(&name, |node| (node.ready, node.boot_id) = (ready, boot_id));
             }
-            let Some(node) = self.snapshot.nodes.get(name.as_str()).cloned() else { continue };
-            if node.is_serving() && node.taints.is_empty() && name.starts_with('n') && self.fault(1)
-            {
-                self.theirs.insert(node.name);
+            let (cordons, uncordons) = (self.fault(1), !self.fault(90));
+            let Some(node) = self.snapshot.nodes.get(name.as_str()) else { continue };
+            if node.is_serving() && node.taints.is_empty() && name.starts_with('n') && cordons {
+                self.theirs.insert(node.name.clone());
                 self.edit(&name, |node| node.unschedulable = true);
             } else if self.theirs.contains(&node.name)
                 && node.annotations.is_empty()
                 && node.taints.is_empty()
-                && !self.fault(90)
+                && uncordons
             {
                 self.theirs.remove(&node.name);
                 self.edit(&name, |node| node.unschedulable = false);
@@ -160,6 +165,10 @@ impl Model {
         match &job.work {
             Work::Agent(order, _) | Work::Join(order, _) => {
                 return self.on_agent(job, order, leases);
+            }
+            Work::Errand(by, ..) if !self.hosts[by].connected => return None,
+            Work::Errand(_, _, AgentWork::RemoveMember(id)) => {
+                self.etcd.members.retain(|_, member| member != id)
             }
             Work::Provide(machine) => {
                 self.estate.machines.insert(job.host.clone(), (**machine).clone());
@@ -262,10 +271,9 @@ impl Model {
             );
             let has_no_pods = !name.starts_with('n')
                 && (!self.snapshot.nodes.contains_key(name) || matches!(job.work, Work::Join(..)));
-            assert!(
-                has_no_pods || self.drained.contains(name) || self.estate.is_revoked(&job.host),
-                "a step on a node that is not drained"
-            );
+            if !has_no_pods && !self.estate.is_revoked(&job.host) {
+                self.require_drained(name);
+            }
             let succeeds = !self.fault(5);
             match &job.work {
                 Work::Agent(_, AgentWork::Run { .. }) => self
@@ -279,12 +287,22 @@ impl Model {
                 }
                 Work::Agent(_, AgentWork::Stop { .. }) => self.installation(name).running = false,
                 Work::Agent(_, AgentWork::Clean(_)) => self.installation(name).node_name = None,
-                Work::Join(..) => {
+                Work::Join(_, joining) => {
                     *self.installation(name) = Installation {
                         running: true,
                         node_name: Some(name.into()),
                         ..Default::default()
                     };
+                    if joining.roles.etcd {
+                        make_server(self.installation(name));
+                        assert!(
+                            self.etcd
+                                .members
+                                .insert(name.into(), MemberId(self.seconds + 3))
+                                .is_none(),
+                            "its old member is left"
+                        );
+                    }
                     self.register(
                         name,
                         vec![Taint {
@@ -296,10 +314,13 @@ impl Model {
                 }
                 _ => {}
             }
-            self.journals.insert(
-                job.id.clone(),
-                if succeeds { Report::Succeeded } else { Report::failed("a fault") },
-            );
+            let failure = if self.random.bool() {
+                Report::failed("a fault")
+            } else {
+                Report::Unknown("a power cut".into())
+            };
+            self.journals
+                .insert(job.id.clone(), if succeeds { Report::Succeeded } else { failure });
         }
         // The outcome may be lost on its way.
         self.journals.get(&job.id).cloned().filter(|_| !self.fault(30))
@@ -356,25 +377,31 @@ impl Model {
             node.resource_version = self.versions.to_string();
         }
         if !node.unschedulable && node.taints.is_empty() {
-            let label = if name.starts_with('n') {
-                node.labels.get("rack").filter(|rack| *rack == name)
-            } else {
-                node.labels.get("version")
+            let label = match self.racks.get(name) {
+                Some(own) => node.labels.get("rack").filter(|rack| *rack == own),
+                None => node.labels.get("version"),
             };
             assert!(label.is_some(), "it takes pods without its labels");
             self.drained.remove(name);
         }
     }
 
+    pub fn require_drained(&self, name: &str) {
+        assert!(self.drained.contains(name), "{name} is changed, and is not drained");
+    }
+
     pub fn host(&mut self, name: &str) -> &mut Host {
+        if self.hosts.contains_key(name) {
+            return self.hosts.get_mut(name).unwrap();
+        }
         self.hosts.values_mut().find(|host| host.facts.hostname == name).unwrap()
     }
 
-    fn installation(&mut self, name: &str) -> &mut Installation {
+    pub fn installation(&mut self, name: &str) -> &mut Installation {
         self.host(name).facts.installation.as_mut().unwrap()
     }
 
-    fn fault(&mut self, percent: u32) -> bool {
+    pub fn fault(&mut self, percent: u32) -> bool {
         self.faulty && self.random.u32(..100) < percent
     }
 }

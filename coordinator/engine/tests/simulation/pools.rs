@@ -1,5 +1,7 @@
 //! Pools: capacity holds, no machine is leaked, and auto-replace spares what it should.
 
+use std::ops::RangeInclusive;
+
 use noderoll_engine::Span;
 use noderoll_engine::cluster::Node;
 use noderoll_engine::draft::{Intent, Order};
@@ -12,7 +14,8 @@ use crate::coordinator::Coordinator;
 use crate::model::Model;
 use crate::{for_each_seed, weather_faults};
 
-const SEEDS: u64 = 40;
+const SEEDS: u64 = 100;
+const NODES: RangeInclusive<usize> = 3..=8;
 const SPARES: usize = 12;
 
 /// The pool `p`, from the template `v1`. Its driver makes machines or lends them, as the seed has it.
@@ -89,7 +92,7 @@ fn change(coordinator: &mut Coordinator, count: usize, model: &mut Model) -> &'s
 
 #[test]
 fn a_migration_or_a_surge_never_has_fewer_nodes_in_service() {
-    for_each_seed(SEEDS, |mut model| {
+    for_each_seed(0..SEEDS, NODES, |mut model| {
         let count = model.random.usize(1..=4);
         let mut coordinator = with_a_pool(count, "", &mut model);
         let version = change(&mut coordinator, count, &mut model);
@@ -101,7 +104,7 @@ fn a_migration_or_a_surge_never_has_fewer_nodes_in_service() {
 
 #[test]
 fn no_machine_is_leaked_through_crashes_and_failures() {
-    for_each_seed(SEEDS, |mut model| {
+    for_each_seed(0..SEEDS, NODES, |mut model| {
         let count = model.random.usize(1..=4);
         let mut coordinator = with_a_pool(count, "", &mut model);
         let version = change(&mut coordinator, count, &mut model);
@@ -118,7 +121,7 @@ fn no_machine_is_leaked_through_crashes_and_failures() {
 
 #[test]
 fn a_rollback_during_the_soak_ends_with_the_old_nodes() {
-    for_each_seed(SEEDS, |mut model| {
+    for_each_seed(0..SEEDS, NODES, |mut model| {
         let (count, name) = (model.random.usize(1..=4), ["p", "q"][model.random.usize(..2)]);
         let mut coordinator = with_a_pool(count, "", &mut model);
         let old = in_service(&model, "v1").join(" ");
@@ -146,7 +149,7 @@ fn a_rollback_during_the_soak_ends_with_the_old_nodes() {
 
 #[test]
 fn only_a_lone_node_that_stays_dead_is_replaced() {
-    for_each_seed(SEEDS, |mut model| {
+    for_each_seed(0..SEEDS, NODES, |mut model| {
         let mut coordinator = with_a_pool(4, "autoReplace: {after: 30s, maxDown: 1}", &mut model);
         let old: Vec<_> = in_service(&model, "v1").into_iter().map(str::to_owned).collect();
         let mut outage = |nodes: &[String], seconds, model: &mut Model| {
@@ -196,7 +199,7 @@ fn a_node_that_is_due_is_spared_by_what_has_changed_since() {
         |model, _| model.estate.pools.get_mut("p").unwrap().spec.auto_replace.after = Span::ZERO,
     ];
     for change in changes {
-        let mut model = Model::new(0);
+        let mut model = Model::new(0, NODES);
         let mut coordinator = with_a_pool(3, "", &mut model);
         let nodes: Vec<_> = in_service(&model, "v1").into_iter().map(str::to_owned).collect();
         let spec =
@@ -217,7 +220,7 @@ fn a_node_that_is_due_is_spared_by_what_has_changed_since() {
 
 #[test]
 fn a_migration_goes_on_past_a_skipped_machine_and_a_quarantined_one_is_made_up_for() {
-    let mut model = Model::new(0);
+    let mut model = Model::new(0, NODES);
     let mut coordinator = with_a_pool(3, "", &mut model);
     coordinator.apply("NodePool", "p", "template: v2, count: 3", &mut model).unwrap();
     let skipped = coordinator.rollouts[1].turns[0].origin.name.clone();
@@ -241,7 +244,7 @@ fn a_node_with_a_volume_and_a_server_are_spared_unless_allowed() {
         |node| drop(node.labels.insert("node-role.kubernetes.io/etcd".into(), String::new())),
     ];
     for (allowance, reason) in ["allowVolumes", "allowServers"].into_iter().zip(reasons) {
-        let mut model = Model::new(0);
+        let mut model = Model::new(0, NODES);
         let mut coordinator = with_a_pool(1, "autoReplace: {after: 1s}", &mut model);
         let node = in_service(&model, "v1")[0].to_owned();
         reason(model.snapshot.nodes.get_mut(node.as_str()).unwrap());
@@ -257,7 +260,7 @@ fn a_node_with_a_volume_and_a_server_are_spared_unless_allowed() {
 
 #[test]
 fn a_pool_that_fills_up_tries_a_failing_driver_only_so_often() {
-    let mut model = Model::new(0);
+    let mut model = Model::new(0, NODES);
     let mut coordinator = Coordinator::default();
     coordinator.apply("NodeDriver", "vms", "program: /vms", &mut model).unwrap();
     coordinator.apply("NodeTemplate", "v1", "driver: vms", &mut model).unwrap();
@@ -285,7 +288,7 @@ fn a_pool_that_fills_up_tries_a_failing_driver_only_so_often() {
 
 #[test]
 fn new_labels_and_taints_reach_existing_nodes_only_when_asked() {
-    let mut model = Model::new(0);
+    let mut model = Model::new(0, NODES);
     let mut coordinator = with_a_pool(1, "", &mut model);
     let (node, driver) =
         (in_service(&model, "v1")[0].to_owned(), model.estate.templates["v1"].spec.driver.clone());
