@@ -41,6 +41,7 @@ impl Host {
         let is_other_boot = differ(&known.boot_id, &claim.boot_id);
         let evidence = match () {
             () if boots.of_copies.contains(&claim.boot_id) => Evidence::Known,
+            () if differ(&known.hardware_id, &claim.hardware_id) => Evidence::Hardware,
             // No boot comes back, so what took its place was a copy.
             () if is_other_boot && boots.earlier.contains(&claim.boot_id) => {
                 remember(&mut boots.of_copies, &known.boot_id);
@@ -49,7 +50,7 @@ impl Host {
             () if is_other_boot && differ(&known.machine_id, &claim.machine_id) => {
                 Evidence::MachineId
             }
-            () if differ(&known.hardware_id, &claim.hardware_id) => Evidence::Hardware,
+
             () if has_a_rival => Evidence::Rival,
             () => {
                 is_other_boot.then(|| remember(&mut boots.earlier, &known.boot_id));
@@ -102,6 +103,11 @@ mod tests {
 
         assert_eq!(connect(&mut host, facts("m", "h", "3"), false), Err(Evidence::MachineId));
         assert_eq!(connect(&mut host, facts("new", "x", "4"), false), Err(Evidence::Hardware));
+        assert_eq!(
+            connect(&mut host, facts("m", "x", "1"), true),
+            Err(Evidence::Hardware),
+            "a snapshot of its memory"
+        );
         assert_eq!(connect(&mut host, facts("new", "h", "5"), true), Err(Evidence::Rival));
         assert_eq!(connect(&mut host, facts("new", "h", "5"), false), Err(Evidence::Known));
         assert_eq!(connect(&mut host, facts("new", "h", "2"), true), Err(Evidence::Rival));

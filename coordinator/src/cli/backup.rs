@@ -13,7 +13,7 @@ use noderoll_proto::{Exit, Exiting, files, v1};
 use super::client::{Coordinator, answer};
 use super::serve::Home;
 use crate::control::by;
-use crate::store::{Backup, IfLed, Setting, Store};
+use crate::store::{self, Backup, IfLed, Setting, Store};
 
 pub async fn take(coordinator: &Coordinator, file: &Path) -> Result<Exit> {
     if file.try_exists()? {
@@ -42,7 +42,7 @@ pub struct Restore {
     file: PathBuf,
     #[command(flatten)]
     home: Home,
-    /// Go on though the store is not empty. What it holds is first backed up into the data directory
+    /// Go on though the store is not empty. What it holds is kept in the data directory
     #[arg(long)]
     replace: bool,
 }
@@ -50,7 +50,19 @@ pub struct Restore {
 impl Restore {
     pub async fn run(self) -> Result<Exit> {
         let (data, database) = self.home.prepare()?;
-        let backup = Backup::open(&self.file, &data).await?;
+        let (backup, time) =
+            (Backup::open(&self.file, &data).await?, Timestamp::now().as_millisecond());
+        let set_aside = |name: String| {
+            Store::set_aside(&data, &name).map(|was_there| {
+                was_there.then(|| {
+                    say(format!("kept the old SQLite store as {}", data.join(name).display()))
+                })
+            })
+        };
+        if self.replace && database.is_none() {
+            set_aside(format!("before-restore-{time}.db"))?;
+        }
+        let local_lock = database.as_ref().map(|_| store::lock(&data)).transpose()?;
         let store = Store::open(&data, database.as_ref(), IfLed::Refuse).await?;
         if store.setting(Setting::Authority).await?.is_some() {
             if !self.replace {
@@ -58,13 +70,11 @@ impl Restore {
                 return Err(Exit::Refused
                     .because("the store is not empty; name another, or pass --replace"));
             }
-            let (path, mut before) = (
-                data.join(format!("before-restore-{}.db", Timestamp::now().as_second())),
-                Vec::new(),
-            );
+            let (path, mut before) =
+                (data.join(format!("before-restore-{time}.backup")), Vec::new());
             Backup::take(&store, &data).await?.read_to_end(&mut before)?;
             files::replace(&path, &before, 0o600)?;
-            say(format!("kept what the store held in {}", path.display()));
+            say(format!("kept what the database held in {}", path.display()));
         }
         backup
             .restore(
@@ -73,6 +83,10 @@ impl Restore {
                 by(&Actor::default(), "", "", format!("restored from {}", self.file.display())),
             )
             .await?;
+        // Or one start without --database would lead from it, beside the real leader.
+        if local_lock.map(drop).is_some() {
+            set_aside(format!("before-restore-{time}.db"))?;
+        }
         say(
             "restored; now start `noderoll serve`. Unfinished rollouts go on once their agents have said how far they got",
         );

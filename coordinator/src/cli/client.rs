@@ -46,7 +46,7 @@ impl Coordinator {
         };
         file.coordinators
             .iter()
-            .try_for_each(|address| anyhow::Ok(drop(endpoint(&address.parse()?)?)))
+            .try_for_each(|address| anyhow::Ok(endpoint(&address.parse()?).map(drop)?))
             .map_err(hint)?;
         if tls::has_expired(&file.certificate) {
             return Err(Exit::Refused.because(format!("the certificate in {} has expired; ask an admin for another, or restart the coordinator to renew its admin.yaml", self.config.display())));

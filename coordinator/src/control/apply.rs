@@ -6,6 +6,7 @@ use anyhow::Result;
 use noderoll_engine::checks::Severity;
 use noderoll_engine::draft::{Action, Draft, Intent, Order, Proposal};
 use noderoll_engine::pools::Actor;
+use noderoll_engine::rollout::Rollout;
 use noderoll_engine::spec::{self, ClusterSpec, Document, Method, Waiver};
 use noderoll_engine::world::Trouble;
 use noderoll_engine::{ClusterName, plan};
@@ -135,6 +136,12 @@ impl Control {
             let proposals: Result<Vec<Proposal>, _> = state.fleet.look_with(&clusters, |world| {
                 wish.intents.iter().map(|intent| draft.propose(intent, world)).collect()
             });
+            draft
+                .changed
+                .iter()
+                .filter_map(|place| state.rollouts.get(*place))
+                .try_for_each(Rollout::require_squared)
+                .map_err(refused)?;
             proposals.map(|proposals| (draft, proposals)).map_err(refused)
         };
         let (draft, proposals) = make_draft(&*self.state.lock().await)?;

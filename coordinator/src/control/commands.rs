@@ -40,6 +40,9 @@ impl Control {
     ) -> Result<String> {
         let mut state = self.state.lock().await;
         let index = names::rollout(&state.rollouts, &request.rollout)?;
+        if request.verb() != Verb::Pause {
+            state.rollouts[index].require_squared().map_err(refused)?;
+        }
         if request.verb() == Verb::Rollback && state.rollouts[index].header.pool.is_some() {
             drop(state);
             return self.roll_pool_back(actor, &request.rollout).await;
@@ -255,6 +258,7 @@ impl Control {
 
 /// Deleting a run that holds a lease would free a slot that no one has vouched for.
 fn require_at_rest(rollout: &Rollout) -> Result<()> {
+    rollout.require_squared().map_err(refused)?;
     let name = &rollout.header.name;
     if rollout.active_turns().next().is_some() {
         return Err(Exit::Refused.because(format!(

@@ -67,13 +67,16 @@ impl Control {
             Exit::Refused
                 .because(format!("the token {why}; make another with `noderoll token create`"))
         };
+        let find_token = async || {
+            let token = self.store.token(sha256(request.secret.as_bytes())).await?;
+            token
+                .filter(|token| token.expires_at > Timestamp::now())
+                .ok_or_else(|| refuse("has expired, or was never made here"))
+        };
+        // A stranger never gets as far as the lock.
+        find_token().await?;
         let mut state = self.state.lock().await;
-        let token = self
-            .store
-            .token(sha256(request.secret.as_bytes()))
-            .await?
-            .filter(|token| token.expires_at > Timestamp::now());
-        let mut token = token.ok_or_else(|| refuse("has expired, or was never made here"))?;
+        let mut token = find_token().await?;
         // The answer to its first request may have been lost.
         let known = state
             .fleet

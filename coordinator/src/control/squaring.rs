@@ -48,6 +48,10 @@ impl Control {
             recollection.extend(last.map(|turn| (id, turn)));
         }
 
+        // If they were saved after the backup they are lost, and the host borrows a peer's.
+        let are_saved = self.store.saved_settings(host.clone()).await?.is_some();
+        recollection.values_mut().for_each(|turn| turn.memory.settings_saved &= are_saved);
+
         let mut state = self.state.lock().await;
         let unsure = state.rollouts.iter().enumerate().filter(|(_, run)| run.is_unsure_of(host));
         let (places, mut runs): (Vec<_>, Vec<_>) =

@@ -23,7 +23,7 @@ pub struct Backup {
 impl Backup {
     /// Of a store that may be in use, and the data directory that goes with it. The file has no name.
     pub async fn take(store: &Store, data: &Path) -> Result<File> {
-        let scratch = TempDir::with_prefix_in("backup.", data)?;
+        let scratch = scratch_in(data)?;
         let copy = Store::in_directory(scratch.path()).await?;
         store.copy_into(&copy).await?;
         copy.write(vec![sql!(
@@ -47,7 +47,7 @@ impl Backup {
 
     /// Works on a copy under `data`, so the file stays as it is.
     pub async fn open(file: &Path, data: &Path) -> Result<Self> {
-        let scratch = TempDir::with_prefix_in("restore.", data)?;
+        let scratch = scratch_in(data)?;
         let opened = async {
             std::io::copy(&mut File::open(file)?, &mut File::create(scratch.path().join(FILE))?)?;
             let store = Store::in_directory(scratch.path()).await?;
@@ -97,6 +97,14 @@ impl Backup {
         drop(self.store);
         Ok(self.scratch.close()?)
     }
+}
+
+/// Private, since the copy in it has the CA's key.
+fn scratch_in(data: &Path) -> Result<TempDir> {
+    Ok(tempfile::Builder::new()
+        .prefix("scratch.")
+        .permissions(PermissionsExt::from_mode(0o700))
+        .tempdir_in(data)?)
 }
 
 /// The row of a file. A directory's entries go into `unread`.

@@ -59,16 +59,23 @@ impl Store {
         }
     }
 
-    async fn in_directory(directory: &Path) -> Result<Self> {
-        let lock = File::create(directory.join("leader.lock"))?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                return Err(
-                    Exit::Refused.because("another coordinator is serving it; stop that first")
-                );
-            }
-            locked => locked?,
+    /// Gives the SQLite file in `directory`, if there is one, another name. It need not be readable.
+    pub fn set_aside(directory: &Path, name: &str) -> Result<bool> {
+        let (_lock, exists) = (lock(directory)?, directory.join(FILE).try_exists()?);
+        for ending in ["-shm", "-wal", ""]
+            .into_iter()
+            .filter(|ending| directory.join(format!("{FILE}{ending}")).exists())
+        {
+            std::fs::rename(
+                directory.join(format!("{FILE}{ending}")),
+                directory.join(format!("{name}{ending}")),
+            )?;
         }
+        Ok(exists)
+    }
+
+    async fn in_directory(directory: &Path) -> Result<Self> {
+        let lock = lock(directory)?;
         let writer = Box::new(Sqlite::open(&directory.join(FILE))?);
         let epoch = Sighting::of(&*writer).await?.take(&*writer).await?;
         let reader = Box::new(Sqlite::open(&directory.join(FILE))?);
@@ -119,5 +126,17 @@ impl Store {
         read: impl Fn(&Row) -> Result<T>,
     ) -> Result<Option<T>> {
         Ok(self.rows::<T, Vec<T>>(query, read).await?.pop())
+    }
+}
+
+/// Held by whoever uses the SQLite file in `directory`.
+pub fn lock(directory: &Path) -> Result<File> {
+    let lock = File::create(directory.join("leader.lock"))?;
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Exit::Refused.because(format!(
+            "another coordinator is serving {}; stop it first",
+            directory.display()
+        ))),
+        locked => Ok(locked.map(|()| lock)?),
     }
 }

@@ -23,13 +23,19 @@ fn agents_and_the_cli_follow_the_lead_through_a_restore_a_stop_and_an_outage_of_
     agent.wait_for("it hung up")?;
     old.expect(0, "backup saved")?;
     old.expect(3, "backup saved")?;
-    old.expect(3, "restore saved --data-dir .")?.mentions("another coordinator is serving it")?;
+    old.expect(3, "restore saved --data-dir .")?.mentions("another coordinator is serving")?;
+    let url = database.url();
+    old.expect(3, &format!("restore saved --data-dir . --database {url}"))?
+        .mentions("another coordinator is serving")?;
     old.serve.kill()?;
     old.expect(3, "restore saved --data-dir .")?.mentions("--replace")?;
-    let url = database.url();
+    std::fs::write(old.path("noderoll.db"), "damaged")?;
+    old.expect(0, "restore saved --data-dir . --replace")?.mentions("kept the old SQLite store")?;
     old.expect(3, &format!("serve --data-dir . --database {url}"))?
         .mentions("the database is empty")?;
     old.expect(0, &format!("restore saved --data-dir . --database {url}"))?;
+
+    old.expect(3, "serve --data-dir . --listen 127.0.0.1:0")?.mentions("the database is empty")?;
 
     let serve = |own: &str, peer: &str| {
         Installation::in_directory(tempfile::tempdir()?, own, &["--database", &url, "--peer", peer])

@@ -82,6 +82,7 @@ fn a_standby_goes_on_a_woken_leader_starts_nothing_and_a_restored_one_repeats_no
         w3.sh("systemctl stop noderoll-agent")?;
         coordinator.restart()?;
         coordinator.expect(0, "status failover")?.mentions("Paused")?;
+        coordinator.expect(3, "abort failover")?.mentions("can only be paused")?;
         w3.sh("systemctl start noderoll-agent; touch /root/go")?;
         coordinator.expect(0, "watch failover")?;
 

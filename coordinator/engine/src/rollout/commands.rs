@@ -51,6 +51,10 @@ pub enum Refusal {
     AlreadyBack(RolloutName),
     #[error("{0} is a host's own change, which only that host can reverse")]
     Requested(RolloutName),
+    #[error(
+        "rollout {0} was restored from a backup, and not all of its hosts have said how far they got; until then it can only be paused"
+    )]
+    Unsquared(RolloutName),
 }
 
 impl Rollout {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Control, Failure, Rollout, Stage, Task, Turn, Verdict};
+use super::{Control, Failure, Refusal, Rollout, Stage, Task, Turn, Verdict};
 use crate::{HostId, RunId, World, imprint};
 
 /// For each run, the turn as it stood when the host began its last step of it.
@@ -21,6 +21,11 @@ impl Rollout {
 
     pub fn is_unsquared(&self) -> bool {
         self.turns.iter().any(|turn| turn.unsquared)
+    }
+
+    /// A command that went by what the backup says could put a half-changed node back in service.
+    pub fn require_squared(&self) -> Result<(), Refusal> {
+        if self.is_unsquared() { Err(Refusal::Unsquared(self.header.name.clone())) } else { Ok(()) }
     }
 
     pub fn is_unsure_of(&self, host: &HostId) -> bool {
@@ -67,7 +72,13 @@ fn conclude(turn: &mut Turn, is_past: bool, world: &World<'_>) {
     let was_last_change =
         turn.memory.changed && !turn.todo.iter().skip(1).any(|task| task.changes_the_host());
     turn.memory.out &= !is_past;
-    if is_past && was_last_change && turn.ending.is_none() && turn.task() != Some(Task::BeforeDrain)
+    let was_given_up =
+        world.node_of(&turn.host).is_some_and(|(_, node)| imprint::is_quarantined(node));
+    if is_past
+        && was_last_change
+        && !was_given_up
+        && turn.ending.is_none()
+        && turn.task() != Some(Task::BeforeDrain)
     {
         turn.todo.clear();
     } else {

@@ -213,7 +213,7 @@ impl Coordinator {
         }
     }
 
-    fn crash(&mut self, model: &mut Model) {
+    pub fn crash(&mut self, model: &mut Model) {
         let stale = self
             .running
             .values()

@@ -101,6 +101,31 @@ fn they_hold_for_five_hundred_nodes() {
 }
 
 #[test]
+fn a_member_that_dies_while_the_coordinator_is_down_holds_back_a_step_that_was_passed() {
+    for_each_seed(0..40, SMALL, |mut model| {
+        let mut coordinator = Coordinator::default();
+        model.found_etcd();
+        coordinator
+            .apply("Rollout", "r", "nodes: {names: [n0]}, steps: [{hook: change}]", &mut model)
+            .unwrap();
+        while !coordinator.rollouts[0].has_changed_a_host() {
+            assert!(model.seconds < 100);
+            coordinator.live_a_second(&mut model);
+        }
+        let runs = model.hook_runs.len();
+
+        model.installation("n1").running = false;
+        (0..10).for_each(|_| model.pass_a_second());
+        coordinator.crash(&mut model);
+        (0..30).for_each(|_| coordinator.live_a_second(&mut model));
+        assert_eq!(model.hook_runs.len(), runs);
+
+        model.installation("n1").running = true;
+        coordinator.run_until(&mut model, |it, _| it.rollouts[0].state() == State::Succeeded);
+    });
+}
+
+#[test]
 fn a_replacement_ends_with_the_new_host_in_the_old_ones_place() {
     for_each_seed(0..200, SMALL, |mut model| {
         let mut coordinator = Coordinator::default();
