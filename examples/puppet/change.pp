@@ -1,5 +1,6 @@
 # Runs a command with the node drained, once for each revision.
 # While there is no slot the request stays in the queue, and a later run of Puppet takes it up.
+# Until then this resource fails, with status 4, so that nothing which depends on it runs too early.
 define noderoll_change (
   Array[String[1], 1]                   $command,
   String[1]                             $revision,
@@ -11,8 +12,6 @@ define noderoll_change (
   exec { "noderoll change ${title}":
     command => [$agent, 'run'] + $change + ['--no-wait', '--reboot', $reboot, '--'] + $command,
     unless  => [[$agent, 'status'] + $change],
-    # 4: queued.
-    returns => [0, 4],
     # The drain and the verification have deadlines of their own.
     timeout => 0,
   }

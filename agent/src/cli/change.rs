@@ -8,12 +8,14 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use jiff::SpanRelativeTo;
 use noderoll_proto::Exit;
-use noderoll_proto::terminal::{say, say_json};
+use noderoll_proto::terminal::{remark, say, say_json};
 use noderoll_proto::v1::{ChangeRequest, ChangeStatus, change_request::Verb};
+
+use serde::{Deserialize, Serialize};
 
 use super::relay::{self, Call, RECONNECT_PATIENCE};
 use super::{Format, Output};
-use crate::{requests, state, steps};
+use crate::{requests, state, steps, system};
 
 /// Enough for an agent to find a coordinator that is there.
 const BEGIN_PATIENCE: Duration = Duration::from_secs(5);
@@ -146,6 +148,24 @@ impl Fail {
     }
 }
 
+/// The command of a `run`, which goes on if `run` is killed.
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Started {
+    process: i32,
+    /// With the boot, this tells it from a later process of the same number.
+    at_tick: u64,
+    boot_id: String,
+}
+
+impl Started {
+    fn of(process: i32) -> Result<Self> {
+        let stat = procfs::process::Process::new(process)?.stat()?;
+        ensure!(stat.state != 'Z', "it has ended");
+        Ok(Self { process, at_tick: stat.starttime, boot_id: system::boot_id()? })
+    }
+}
+
 impl Run {
     pub async fn run(self) -> Result<Exit> {
         let common = &self.begin.common;
@@ -156,13 +176,17 @@ impl Run {
         };
         let _only_one =
             state::lock(requests::file_of(&common.change, "lock"))?.ok_or_else(is_running)?;
+        if state::read::<Started>(requests::file_of(&common.change, "started"))?
+            .is_some_and(|it| Started::of(it.process).is_ok_and(|now| now == it))
+        {
+            return Err(is_running());
+        }
         let (program, arguments) = self.command.split_first().context("there is no command")?;
         let name = program.to_string_lossy();
-        if crate::system::find_program(&name, &[".".into()]).is_none() {
-            return Err(
-                Exit::BadInput.because(format!("{name} is not an executable; nothing was drained"))
-            );
-        }
+        let here: Vec<_> = name.contains('/').then(|| ".".into()).into_iter().collect();
+        let program = system::find_program(&name, &here).ok_or_else(|| {
+            Exit::BadInput.because(format!("{name} is not an executable; nothing was drained"))
+        })?;
         let held = self.begin.ask().await?;
         if held.state != "Held" {
             return common.conclude(held, &["Finished"]);
@@ -175,7 +199,15 @@ impl Run {
         if common.output.output == Format::Json {
             command.stdout(Stdio::from(std::io::stderr()));
         }
-        let reason = match command.status().await {
+        let ended = async {
+            let mut child = command.spawn()?;
+            if let Some(started) = child.id().and_then(|id| Started::of(id.cast_signed()).ok()) {
+                state::write(requests::file_of(&common.change, "started"), &started)
+                    .unwrap_or_else(|cause| remark(format!("warning: {cause:#}")));
+            }
+            child.wait().await
+        };
+        let reason = match ended.await {
             Ok(status) if status.success() => {
                 return common.finish(self.reboot.reboot, RECONNECT_PATIENCE).await;
             }

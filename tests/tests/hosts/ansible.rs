@@ -53,10 +53,11 @@ fn three_workers_ask_at_once_and_reboot_one_at_a_time() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn a_failing_task_leaves_its_node_cordoned_until_the_play_is_run_again() -> Result<()> {
+fn a_failing_handler_leaves_its_node_cordoned_until_the_play_is_run_again() -> Result<()> {
     FLEET.test(|lab, fleet| {
+        lab.write("roles/fussy/tasks/main.yml", "- {command: 'true', notify: Be fussy}")?;
         lab.write(
-            "roles/fussy/tasks/main.yml",
+            "roles/fussy/handlers/main.yml",
             "- {name: Be fussy, assert: {that: mended | bool}}",
         )?;
         let role = "{role: noderoll.hosts.change, noderoll_change: fussy, noderoll_roles: [fussy]}";
@@ -66,7 +67,7 @@ fn a_failing_task_leaves_its_node_cordoned_until_the_play_is_run_again() -> Resu
         )?;
 
         playbook(lab, &play, "mended=false")?.exited(2)?.mentions("the node stays cordoned")?;
-        fleet.coordinator.expect(0, "status fussy@w1")?.mentions("the task 'Be fussy' failed")?;
+        fleet.coordinator.expect(0, "status fussy@w1")?.mentions("Be fussy' failed")?;
         assert!(fleet.cluster.is_cordoned("w1")?);
 
         playbook(lab, &play, "mended=true")?.exited(0)?;

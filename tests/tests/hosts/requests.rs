@@ -1,7 +1,7 @@
 //! `begin`, `finish`, `fail` and `run`, as a person or a timer calls them.
 
 use anyhow::Result;
-use noderoll_tests::{PATIENCE, wait_for};
+use noderoll_tests::{PATIENCE, UNTIL_RELEASED, wait_for};
 use serde_json::json;
 
 use crate::FLEET;
@@ -51,10 +51,16 @@ fn a_holder_that_vanishes_stays_counted_and_an_abandoned_request_expires() -> Re
             .mentions("w1 failed in vanishes@w1")?;
         coordinator.wait_status("abandoned@w2", "w2", "did not return within 2s")?;
 
-        w1.run("noderoll-agent run --change vanishes -- sh -c 'exit 7'")?
-            .exited(1)?
-            .mentions("exit status: 7")?;
-        w1.sh("noderoll-agent run --change vanishes -- true")?;
+        w1.install_counted_hook("patch", &format!("{UNTIL_RELEASED}; exit 7"))?;
+        let run = |program| format!("cd /etc/noderoll/hooks; noderoll-agent run --change vanishes --revision 1 -- {program}");
+        w1.run(&run("patch"))?.exited(2)?.mentions("nothing was drained")?;
+        w1.sh(&format!("{} >/dev/null 2>&1 & until grep -qs \"process.: $(pgrep -x patch),\" /var/lib/noderoll-agent/changes/*.started; do sleep 0.1; done; kill -KILL $!", run("./patch")))?;
+        w1.run(&run("./patch"))?.exited(3)?.mentions("is at work")?;
+        w1.write("/root/go", "")?;
+        wait_for("the first to end", PATIENCE, || w1.run(&run("sh -c 'exit 7'"))?.exited(1)?.mentions("exit status: 7"))?;
+
+        w1.sh("noderoll-agent finish --change vanishes")?;
+        w1.run("noderoll-agent status --change vanishes --revision 1")?.exited(1)?;
         fleet.cluster.require_no_traces()
     })
 }
@@ -75,5 +81,29 @@ fn the_timer_reboots_a_host_only_when_its_os_asks() -> Result<()> {
         coordinator.expect(0, "watch reboot@w3")?;
         assert_ne!(w3.boot_id()?, boot);
         fleet.cluster.require_no_traces()
+    })
+}
+
+#[test]
+#[ignore = "needs root and the lab"]
+fn a_failed_request_is_over_once_a_person_has_put_the_node_back() -> Result<()> {
+    FLEET.test(|_, fleet| {
+        let (coordinator, w1) = (&fleet.coordinator, &fleet.workers[0]);
+        let hooks = "hostRequests: {hooks: {afterJoin: {hook: refuses, runOn: Coordinator}}}";
+        coordinator.install_hook("refuses", "#!/bin/sh\nexit 1")?;
+        coordinator.begin(&fleet.cluster.registration_with(hooks))?;
+        w1.run("noderoll-agent run --change mended -- true")?
+            .exited(1)?
+            .mentions("hook refuses failed")?;
+        w1.run("noderoll-agent finish --change mended --reboot Always")?
+            .exited(3)?
+            .mentions("without --reboot")?;
+
+        fleet.cluster.kubectl(&["uncordon", "w1"])?;
+        wait_for("the request to end", PATIENCE, || {
+            coordinator.expect(0, "status mended@w1")?.mentions("Aborted")
+        })?;
+        w1.run("noderoll-agent finish --change mended")?.exited(3)?.mentions("not held")?;
+        coordinator.register(&fleet.cluster).and_then(|()| fleet.cluster.require_no_traces())
     })
 }

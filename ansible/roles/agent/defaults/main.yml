@@ -2,4 +2,3 @@ noderoll_package_file: ""
 noderoll_token: ""
 noderoll_labels: {}
 noderoll_allow_scripts: false
-noderoll_reboot_timer: false

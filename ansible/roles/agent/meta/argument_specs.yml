@@ -23,6 +23,5 @@ argument_specs:
         type: bool
         default: false
       noderoll_reboot_timer:
-        description: Whether the host reboots in its turn whenever its OS asks for that.
+        description: Whether the host reboots in its turn whenever its OS asks for that. Unset, the timer is left as it is.
         type: bool
-        default: false

@@ -60,4 +60,4 @@
     name: noderoll-reboot.timer
     enabled: "{{ noderoll_reboot_timer }}"
     state: "{{ 'started' if noderoll_reboot_timer | bool else 'stopped' }}"
-  when: noderoll_status.rc == 0
+  when: noderoll_status.rc == 0 and noderoll_reboot_timer is defined

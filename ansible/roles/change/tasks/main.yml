@@ -15,6 +15,9 @@
     - name: Run the tasks
       ansible.builtin.include_tasks: "{{ noderoll_tasks }}"
       when: noderoll_tasks | length > 0
+
+    - name: Run the handlers, which may fail too
+      ansible.builtin.meta: flush_handlers
   rescue:
     - name: Leave the node cordoned and counted
       ansible.builtin.command:

@@ -64,6 +64,8 @@ pub enum Refusal {
     NotHeld(ChangeName),
     #[error("{0} is being finished, and it is too late to fail it")]
     TooLate(ChangeName),
+    #[error("{0} failed after it was handed back; finish it without --reboot, or begin it again")]
+    TooLateToReboot(ChangeName),
     #[error("this host has {0} requests open; `noderoll-agent status` lists them")]
     TooMany(usize),
     #[error("{0}")]
@@ -112,23 +114,33 @@ pub fn standing(run: &Rollout, wait: Option<&Wait>) -> Standing {
 }
 
 /// After a failure it tries again, from where that was. With `reboot`, the host is rebooted first.
+/// A refusal may leave `run` changed, so give it a copy.
 pub fn finish(run: &mut Rollout, reboot: bool, now: Timestamp) -> Result<(), Refusal> {
     let was = standing(run, None);
-    let is_changed = run.has_changed_a_host();
+    let is_out = run.has_changed_a_host() && run.turns.iter().any(|turn| turn.lease.is_some());
     let Some(request) = &mut run.header.request else { return Ok(()) };
     match was {
         Standing::Finishing | Standing::Finished => return Ok(()),
         Standing::Held => request.finished = true,
-        Standing::Failed if is_changed => {
+        Standing::Failed if is_out => {
+            // That gets the node back, and is no proof that the revision was ever applied.
+            request.revision.take_if(|_| !request.finished);
             request.finished = true;
-            run.requeue(0, now);
         }
         _ => return Err(Refusal::NotHeld(request.change.clone())),
     }
-    if let Some(turn) = run.turns.first_mut().filter(|_| reboot)
-        && let Some(place) = turn.todo.iter().position(|task| *task == Task::HandOver)
-        && !turn.todo.contains(&Task::Step(0))
+    let change = request.change.clone();
+    if was == Standing::Failed {
+        run.requeue(0, now);
+    }
+    if let Some(turn) =
+        run.turns.first_mut().filter(|turn| reboot && !turn.todo.contains(&Task::Step(0)))
     {
+        let place = turn
+            .todo
+            .iter()
+            .position(|task| *task == Task::HandOver)
+            .ok_or(Refusal::TooLateToReboot(change))?;
         run.header.spec.steps = vec![Step::reboot()];
         turn.todo.insert(place + 1, Task::Step(0));
     }
@@ -169,11 +181,18 @@ pub(crate) fn abandoned_at(header: &Header, turn: &Turn, world: &World<'_>) -> O
     Some(request.hold.after(left_at.max(turn.reached_at)))
 }
 
-/// Ends a request whose caller has stayed away from the queue, and says whether it did.
+/// Ends a request whose caller has stayed away from the queue, or whose failure a person has mended. Says whether it did.
 pub(crate) fn expire(run: &mut Rollout, world: &World<'_>) -> bool {
     let (Some(request), Some(turn)) = (&run.header.request, run.turns.first_mut()) else {
         return false;
     };
+    let is_mended = turn.stage == Stage::Ended
+        && turn.has_failed()
+        && turn.memory.changed
+        && turn.lease.is_none();
+    if is_mended {
+        return std::mem::replace(&mut run.header.control, Control::Aborted) != Control::Aborted;
+    }
     let is_due = turn.stage == Stage::Queued
         && abandoned_at(&run.header, turn, world).is_some_and(|at| at <= world.now);
     if is_due {
