@@ -47,6 +47,10 @@ impl Daemon {
         })
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill(Pid::from_raw(self.child.id().cast_signed()), signal)?)
     }
@@ -76,15 +80,14 @@ impl Installation {
 
     /// It does not wait for the coordinator, which may be a standby.
     pub fn in_directory(directory: TempDir, listen: &str, options: &[&str]) -> Result<Self> {
-        let mut command = Command::new(built_program("noderoll")?);
-        command
-            .args(["serve", "--listen", listen, "--data-dir"])
-            .arg(directory.path())
-            .args(options);
-        Ok(Self {
-            serve: Daemon::start(&mut command, directory.path().join("serve.log"))?,
-            directory,
-        })
+        Ok(Self { serve: serve(directory.path(), listen, options)?, directory })
+    }
+
+    /// After a `kill -9`, on the same data and port. It does not wait for the coordinator.
+    pub fn restart(&mut self) -> Result<()> {
+        self.serve.kill()?;
+        self.serve = serve(self.directory.path(), &self.address()?, &[])?;
+        Ok(())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -138,4 +141,10 @@ impl Installation {
     pub fn run_agent(&self, host: &str) -> Result<Daemon> {
         Daemon::start(&mut self.agent(host, "serve")?, self.path(&format!("{host}.log")))
     }
+}
+
+fn serve(directory: &Path, listen: &str, options: &[&str]) -> Result<Daemon> {
+    let mut command = Command::new(built_program("noderoll")?);
+    command.args(["serve", "--listen", listen, "--data-dir"]).arg(directory).args(options);
+    Daemon::start(&mut command, directory.join("serve.log"))
 }

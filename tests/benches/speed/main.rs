@@ -1,0 +1,64 @@
+//! The benchmarks of `docs/performance.md`. Each runs noderoll and its baselines in turn, on one lab.
+
+mod drain;
+mod eager;
+mod figures;
+mod idle;
+mod rejoin;
+mod scale;
+mod web;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+use noderoll_tests::{Fleet, Shared};
+
+static FLEET: Shared<Fleet> = Shared::new(|lab| Fleet::start(lab, 3));
+
+#[derive(Parser)]
+struct Options {
+    /// By default, all
+    benchmarks: Vec<Benchmark>,
+    /// How often each figure is taken
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// The size of the larger cluster in `scale`; the smaller has a tenth of it
+    #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u16).range(500..))]
+    nodes: u16,
+    /// Cargo passes it
+    #[arg(long = "bench", hide = true)]
+    _bench: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Benchmark {
+    /// An agent with nothing to do
+    Idle,
+    /// Six pods under a budget
+    Drain,
+    /// Three workers, one at a time
+    Rejoin,
+    /// A hundred pods with no budget
+    Crowd,
+    /// The smaller cluster of `scale`, in a real API server
+    RealApi,
+    /// Simulated agents and a simulated API server
+    Scale,
+}
+
+fn main() -> Result<()> {
+    noderoll_proto::tls::install_provider();
+    let Options { benchmarks, rounds, nodes, .. } = Options::parse();
+    let nodes = usize::from(nodes);
+    let is_wanted = |it: &&Benchmark| benchmarks.is_empty() || benchmarks.contains(it);
+    for benchmark in Benchmark::value_variants().iter().filter(is_wanted) {
+        match benchmark {
+            Benchmark::Idle => FLEET.test(|_, fleet| idle::run(fleet))?,
+            Benchmark::Drain => FLEET.test(|_, fleet| drain::under_a_budget(fleet, rounds))?,
+            Benchmark::Rejoin => FLEET.test(|_, fleet| rejoin::run(fleet, rounds))?,
+            Benchmark::Crowd => FLEET.test(|_, fleet| drain::of_a_crowd(fleet, rounds))?,
+            Benchmark::RealApi => scale::with_a_real_api(nodes / 10, rounds)?,
+            Benchmark::Scale => scale::simulated([nodes / 10, nodes], rounds)?,
+        }
+    }
+    Ok(())
+}
