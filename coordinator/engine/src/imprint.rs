@@ -22,11 +22,13 @@ pub const HOLDING_TAINT: &str = "noderoll/joining";
 
 /// Keeps pods off a Node that is about to be removed. A cordon would also take it out of some load balancers.
 const FENCE: &str = "noderoll/retiring";
+/// Has the scheduler prefer other Nodes to one that a rollout has yet to drain.
+const UPCOMING: &str = "noderoll/upcoming";
 /// Lists the labels and taints that a pool gave the Node, so that one which it no longer gives can be taken off.
 const GIVEN: &str = "noderoll/given";
 
 /// Keys that the kubelet, a controller or a network plugin derives afresh for a new Node. An old value would mislead.
-const DERIVED: [&str; 33] = [
+const DERIVED: [&str; 34] = [
     "alpha.kubernetes.io/",
     "beta.kubernetes.io/",
     "cluster.x-k8s.io/",
@@ -54,6 +56,7 @@ const DERIVED: [&str; 33] = [
     "noderoll/lease",
     "noderoll/load-balancer-exclusion",
     "noderoll/retiring",
+    "noderoll/upcoming",
     "noderoll/upgrade-status",
     "projectcalico.org/IPv",
     "projectcalico.org/Wireguard",
@@ -165,17 +168,22 @@ fn listing(given: &Endowment) -> String {
 pub struct Rest<'a> {
     pub leased: bool,
     pub fence: Option<Effect>,
+    pub upcoming: bool,
     pub pool: Option<&'a PoolName>,
     /// Set if its pool keeps its labels and taints up to date.
     pub given: Option<Endowment>,
 }
 
 pub fn is_fenced(node: &Node) -> bool {
-    node.taints.iter().any(|taint| taint.key == FENCE)
+    bears(node, FENCE)
 }
 
 pub fn is_joining(node: &Node) -> bool {
-    node.taints.iter().any(|taint| taint.key == HOLDING_TAINT)
+    bears(node, HOLDING_TAINT)
+}
+
+fn bears(node: &Node, key: &str) -> bool {
+    node.taints.iter().any(|taint| taint.key == key)
 }
 
 pub fn has_own_cordon(node: &Node) -> bool {
@@ -235,11 +243,15 @@ pub fn release(node: &Node) -> Option<NodePatch> {
 
 /// For a node that no rollout is working on. Once a person has uncordoned it our traces must go, or
 /// it would stay out of load balancers and their next cordon would pass for ours.
-pub fn tidy(node: &Node, Rest { leased, fence, pool, given }: Rest<'_>) -> Option<NodePatch> {
+pub fn tidy(
+    node: &Node,
+    Rest { leased, fence, upcoming, pool, given }: Rest<'_>,
+) -> Option<NodePatch> {
     let traced =
         [LEASE, OWN_CORDON, OWN_EXCLUSION].iter().any(|key| node.annotations.contains_key(*key));
     let is_in_order = node.labels.get(POOL_LABEL).map(String::as_str) == pool.map(PoolName::as_str)
-        && is_fenced(node) == fence.is_some();
+        && is_fenced(node) == fence.is_some()
+        && bears(node, UPCOMING) == upcoming;
     if !traced && !is_quarantined(node) && is_in_order && given.is_none() {
         return None;
     }
@@ -250,19 +262,24 @@ pub fn tidy(node: &Node, Rest { leased, fence, pool, given }: Rest<'_>) -> Optio
         if !leased {
             node.annotations.remove(LEASE);
         }
-        match fence {
-            Some(_) if is_fenced(node) => {}
-            Some(effect) => node.taints.push(Taint {
-                key: FENCE.into(),
-                value: String::new(),
-                effect: format!("{effect:?}"),
-            }),
-            None => node.taints.retain(|taint| taint.key != FENCE),
-        }
+        set_taint(node, FENCE, fence);
+        set_taint(node, UPCOMING, upcoming.then_some(Effect::PreferNoSchedule));
         node.labels.remove(POOL_LABEL);
         node.labels.extend(pool.map(|pool| (POOL_LABEL.to_owned(), pool.to_string())));
         given.into_iter().for_each(|given| endow(node, given));
     })
+}
+
+fn set_taint(node: &mut Node, key: &str, effect: Option<Effect>) {
+    match effect {
+        Some(_) if bears(node, key) => {}
+        Some(effect) => node.taints.push(Taint {
+            key: key.into(),
+            effect: format!("{effect:?}"),
+            ..Taint::default()
+        }),
+        None => node.taints.retain(|taint| taint.key != key),
+    }
 }
 
 fn endow(node: &mut Node, given: Endowment) {
@@ -283,6 +300,7 @@ fn endow(node: &mut Node, given: Endowment) {
 fn take(node: &mut Node, rollout: &str) {
     node.annotations.insert(LEASE.into(), rollout.into());
     node.labels.remove(STATUS);
+    set_taint(node, UPCOMING, None);
     if !node.unschedulable {
         node.unschedulable = true;
         node.annotations.insert(OWN_CORDON.into(), rollout.into());

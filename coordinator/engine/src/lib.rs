@@ -24,6 +24,7 @@ mod span;
 pub mod spec;
 pub mod suggest;
 pub mod tick;
+mod tidy;
 pub mod twins;
 mod wait;
 pub mod world;

@@ -36,7 +36,7 @@ impl Baseline {
         Self {
             ready: workloads
                 .into_iter()
-                .map(|owner| (owner.clone(), ready_pods(snapshot, owner)))
+                .map(|owner| (owner.clone(), snapshot.ready_pods(owner)))
                 .collect(),
             ailing: pods()
                 .filter(|pod| node_is_ready && pod.is_daemon() && !pod.ready)
@@ -52,16 +52,11 @@ impl Baseline {
                 (Kind::Other(_), _) => *before,
                 (_, workload) => workload?.replicas.min(*before),
             };
-            let ready = ready_pods(snapshot, owner);
+            let ready = snapshot.ready_pods(owner);
             (ready < wanted).then(|| format!("{owner} has {ready} of {wanted} ready"))
         };
         self.ready.iter().filter_map(lag).collect()
     }
-}
-
-/// Counted from the pods, since a workload's own status lags behind an eviction.
-fn ready_pods(snapshot: &Snapshot, owner: &Owner) -> usize {
-    snapshot.live_pods(owner).filter(|pod| pod.ready).count()
 }
 
 /// The DaemonSets that belong on `node` and have no ready pod there, whether or not one has been made yet.

@@ -8,14 +8,11 @@ use crate::admit::{Admission, Slot, admit, seat_of};
 use crate::advance::{Advance, Context, advance};
 use crate::host::Mark;
 use crate::job::{Job, Reports, Work};
-use crate::pools::Endowment;
 use crate::pools::auto_replace::{self, CalmSince};
 use crate::pools::keeper::{self, Need};
-use crate::rollout::{
-    Capacity, Control, Failure, Memory, Part, Rollout, Stage, Timeline, Turn, Verdict,
-};
+use crate::rollout::{Control, Failure, Memory, Part, Rollout, Stage, Timeline, Turn, Verdict};
 use crate::spec::{Method, OnGateFailure};
-use crate::{HostId, LeaseId, Wait, World, imprint, requests};
+use crate::{HostId, LeaseId, Wait, World, imprint, requests, tidy};
 
 /// Who a rollback is recorded as applied by, when a failing gate starts it.
 const GATE: &str = "a failing gate";
@@ -90,7 +87,7 @@ pub fn tick(rollouts: &mut Vec<Rollout>, world: &World<'_>, reports: &Reports) -
             rollout.turns.iter().filter(|turn| turn.stage == Stage::Active && turn.lease.is_some());
         tick.leases.extend(acting.map(|turn| (turn.host.clone(), rollout.header.lease_id(turn))));
     }
-    tidy_nodes(rollouts, world, &mut tick);
+    tick.jobs.extend(tidy::patches(rollouts, &tick.waits, world));
     let server_is_out =
         rollouts.iter().flat_map(Rollout::active_turns).any(|turn| turn.roles.is_server());
     if server_is_out
@@ -309,59 +306,6 @@ fn note_returns(world: &World<'_>, tick: &mut Tick) {
                     .filter(|host| world.is_marked(host, Mark::WrittenOff))
                     .flat_map(|host| world.aliases(&host)),
             );
-        }
-    }
-}
-
-fn tidy_nodes(rollouts: &[Rollout], world: &World<'_>, tick: &mut Tick) {
-    let mut leased = BTreeMap::new();
-    for turn in
-        rollouts.iter().flat_map(|rollout| &rollout.turns).filter(|turn| turn.lease.is_some())
-    {
-        leased.extend(turn.memory.seat.iter().map(|seat| (&seat.uid, turn.stage)));
-    }
-    let mut fences = BTreeMap::new();
-    for rollout in rollouts.iter().filter(|rollout| rollout.has_work()) {
-        let capacity = Capacity::of(rollout);
-        fences.extend(
-            rollout.turns.iter().filter_map(|turn| Some((&turn.host, capacity.fence(turn)?))),
-        );
-    }
-    // What a Node shows is evidence for as long as a restored run is unsure of its hosts.
-    let is_sure =
-        |cluster| !rollouts.iter().any(|run| run.header.cluster() == cluster && run.is_unsquared());
-    for (cluster, view) in
-        world.clusters.iter().filter(|(cluster, view)| view.trouble.is_none() && is_sure(*cluster))
-    {
-        for node in view
-            .snapshot
-            .nodes
-            .values()
-            .filter(|node| leased.get(&node.uid) != Some(&Stage::Active))
-        {
-            let host = world.host_of(cluster, node);
-            let machine = world.estate.machines.get(&host);
-            let pool = machine.and_then(|machine| machine.pool.as_ref());
-            let updated = pool.and_then(|pool| world.estate.pools.get(pool)).filter(|pool| {
-                pool.spec.update_existing
-                    && machine.is_some_and(|it| it.template == pool.spec.template)
-            });
-            let given = updated.and_then(|pool| {
-                Some(Endowment::of(
-                    &world.estate.templates.get(&pool.spec.template)?.spec,
-                    Some(&pool.spec),
-                ))
-            });
-            let rest = imprint::Rest {
-                leased: leased.contains_key(&node.uid),
-                fence: fences.get(&host).copied(),
-                pool,
-                given,
-            };
-            if let Some(patch) = imprint::tidy(node, rest) {
-                let id = format!("tidy.{}.{}", node.uid, node.resource_version).into();
-                tick.jobs.push(Job { id, host, work: Work::Patch(cluster.clone(), patch) });
-            }
         }
     }
 }

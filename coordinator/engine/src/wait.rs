@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 
@@ -32,7 +33,7 @@ pub enum Wait {
     Domain(String),
     Budget {
         limit: usize,
-        outages: Vec<Outage>,
+        outages: Arc<[Outage]>,
     },
     Held,
     AgentAway,
@@ -79,7 +80,7 @@ pub enum Wait {
     Reinstall {
         started: bool,
     },
-    Drain(Vec<Blocker>),
+    Drain(Arc<[Blocker]>),
     /// Work that is under way, or something that the cluster has yet to show.
     For(String),
 }
@@ -224,9 +225,9 @@ impl fmt::Display for Wait {
             Self::Manual(text) => write!(f, "approval of a manual step: {text}"),
             Self::Reinstall { .. } => f.write_str("its fresh OS to enrol"),
             Self::Caller { until } => write!(f, "its caller to return, until {until:.0}"),
-Self::Holder(change) => write!(f, "its holder to finish {change}"),
-Self::Squaring => f.write_str("the restored rollouts to be squared with their agents' journals"),
-Self::Drain(blockers) => f.write_str(&some_of(blockers)),
+            Self::Holder(change) => write!(f, "its holder to finish {change}"),
+            Self::Squaring => f.write_str("the restored rollouts to be squared with their agents' journals"),
+            Self::Drain(blockers) => f.write_str(&some_of(blockers)),
             Self::For(what) => f.write_str(what),
         }
     }

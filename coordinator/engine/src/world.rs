@@ -206,7 +206,10 @@ impl<'a> World<'a> {
         let drawbacks = |(host, node): &(&Host, &Node)| {
             (host.facts.architecture != joiner.facts.architecture, node.unschedulable)
         };
-        self.members(cluster).filter(suits).min_by_key(drawbacks)
+        let peers = || self.members(cluster).filter(suits);
+        peers()
+            .find(|peer| drawbacks(peer) == (false, false))
+            .or_else(|| peers().min_by_key(drawbacks))
     }
 
     /// How hosts leave and join this cluster. `host` is one that is, or was, in it.
@@ -222,10 +225,10 @@ impl<'a> World<'a> {
         };
         host.and_then(Host::distribution)
             .or_else(|| {
-                self.members(cluster)
-                    .min_by_key(|(host, node)| self.is_server(&host.id, Some(node)))?
-                    .0
-                    .distribution()
+                let worker = self
+                    .members(cluster)
+                    .find(|(host, node)| !self.is_server(&host.id, Some(node)));
+                worker.or_else(|| self.members(cluster).next())?.0.distribution()
             })
             .or_else(|| view?.spec.rke.as_ref().map(|_| Distribution::Rke))
             .or_else(|| view?.snapshot.nodes.values().find_map(by_version))

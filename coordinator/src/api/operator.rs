@@ -19,6 +19,8 @@ use crate::users::Role;
 
 /// Quick enough to look live, and no faster than a terminal can show.
 const REFRESH: Duration = Duration::from_millis(50);
+/// The status of 5,000 nodes is worked out once a second.
+const REFRESH_PER_NODE: Duration = Duration::from_micros(200);
 const LOG_POLL: Duration = Duration::from_millis(250);
 const EVENTS_LISTED: i64 = 1000;
 
@@ -153,12 +155,15 @@ impl Operator for Api {
                 let (control, name) = (Arc::clone(&control), name.clone());
                 async move {
                     loop {
+                        if let Some(v1::RolloutStatus { nodes, .. }) = &shown {
+                            sleep(REFRESH.max(REFRESH_PER_NODE * u32::try_from(nodes.len())?))
+                                .await;
+                            ticked.changed().await?;
+                        }
                         let now = control.rollout(&name).await?;
                         if shown.as_ref() != Some(&now) {
                             return Ok(Some((now.clone(), (ticked, Some(now)))));
                         }
-                        sleep(REFRESH).await;
-                        ticked.changed().await?;
                     }
                 }
             });

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use noderoll_engine::Span;
 use noderoll_proto::{Address, Exit};
 use sd_notify::NotifyState;
@@ -100,6 +101,9 @@ impl Serve {
             .transpose()
             .map_err(|cause| Exit::BadInput.because(cause))?;
         let (data, database) = self.home.prepare()?;
+        // Each host takes a file descriptor, and a shell's usual limit is 1,024.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let listening = Some(self.listen)
             .filter(|listen| !listen.ip().is_unspecified())
             .map(|listen| listen.to_string());

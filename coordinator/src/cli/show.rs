@@ -128,10 +128,19 @@ pub fn finding(finding: &v1::Finding) -> String {
 pub fn headline(rollout: &v1::RolloutStatus) -> String {
     let v1::RolloutStatus { name, run, state, rollback, .. } = rollout;
     format!(
-        "Rollout {name}, run {run}{}: {state}, {} nodes done",
+        "Rollout {name}, run {run}{}: {state}, {} nodes done{}",
         if *rollback { " (a rollback)" } else { "" },
-        progress(rollout)
+        progress(rollout),
+        rollout
+            .seconds_left
+            .map(|left| format!(", about {} left", roughly(left)))
+            .unwrap_or_default()
     )
+}
+
+fn roughly(seconds: u64) -> Span {
+    let step = if seconds < 60 { 5 } else { 60 };
+    Span::seconds(seconds.max(1).next_multiple_of(step))
 }
 
 pub fn progress(rollout: &v1::RolloutStatus) -> String {

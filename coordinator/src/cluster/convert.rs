@@ -64,6 +64,7 @@ pub fn node(core::Node { metadata, spec, status }: core::Node) -> Node {
         key: taint.key,
         value: taint.value.unwrap_or_default(),
         effect: taint.effect,
+        time_added: taint.time_added.map(|time| time.0),
     };
     Node {
         name: metadata.name.unwrap_or_default().into(),
@@ -107,7 +108,7 @@ pub fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {
     Pod {
         controller: controller(&metadata),
         uid: metadata.uid.unwrap_or_default().into(),
-        labels: metadata.labels.unwrap_or_default(),
+        labels: metadata.labels.unwrap_or_default().into(),
         node: spec.node_name.clone().map(Into::into),
         phase: match status.phase.as_deref() {
             Some("Succeeded" | "Failed") => PodPhase::Finished,
@@ -133,8 +134,8 @@ pub fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {
             .filter_map(|volume| Some(volume.host_path.as_ref()?.path.clone()))
             .collect(),
         claims: volumes().filter_map(claim).collect(),
-        requests: requests(&spec),
-        placement: placement(&spec),
+        requests: requests(&spec).into(),
+        placement: placement(&spec).into(),
         name,
     }
 }

@@ -1,5 +1,7 @@
 //! Carries out the engine's drain: a round of requests after every change to the cluster.
 
+use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -10,10 +12,11 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{EvictParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
-use noderoll_engine::cluster::ObjectName;
+use noderoll_engine::cluster::{ObjectName, Topic};
 use noderoll_engine::drain::{self, Blocker, Drain, Policy, Refusal, Request};
 use noderoll_engine::{NodeName, Uid, some_of};
 use serde_json::json;
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::convert::{self, SURGED, SURGED_FOR};
@@ -37,12 +40,17 @@ pub async fn run(
 ) -> Result<()> {
     let deadline = Instant::now() + policy.timeout.duration();
     let mut drain = Drain::new(node.clone(), policy.clone());
-    let (mut changes, mut in_flight) = (cluster.changes(), FuturesUnordered::new());
+    let (changed, mut in_flight) = (Arc::new(Notify::new()), FuturesUnordered::new());
     loop {
-        changes.mark_unchanged();
         let round = {
             let view = cluster.view();
-            view.trouble().map_or_else(|| Ok(drain.round(&view.snapshot, Timestamp::now())), Err)
+            let round = view
+                .trouble()
+                .map_or_else(|| Ok(drain.round(&view.snapshot, Timestamp::now())), Err);
+            let awaits =
+                round.as_ref().map_or(vec![Topic::Node(node.clone())], |it| it.awaits.clone());
+            cluster.listeners.add(awaits, &changed);
+            round
         };
         let (obstacle, wake_in) = match round {
             Err(trouble) => (format!("the cluster: {trouble}"), None),
@@ -69,7 +77,7 @@ pub async fn run(
             }
         };
         tokio::select! {
-            _ = changes.changed() => {}
+            () = changed.notified() => {}
             Some((answer, request)) = in_flight.next() => match answer {
                 Ok(()) => tell(News::Granted(&request)),
                 Err(refusal) => drain.refused(&request, refusal, Timestamp::now()),
@@ -81,12 +89,8 @@ pub async fn run(
 }
 
 fn with_remedies(blockers: &[Blocker]) -> String {
-    some_of(
-        &blockers
-            .iter()
-            .map(|blocker| format!("{blocker} ({})", blocker.remedy))
-            .collect::<Vec<_>>(),
-    )
+    let lazily = blockers.iter().map(|it| fmt::from_fn(move |f| write!(f, "{it} ({})", it.remedy)));
+    some_of(&lazily.collect::<Vec<_>>())
 }
 
 /// The watch may be behind, so the server has the last word.
@@ -115,6 +119,7 @@ pub async fn send(
     request: &Request,
     dry_run: bool,
 ) -> Result<(), Refusal> {
+    let _turn = cluster.evictions.acquire().await;
     let client = cluster.client().map_err(|cause| Refusal::Other(cause.to_string()))?;
     let answer = match request {
         Request::Remove { pod, uid, grace, ask_budget } => {
@@ -222,8 +227,6 @@ pub async fn put_back(client: Client, node: &NodeName) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use http::{Method, StatusCode, Uri};
     use parking_lot::Mutex;
 

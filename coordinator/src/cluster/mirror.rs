@@ -13,13 +13,16 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource, ResourceExt};
-use noderoll_engine::cluster::{Kind, Owner, Snapshot};
+use noderoll_engine::NodeName;
+use noderoll_engine::cluster::{Kind, Owner, Snapshot, Topic};
 use serde::de::DeserializeOwned;
 
-use super::{Cluster, convert};
+use super::{Changed, Cluster, View, convert};
 
 /// How many kinds [`follow`] watches.
 const KINDS: usize = 10;
+/// Under one lock of the view.
+const EVENTS_AT_ONCE: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Listed(BTreeSet<String>);
@@ -49,49 +52,71 @@ pub(super) async fn follow(cluster: &Cluster, client: &Client) -> Result<Infalli
 
 async fn watch<K: Mirrored>(cluster: &Cluster, client: &Client) -> Result<Infallible> {
     let kind = K::plural(&());
-    let mut events =
-        watcher::watcher(Api::<K>::all(client.clone()), watcher::Config::default()).boxed();
-    let mut stale = false;
-    while let Some(event) = events.next().await {
-        let event = match event {
-            // The watch has expired, and the watcher lists again by itself.
-            Err(watcher::Error::WatchError(status)) if status.code == 410 => continue,
-            event => event
-                .map_err(|cause| super::plainly(&cause))
-                .with_context(|| format!("cannot watch {kind}"))?,
-        };
-        cluster.update(|view| {
-            // What was last seen is kept for as long as no list comes to replace it.
-            if !matches!(event, Event::Init) && std::mem::take(&mut stale) {
-                K::clear(&mut view.snapshot);
-            }
-            match event {
-                Event::Init => {
-                    stale = true;
-                    view.listed.0.remove(&*kind);
-                }
-                Event::InitApply(object) | Event::Apply(object) => object.put(&mut view.snapshot),
-                Event::Delete(object) => object.remove(&mut view.snapshot),
-                Event::InitDone => drop(view.listed.0.insert(kind.to_string())),
-            }
+    let events = watcher::watcher(Api::<K>::all(client.clone()), watcher::Config::default());
+    let (mut batches, mut stale) = (events.ready_chunks(EVENTS_AT_ONCE).boxed(), false);
+    while let Some(batch) = batches.next().await {
+        // When the watch has expired, the watcher lists again by itself.
+        let has_expired = |event: &_| matches!(event, Err(watcher::Error::WatchError(status)) if status.code == 410);
+        let events =
+            batch.into_iter().filter(|event| !has_expired(event)).collect::<Result<Vec<_>, _>>();
+        let events = events
+            .map_err(|cause| super::plainly(&cause))
+            .with_context(|| format!("cannot watch {kind}"))?;
+        cluster.update_part(|view| {
+            events
+                .into_iter()
+                .map(|event| apply(event, &mut stale, view))
+                .fold(Changed::NOTHING, Changed::and)
         });
     }
     bail!("the watch on {kind} ended")
 }
 
+/// What was last seen is `stale`, and is kept for as long as no list comes to replace it.
+fn apply<K: Mirrored>(event: Event<K>, stale: &mut bool, view: &mut View) -> Changed {
+    if !matches!(event, Event::Init) && std::mem::take(stale) {
+        K::clear(&mut view.snapshot);
+    }
+    match event {
+        Event::Init => {
+            *stale = true;
+            view.listed.0.remove(&*K::plural(&()));
+            Changed::Anything
+        }
+        // Nothing is decided on half a list.
+        Event::InitApply(object) => {
+            object.put(&mut view.snapshot);
+            Changed::NOTHING
+        }
+        Event::InitDone => {
+            view.listed.0.insert(K::plural(&()).into_owned());
+            Changed::Anything
+        }
+        Event::Apply(object) => object.put(&mut view.snapshot),
+        Event::Delete(object) => object.remove(&mut view.snapshot),
+    }
+}
+
 trait Mirrored: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static {
-    fn put(self, snapshot: &mut Snapshot);
-    fn remove(&self, snapshot: &mut Snapshot);
+    fn put(self, snapshot: &mut Snapshot) -> Changed;
+    fn remove(&self, snapshot: &mut Snapshot) -> Changed;
     fn clear(snapshot: &mut Snapshot);
 }
 
 impl Mirrored for Pod {
-    fn put(self, snapshot: &mut Snapshot) {
-        snapshot.pods.insert(convert::pod(self));
+    fn put(self, snapshot: &mut Snapshot) -> Changed {
+        let pod = convert::pod(self);
+        if snapshot.pods.get(&pod.name) == Some(&pod) {
+            return Changed::NOTHING;
+        }
+        let changed = of_a_pod_on(pod.node.clone());
+        snapshot.pods.insert(pod);
+        changed
     }
 
-    fn remove(&self, snapshot: &mut Snapshot) {
-        snapshot.pods.remove(&convert::name(&self.metadata));
+    fn remove(&self, snapshot: &mut Snapshot) -> Changed {
+        let removed = snapshot.pods.remove(&convert::name(&self.metadata));
+        of_a_pod_on(removed.and_then(|pod| pod.node.clone()))
     }
 
     fn clear(snapshot: &mut Snapshot) {
@@ -99,22 +124,39 @@ impl Mirrored for Pod {
     }
 }
 
-/// `KIND in FIELD, |object| KEY => VALUE`, and which of the field's keys are that kind's.
+fn of_a_pod_on(node: Option<NodeName>) -> Changed {
+    Changed::Topics(node.map(Topic::Node).into_iter().chain([Topic::AnyPod]).collect())
+}
+
+fn changed(topic: Option<Topic>) -> Changed {
+    topic.map_or(Changed::Anything, |topic| Changed::Topics(vec![topic]))
+}
+
+/// `KIND, FIELD, |object| KEY => VALUE`; then the topic that its key makes, and which of the field's keys are that kind's.
 macro_rules! mirrored {
-    ($kind:ty, $field:ident, |$object:ident| $key:expr => $value:expr $(, only $is_ours:expr)?) => {
+    ($kind:ty, $field:ident, |$object:ident| $key:expr => $value:expr $(, about $topic:expr)? $(; only $is_ours:expr)?) => {
         impl Mirrored for $kind {
-            fn put(self, snapshot: &mut Snapshot) {
+            fn put(self, snapshot: &mut Snapshot) -> Changed {
                 let $object = self;
-                snapshot.$field.insert($key, $value);
+                let (key, value) = ($key, $value);
+                if snapshot.$field.get(&key) == Some(&value) {
+                    return Changed::NOTHING;
+                }
+                snapshot.$field.insert(key.clone(), value);
+                changed(None $(.or(Some($topic(key))))?)
             }
 
-            fn remove(&self, snapshot: &mut Snapshot) {
+            fn remove(&self, snapshot: &mut Snapshot) -> Changed {
                 let $object = self;
                 snapshot.$field.remove(&$key);
+                changed(None $(.or(Some($topic($key))))?)
             }
 
             fn clear(snapshot: &mut Snapshot) {
-                snapshot.$field.retain(|_key, _| false $(|| !$is_ours(_key))?);
+                let ours = snapshot.$field.keys() $(.filter(|key| $is_ours(key)))?;
+                for key in ours.cloned().collect::<Vec<_>>() {
+                    snapshot.$field.remove(&key);
+                }
             }
         }
     };
@@ -125,12 +167,12 @@ macro_rules! mirrored_workload {
         mirrored!($kind, workloads, |object| Owner { kind: Kind::$kind, name: convert::name(&object.metadata) } => {
             let $spec = object.spec.unwrap_or_default();
             convert::workload(&object.metadata, $replicas, $pods)
-        }, only |owner: &Owner| owner.kind == Kind::$kind);
+        }; only |owner: &Owner| owner.kind == Kind::$kind);
     };
 }
 
-mirrored!(Node, nodes, |node| noderoll_engine::NodeName::from(node.name_any()) => convert::node(node));
-mirrored!(PodDisruptionBudget, budgets, |budget| convert::name(&budget.metadata) => convert::budget(budget));
+mirrored!(Node, nodes, |node| NodeName::from(node.name_any()) => convert::node(node), about Topic::Node);
+mirrored!(PodDisruptionBudget, budgets, |budget| convert::name(&budget.metadata) => convert::budget(budget), about Topic::Budget);
 mirrored!(PersistentVolume, volumes, |volume| volume.name_any() => convert::volume(volume));
 mirrored!(VolumeAttachment, attachments, |attachment| attachment.name_any() => {
     (attachment.spec.node_name.into(), attachment.spec.source.persistent_volume_name.unwrap_or_default())

@@ -3,6 +3,7 @@
 mod convert;
 pub mod drain;
 mod lease;
+mod listeners;
 mod mirror;
 pub mod node;
 pub mod servers;
@@ -18,17 +19,21 @@ use kube::{Client, Config};
 use noderoll_engine::cluster::Snapshot;
 use noderoll_engine::world::Trouble;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-pub use lease::Claim;
+pub use self::lease::Claim;
+use self::listeners::{Changed, Listeners};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// For the first lists of the largest cluster.
 const LISTING_DEADLINE: Duration = Duration::from_secs(120);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
+/// Each takes a connection, and five hundred drains would open fifteen thousand.
+const EVICTIONS_AT_ONCE: usize = 32;
 
 /// Where a cluster's address and credentials are, as kubectl's flags would say.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -48,7 +53,9 @@ pub struct Cluster {
     config: Mutex<Option<Config>>,
     claim: Option<Claim>,
     changed: watch::Sender<()>,
+    listeners: Listeners,
     also_wakes: Arc<Notify>,
+    evictions: Semaphore,
 }
 
 #[derive(Default)]
@@ -89,7 +96,9 @@ impl Watched {
             config: Mutex::new(None),
             claim,
             changed,
+            listeners: Listeners::default(),
             also_wakes,
+            evictions: Semaphore::new(EVICTIONS_AT_ONCE),
         });
         let watcher = Arc::clone(&cluster);
         let task = tokio::spawn(async move {
@@ -112,11 +121,6 @@ impl Cluster {
         self.view.read()
     }
 
-    /// Resolves whenever the view has changed since it last did.
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changed.subscribe()
-    }
-
     /// For writing. It is handed out only while the cluster is ours and in sight.
     pub fn client(&self) -> Result<Client> {
         self.view()
@@ -127,7 +131,7 @@ impl Cluster {
 
     /// Waits until the first attempt to watch it has succeeded or failed.
     pub async fn first_answer(&self) -> Option<Trouble> {
-        let mut changes = self.changes();
+        let mut changes = self.changed.subscribe();
         let answered = |view: &View| {
             view.failure.is_some() || view.ownership.is_some() && view.listed.is_complete()
         };
@@ -161,14 +165,26 @@ impl Cluster {
     }
 
     fn update(&self, change: impl FnOnce(&mut View)) {
-        let mut view = self.view.write();
-        change(&mut view);
+        self.update_part(|view| {
+            change(view);
+            Changed::Anything
+        });
+    }
+
+    fn update_part(&self, change: impl FnOnce(&mut View) -> Changed) {
+        // A decision that is reading it holds up no other task on this thread.
+        let mut view =
+            self.view.try_write().unwrap_or_else(|| block_in_place(|| self.view.write()));
+        let changed = change(&mut view);
         if view.trouble().is_none() {
             view.failure = None;
         }
         drop(view);
-        self.changed.send_replace(());
-        self.also_wakes.notify_one();
+        if !matches!(&changed, Changed::Topics(topics) if topics.is_empty()) {
+            self.listeners.tell(&changed);
+            self.changed.send_replace(());
+            self.also_wakes.notify_one();
+        }
     }
 }
 

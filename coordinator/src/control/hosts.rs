@@ -78,11 +78,12 @@ impl Control {
         let mut state = self.state.lock().await;
         let mut token = find_token().await?;
         // The answer to its first request may have been lost.
+        let fingerprint = key.fingerprint();
         let known = state
             .fleet
             .keys
             .iter()
-            .find(|(_, known)| **known == key.fingerprint())
+            .find(|(_, known)| **known == fingerprint)
             .map(|(host, _)| host.clone());
         let id = match known {
             Some(id) => {
@@ -133,11 +134,11 @@ impl Control {
                 self.store
                     .commit(vec![
                         Write::Token(token),
-                        Write::Host(Box::new(host.clone()), key.fingerprint()),
+                        Write::Host(Box::new(host.clone()), fingerprint.clone()),
                         event,
                     ])
                     .await?;
-                state.fleet.keys.insert(id.clone(), key.fingerprint());
+                state.fleet.keys.insert(id.clone(), fingerprint);
                 state.fleet.hosts.insert(id.clone(), host);
                 self.hub.close(&id, None);
                 self.wake.notify_one();

@@ -37,6 +37,7 @@ use noderoll_engine::world::ClusterView;
 use noderoll_engine::{ClusterName, HostId, Span, Wait, World};
 use noderoll_proto::{Exit, random};
 use tokio::sync::{Mutex, Notify, watch};
+use tokio::task::block_in_place;
 
 pub use self::commands::by;
 use crate::cluster::{Access, Claim, Cluster, Watched};
@@ -120,7 +121,7 @@ struct Fleet {
     calm_since: CalmSince,
 }
 
-type Clusters = BTreeMap<ClusterName, Registered>;
+pub type Clusters = BTreeMap<ClusterName, Registered>;
 
 #[derive(Clone)]
 pub struct Registered {
@@ -263,10 +264,12 @@ impl Fleet {
             &self.survey,
             &self.estate,
         );
-        decide(&World {
+        let world = World {
             calm_since: self.calm_since.clone(),
             callers: self.attendance.callers(),
             ..world
-        })
+        };
+        // In a large cluster it takes long enough to hold up the streams that share this thread.
+        block_in_place(|| decide(&world))
     }
 }

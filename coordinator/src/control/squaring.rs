@@ -1,29 +1,15 @@
-//! What agents' journals keep for a coordinator that is restored from a backup, and what that one makes of it.
+//! What a coordinator that is restored from a backup makes of its agents' journals.
 
 use anyhow::{Result, bail};
+use noderoll_engine::HostId;
 use noderoll_engine::pools::Actor;
 use noderoll_engine::rollout::{self, Recollection, Rollout};
-use noderoll_engine::{HostId, StepId};
 use noderoll_proto::v1::{answer::Answer, question::About};
 
 use super::commands::by;
 use super::{Control, views};
 
 impl Control {
-    /// Empty for a step that serves another host's turn.
-    pub async fn memo(&self, step: &StepId, host: &HostId) -> Result<Vec<u8>> {
-        let state = self.state.lock().await;
-        for run in state.rollouts.iter().rev() {
-            if let Some(turn) = run
-                .active_turns()
-                .find(|turn| turn.host == *host && run.header.step_id(turn) == *step)
-            {
-                return self.vault.memo(&run.header.id(), turn);
-            }
-        }
-        Ok(Vec::new())
-    }
-
     pub async fn square(&self, host: &HostId) -> Result<()> {
         let state = self.state.lock().await;
         let is_on = |run: &&Rollout| {

@@ -173,6 +173,12 @@ impl State {
                 .enumerate()
                 .map(|(place, turn)| (turn, self.waits.get(&(index, place))))
         };
+        let slots = turns().find_map(|(_, wait)| match wait? {
+            Wait::Budget { limit, .. } => Some(*limit),
+            _ => None,
+        });
+        let exit = exit(rollout, turns());
+        let left = rollout.time_left(slots, Timestamp::now()).filter(|_| exit.is_none());
         v1::RolloutStatus {
             name: header.name.to_string(),
             run: header.run,
@@ -182,7 +188,8 @@ impl State {
             applied_at: time(header.applied_at),
             applied_by: header.applied_by.clone(),
             rollback: header.direction != Direction::Forward,
-            exit: exit(rollout, turns()).map(|exit| exit as u32),
+            exit: exit.map(|exit| exit as u32),
+            seconds_left: left.map(|it| it.duration().as_secs()),
             nodes: turns().map(|(turn, wait)| node_status(rollout, turn, wait)).collect(),
         }
     }

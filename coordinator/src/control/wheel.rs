@@ -1,6 +1,6 @@
 //! Observe, decide, record the intent, act.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -158,19 +158,21 @@ impl Control {
 
     /// Starts each job once, and cancels those that the engine no longer names.
     fn run_only(self: &Arc<Self>, wanted: Vec<Job>, rollouts: &[Rollout], wheel: &mut Wheel) {
-        let named: BTreeSet<_> = wanted.iter().map(|job| job.id.clone()).collect();
+        let named: HashSet<_> = wanted.iter().map(|job| job.id.clone()).collect();
         let active =
-            |rollout| Rollout::active_turns(rollout).map(|turn| rollout.header.step_id(turn));
-        let current: BTreeSet<_> = rollouts.iter().flat_map(active).collect();
+            rollouts.iter().flat_map(|run| run.active_turns().map(|turn| (&run.header, turn)));
+        let current: HashMap<_, _> =
+            active.map(|(header, turn)| (header.step_id(turn), (header, turn))).collect();
         wheel.running.retain(|id, _| named.contains(id));
         let mut reports = self.reports.lock();
         // A task may wait on the cluster after its job has ended, and will look at that end again.
         reports.retain(|id, report| {
-            named.contains(id) || current.contains(id) && !matches!(report, Report::Pending(_))
+            named.contains(id) || current.contains_key(id) && !matches!(report, Report::Pending(_))
         });
         for job in wanted {
             wheel.running.entry(job.id.clone()).or_insert_with(|| {
-                AbortOnDropHandle::new(tokio::spawn(jobs::run(Arc::clone(self), job)))
+                let turn = current.get(&job.id).map(|&(header, turn)| (header.id(), turn.clone()));
+                AbortOnDropHandle::new(tokio::spawn(jobs::run(Arc::clone(self), job, turn)))
             });
         }
     }

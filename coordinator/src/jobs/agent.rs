@@ -31,7 +31,9 @@ impl Worker {
         action: Action,
     ) -> Result<Report> {
         let (hub, title) = (&self.control.hub, title(&action));
-        let memo = self.control.memo(&self.id, host).await?;
+        let own_turn = self.turn.as_deref().filter(|(_, turn)| turn.host == *host);
+        let memo =
+            own_turn.map_or(Ok(Vec::new()), |(run, turn)| self.control.vault.memo(run, turn))?;
         loop {
             if hub.session(host).is_none() {
                 self.waiting(Wait::AgentAway);

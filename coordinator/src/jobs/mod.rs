@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use noderoll_engine::job::{Job, Report, Work};
-use noderoll_engine::{HostId, StepId, Wait};
+use noderoll_engine::rollout::Turn;
+use noderoll_engine::{HostId, RunId, StepId, Wait};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
@@ -34,10 +35,12 @@ struct Worker {
     control: Arc<Control>,
     id: StepId,
     host: HostId,
+    /// As it was stored, if the job is its current task.
+    turn: Option<Arc<(RunId, Turn)>>,
 }
 
-pub async fn run(control: Arc<Control>, Job { id, host, work }: Job) {
-    let worker = Worker { control, id, host };
+pub async fn run(control: Arc<Control>, Job { id, host, work }: Job, turn: Option<(RunId, Turn)>) {
+    let worker = Worker { control, id, host, turn: turn.map(Arc::new) };
     let report = worker
         .control
         .store
@@ -77,7 +80,7 @@ impl Worker {
                 let registered = control.registered(&seat.cluster).await?;
                 let tell = |news: News<'_>| {
                     if let News::Waiting(blockers) = news {
-                        self.waiting(Wait::Drain(blockers.to_vec()));
+                        self.waiting(Wait::Drain(blockers.into()));
                     }
                 };
                 drain::run(registered.cluster(), &seat.node, &policy, tell).await?;

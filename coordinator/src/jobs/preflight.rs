@@ -11,11 +11,9 @@ use noderoll_proto::v1::{answer::Answer, question::About};
 
 use super::Worker;
 use super::membership::join_message;
-use crate::control::{Control, Registered};
+use crate::control::{Clusters, Control};
 use crate::membership::{self, Context};
 use crate::wire;
-
-type Clusters = BTreeMap<ClusterName, Registered>;
 
 impl Worker {
     pub(super) async fn preflight(&self, preflight: &Preflight) -> Result<()> {

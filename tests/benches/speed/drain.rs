@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 use noderoll_tests::{Cluster, Fleet, WEB};
 
+use crate::eager;
 use crate::figures::{Figures, in_turn, seconds};
 use crate::web::{self, Evictions};
-use crate::eager;
 
 const CONTENDERS: [&str; 3] = ["noderoll", "kubectl", "eager loop"];
 const CROWD: usize = 100;
@@ -48,7 +48,9 @@ fn measure(
     let (pods, before) = (pods_there()?.len(), Evictions::so_far(cluster)?);
     let taken = seconds(|| match CONTENDERS[contender] {
         "eager loop" => eager::drain(cluster, node),
-        program => cluster.run(&format!("{program} drain {node} --ignore-daemonsets"))?.exited(0).map(drop),
+        program => {
+            cluster.run(&format!("{program} drain {node} --ignore-daemonsets"))?.exited(0).map(drop)
+        }
     })?;
     let evictions = before.since(cluster)?;
     ensure!(pods_there()?.is_empty(), "{} left pods on {node}", CONTENDERS[contender]);

@@ -40,9 +40,10 @@ pub struct Evictions {
 impl Evictions {
     pub fn so_far(cluster: &Cluster) -> Result<Self> {
         let (metrics, mut sum) = (cluster.kubectl(&["get", "--raw", "/metrics"])?, Self::default());
-        let counters = metrics.lines().filter_map(|line| line.rsplit_once(' ')).filter(|(name, _)| {
-            name.starts_with("apiserver_request_total{") && name.contains(r#""eviction""#)
-        });
+        let counters =
+            metrics.lines().filter_map(|line| line.rsplit_once(' ')).filter(|(name, _)| {
+                name.starts_with("apiserver_request_total{") && name.contains(r#""eviction""#)
+            });
         for (name, count) in counters {
             let count: f64 = count.parse()?;
             sum.asked += count;

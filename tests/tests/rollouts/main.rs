@@ -8,6 +8,7 @@ mod failover;
 mod matrix;
 mod methods;
 mod refusals;
+mod steering;
 mod troubles;
 
 use noderoll_tests::{Fleet, Shared};

@@ -1,7 +1,9 @@
 //! Which of a cluster's nodes count as unavailable, whoever took them.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use crate::cluster::Node;
 use crate::host::Mark;
@@ -44,6 +46,8 @@ impl fmt::Display for Outage {
 #[derive(Debug)]
 pub struct Budget {
     outages: BTreeMap<HostId, Outage>,
+    /// The same, for all who wait to share.
+    listed: OnceCell<Arc<[Outage]>>,
     /// The lowest of the cluster's limit and those of its running rollouts.
     shared_limit: usize,
 }
@@ -96,6 +100,7 @@ impl Budget {
             .filter(|rollout| rollout.header.cluster() == cluster && imposes_its_limit(rollout));
         Self {
             outages,
+            listed: OnceCell::new(),
             shared_limit: running
                 .clone()
                 .map(Rollout::limit)
@@ -120,7 +125,8 @@ impl Budget {
         if self.counts(host) || self.outages.len() < limit {
             return Ok(());
         }
-        Err(Wait::Budget { limit, outages: self.outages.values().cloned().collect() })
+        let listed = self.listed.get_or_init(|| self.outages.values().cloned().collect());
+        Err(Wait::Budget { limit, outages: Arc::clone(listed) })
     }
 
     pub fn outages(&self) -> impl Iterator<Item = (&HostId, &Outage)> {
@@ -129,6 +135,7 @@ impl Budget {
 
     pub(super) fn take(&mut self, host: &HostId, outage: Outage) {
         self.outages.insert(host.clone(), outage);
+        self.listed.take();
     }
 }
 

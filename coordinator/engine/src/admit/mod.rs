@@ -151,7 +151,7 @@ impl<'a> Desk<'a> {
                 if is_unfenced && turn.method == Method::Remove {
                     return Err(Wait::For("the nodes that are to go to be fenced".into()));
                 }
-                self.consider((index, place), rollout, turn, wave)
+                self.consider((index, place), rollout, turn, wave, order.capacity.limit())
             });
             match admission {
                 Ok(admission) => {
@@ -196,6 +196,7 @@ impl<'a> Desk<'a> {
         rollout: &Rollout,
         turn: &Turn,
         wave: u32,
+        limit: usize,
     ) -> Result<Admission, Wait> {
         let world = self.world;
         let from = match self.claims.get(&turn.host).filter(|claim| claim.slot != slot) {
@@ -250,8 +251,7 @@ impl<'a> Desk<'a> {
                 .clusters
                 .get(&lease.cluster)
                 .is_some_and(|view| view.spec.max_unavailable.is_some());
-            let own_limit =
-                if turn.requested && cluster_has_a_limit { usize::MAX } else { rollout.limit() };
+            let own_limit = if turn.requested && cluster_has_a_limit { usize::MAX } else { limit };
             budget.allows(&turn.host, own_limit)?;
             if wants_lease && guarded.is_ok() {
                 budget.take(

@@ -64,22 +64,23 @@ fn joining(turn: &Turn, host: &Host, world: &World<'_>) -> Joining {
     let heading = turn.heading();
     let memory = &turn.memory;
     let was_here = memory.set_up_for.as_ref() == Some(&heading.cluster);
-    let settings = match world.peer_for(&heading.cluster, host, turn.roles) {
-        _ if was_here
-            && host.enrolment == memory.enrolment
-            && host.facts.installation.is_some() =>
-        {
+    let settings =
+        if was_here && host.enrolment == memory.enrolment && host.facts.installation.is_some() {
             SettingsFrom::Itself
-        }
-        _ if was_here && memory.settings_saved => SettingsFrom::Saved,
-        Some((peer, node)) => SettingsFrom::Peer(peer.id.clone(), node.name.clone()),
-        None => SettingsFrom::Nowhere,
-    };
+        } else if was_here && memory.settings_saved {
+            SettingsFrom::Saved
+        } else {
+            let peer = world.peer_for(&heading.cluster, host, turn.roles);
+            peer.map_or(SettingsFrom::Nowhere, |(peer, node)| {
+                SettingsFrom::Peer(peer.id.clone(), node.name.clone())
+            })
+        };
     let address = match heading.address {
         Some(NewAddress::Fixed(address)) => address.to_string(),
         Some(NewAddress::Auto) | None => host.facts.addresses.first().cloned().unwrap_or_default(),
     };
-    let sponsor = world.sponsor_for(&heading.cluster, &host.id).filter(|_| turn.roles.is_server());
+    let sponsor =
+        turn.roles.is_server().then(|| world.sponsor_for(&heading.cluster, &host.id)).flatten();
     Joining {
         roles: turn.roles,
         sponsor: sponsor.and_then(|(host, node)| Some((host, node.addresses.first()?.clone()))),

@@ -1,14 +1,18 @@
 //! Whether a pod would fit on another node: the scheduler's hard constraints, and none of its preferences.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Check, Found, Scope, Severity};
 use crate::NodeName;
-use crate::cluster::{Node, NodeTerm, Pod, Resources, Snapshot};
+use crate::cluster::{Node, NodeTerm, Owner, Pod, Resources, Snapshot};
 
-/// What each node in service has left to give.
-#[derive(Clone)]
-pub(super) struct Room<'a>(Vec<(&'a Node, Resources)>);
+/// What each node that stays in service has left to give, while the pods of one node are placed.
+pub(super) struct Room<'a> {
+    nodes: Vec<(&'a Node, Resources)>,
+    placed: Vec<(usize, &'a Pod)>,
+    /// Where each workload's last pod went. Its next is likely to fit there too, however few nodes suit it.
+    last_fit: HashMap<&'a Owner, usize>,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Misfit {
@@ -20,44 +24,62 @@ enum Misfit {
 }
 
 impl<'a> Room<'a> {
-    pub(super) fn of(snapshot: &'a Snapshot) -> Self {
+    pub(super) fn of(snapshot: &'a Snapshot, scope: &Scope<'_>) -> Self {
+        let leaving: BTreeSet<_> = scope.nodes.iter().filter(|_| !scope.nodes_return).collect();
         let left = |node: &'a Node| {
             let mut free = node.allocatable.clone();
             snapshot
                 .pods
                 .on(&node.name)
                 .filter(|pod| pod.is_live())
-                .for_each(|pod| take(&mut free, pod));
+                .for_each(|pod| take(&mut free, pod, 1));
             (node, free)
         };
-        Self(snapshot.nodes.values().filter(|node| node.is_serving()).map(left).collect())
+        let nodes = snapshot
+            .nodes
+            .values()
+            .filter(|node| node.is_serving() && !leaving.contains(&node.name))
+            .map(left)
+            .collect();
+        Self { nodes, placed: Vec::new(), last_fit: HashMap::new() }
+    }
+
+    /// Before the next node's pods.
+    pub(super) fn vacate(&mut self) {
+        for (place, pod) in self.placed.drain(..) {
+            take(&mut self.nodes[place].1, pod, -1);
+        }
     }
 }
 
-fn take(free: &mut Resources, pod: &Pod) {
-    for (resource, amount) in &pod.requests {
-        *free.entry(resource.clone()).or_default() -= amount;
+fn take(free: &mut Resources, pod: &Pod, times: i128) {
+    for (resource, amount) in pod.requests.iter() {
+        *free.entry(resource.clone()).or_default() -= amount * times;
     }
 }
 
 /// Places the pod, so that the next one from its node finds that much less room.
-pub(super) fn check(
-    snapshot: &Snapshot,
-    pod: &Pod,
+pub(super) fn check<'a>(
+    snapshot: &'a Snapshot,
+    pod: &'a Pod,
     from: &NodeName,
     scope: &Scope<'_>,
-    room: &mut Room<'_>,
+    room: &mut Room<'a>,
     found: &mut Found,
 ) {
     let Some(owner) = snapshot.workload_of(pod).filter(|_| !pod.is_daemon()) else { return };
-    let stays = |node: &Node| {
-        node.name != *from && (scope.nodes_return || !scope.nodes.contains(&node.name))
-    };
+    let (rivals, first) = (rivals(snapshot, pod), room.last_fit.get(owner).copied().unwrap_or(0));
     let mut misfits: BTreeMap<Misfit, usize> = BTreeMap::new();
-    for (node, free) in room.0.iter_mut().filter(|(node, _)| stays(node)) {
-        match misfit(snapshot, pod, node, free) {
+    for place in (first..room.nodes.len()).chain(0..first) {
+        let (node, free) = &mut room.nodes[place];
+        match misfit(snapshot, pod, &rivals, node, free) {
+            _ if node.name == *from => {}
             Some(misfit) => *misfits.entry(misfit).or_default() += 1,
-            None => return take(free, pod),
+            None => {
+                room.placed.push((place, pod));
+                room.last_fit.insert(owner, place);
+                return take(free, pod, 1);
+            }
         }
     }
     // Room can be made by preemption, and a rival pod may move.
@@ -73,7 +95,13 @@ pub(super) fn check(
     });
 }
 
-fn misfit(snapshot: &Snapshot, pod: &Pod, node: &Node, free: &Resources) -> Option<Misfit> {
+fn misfit(
+    snapshot: &Snapshot,
+    pod: &Pod,
+    rivals: &Domains<'_>,
+    node: &Node,
+    free: &Resources,
+) -> Option<Misfit> {
     if !pod.placement.selects(node) {
         Some(Misfit::Selector)
     } else if !node.taints.iter().all(|taint| pod.placement.tolerates(taint)) {
@@ -83,7 +111,7 @@ fn misfit(snapshot: &Snapshot, pod: &Pod, node: &Node, free: &Resources) -> Opti
         .all(|(_, volume)| NodeTerm::any_matches(&volume.affinity, node))
     {
         Some(Misfit::Volume)
-    } else if has_a_rival(snapshot, pod, node) {
+    } else if node.labels.iter().any(|label| rivals.contains(&label)) {
         Some(Misfit::AntiAffinity)
     } else {
         let short = |(resource, amount): (&String, &i128)| {
@@ -93,16 +121,20 @@ fn misfit(snapshot: &Snapshot, pod: &Pod, node: &Node, free: &Resources) -> Opti
     }
 }
 
-fn has_a_rival(snapshot: &Snapshot, pod: &Pod, node: &Node) -> bool {
-    pod.placement.anti_affinity.iter().any(|rule| {
-        let Some(domain) = node.labels.get(&rule.topology) else { return false };
+/// Node labels, each with its value.
+type Domains<'a> = BTreeSet<(&'a String, &'a String)>;
+
+/// Where there is a pod that it may not be beside.
+fn rivals<'a>(snapshot: &'a Snapshot, pod: &'a Pod) -> Domains<'a> {
+    let domains = pod.placement.anti_affinity.iter().flat_map(|rule| {
         let rivals = snapshot.pods.in_namespace(&pod.name.namespace).filter(|other| {
             other.node != pod.node && other.is_live() && rule.pods.matches(&other.labels)
         });
-        rivals
-            .filter_map(|rival| snapshot.nodes.get(rival.node.as_ref()?))
-            .any(|host| host.labels.get(&rule.topology) == Some(domain))
-    })
+        rivals.filter_map(|rival| {
+            snapshot.nodes.get(rival.node.as_ref()?)?.labels.get_key_value(&rule.topology)
+        })
+    });
+    domains.collect()
 }
 
 impl Misfit {

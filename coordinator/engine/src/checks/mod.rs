@@ -77,9 +77,9 @@ pub struct Scope<'a> {
 /// One finding for each check and object, blockers first, without those that are waived.
 pub fn findings(snapshot: &Snapshot, scope: &Scope<'_>) -> Vec<Finding> {
     let mut found = Found::default();
-    let room = fit::Room::of(snapshot);
+    let mut room = fit::Room::of(snapshot, scope);
     for node in scope.nodes {
-        let mut room = room.clone();
+        room.vacate();
         for pod in snapshot.pods.on(node).filter(|pod| pod.is_live()) {
             match drain::fate(snapshot, pod, scope.policy, scope.now) {
                 Fate::Stays | Fate::Completes => continue,

@@ -31,7 +31,7 @@ pub fn local_volumes(snapshot: &Snapshot, name: &NodeName) -> Vec<LocalVolume> {
     };
     let used: Vec<_> =
         pods().flat_map(|pod| snapshot.volumes_of(pod)).map(|(name, _)| name).collect();
-    for (name, volume) in &snapshot.volumes {
+    for (name, volume) in snapshot.volumes.iter() {
         // A hostPath volume that names no node may have data on any of them.
         if let Some(path) =
             volume.path.as_ref().filter(|_| NodeTerm::any_matches(&volume.affinity, node))

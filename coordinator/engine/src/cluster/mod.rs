@@ -1,17 +1,19 @@
 //! As much of a Kubernetes cluster as decisions need.
 
+mod indexes;
 mod node;
 mod pod;
 mod selector;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+pub use indexes::{Pods, Volumes, Workloads};
 pub use node::{Node, Resources, Taint};
-pub use pod::{AntiAffinity, Placement, Pod, PodPhase, Pods, Toleration};
+pub use pod::{AntiAffinity, Placement, Pod, PodPhase, Toleration};
 pub use selector::{NodeTerm, Operator, Requirement, Selector};
 
 use crate::{NodeName, Uid};
@@ -23,15 +25,24 @@ pub struct Snapshot {
     pub nodes: BTreeMap<NodeName, Node>,
     pub pods: Pods,
     pub budgets: BTreeMap<ObjectName, DisruptionBudget>,
-    pub workloads: BTreeMap<Owner, Workload>,
+    pub workloads: Workloads,
     /// What each HorizontalPodAutoscaler scales.
     pub autoscalers: BTreeMap<ObjectName, Owner>,
-    pub volumes: BTreeMap<String, Volume>,
+    pub volumes: Volumes,
     /// The node and volume of each VolumeAttachment.
     pub attachments: BTreeMap<String, (NodeName, String)>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// A part of a snapshot, whose change may be waited for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Topic {
+    /// The Node, and the pods on it.
+    Node(NodeName),
+    Budget(ObjectName),
+    AnyPod,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct ObjectName {
     pub namespace: String,
@@ -39,14 +50,14 @@ pub struct ObjectName {
 }
 
 /// The controller of a pod or of a ReplicaSet.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Owner {
     pub kind: Kind,
     pub name: ObjectName,
 }
 
 /// Only Kubernetes' own kinds have variants: an extension's `DaemonSet` is `Other`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Kind {
     DaemonSet,
     Deployment,
@@ -117,26 +128,36 @@ impl Snapshot {
 
     /// The pods of a workload that have neither ended nor been told to.
     pub fn live_pods<'a>(&'a self, workload: &'a Owner) -> impl Iterator<Item = &'a Pod> {
-        let pods = self.pods.in_namespace(&workload.name.namespace);
-        pods.filter(move |pod| pod.is_live() && self.workload_of(pod) == Some(workload))
+        self.controllers(workload).flat_map(|it| self.pods.of(it)).filter(|pod| pod.is_live())
+    }
+
+    /// Counted from the pods, since a workload's own status lags behind an eviction.
+    pub fn ready_pods(&self, workload: &Owner) -> usize {
+        self.controllers(workload).map(|it| self.pods.count_ready(it)).sum()
+    }
+
+    /// Those whose pods have this for their [`Self::workload_of`].
+    fn controllers<'a>(&'a self, workload: &'a Owner) -> impl Iterator<Item = &'a Owner> {
+        let is_subordinate = workload.kind == Kind::ReplicaSet
+            && self.workloads.get(workload).is_some_and(|set| set.controller.is_some());
+        self.workloads.replica_sets_of(workload).chain((!is_subordinate).then_some(workload))
     }
 
     pub fn budgets_of<'a>(
         &'a self,
         pod: &'a Pod,
     ) -> impl Iterator<Item = (&'a ObjectName, &'a DisruptionBudget)> {
-        in_namespace(&self.budgets, &pod.name.namespace).filter(|(_, budget)| budget.covers(pod))
+        let onwards = self.budgets.range(pod.name.sibling("")..);
+        onwards
+            .take_while(|(name, _)| name.namespace == pod.name.namespace)
+            .filter(|(_, budget)| budget.covers(pod))
     }
 
     pub fn volumes_of<'a>(
         &'a self,
         pod: &'a Pod,
     ) -> impl Iterator<Item = (&'a String, &'a Volume)> {
-        let claims: BTreeSet<_> = pod.claims.iter().map(|claim| pod.name.sibling(claim)).collect();
-        let searched = if claims.is_empty() { 0 } else { self.volumes.len() };
-        self.volumes.iter().take(searched).filter(move |(_, volume)| {
-            volume.claim.as_ref().is_some_and(|claim| claims.contains(claim))
-        })
+        pod.claims.iter().flat_map(|claim| self.volumes.bound_to(&pod.name.sibling(claim)))
     }
 }
 
@@ -144,15 +165,6 @@ impl DisruptionBudget {
     pub fn covers(&self, pod: &Pod) -> bool {
         self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
     }
-}
-
-fn in_namespace<'a, T>(
-    objects: &'a BTreeMap<ObjectName, T>,
-    namespace: &'a str,
-) -> impl Iterator<Item = (&'a ObjectName, &'a T)> {
-    objects
-        .range(ObjectName::new(namespace, "")..)
-        .take_while(move |(name, _)| name.namespace == namespace)
 }
 
 impl ObjectName {

@@ -31,10 +31,14 @@ pub struct Node {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Taint {
     pub key: String,
     pub value: String,
     pub effect: String,
+    /// A patch replaces the whole list, and would otherwise erase this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<Timestamp>,
 }
 
 /// Thousandths of each resource, by Kubernetes' name for it.
@@ -55,8 +59,8 @@ impl Taint {
     pub fn of_dedicated_server() -> Self {
         Self {
             key: "node-role.kubernetes.io/control-plane".into(),
-            value: String::new(),
             effect: "NoSchedule".into(),
+            ..Self::default()
         }
     }
 

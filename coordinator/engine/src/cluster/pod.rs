@@ -1,12 +1,10 @@
 //! A pod, and where it may run.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::{
-    Kind, Labels, Node, NodeTerm, ObjectName, Owner, Resources, Selector, Taint, in_namespace,
-};
+use super::{Kind, Labels, Node, NodeTerm, ObjectName, Owner, Resources, Selector, Taint};
 use crate::{NodeName, Uid};
 
 const STORAGE_NAMESPACES: [&str; 6] = [
@@ -22,7 +20,7 @@ const STORAGE_NAMESPACES: [&str; 6] = [
 pub struct Pod {
     pub name: ObjectName,
     pub uid: Uid,
-    pub labels: Labels,
+    pub labels: Arc<Labels>,
     pub node: Option<NodeName>,
     pub phase: PodPhase,
     pub ready: bool,
@@ -35,8 +33,8 @@ pub struct Pod {
     pub has_empty_dir: bool,
     pub host_paths: Vec<String>,
     pub claims: Vec<String>,
-    pub requests: Resources,
-    pub placement: Placement,
+    pub requests: Arc<Resources>,
+    pub placement: Arc<Placement>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,6 +79,18 @@ impl Pod {
         self.controller.as_ref().is_some_and(|owner| owner.kind == Kind::DaemonSet)
     }
 
+    /// Replicas mostly agree in these, which are most of a pod's bytes.
+    pub(super) fn share_with(&mut self, sibling: &Self) {
+        fn share<T: PartialEq>(ours: &mut Arc<T>, theirs: &Arc<T>) {
+            if ours == theirs {
+                *ours = Arc::clone(theirs);
+            }
+        }
+        share(&mut self.labels, &sibling.labels);
+        share(&mut self.requests, &sibling.requests);
+        share(&mut self.placement, &sibling.placement);
+    }
+
     /// Whether other pods' volumes may depend on it.
     pub fn serves_storage(&self) -> bool {
         STORAGE_NAMESPACES.contains(&self.name.namespace.as_str())
@@ -100,41 +110,5 @@ impl Placement {
                 && toleration.value.as_ref().is_none_or(|value| *value == taint.value)
         };
         !taint.keeps_pods_off() || self.tolerations.iter().any(covers)
-    }
-}
-
-/// A cluster's pods, by name and by node.
-#[derive(Clone, Debug, Default)]
-pub struct Pods {
-    by_name: BTreeMap<ObjectName, Pod>,
-    by_node: BTreeMap<NodeName, BTreeSet<ObjectName>>,
-}
-
-impl Pods {
-    pub fn insert(&mut self, pod: Pod) {
-        self.remove(&pod.name);
-        if let Some(node) = &pod.node {
-            self.by_node.entry(node.clone()).or_default().insert(pod.name.clone());
-        }
-        self.by_name.insert(pod.name.clone(), pod);
-    }
-
-    pub fn remove(&mut self, name: &ObjectName) {
-        let Some(node) = self.by_name.remove(name).and_then(|pod| pod.node) else { return };
-        if self.by_node.get_mut(&node).is_some_and(|names| names.remove(name) && names.is_empty()) {
-            self.by_node.remove(&node);
-        }
-    }
-
-    pub fn all(&self) -> impl Iterator<Item = &Pod> {
-        self.by_name.values()
-    }
-
-    pub fn on(&self, node: &NodeName) -> impl Iterator<Item = &Pod> + use<'_> {
-        self.by_node.get(node).into_iter().flatten().filter_map(|name| self.by_name.get(name))
-    }
-
-    pub fn in_namespace<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
-        in_namespace(&self.by_name, namespace).map(|(_, pod)| pod)
     }
 }

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 pub use fate::{Blocker, Fate, fate};
 pub use policy::{KubectlFlags, Policy, Rule, SingleReplica, Undrainable};
 
-use crate::cluster::{ObjectName, Owner, Pod, Snapshot};
+use crate::cluster::{ObjectName, Owner, Pod, Snapshot, Topic};
 use crate::{NodeName, Span, Uid};
 
 /// On the pods of a `podNetwork` gate, which no drain need care for.
@@ -62,6 +62,8 @@ pub struct Round {
     /// The blockers will not pass, and nothing more is evicted.
     pub refused: bool,
     pub wake_at: Option<Timestamp>,
+    /// A change to any other Node, pod or budget does not call for another round.
+    pub awaits: Vec<Topic>,
 }
 
 /// The pods that keep `node` from counting as drained.
@@ -97,7 +99,7 @@ impl Drain {
     }
 
     pub fn round(&mut self, snapshot: &Snapshot, now: Timestamp) -> Round {
-        let mut round = Round::default();
+        let mut round = Round { awaits: vec![Topic::Node(self.node.clone())], ..Round::default() };
         let mut going = Vec::new();
         for pod in snapshot.pods.on(&self.node) {
             match fate(snapshot, pod, &self.policy, now) {
@@ -160,6 +162,7 @@ impl Drain {
         now: Timestamp,
     ) -> Option<Blocker> {
         let (owner, deployment) = surge::wanted(snapshot, pod, &self.policy)?;
+        round.awaits.push(Topic::AnyPod);
         if deployment.surged_for.is_none() {
             if surge::obstacle(snapshot, pod, owner).is_some() {
                 return None;
@@ -192,7 +195,7 @@ impl Drain {
         let node = self.node.clone();
         let moved = |owner| snapshot.live_pods(owner).all(|pod| pod.node.as_ref() != Some(&node));
         for (owner, deployment) in
-            surge::surged_for(snapshot, &node).filter(|(owner, _)| moved(owner))
+            snapshot.workloads.surged_for(&node).filter(|(owner, _)| moved(owner))
         {
             let key = format!("{}.back", deployment.uid).into();
             if let Some(refused @ Attempt::Refused(..)) = self.attempts.remove(&deployment.uid) {
@@ -223,6 +226,7 @@ impl Drain {
     ) -> Blocker {
         let guard = budget::guarding(snapshot, pod).first().copied().filter(|_| ask_budget);
         if let Some((name, budget)) = guard {
+            round.awaits.push(Topic::Budget(name.clone()));
             let held_since =
                 match self.attempts.entry(pod.uid.clone()).or_insert(Attempt::Withheld(now)) {
                     Attempt::Withheld(at) | Attempt::Refused(at, Refusal::Budget) => Some(*at),

@@ -21,6 +21,8 @@ pub struct Policy {
     #[serde(deserialize_with = "crate::spec::count")]
     pub max_quarantined: usize,
     pub single_replica: SingleReplica,
+    /// Has the scheduler prefer nodes that the rollout is done with.
+    pub steer_pods: bool,
     pub workloads: Vec<Rule>,
     #[serde(skip)]
     pub waived: BTreeSet<(Check, String)>,
@@ -38,6 +40,7 @@ impl Default for Policy {
             undrainable_node_behavior: Undrainable::default(),
             max_quarantined: 1,
             single_replica: SingleReplica::default(),
+            steer_pods: true,
             workloads: Vec::new(),
             waived: BTreeSet::new(),
             kubectl: KubectlFlags::default(),

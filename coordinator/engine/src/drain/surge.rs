@@ -1,7 +1,6 @@
 //! Giving a one-replica Deployment a second pod before its first goes.
 
 use super::{Policy, SingleReplica};
-use crate::NodeName;
 use crate::cluster::{Kind, Owner, Pod, Snapshot, Workload};
 
 /// The Deployment to surge, or already surged, for this pod's sake.
@@ -24,15 +23,4 @@ pub fn obstacle(snapshot: &Snapshot, pod: &Pod, deployment: &Owner) -> Option<St
     let volume = || snapshot.volumes_of(pod).find(|(_, volume)| volume.single_writer);
     (autoscaler.map(|(name, _)| format!("autoscaler {name} sets its replicas")))
         .or_else(|| volume().map(|(name, _)| format!("its volume {name} takes a single writer")))
-}
-
-/// The Deployments that still have a second replica from the drain of `node`.
-pub fn surged_for<'a>(
-    snapshot: &'a Snapshot,
-    node: &'a NodeName,
-) -> impl Iterator<Item = (&'a Owner, &'a Workload)> {
-    snapshot
-        .workloads
-        .iter()
-        .filter(move |(_, workload)| workload.surged_for.as_ref() == Some(node))
 }

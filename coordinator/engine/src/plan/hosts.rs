@@ -1,18 +1,17 @@
 //! Whether one selected host can be changed at all: its role, its agent and its hooks.
 
 use super::{refusal, warning};
-use crate::World;
 use crate::binding::Claim;
 use crate::checks::Finding;
 use crate::host::{Distribution, Host, Mark};
-use crate::rollout::{Part, Rollout, Stage, Turn, Verdict};
+use crate::rollout::{Part, Turn, Verdict};
 use crate::spec::{Method, Place, Program, RolloutSpec, Step, Uninstaller};
-use crate::suggest;
+use crate::{RolloutName, World, suggest};
 
 pub(super) fn check(
     turn: &mut Turn,
     spec: &RolloutSpec,
-    rollouts: &[Rollout],
+    taken_by: Option<&RolloutName>,
     world: &World<'_>,
     findings: &mut Vec<Finding>,
 ) {
@@ -120,11 +119,7 @@ pub(super) fn check(
             format!("noderoll release {name}"),
         ));
     }
-    let is_working_on_it = |rollout: &&Rollout| {
-        rollout.turns.iter().any(|other| other.host == turn.host && other.stage == Stage::Active)
-    };
-    if let Some(other) = rollouts.iter().find(is_working_on_it) {
-        let other = &other.header.name;
+    if let Some(other) = taken_by {
         findings.push(warning(
             "taken",
             &name,

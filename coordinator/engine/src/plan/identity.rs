@@ -22,7 +22,8 @@ pub(super) fn check(
     for turn in going {
         if turn.method.joins() && !turn.nodeless {
             // A dead host is removed before its replacement joins, which may so take its name and address.
-            let dead = going.iter().find(|other| turn.after.as_ref() == Some(&other.host));
+            let dead =
+                turn.after.as_ref().and_then(|host| going.iter().find(|other| other.host == *host));
             let own =
                 dead.or(Some(turn).filter(|_| turn.method == Method::Rejoin)).map(|it| &it.origin);
             findings.extend(name_is_free(turn, own, names.insert(&turn.goal.name), world));

@@ -4,21 +4,21 @@ mod hosts;
 mod identity;
 mod select;
 mod servers;
+mod waves;
 
 pub use servers::QuorumStep;
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 
 use crate::admit::budget::Budget;
-use crate::admit::order::Order;
-use crate::admit::pace::{self, Pace};
 use crate::checks::{self, Check, Finding, Severity};
 use crate::drain::Undrainable;
 use crate::job::Preflight;
 use crate::pools::supply;
 use crate::rollout::{Capacity, Direction, Part, Rollout, Stage, Turn, itinerary};
-use crate::spec::{Amount, Checkpoint, Method, RolloutSpec, Window};
-use crate::{ClusterName, HostId, NodeName, RolloutName, Span, Wait, World};
+use crate::spec::{Amount, Method, RolloutSpec, Window};
+use crate::{ClusterName, HostId, NodeName, RolloutName, Wait, World};
 
 #[derive(Debug, Default)]
 pub struct Plan {
@@ -115,9 +115,14 @@ fn examine(
     // A machine that has yet to be made, and a surge node at its end, cannot be looked at now.
     let is_there =
         |turn: &Turn| turn.part != Part::Unsurge && !(turn.part == Part::Supply && turn.is_made());
+    let taken: HashMap<_, _> = rollouts
+        .iter()
+        .flat_map(|run| run.active_turns().map(|turn| (&turn.host, &run.header.name)))
+        .collect();
     for turn in draft.turns.iter_mut().filter(|turn| turn.stage == Stage::Queued && is_there(turn))
     {
-        hosts::check(turn, spec, rollouts, world, &mut plan.findings);
+        let taken_by = taken.get(&turn.host).copied();
+        hosts::check(turn, spec, taken_by, world, &mut plan.findings);
     }
 
     // Checked with each host seated as it will be when it gets its lease.
@@ -129,10 +134,11 @@ fn examine(
         .collect();
     going.iter_mut().for_each(|turn| crate::tick::take_seat(turn, world));
     plan.volumes = identity::check(&going, spec, is_partial, world, &mut plan.findings);
-    let waves = waves(draft.clone(), rollouts, world);
-    going.sort_by_key(|turn| {
-        waves.iter().position(|wave| wave.contains(&turn.origin.name)).unwrap_or(usize::MAX)
-    });
+    let waves = waves::of(draft.clone(), rollouts, world);
+    let numbered = waves.iter().enumerate().rev();
+    let wave_of: HashMap<_, _> =
+        numbered.flat_map(|(number, wave)| wave.iter().map(move |node| (node, number))).collect();
+    going.sort_by_cached_key(|turn| wave_of.get(&turn.origin.name).copied().unwrap_or(usize::MAX));
     plan.quorum = servers::check(&going, spec, world, &mut plan.findings);
     plan.findings.extend(delays(&draft, &Budget::of(&spec.cluster, rollouts, world), world));
     plan.findings.extend(drain_findings(&going, &draft, world));
@@ -159,74 +165,6 @@ fn examine(
     Plan { waves, turns: draft.turns, ..plan }
 }
 
-/// Runs the rollout's own pacing, with every node succeeding at once.
-fn waves(mut rollout: Rollout, others: &[Rollout], world: &World<'_>) -> Vec<Vec<NodeName>> {
-    let spec = &mut rollout.header.spec;
-    (spec.canary.soak, spec.canary.approve) = (Span::ZERO, false);
-    spec.batches = spec.batches.map(|_| Checkpoint::default());
-    let through_rke = spec.method != Method::InPlace
-        && world.clusters.get(&spec.cluster).is_some_and(|view| view.spec.rke.is_some());
-    let shared = if spec.method == Method::Add {
-        usize::MAX
-    } else {
-        Budget::of(&spec.cluster, others, world).limit(usize::MAX)
-    };
-
-    let mut waves = Vec::new();
-    loop {
-        let (mut order, mut members) = (Order::of(&rollout), Vec::<(usize, &Turn)>::new());
-        let (wave, room) = match pace::of(&rollout, world.now) {
-            Pace::Open { wave, room } => (
-                wave,
-                room.min(
-                    order
-                        .capacity
-                        .limit()
-                        .min(shared.saturating_add_signed(order.capacity.excess()))
-                        .max(1),
-                ),
-            ),
-            Pace::Closed(_) => (0, 0),
-        };
-        for (place, turn) in
-            rollout.turns.iter().enumerate().filter(|(_, turn)| turn.stage == Stage::Queued)
-        {
-            let goes_with = |(_, first): &(_, &Turn)| {
-                first.domain == turn.domain
-                    && !first.roles.is_server()
-                    && !turn.roles.is_server()
-                    && !through_rke
-            };
-            let has_room = !turn.part.is_paced()
-                || members.iter().filter(|(_, member)| member.part.is_paced()).count() < room;
-            let must_wait = turn.part == Part::Supply
-                && turn.roles.is_server()
-                && rollout
-                    .turns
-                    .iter()
-                    .any(|it| it.part == Part::Scrap && it.stage == Stage::Queued);
-            if has_room
-                && !must_wait
-                && members.first().is_none_or(goes_with)
-                && order.allows(turn, wave, false).is_ok()
-            {
-                order.note_start(turn);
-                members.push((place, turn));
-            }
-        }
-        let (places, names): (Vec<_>, Vec<_>) =
-            members.into_iter().map(|(place, turn)| (place, turn.origin.name.clone())).unzip();
-        if places.is_empty() {
-            return waves;
-        }
-        for place in places {
-            rollout.turns[place].wave = Some(wave);
-            rollout.turns[place].end(false, world.now);
-        }
-        waves.push(names);
-    }
-}
-
 /// What would keep the rollout from starting right away.
 fn delays(rollout: &Rollout, budget: &Budget, world: &World<'_>) -> Vec<Finding> {
     let header = &rollout.header;
@@ -240,8 +178,9 @@ fn delays(rollout: &Rollout, budget: &Budget, world: &World<'_>) -> Vec<Finding>
         .turns
         .iter()
         .filter(|turn| turn.stage == Stage::Queued && turn.method != Method::Add);
+    let window = Capacity::of(rollout).window();
     let full = queued
-        .filter_map(|turn| budget.allows(&turn.host, Capacity::of(rollout).window()).err())
+        .filter_map(|turn| budget.allows(&turn.host, window).err())
         .next()
         .map(|wait| ("budget", wait));
     let finding = |(check, wait): (&str, Wait)| {

@@ -23,33 +23,48 @@ pub struct Capacity<'a> {
 
 impl<'a> Capacity<'a> {
     pub fn of(rollout: &'a Rollout) -> Self {
-        let count = |counted: &dyn Fn(&Turn) -> bool| {
-            rollout.turns.iter().filter(|turn| counted(turn)).count()
-        };
-        let supplies = |counted: &dyn Fn(&Turn) -> bool| {
-            count(&|turn| turn.part == Part::Supply && counted(turn))
-        };
-        let is_over = |turn: &Turn| turn.stage == Stage::Ended && !turn.has_failed();
-        let paced = count(&|turn| turn.part.is_paced() && turn.after.is_none());
-        let (unavailable, surge) = rollout.header.spec.margins(paced);
-        Self {
+        let mut it = Self {
             rollout,
+            unavailable: 0,
+            surge: 0,
+            supplies: 0,
+            supplies_begun: 0,
+            supplies_ended: 0,
+            verified: 0,
+            retirements: 0,
+            gone: 0,
+            paced: 0,
+            paced_ended: 0,
+        };
+        rollout.turns.iter().for_each(|turn| it.count(turn));
+        let (unavailable, surge) = rollout.header.spec.margins(it.paced);
+        Self {
             unavailable,
-            surge: if rollout.blue_green().is_some() { supplies(&|_| true) } else { surge },
-            supplies: supplies(&|_| true),
-            supplies_begun: supplies(&|turn| turn.wave.is_some() || turn.stage == Stage::Ended),
-            supplies_ended: supplies(&is_over),
-            verified: supplies(&|turn| {
-                turn.stage == Stage::Ended && turn.verdict() == Some(Verdict::Done)
-            }),
-            retirements: count(&|turn| matches!(turn.part, Part::Retire | Part::Scrap)),
-            gone: count(&|turn| {
-                matches!(turn.part, Part::Retire | Part::Scrap | Part::Unsurge) && is_over(turn)
-            }),
-            paced,
-            paced_ended: count(&|turn| {
-                turn.part.is_paced() && turn.after.is_none() && is_over(turn)
-            }),
+            surge: if rollout.blue_green().is_some() { it.supplies } else { surge },
+            ..it
+        }
+    }
+
+    fn count(&mut self, turn: &Turn) {
+        let has_ended = turn.stage == Stage::Ended;
+        let over = usize::from(has_ended && !turn.has_failed());
+        match turn.part {
+            Part::Supply => {
+                self.supplies += 1;
+                self.supplies_begun += usize::from(turn.wave.is_some() || has_ended);
+                self.supplies_ended += over;
+                self.verified += usize::from(has_ended && turn.verdict() == Some(Verdict::Done));
+            }
+            Part::Retire | Part::Scrap => {
+                self.retirements += 1;
+                self.gone += over;
+            }
+            Part::Unsurge => self.gone += over,
+            Part::Selected | Part::Banish => {}
+        }
+        if turn.part.is_paced() && turn.after.is_none() {
+            self.paced += 1;
+            self.paced_ended += over;
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod capacity;
 mod commands;
+mod estimate;
 mod history;
 mod rollback;
 mod squaring;

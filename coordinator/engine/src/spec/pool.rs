@@ -119,7 +119,12 @@ pub enum Effect {
 
 impl From<&GivenTaint> for Taint {
     fn from(GivenTaint { key, value, effect }: &GivenTaint) -> Self {
-        Self { key: key.clone(), value: value.clone(), effect: format!("{effect:?}") }
+        Self {
+            key: key.clone(),
+            value: value.clone(),
+            effect: format!("{effect:?}"),
+            time_added: None,
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use noderoll_engine::HostId;
 use noderoll_engine::rollout::{Failure, Rollout, Stage, Turn, Verdict};
 use noderoll_engine::spec::Method;
 
-use crate::model::Model;
+use crate::model::{Model, keeps_pods_off};
 
 fn leased(rollout: &Rollout) -> impl Iterator<Item = &Turn> {
     rollout.turns.iter().filter(|turn| turn.lease.is_some())
@@ -133,7 +133,7 @@ fn no_slot_is_freed_for_nothing(before: &[Rollout], after: &[Rollout], model: &M
                 .snapshot
                 .nodes
                 .get(is.host.as_str())
-                .is_some_and(|node| node.ready && node.taints.is_empty());
+                .is_some_and(|node| node.ready && !keeps_pods_off(node));
         assert!(is_sound || is_mended || handed_over(), "a slot was freed for nothing: {is:?}");
     }
 }

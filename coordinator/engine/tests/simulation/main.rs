@@ -13,7 +13,7 @@ mod pools;
 
 use std::ops::{Range, RangeInclusive};
 
-use noderoll_engine::rollout::{Rollout, State};
+use noderoll_engine::rollout::{Control, Rollout, State};
 
 use self::coordinator::Coordinator;
 use self::model::Model;
@@ -162,5 +162,29 @@ fn a_coordinator_restored_from_an_old_backup_runs_no_hook_again() {
         coordinator.restore(backup, &mut model);
         finish(&mut coordinator, &mut model);
         assert!(model.hook_runs.values().all(|runs| runs.len() == 1), "{:?}", model.hook_runs);
+    });
+}
+
+#[test]
+fn pods_are_steered_from_the_nodes_to_come_only_while_the_rollout_moves() {
+    for_each_seed(0..40, 5..=5, |mut model| {
+        let (mut coordinator, steers) = (Coordinator::default(), model.random.bool());
+        let spec = format!("steps: [{{hook: change}}], drain: {{steerPods: {steers}}}");
+        coordinator.apply("Rollout", "r", &spec, &mut model).unwrap();
+        let mut shunned_after_a_while = |coordinator: &mut Coordinator| {
+            // Its agent is away, so the first node is under way for as long as we like.
+            while !coordinator.rollouts[0].has_changed_a_host() {
+                assert!(model.seconds < 100);
+                coordinator.live_a_second(&mut model);
+            }
+            model.off.insert("n0".into());
+            (0..30).for_each(|_| coordinator.live_a_second(&mut model));
+            let nodes = model.snapshot.nodes.values().filter(|node| !node.taints.is_empty());
+            nodes.map(|node| node.name.to_string()).collect::<Vec<_>>()
+        };
+        let to_come = if steers { &["n1", "n2", "n3", "n4"][..] } else { &[] };
+        assert_eq!(shunned_after_a_while(&mut coordinator), to_come);
+        coordinator.steer(0, |run| run.header.control = Control::Paused);
+        assert!(shunned_after_a_while(&mut coordinator).is_empty());
     });
 }

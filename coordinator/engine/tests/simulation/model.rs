@@ -146,12 +146,12 @@ impl Model {
             }
             let (cordons, uncordons) = (self.fault(1), !self.fault(90));
             let Some(node) = self.snapshot.nodes.get(name.as_str()) else { continue };
-            if node.is_serving() && node.taints.is_empty() && name.starts_with('n') && cordons {
+            if node.is_serving() && !keeps_pods_off(node) && name.starts_with('n') && cordons {
                 self.theirs.insert(node.name.clone());
                 self.edit(&name, |node| node.unschedulable = true);
             } else if self.theirs.contains(&node.name)
                 && node.annotations.is_empty()
-                && node.taints.is_empty()
+                && !keeps_pods_off(node)
                 && uncordons
             {
                 self.theirs.remove(&node.name);
@@ -245,7 +245,7 @@ impl Model {
             .snapshot
             .nodes
             .get(&machine.name)
-            .is_some_and(|node| node.is_serving() && node.taints.is_empty());
+            .is_some_and(|node| node.is_serving() && !keeps_pods_off(node));
         assert!(!serves || or_revoke, "{} is deleted while it takes pods", machine.name);
         let fails = !machine.is_made || self.fault(20);
         self.estate.set_standing(
@@ -307,8 +307,8 @@ impl Model {
                         name,
                         vec![Taint {
                             key: HOLDING_TAINT.into(),
-                            value: String::new(),
                             effect: "NoSchedule".into(),
+                            ..Taint::default()
                         }],
                     );
                 }
@@ -376,7 +376,7 @@ impl Model {
             self.versions += 1;
             node.resource_version = self.versions.to_string();
         }
-        if !node.unschedulable && node.taints.is_empty() {
+        if !node.unschedulable && !keeps_pods_off(node) {
             let label = match self.racks.get(name) {
                 Some(own) => node.labels.get("rack").filter(|rack| *rack == own),
                 None => node.labels.get("version"),
@@ -404,4 +404,8 @@ impl Model {
     pub fn fault(&mut self, percent: u32) -> bool {
         self.faulty && self.random.u32(..100) < percent
     }
+}
+
+pub fn keeps_pods_off(node: &Node) -> bool {
+    node.taints.iter().any(|taint| taint.effect == "NoSchedule")
 }

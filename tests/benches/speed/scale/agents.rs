@@ -93,7 +93,12 @@ async fn enrol(door: Channel, address: &Address, token: &Token, number: usize) -
         ..Default::default()
     };
     let answer = EnrolmentClient::new(door).enrol(request).await?.into_inner();
-    Ok(tls::endpoint(address, &answer.authority_pem, &answer.certificate_pem, &key.serialize_pem())?)
+    Ok(tls::endpoint(
+        address,
+        &answer.authority_pem,
+        &answer.certificate_pem,
+        &key.serialize_pem(),
+    )?)
 }
 
 fn facts(number: usize) -> v1::Facts {
@@ -137,7 +142,9 @@ async fn converse(
     record: &Mutex<Record>,
 ) -> Result<Infallible> {
     let (outbox, outgoing) = mpsc::unbounded_channel();
-    let send = |message| outbox.send(v1::FromAgent { message: Some(message) });
+    let send = |message| {
+        outbox.send(v1::FromAgent { message: Some(message) }).ok().context("the stream has closed")
+    };
     send(Message::Hello(v1::Hello { facts: Some(facts.clone()), epoch: 0 }))?;
     let mut client = AgentsClient::new(endpoint.connect().await?);
     let mut incoming = client.attach(UnboundedReceiverStream::new(outgoing)).await?.into_inner();

@@ -36,8 +36,10 @@ pub struct Server {
 impl Server {
     pub fn start(nodes: usize) -> Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let (listener, cluster) =
-            (runtime.block_on(TcpListener::bind("127.0.0.1:0"))?, Arc::new(Mutex::new(Cluster::new(nodes))));
+        let (listener, cluster) = (
+            runtime.block_on(TcpListener::bind("127.0.0.1:0"))?,
+            Arc::new(Mutex::new(Cluster::new(nodes))),
+        );
         let address = listener.local_addr()?;
         let router = axum::Router::new().fallback(serve).with_state(Arc::clone(&cluster));
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
@@ -83,7 +85,8 @@ fn answer(
     Ok(match (method.as_str(), &path[..]) {
         ("GET", [.., plural]) if parameter("watch").is_some() => {
             let events = UnboundedReceiverStream::new(cluster.lock().watch(plural));
-            let chunks = events.ready_chunks(EVENTS_AT_ONCE).map(|it| Ok::<_, Infallible>(it.concat()));
+            let chunks =
+                events.ready_chunks(EVENTS_AT_ONCE).map(|it| Ok::<_, Infallible>(it.concat()));
             Body::from_stream(chunks).into_response()
         }
         // A kubelet has always just renewed its Lease.
@@ -96,13 +99,22 @@ fn answer(
             let limit = parameter("limit").map_or(Ok(usize::MAX), str::parse)?;
             let objects = match parameter("fieldSelector") {
                 Some(node) => cluster.lock().list_pods_on(number_in(node)?),
-                None => cluster.lock().list(plural, parameter("continue").map_or(Ok(0), str::parse)?, limit),
+                None => cluster.lock().list(
+                    plural,
+                    parameter("continue").map_or(Ok(0), str::parse)?,
+                    limit,
+                ),
             };
             list(objects, limit)
         }
         ("PATCH", [.., "nodes", name]) => {
-            let patched = cluster.lock().patch_node(number_in(name)?, serde_json::from_slice::<Value>(&body)?);
-            patched.map_or_else(|| status(StatusCode::CONFLICT, "it has changed"), String::into_response)
+            let patched = cluster
+                .lock()
+                .patch_node(number_in(name)?, serde_json::from_slice::<Value>(&body)?);
+            patched.map_or_else(
+                || status(StatusCode::CONFLICT, "it has changed"),
+                String::into_response,
+            )
         }
         ("POST", [.., "pods", name, "eviction"]) => evict(cluster, number_in(name)?),
         ("POST", [.., "leases" | "events"]) => body.into_response(),
@@ -134,11 +146,13 @@ fn number_in(name: &str) -> Result<usize> {
 
 fn lease(name: &str) -> String {
     let now = format!("{:.6}", Timestamp::now());
-    json!({"metadata": {"name": name, "resourceVersion": "1"}, "spec": {"renewTime": now}}).to_string()
+    json!({"metadata": {"name": name, "resourceVersion": "1"}, "spec": {"renewTime": now}})
+        .to_string()
 }
 
 fn list(objects: Vec<(usize, String)>, limit: usize) -> Response {
-    let next = objects.last().filter(|_| objects.len() == limit).map(|(at, _)| (at + 1).to_string());
+    let next =
+        objects.last().filter(|_| objects.len() == limit).map(|(at, _)| (at + 1).to_string());
     let items: Vec<_> = objects.into_iter().map(|(_, object)| object).collect();
     let metadata = json!({"resourceVersion": "1", "continue": next});
     format!(r#"{{"metadata":{metadata},"items":[{}]}}"#, items.join(",")).into_response()

@@ -46,7 +46,9 @@ impl Cluster {
             ..Self::default()
         };
         (0..size).for_each(|node| cluster.announce_node(node));
-        objects::first_pods(size).for_each(|pod| drop(cluster.make(pod)));
+        for pod in objects::first_pods(size) {
+            cluster.make(pod);
+        }
         cluster.ranking = (0..size).map(|node| cluster.rank(node)).collect();
         cluster
     }
@@ -61,7 +63,12 @@ impl Cluster {
             "deployments" => numbered(&objects::deployment),
             "replicasets" => numbered(&objects::replica_set),
             "poddisruptionbudgets" => numbered(&|app| self.budget(app)),
-            "pods" => self.pods.range(from..).take(limit).map(|(at, pod)| (*at, pod.json(*at, "1"))).collect(),
+            "pods" => self
+                .pods
+                .range(from..)
+                .take(limit)
+                .map(|(at, pod)| (*at, pod.json(*at, "1")))
+                .collect(),
             _ => Vec::new(),
         }
     }
@@ -174,7 +181,8 @@ impl Cluster {
 
     fn announce(&mut self, plural: &str, event: &str, object: impl Fn(&Self) -> String) {
         for (_, watcher) in self.watchers.iter().filter(|(watched, _)| watched == plural) {
-            let _ = watcher.send(format!("{{\"type\":\"{event}\",\"object\":{}}}\n", object(self)).into());
+            let _ = watcher
+                .send(format!("{{\"type\":\"{event}\",\"object\":{}}}\n", object(self)).into());
         }
         self.watchers.retain(|(_, watcher)| !watcher.is_closed());
         self.version += 1;

@@ -23,10 +23,16 @@ pub fn stop_controllers(cluster: &Cluster) -> Result<()> {
 
 pub fn populate(kubeconfig: &Path, nodes: usize) -> Result<()> {
     let namespaces = || (0..nodes).step_by(APPS_PER_NAMESPACE).map(objects::namespace_of);
-    let namespace = |name| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+    let namespace =
+        |name| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
     let account = |namespace| json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default", "namespace": namespace}});
     let of_each = |number| {
-        [objects::node(number), objects::deployment(number), objects::replica_set(number), objects::budget(number, 0)]
+        [
+            objects::node(number),
+            objects::deployment(number),
+            objects::replica_set(number),
+            objects::budget(number, 0),
+        ]
     };
     let pods = objects::first_pods(nodes).enumerate();
     let pods = pods.map(|(number, pod)| serde_json::from_str(&pod.json(number, "")));
@@ -54,9 +60,12 @@ async fn create(client: &Client, mut object: Value) -> Result<()> {
     let request = Request::post(&path).header("content-type", "application/json");
     client.request_text(request.body(object.to_string().into())?).await?;
     if matches!(kind.as_str(), "pod" | "poddisruptionbudget") {
-        let request = Request::patch(format!("{path}/{}/status", text(&object["metadata"]["name"])))
-            .header("content-type", "application/merge-patch+json");
-        client.request_text(request.body(json!({"status": object["status"]}).to_string().into())?).await?;
+        let request =
+            Request::patch(format!("{path}/{}/status", text(&object["metadata"]["name"])))
+                .header("content-type", "application/merge-patch+json");
+        client
+            .request_text(request.body(json!({"status": object["status"]}).to_string().into())?)
+            .await?;
     }
     Ok(())
 }
