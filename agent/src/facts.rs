@@ -28,7 +28,7 @@ pub async fn gather(allow_scripts: bool) -> Facts {
             .to_owned(),
         boot_id: system::boot_id().unwrap_or_default(),
         os: System::long_os_version().unwrap_or_default(),
-        kernel: System::kernel_version().unwrap_or_default(),
+        kernel: kernel(),
         architecture: std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64"),
         addresses: addresses().iter().map(ToString::to_string).collect(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
@@ -46,6 +46,10 @@ pub async fn gather(allow_scripts: bool) -> Facts {
 
 pub fn hostname() -> String {
     System::host_name().unwrap_or_default()
+}
+
+pub fn kernel() -> String {
+    System::kernel_version().unwrap_or_default()
 }
 
 pub fn reboot_is_marked() -> bool {

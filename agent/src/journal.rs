@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::{state, system};
 
 const STEPS: &str = "steps";
+const RECORD: &str = "record.json";
 /// A rollout that was cut off for longer than this, and then sends an old step again, is not expected.
 const KEPT_FOR: Duration = Duration::from_secs(180 * 24 * 3600);
 const CHUNK: u64 = 64 << 10;
@@ -63,7 +64,7 @@ impl Entry {
     }
 
     pub fn record(&self) -> Result<Option<Record>> {
-        state::read(self.directory.join("record.json"))
+        state::read(self.directory.join(RECORD))
     }
 
     /// Gives the record of an earlier beginning, if there was one.
@@ -78,13 +79,13 @@ impl Entry {
                 memo: hex::encode(memo),
             },
         };
-        state::write(self.directory.join("record.json"), &record)?;
+        state::write(self.directory.join(RECORD), &record)?;
         Ok(record)
     }
 
     pub fn end(&self, ending: Ending) -> Result<()> {
         state::write(
-            self.directory.join("record.json"),
+            self.directory.join(RECORD),
             &Record { ending: Some(ending), ..self.begin(&[])? },
         )
     }
@@ -93,7 +94,7 @@ impl Entry {
         system::unless_absent(fs::remove_dir_all(&self.directory), &self.directory).map(drop)
     }
 
-    pub fn output_path(&self) -> PathBuf {
+    fn output_path(&self) -> PathBuf {
         self.directory.join("output")
     }
 
@@ -165,7 +166,7 @@ impl Log {
 pub fn records() -> Result<Vec<Record>> {
     let read = system::entries(state::path(STEPS))?
         .into_iter()
-        .map(|directory| state::read::<Record>(directory.join("record.json")));
+        .map(|directory| state::read::<Record>(directory.join(RECORD)));
     let mut records: Vec<_> = read.filter_map(Result::transpose).collect::<Result<_>>()?;
     records.sort_by_key(|record| record.began_at);
     Ok(records)

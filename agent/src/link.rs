@@ -10,7 +10,6 @@ use noderoll_proto::LARGEST_MESSAGE;
 use noderoll_proto::v1::agents_client::AgentsClient;
 use noderoll_proto::v1::{self, from_agent::Message, to_agent};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, interval, sleep, sleep_until, timeout};
@@ -18,10 +17,10 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 
+use crate::contact::Contact;
 use crate::enrolment::Identity;
 use crate::lease::{self, Lease};
 use crate::steps::Steps;
-use crate::system::{self, Process};
 use crate::{facts, journal, questions, requests, state};
 
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -31,7 +30,6 @@ const FACTS_PAUSE: Duration = Duration::from_secs(15);
 /// With jitter, twice this. A standby that has taken over waits for it.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const BACKLOG: usize = 16;
-const CONTACT: &str = "contact.json";
 
 pub struct Agent {
     pub identity: Mutex<Identity>,
@@ -40,29 +38,6 @@ pub struct Agent {
     pub connected: watch::Sender<bool>,
     pub steps: Steps,
     hang_up: Mutex<CancellationToken>,
-}
-
-/// For `noderoll-agent status`.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Contact {
-    pub process: u32,
-    pub connected: bool,
-    pub lease: String,
-    pub trouble: String,
-}
-
-impl Contact {
-    /// `None` unless the agent runs.
-    pub fn load() -> Result<Option<Self>> {
-        let is_alive = |contact: &Self| {
-            let is_it = |process: &Process| {
-                process.id.cast_unsigned() == contact.process
-                    && process.name.starts_with("noderoll")
-            };
-            system::processes().is_ok_and(|all| all.iter().any(is_it))
-        };
-        Ok(state::read(CONTACT)?.filter(is_alive))
-    }
 }
 
 /// The way to the coordinator, for as long as one stream lasts.
@@ -159,8 +134,8 @@ impl Agent {
         if attached.as_ref().is_err_and(|status| status.code() == tonic::Code::AlreadyExists) {
             self.amend(|identity| identity.is_a_copy = true)?;
         }
-        let mut incoming =
-            attached.map_err(|status| anyhow!("{address}: {}", status.message()))?.into_inner();
+        let said = |status: tonic::Status| anyhow!("{address}: {}", status.message());
+        let mut incoming = attached.map_err(said)?.into_inner();
 
         let mut tasks = JoinSet::new();
         tasks.spawn(uplink.clone().beat());
@@ -168,7 +143,9 @@ impl Agent {
         let mut heard = Instant::now();
         loop {
             let message = tokio::select! {
-                message = incoming.message() => message.map_err(|status| anyhow!("{address}: {}", status.message()))?.context("the coordinator hung up")?,
+                message = incoming.message() => {
+                    message.map_err(said)?.context("the coordinator hung up")?
+                }
                 Some(ended) = tasks.join_next() => {
                     ended??;
                     continue;
@@ -281,21 +258,6 @@ impl Uplink {
         loop {
             sleep(FACTS_PAUSE).await;
             self.send_facts().await?;
-        }
-    }
-}
-
-impl Contact {
-    fn note(&mut self, connected: bool, lease: String, trouble: String) {
-        let now = Self { process: std::process::id(), connected, lease, trouble };
-        if *self != now {
-            if !connected {
-                tracing::warn!("not connected: {}", now.trouble);
-            } else if !self.connected {
-                tracing::info!("connected");
-            }
-            state::write(CONTACT, &now).unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
-            *self = now;
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod cleanup;
 mod cli;
+mod contact;
 mod disk;
 mod distribution;
 mod enrolment;

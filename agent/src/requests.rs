@@ -18,7 +18,8 @@ use tonic::transport::Server;
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
-use crate::link::{Agent, Contact};
+use crate::contact::Contact;
+use crate::link::Agent;
 use crate::{state, system};
 
 pub const SOCKET: &str = "agent.sock";

@@ -1,4 +1,4 @@
-//! The agent's own directory. Each file in it is JSON, and is replaced whole.
+//! The agent's own directory. What is read and written here is JSON, and is replaced whole.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::ErrorKind;

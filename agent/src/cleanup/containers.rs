@@ -21,7 +21,8 @@ mod cri {
 
 pub const RKE_LABEL: &str = "io.rancher.rke.container.name";
 pub const RANCHER_LABEL: &str = "io.cattle.agent";
-const POD_LABEL: &str = "io.kubernetes.pod.name";
+pub const POD_LABEL: &str = "io.kubernetes.pod.name";
+const DOCKER_SOCKET: &str = "/var/run/docker.sock";
 const USUAL_SOCKETS: [&str; 3] = [
     "/run/containerd/containerd.sock",
     "/run/k3s/containerd/containerd.sock",
@@ -41,16 +42,9 @@ pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
     for container in docker_containers().await? {
         if [RKE_LABEL, RANCHER_LABEL, POD_LABEL].iter().any(|key| label(&container, key).is_some())
         {
-            let name = container
-                .names
-                .iter()
-                .flatten()
-                .next()
-                .map_or("", |name| name.trim_start_matches('/'))
-                .to_owned();
             found.push(Leftover {
                 kind: "container",
-                name,
+                name: name(&container).unwrap_or_default().to_owned(),
                 removal: Removal::DockerContainer(container.id.unwrap_or_default()),
             });
         }
@@ -68,7 +62,7 @@ fn sockets(site: &Site) -> Vec<PathBuf> {
     USUAL_SOCKETS.iter().map(Into::into).chain(own).collect()
 }
 
-pub async fn pods(site: &Site) -> Result<Vec<Leftover>> {
+async fn pods(site: &Site) -> Result<Vec<Leftover>> {
     let mut found = Vec::new();
     for socket in sockets(site) {
         // A runtime that is not running has only shims left, if anything.
@@ -139,15 +133,12 @@ pub async fn docker() -> Result<Option<Docker>> {
     if !system::processes()?
         .iter()
         .any(|process| process.name == "dockerd" && process.is_the_hosts_own())
-        || !Path::new("/var/run/docker.sock").exists()
+        || !Path::new(DOCKER_SOCKET).exists()
     {
         return Ok(None);
     }
-    let docker = Docker::connect_with_unix(
-        "/var/run/docker.sock",
-        DEADLINE.as_secs(),
-        bollard::API_DEFAULT_VERSION,
-    )?;
+    let docker =
+        Docker::connect_with_unix(DOCKER_SOCKET, DEADLINE.as_secs(), bollard::API_DEFAULT_VERSION)?;
     Ok(Some(docker.negotiate_version().await.context("Docker does not answer")?))
 }
 
@@ -157,6 +148,10 @@ pub async fn docker_containers() -> Result<Vec<ContainerSummary>> {
         .list_containers(Some(ListContainersOptions { all: true, ..Default::default() }))
         .await
         .context("cannot list Docker's containers")
+}
+
+pub fn name(container: &ContainerSummary) -> Option<&str> {
+    container.names.iter().flatten().next().map(|name| name.trim_start_matches('/'))
 }
 
 pub fn label<'a>(container: &'a ContainerSummary, key: &str) -> Option<&'a str> {

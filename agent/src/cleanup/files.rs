@@ -13,7 +13,7 @@ use rustix::io::Errno;
 /// Each level holds two handles, and a process may have only 1024.
 const DEEPEST: usize = 400;
 
-pub struct Sweep {
+struct Sweep {
     /// Left as they are, with all that is in them and the directories above them.
     spared: Vec<PathBuf>,
     deleting: bool,

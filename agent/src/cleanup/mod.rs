@@ -1,7 +1,7 @@
 //! The cleaner: it lists what Kubernetes left on the host, removes it, looks again, and names whatever is still there.
 
 pub mod containers;
-pub mod files;
+mod files;
 pub mod firewall;
 pub mod mounts;
 mod network;
@@ -15,9 +15,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep};
 
-pub use network::is_pod_link;
-pub use places::{is_kubelet_state, real};
-
+pub use self::network::is_pod_link;
+pub use self::places::{is_kubelet_state, real};
 use crate::journal::Log;
 use crate::system;
 

@@ -8,6 +8,7 @@ use anyhow::Result;
 use tokio::task::spawn_blocking;
 
 use super::{Leftover, Removal, Site, files, mounts};
+use crate::distribution::kubeadm;
 use crate::journal::Log;
 use crate::state;
 use crate::system::{entries, file_name};
@@ -43,11 +44,6 @@ const KUBELET_STATE: [&str; 8] = [
     "pods",
 ];
 const KUBEADM_STATE: [&str; 3] = ["config.yaml", "instance-config.yaml", "kubeadm-flags.env"];
-const KUBEADM_IDENTITY: [&str; 3] = [
-    "/etc/kubernetes/bootstrap-kubelet.conf",
-    "/etc/kubernetes/kubelet.conf",
-    "/etc/kubernetes/pki/ca.crt",
-];
 
 /// The path as the mount table would show it.
 pub fn real(path: &Path) -> PathBuf {
@@ -81,7 +77,7 @@ fn candidates(site: &Site) -> Result<Vec<PathBuf>> {
         }));
     }
     if !site.is_server && site.kubelet_dir.join("kubeadm-flags.env").exists() {
-        paths.extend(KUBEADM_IDENTITY.map(PathBuf::from));
+        paths.extend(kubeadm::IDENTITY.map(PathBuf::from));
     }
     // In name order kubeadm's flags, by which its other files are known, come after those.
     paths.extend(

@@ -10,10 +10,9 @@ use jiff::SpanRelativeTo;
 use noderoll_proto::Exit;
 use noderoll_proto::terminal::{remark, say, say_json};
 use noderoll_proto::v1::{ChangeRequest, ChangeStatus, change_request::Verb};
-
 use serde::{Deserialize, Serialize};
 
-use super::relay::{self, Call, RECONNECT_PATIENCE};
+use super::relay::{self, Call, RECONNECT_PATIENCE, UNDER_WAY};
 use super::{Format, Output};
 use crate::{requests, state, steps, system};
 
@@ -112,7 +111,7 @@ fn time(text: &str) -> Result<Duration> {
 }
 
 fn is_under_way(status: &ChangeStatus) -> bool {
-    matches!(status.state.as_str(), "Queued" | "Draining" | "Finishing") && !status.needs_a_person
+    UNDER_WAY.contains(&status.state.as_str()) && !status.needs_a_person
 }
 
 impl Begin {
@@ -230,7 +229,7 @@ impl Common {
     async fn finish(&self, when: When, patience: Duration) -> Result<Exit> {
         let reboot = match when {
             When::Never => false,
-            When::IfRequired => steps::reboot_is_required().await?,
+            When::IfRequired => steps::reboot::is_required().await?,
             When::Always => true,
         };
         let call = self.call(ChangeRequest { reboot, ..self.request(Verb::Finish) }, patience);
@@ -256,7 +255,7 @@ impl Common {
         }
         Ok(match status.state.as_str() {
             state if wanted.contains(&state) => Exit::Done,
-            "Queued" | "Draining" | "Finishing" => Exit::Waiting,
+            state if UNDER_WAY.contains(&state) => Exit::Waiting,
             "LeftOut" => Exit::Incomplete,
             _ => Exit::Failed,
         })

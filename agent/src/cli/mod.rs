@@ -1,6 +1,7 @@
 //! The `noderoll-agent` command.
 
 mod change;
+mod clean;
 mod relay;
 mod status;
 
@@ -10,15 +11,11 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use noderoll_proto::manual::Manual;
-use noderoll_proto::terminal::{self, confirm, say, say_json};
+use noderoll_proto::terminal::{self, say};
 use noderoll_proto::{Address, Exit};
-use serde_json::json;
 
-use crate::cleanup::{self, Leftover};
-use crate::distribution::leave;
 use crate::enrolment::{self, Application};
-use crate::journal::Log;
-use crate::{link, state};
+use crate::{link, state, steps};
 
 /// The noderoll agent, which runs as root on every host
 #[derive(Parser)]
@@ -53,19 +50,7 @@ enum Command {
     /// List what Kubernetes has put on this host
     Scan(Output),
     /// Remove what `scan` lists, and prove that it is gone. Refused while the kubelet runs
-    Clean {
-        /// Only list it
-        #[arg(long)]
-        dry_run: bool,
-        /// Do not ask
-        #[arg(short, long)]
-        yes: bool,
-        /// A node-local volume to leave, if it lies in one of Kubernetes' own directories
-        #[arg(long, value_name = "PATH")]
-        keep: Vec<PathBuf>,
-        #[command(flatten)]
-        output: Output,
-    },
+    Clean(clean::Clean),
     #[command(flatten)]
     Manual(Manual),
 }
@@ -133,28 +118,13 @@ impl Cli {
             Command::Finish(finish) => return finish.run().await,
             Command::Fail(fail) => return fail.run().await,
             Command::Run(run) => return run.run().await,
-            Command::RebootRequired if crate::steps::reboot_is_required().await? => {
+            Command::RebootRequired if steps::reboot::is_required().await? => {
                 say("The OS asks for a reboot.")
             }
             Command::RebootRequired => return Ok(Exit::Failed),
             Command::Manual(manual) => manual.write(Self::command())?,
-            Command::Scan(output) => {
-                list(&cleanup::scan(&site(Vec::new()).await?).await?, &output)?
-            }
-            Command::Clean { dry_run, yes, keep, output } => {
-                let site = site(keep).await?;
-                leave::require_kubelet_stopped().await?;
-                let found = cleanup::scan(&site).await?;
-                list(&found, &output)?;
-                if !dry_run && !found.is_empty() {
-                    if !yes && !confirm("Remove all of this?")? {
-                        return Err(
-                            Exit::Refused.because("nothing was removed; answer yes, or pass --yes")
-                        );
-                    }
-                    cleanup::clean(&site, &Log::default()).await?;
-                }
-            }
+            Command::Scan(output) => clean::scan(output).await?,
+            Command::Clean(clean) => clean.run().await?,
         }
         Ok(Exit::Done)
     }
@@ -176,27 +146,4 @@ impl Enroll {
             force: self.force,
         })
     }
-}
-
-async fn site(keep: Vec<PathBuf>) -> Result<cleanup::Site> {
-    if !nix::unistd::geteuid().is_root() {
-        return Err(
-            Exit::Refused.because("only root can see all that is on the host; run this as root")
-        );
-    }
-    Ok(cleanup::Site { keep, ..leave::site().await? })
-}
-
-fn list(found: &[Leftover], output: &Output) -> Result<()> {
-    match output.output {
-        Format::Json => say_json(
-            &found
-                .iter()
-                .map(|leftover| json!({"kind": leftover.kind, "name": leftover.name}))
-                .collect::<Vec<_>>(),
-        )?,
-        Format::Text if found.is_empty() => say("Nothing of Kubernetes' is left on this host."),
-        Format::Text => found.iter().for_each(|leftover| say(leftover.to_string())),
-    }
-    Ok(())
 }

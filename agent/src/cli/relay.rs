@@ -15,6 +15,8 @@ use crate::enrolment::Identity;
 use crate::requests::SOCKET;
 use crate::state;
 
+/// The states that a caller waits through.
+pub const UNDER_WAY: [&str; 3] = ["Queued", "Draining", "Finishing"];
 /// Once a call has been answered: long enough for the coordinator's host to reboot.
 pub const RECONNECT_PATIENCE: Duration = Duration::from_secs(10 * 60);
 const PAUSE: Duration = Duration::from_millis(500);
@@ -106,7 +108,7 @@ impl Call {
 }
 
 fn note(mut status: ChangeStatus, last: &mut Option<ChangeStatus>) -> &ChangeStatus {
-    let is_under_way = matches!(status.state.as_str(), "Queued" | "Draining" | "Finishing");
+    let is_under_way = UNDER_WAY.contains(&status.state.as_str());
     if is_under_way && last.as_ref().is_none_or(|last| last.detail != status.detail) {
         remark(format!("{}: {}", status.state, status.detail));
     }

@@ -9,8 +9,8 @@ use serde_json::json;
 
 use super::change::in_words;
 use super::{Format, Output, relay};
+use crate::contact::Contact;
 use crate::enrolment::Identity;
-use crate::link::Contact;
 use crate::{distribution, journal, requests};
 
 #[derive(Args)]

@@ -9,14 +9,16 @@ use noderoll_proto::v1::{Data, Distribution as Kind, Installation, Stop, Uninsta
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::{Distribution, Hazard, detect, installed, kubelet};
-use crate::cleanup::{self, Site, Stage, containers, firewall, mounts, real};
+use super::{Distribution, detect, installed, kubelet};
+use crate::cleanup::{self, Site, Stage, containers, mounts, real};
 use crate::journal::Log;
 use crate::{etcd, state, system};
 
 const FILE: &str = "departure.json";
 const STOP_DEADLINE: Duration = Duration::from_secs(30);
 const SCRIPT_DEADLINE: Duration = Duration::from_secs(5 * 60);
+const SCRIPT_REFUSED: &str =
+    "the vendor's script would destroy what must be kept; leave `uninstall: Script` out";
 
 /// What can be read only while the host is still set up. It is kept until the host has joined again.
 #[derive(Default, Serialize, Deserialize)]
@@ -99,60 +101,18 @@ pub async fn check(uninstall: &Uninstall) -> Result<()> {
     let (distribution, installation) = installed().await?;
     let site = Departure::of(&installation).site(&uninstall.data.clone().unwrap_or_default());
     if !uninstall.custom {
-        require_out_of_reach(&distribution.hazard(), &site, &[])
+        distribution
+            .hazard()
+            .require_out_of_reach(&site, &[])
             .await
             .context("its distribution would destroy what must be kept")?;
     }
     if uninstall.by_script {
         let (script, own) =
             (distribution.vendor_script().await?, distribution.belongings(true).await?);
-        require_out_of_reach(&script.hazard, &site, &own).await.context(SCRIPT_REFUSED)?;
+        script.hazard.require_out_of_reach(&site, &own).await.context(SCRIPT_REFUSED)?;
     }
     Ok(())
-}
-
-const SCRIPT_REFUSED: &str =
-    "the vendor's script would destroy what must be kept; leave `uninstall: Script` out";
-
-/// `own` is what the distribution may delete. Unless that is empty, nothing else may be in its directories.
-async fn require_out_of_reach(hazard: &Hazard, site: &Site, own: &[PathBuf]) -> Result<()> {
-    let (kubelet_dir, table) = (real(&site.kubelet_dir), mounts::table()?);
-    for directory in hazard.directories.iter().map(|directory| real(directory)) {
-        if let Some(volume) = site.keep.iter().find(|kept| real(kept).starts_with(&directory)) {
-            bail!("the volume at {}", volume.display());
-        }
-        // The cleaner unmounts the pods' volumes first, or stops there.
-        let is_a_pods = |mount: &Path| {
-            mount.starts_with(&kubelet_dir) && mount != kubelet_dir || mount.starts_with("/run")
-        };
-        if let Some(mount) =
-            table.iter().find(|mount| mount.starts_with(&directory) && !is_a_pods(mount))
-        {
-            bail!("the mount at {}", mount.display());
-        }
-        let may_go = |path: &PathBuf| {
-            let is_named = |path: &Path| {
-                own.iter().chain(&site.doomed).any(|doomed| path.starts_with(real(doomed)))
-            };
-            let holds_nothing_else = path.is_dir()
-                && system::entries(path)
-                    .is_ok_and(|inside| inside.iter().all(|path| is_named(path)));
-            is_named(path)
-                || holds_nothing_else
-                || directory == kubelet_dir && cleanup::is_kubelet_state(path)
-        };
-        if let Some(path) =
-            system::entries(&directory)?.into_iter().find(|path| !own.is_empty() && !may_go(path))
-        {
-            bail!("{}", path.display());
-        }
-    }
-    let rules = if hazard.words.is_empty() {
-        Vec::new()
-    } else {
-        firewall::theirs_with(site, hazard.words).await?
-    };
-    rules.first().map_or(Ok(()), |rule| bail!("the firewall rule `{rule}`"))
 }
 
 /// What comes before the stop, whoever does that.
@@ -260,7 +220,7 @@ pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
         {
             stage.clear(&site, log).await?;
         }
-        require_out_of_reach(&script.hazard, &site, &belongings).await.context(SCRIPT_REFUSED)?;
+        script.hazard.require_out_of_reach(&site, &belongings).await.context(SCRIPT_REFUSED)?;
         // Its exit status proves little. The cleaning that follows looks for itself.
         let ended = system::attempt(script.command, b"", SCRIPT_DEADLINE).await?;
         log.say(format!("the vendor's script ended with {}", ended.status));

@@ -1,14 +1,17 @@
 //! The host's half of leaving and joining, a module for each distribution.
 
 mod custom;
+mod hazard;
 pub mod k3s;
 pub mod kubeadm;
 mod kubelet;
 pub mod leave;
+mod rancher;
 mod rke;
 mod system_agent;
 
 use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::SystemTime;
@@ -20,6 +23,7 @@ use noderoll_proto::v1::invitation::Invitation;
 use noderoll_proto::v1::{Distribution as Kind, Installation, Join, Settings};
 use parking_lot::Mutex;
 
+use self::hazard::Hazard;
 use crate::journal::Log;
 use crate::link::Agent;
 use crate::{etcd, system};
@@ -73,14 +77,6 @@ pub trait Distribution: Sync {
 
     /// Installs what the host lacks, and joins.
     async fn join(&self, join: &Join, agent: &Agent, log: &Log) -> Result<()>;
-}
-
-#[derive(Default)]
-pub struct Hazard {
-    /// It empties these, through mounts.
-    pub directories: Vec<PathBuf>,
-    /// It drops every firewall rule that holds one of these.
-    pub words: &'static [&'static str],
 }
 
 pub struct VendorScript {
@@ -169,7 +165,7 @@ fn pointed_at(url: &str, target: &str) -> String {
         .and_then(|(_, port)| port.parse().ok())
         .unwrap_or(443);
     match target.parse() {
-        Ok(address) => format!("https://{}", std::net::SocketAddr::new(address, port)),
+        Ok(address) => format!("https://{}", SocketAddr::new(address, port)),
         Err(_) if has_port(target) => format!("https://{target}"),
         Err(_) => format!("https://{target}:{port}"),
     }
@@ -185,7 +181,18 @@ fn has_floating_address(join: &Join) -> bool {
     join.address == "auto"
 }
 
-fn invitation(join: &Join) -> Option<&Invitation> {
+/// A dual-stack node keeps its address of the other family.
+fn with_address(pinned: &str, address: IpAddr) -> String {
+    let mut addresses: Vec<IpAddr> =
+        pinned.split(',').filter_map(|old| old.trim().parse().ok()).collect();
+    match addresses.iter_mut().find(|old| old.is_ipv4() == address.is_ipv4()) {
+        Some(old) => *old = address,
+        None => addresses.insert(0, address),
+    }
+    addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+}
+
+pub fn invitation(join: &Join) -> Option<&Invitation> {
     join.invitation.as_ref()?.invitation.as_ref()
 }
 

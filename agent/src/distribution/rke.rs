@@ -14,8 +14,8 @@ use futures::TryStreamExt;
 use noderoll_proto::v1::invitation::Invitation;
 use noderoll_proto::v1::{Distribution as Kind, Installation, Join, RancherInvitation};
 
-use super::{Distribution, Hazard, kubelet};
-use crate::cleanup::containers::{self, RANCHER_LABEL, RKE_LABEL, label};
+use super::{Distribution, Hazard, kubelet, rancher};
+use crate::cleanup::containers::{self, POD_LABEL, RANCHER_LABEL, RKE_LABEL, label};
 use crate::etcd::Access;
 use crate::journal::Log;
 use crate::link::Agent;
@@ -34,8 +34,7 @@ impl Distribution for Rke {
         let Some(kubelet) = part("kubelet") else { return Ok(None) };
         let flag = |name: &str| flag_of(kubelet, name);
         let by_rancher = all.iter().any(|container| {
-            label(container, RANCHER_LABEL).is_some()
-                && label(container, "io.kubernetes.pod.name").is_none()
+            label(container, RANCHER_LABEL).is_some() && label(container, POD_LABEL).is_none()
         });
         Ok(Some(Installation {
             distribution: if by_rancher { Kind::RancherDocker } else { Kind::Rke }.into(),
@@ -74,12 +73,7 @@ impl Distribution for Rke {
             .chain(kubelets)
             .filter_map(|container| Some((container.id.as_deref()?, container)))
         {
-            let name = container
-                .names
-                .iter()
-                .flatten()
-                .next()
-                .map_or(id, |name| name.trim_start_matches('/'));
+            let name = containers::name(container).unwrap_or(id);
             log.say(format!("stopping the container {name}"));
             let never = ContainerUpdateBody {
                 restart_policy: restart(RestartPolicyNameEnum::NO),
@@ -130,7 +124,7 @@ impl Distribution for Rke {
                 log.say("Docker is running; `rke up` does the rest");
                 Ok(())
             }
-            Some(Invitation::Rancher(rancher)) => register(&docker, join, rancher, log).await,
+            Some(Invitation::Rancher(invitation)) => register(&docker, join, invitation, log).await,
             _ => bail!("the invitation is neither RKE's nor Rancher's"),
         }
     }
@@ -153,7 +147,7 @@ async fn register(
             .with_context(|| format!("cannot pull {image}"))?;
     }
     if docker.inspect_container(REGISTRATION, None).await.is_err() {
-        let mut arguments = super::system_agent::arguments(join, invitation);
+        let mut arguments = rancher::arguments(join, invitation);
         // Rancher drops a taint that has no value.
         arguments.extend(["--taints".into(), join.holding_taint.replace(':', "=true:")]);
         let host_config = HostConfig {
@@ -163,7 +157,7 @@ async fn register(
             restart_policy: restart(RestartPolicyNameEnum::UNLESS_STOPPED),
             ..Default::default()
         };
-        let env = super::system_agent::environment(invitation)
+        let env = rancher::environment(invitation)
             .map(|(name, value)| format!("{name}={value}"))
             .collect();
         let body = ContainerCreateBody {

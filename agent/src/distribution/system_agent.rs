@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use noderoll_proto::v1::invitation::Invitation;
-use noderoll_proto::v1::{Distribution as Kind, Installation, Join, RancherInvitation};
+use noderoll_proto::v1::{Distribution as Kind, Installation, Join};
 use tokio::time::{sleep, timeout};
 
 use super::k3s::Tool;
-use super::{Distribution, invitation};
+use super::{Distribution, invitation, rancher};
 use crate::journal::Log;
 use crate::link::Agent;
 use crate::{disk, system};
@@ -77,7 +77,7 @@ impl Distribution for SystemAgent {
         holding.iter().try_for_each(|path| disk::write(&disk::file(path, 0o644, taint.clone())))?;
 
         let mut command = system::command("sh", ["-s", "-"]);
-        command.args(arguments(join, invitation)).envs(environment(invitation));
+        command.args(rancher::arguments(join, invitation)).envs(rancher::environment(invitation));
         let ended = system::attempt(command, &invitation.installer, INSTALL_DEADLINE)
             .await
             .context("Rancher's install script")?;
@@ -125,32 +125,4 @@ async fn beneath() -> Result<Option<(Tool, Installation)>> {
 
 fn drop_in(tool: Tool, name: &str) -> PathBuf {
     tool.config_dir().join("config.yaml.d").join(name)
-}
-
-/// Both kinds of registration take these. The token goes in the environment.
-pub(super) fn arguments(join: &Join, invitation: &RancherInvitation) -> Vec<String> {
-    let options = [
-        ("--server", &invitation.server),
-        ("--ca-checksum", &invitation.ca_checksum),
-        ("--node-name", &join.node_name),
-        ("--address", &invitation.address),
-        ("--internal-address", &invitation.internal_address),
-    ];
-    let given = options
-        .into_iter()
-        .chain(invitation.labels.iter().map(|label| ("--label", label)))
-        .filter(|(_, value)| !value.is_empty());
-    given
-        .flat_map(|(option, value)| [option.to_owned(), value.clone()])
-        .chain(["--worker".into()])
-        .chain(join.extra_args.iter().cloned())
-        .collect()
-}
-
-pub(super) fn environment(invitation: &RancherInvitation) -> impl Iterator<Item = (&str, &String)> {
-    invitation
-        .environment
-        .iter()
-        .map(|(name, value)| (name.as_str(), value))
-        .chain([("CATTLE_TOKEN", &invitation.token)])
 }

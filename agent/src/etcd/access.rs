@@ -85,7 +85,7 @@ pub async fn host_service() -> Result<Option<Access>> {
 }
 
 fn of_unit(disk: &Disk, unit: &Unit) -> Result<Access> {
-    let words: Vec<_> = unit.command.iter().map(|word| word.text.clone()).collect();
+    let words = unit.words();
     let variable =
         |name: &str| unit.environment.get(name).cloned().filter(|value| !value.is_empty());
     let given = |name: &str| {

@@ -1,27 +1,28 @@
 //! Running a command once, however often it is sent, and telling whoever sent it how it goes.
 
 mod program;
+pub mod reboot;
 mod revert;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use noderoll_proto::v1::invitation::Invitation;
 use noderoll_proto::v1::stop::Elsewhere;
 use noderoll_proto::v1::{self, Command, command::Action, from_agent::Message, outcome::Status};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-pub use program::HOOKS;
-
+pub use self::program::HOOKS;
 use self::program::{Launch, Program};
 use crate::distribution::{self, kubeadm, leave};
 use crate::etcd::Member;
 use crate::journal::{Ending, Entry};
+use crate::lease;
 use crate::link::{Agent, Uplink};
-use crate::{facts, lease, system};
 
 const OUTPUT_POLL: Duration = Duration::from_millis(100);
 const RENEWAL_DEADLINE: Duration = Duration::from_secs(5);
@@ -193,7 +194,7 @@ async fn perform(
             Launch { rerunnable: run.rerunnable, ..launch(program) }.run().await
         }
         Action::Reboot(reboot) => {
-            self::reboot(entry, reboot, began_in, allowed).await.map(|()| Ending::Succeeded)
+            reboot::run(entry, reboot, began_in, allowed).await.map(|()| Ending::Succeeded)
         }
         Action::KeepChanges(_) => agent.steps.reverts.disarm().map(|()| Ending::Succeeded),
         Action::Stop(stop) if stop.leave_hook.is_empty() => match stop.elsewhere() {
@@ -229,15 +230,9 @@ async fn perform(
         }
         Action::Join(join) => {
             leave::require_mounts_back()?;
-            let ending = match join
-                .invitation
-                .as_ref()
-                .and_then(|invitation| invitation.invitation.as_ref())
-            {
-                Some(v1::invitation::Invitation::JoinHook(hook)) if hook.is_empty() => {
-                    Ending::Succeeded
-                }
-                Some(v1::invitation::Invitation::JoinHook(hook)) => {
+            let ending = match distribution::invitation(join) {
+                Some(Invitation::JoinHook(hook)) if hook.is_empty() => Ending::Succeeded,
+                Some(Invitation::JoinHook(hook)) => {
                     let mut launch = launch(Program::hook(hook)?);
                     launch.env.insert("NODEROLL_HOLDING_TAINT".into(), join.holding_taint.clone());
                     launch.run().await?
@@ -252,40 +247,4 @@ async fn perform(
             Ok(ending)
         }
     }
-}
-
-/// Only another boot id proves a reboot.
-async fn reboot(
-    entry: &Entry,
-    reboot: &v1::Reboot,
-    began_in: &str,
-    allowed: Duration,
-) -> Result<()> {
-    let (log, boot_id) = (entry.log(), system::boot_id()?);
-    if boot_id != began_in {
-        log.say(format!(
-            "rebooted; the boot id is {boot_id}, and the kernel {}",
-            sysinfo::System::kernel_version().unwrap_or_default()
-        ));
-        return Ok(());
-    }
-    if reboot.only_if_required && !reboot_is_required().await? {
-        log.say("the OS asks for no reboot");
-        return Ok(());
-    }
-    log.say("rebooting");
-    // It may be ended by the shutdown that it asks for, so its failure proves nothing.
-    let refusal = system::systemctl(["reboot"]).await.err().map(|cause| format!(" ({cause:#})"));
-    sleep(if refusal.is_some() { allowed.min(Duration::from_secs(120)) } else { allowed }).await;
-    bail!("the host was told to reboot, and did not{}", refusal.unwrap_or_default())
-}
-
-pub async fn reboot_is_required() -> Result<bool> {
-    // Red Hat's family leaves no marker.
-    let Some(program) = system::find_program("needs-restarting", &[]) else {
-        return Ok(facts::reboot_is_marked());
-    };
-    let asked =
-        system::attempt(system::command(program, ["-r"]), b"", Duration::from_secs(120)).await?;
-    Ok(facts::reboot_is_marked() || !asked.status.success())
 }

@@ -26,7 +26,7 @@ pub struct Unit {
     pub name: String,
     /// The unit file, then its drop-ins, each with its text.
     pub files: Vec<(PathBuf, String)>,
-    pub environment_files: Vec<PathBuf>,
+    environment_files: Vec<PathBuf>,
     pub environment: BTreeMap<String, String>,
     /// `ExecStart`, expanded. The words that one `$VARIABLE` gave share a span.
     pub command: Vec<Word>,
@@ -85,6 +85,10 @@ impl Unit {
 
     pub fn is_enabled(&self) -> bool {
         Path::new("/etc/systemd/system/multi-user.target.wants").join(self.service()).is_symlink()
+    }
+
+    pub fn words(&self) -> Vec<String> {
+        self.command.iter().map(|word| word.text.clone()).collect()
     }
 
     pub fn program(&self) -> &Path {
@@ -158,7 +162,7 @@ fn specifiers(text: &str, name: &str) -> String {
     let expand = |part: &str| {
         let part = part.replace("%N", name).replace("%p", name);
         let part = part.replace("%n", &format!("{name}.service"));
-        part.replace("%H", &sysinfo::System::host_name().unwrap_or_default())
+        part.replace("%H", &crate::facts::hostname())
     };
     text.split("%%").map(expand).collect::<Vec<_>>().join("%")
 }

@@ -49,8 +49,7 @@ pub struct Config {
 
 impl Config {
     pub fn load(disk: &Disk, tool: Tool, unit: &Unit) -> Result<Self> {
-        let words: Vec<_> = unit.command.iter().map(|word| word.text.clone()).collect();
-        let arguments = arguments(&words);
+        let arguments = arguments(&unit.words());
         let variable =
             |suffix| unit.environment.get(&tool.variable(suffix)).filter(|value| !value.is_empty());
         let given = arguments.iter().find(|argument| argument.flag == "config");
@@ -97,6 +96,13 @@ impl Config {
         self.value(flag).is_some_and(|value| matches!(&*value.to_lowercase(), "true" | "t" | "1"))
     }
 
+    /// That in `token-file`, or else `token`.
+    pub fn token(&self, disk: &Disk) -> Result<Option<String>> {
+        let in_file =
+            self.value("token-file").map(|path| disk.text(Path::new(path))).transpose()?;
+        Ok(in_file.flatten().or_else(|| self.value("token").map(str::to_owned)))
+    }
+
     /// What `kubelet-arg` sets one of the kubelet's own flags to.
     pub fn kubelet_flag(&self, flag: &str) -> Option<&str> {
         let mut given = self.values("kubelet-arg").iter().rev().map(|text| kubelet_argument(text));
@@ -104,7 +110,7 @@ impl Config {
     }
 }
 
-pub fn kubelet_argument(text: &str) -> (&str, &str) {
+fn kubelet_argument(text: &str) -> (&str, &str) {
     text.trim_start_matches('-').split_once('=').unwrap_or((text, ""))
 }
 

@@ -14,8 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Service, Tool, config, edit, server, settings};
 use crate::disk::{self, Disk};
-use crate::distribution::kubeadm::with_address;
-use crate::distribution::{check_skew, has_floating_address, invitation, version};
+use crate::distribution::{check_skew, has_floating_address, invitation, version, with_address};
 use crate::journal::Log;
 use crate::link::Agent;
 use crate::{facts, system};
@@ -171,12 +170,6 @@ impl Plan {
 
     /// A bootstrap token has most likely expired since the host first joined.
     fn has_lasting_token(&self) -> Result<bool> {
-        let config = &self.service.config;
-        let in_file = config
-            .value("token-file")
-            .map(|path| self.disk.text(Path::new(path)))
-            .transpose()?
-            .flatten();
         let is_bootstrap = |token: &str| {
             token
                 .trim()
@@ -185,7 +178,7 @@ impl Plan {
                 .and_then(|secret| secret.split_once('.'))
                 .is_some_and(|(id, secret)| (id.len(), secret.len()) == (6, 16))
         };
-        Ok(in_file.as_deref().or(config.value("token")).is_some_and(|token| !is_bootstrap(token)))
+        Ok(self.service.config.token(&self.disk)?.is_some_and(|token| !is_bootstrap(&token)))
     }
 
     async fn start(&self, name: &str, log: &Log) -> Result<()> {
@@ -245,7 +238,11 @@ fn take_on(tool: Tool, disk: &mut Disk, lent: &[noderoll_proto::v1::File]) -> Re
     }
     if Service::find(tool, disk)?.is_none() {
         let program = tool.usual_programs().into_iter().find(|path| path.exists());
-        let program = program.with_context(|| format!("it has no {tool}, and no worker can lend it; install that in its image or in a step"))?;
+        let program = program.with_context(|| {
+            format!(
+                "it has no {tool}, and no worker can lend it; install that in its image or in a step"
+            )
+        })?;
         let unit =
             include_str!("agent.service").replace("@PROGRAM@", &program.display().to_string());
         disk.put(disk::file(

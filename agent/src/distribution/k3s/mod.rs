@@ -14,11 +14,10 @@ use async_trait::async_trait;
 use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::{Installation, Join, Settings};
 
-pub use self::settings::lends;
-pub use self::tool::Tool;
-
 use self::config::Config;
 use self::server::Datastore;
+pub use self::settings::lends;
+pub use self::tool::Tool;
 use super::{Distribution, Hazard, VendorScript, kubelet};
 use crate::cleanup::real;
 use crate::disk::{self, Disk};

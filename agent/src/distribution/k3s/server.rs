@@ -8,6 +8,7 @@ use noderoll_proto::v1::K3sInvitation;
 
 use super::{Service, Tool, edit};
 use crate::disk::Disk;
+use crate::distribution;
 use crate::etcd::Access;
 
 const EMBEDDED_ETCD: &str = "https://127.0.0.1:2379";
@@ -46,7 +47,7 @@ impl Service {
     }
 
     pub(super) fn etcd_endpoints(&self) -> Vec<String> {
-        super::super::endpoints(match self.datastore() {
+        distribution::endpoints(match self.datastore() {
             Datastore::Embedded => Some(EMBEDDED_ETCD.into()),
             Datastore::ExternalEtcd(urls) => Some(urls),
             // It finds the members by itself, beginning with the server that it joined.
@@ -108,10 +109,8 @@ pub fn point_at_survivor(tool: Tool, disk: &mut Disk, survivor: &K3sInvitation) 
     if config.value("server").is_none() && config.value("datastore-endpoint").is_none() {
         edit::set(tool, disk, "server", vec![survivor.server.clone()])?;
     }
-    let in_file =
-        config.value("token-file").map(|path| disk.text(path.as_ref())).transpose()?.flatten();
     let secret = |token: &str| token.trim().rsplit(':').next().map(str::to_owned);
-    if in_file.as_deref().or(config.value("token")).and_then(secret) != secret(&survivor.token) {
+    if config.token(disk)?.as_deref().and_then(secret) != secret(&survivor.token) {
         edit::unset(tool, disk, "token-file")?;
         edit::set(tool, disk, "token", vec![survivor.token.clone()])?;
     }

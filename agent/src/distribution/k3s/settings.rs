@@ -16,10 +16,11 @@ use ring::digest;
 
 use super::{NODE_DIR, Service, Tool, config, edit};
 use crate::disk::Disk;
+use crate::distribution;
 use crate::system::entries;
 
 /// What names or admits one host. A worker's token is often the servers' own, which no other host may be given.
-pub const PERSONAL: [&str; 11] = [
+const PERSONAL: [&str; 11] = [
     "bind-address",
     "node-external-dns",
     "node-external-ip",
@@ -85,7 +86,7 @@ pub async fn export(tool: Tool, recipient: Recipient) -> Result<Settings> {
     withheld.concat().iter().try_for_each(|flag| edit::unset(tool, &mut disk, flag))?;
     let (lent, version) = (
         artifacts(&service)?,
-        super::super::version(service.unit.program(), &["--version"]).await?,
+        distribution::version(service.unit.program(), &["--version"]).await?,
     );
     let artifacts = tokio::task::spawn_blocking(move || {
         lent.iter().map(|path| describe(path)).collect::<Result<_>>()

@@ -1,0 +1,103 @@
+//! The flags that kubeadm gives the kubelet, which a join must give it again.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::server::{self, StaticPod};
+use crate::{state, system};
+
+pub const FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
+const INSTANCE_CONFIG: &str = "/var/lib/kubelet/instance-config.yaml";
+/// Where operators pin the kubelet's address or name.
+pub const EXTRA_FLAGS: [&str; 2] = ["/etc/default/kubelet", "/etc/sysconfig/kubelet"];
+/// The kubelet's flags, while the host is out of its cluster.
+pub const SAVED: &str = "kubeadm.json";
+pub const RUNTIME: &str = "container-runtime-endpoint";
+/// A server's join needs these two of its API server's flags, which are kept among the kubelet's.
+pub const ADVERTISED: &str = "advertise-address";
+pub const PORT: &str = "secure-port";
+/// Flags that name or place one host, and suit no other host or cluster.
+pub const PERSONAL: [&str; 5] =
+    [ADVERTISED, "hostname-override", "node-ip", "node-labels", "provider-id"];
+
+pub type Flags = BTreeMap<String, String>;
+
+/// Changes or removes `--name=value` and `--name value` in an environment file, and nothing else.
+pub fn edit_flag(text: &str, name: &str, change: impl Fn(&str) -> Option<String>) -> String {
+    let edit = |line: &str| {
+        let (before, rest) = line
+            .split_once(&format!("--{name}"))
+            .filter(|_| !line.trim_start().starts_with('#'))?;
+        let rest = rest.strip_prefix(['=', ' '])?;
+        let (value, after) =
+            rest.split_at(rest.find([' ', '"', '\'', '\r', '\n']).unwrap_or(rest.len()));
+        Some(match change(value) {
+            Some(new) if new == value => line.to_owned(),
+            Some(new) => format!("{before}--{name}={new}{after}"),
+            None => format!("{}{after}", before.trim_end()),
+        })
+    };
+    text.split_inclusive('\n').map(|line| edit(line).unwrap_or_else(|| line.to_owned())).collect()
+}
+
+/// Those that kubeadm gave the kubelet: as they are, or as they were when the host left.
+pub fn read() -> Result<Flags> {
+    let Some(text) = system::unless_absent(fs::read_to_string(FLAGS), Path::new(FLAGS))? else {
+        return Ok(state::read(SAVED)?.unwrap_or_default());
+    };
+    let words = text
+        .split_once('=')
+        .map_or("", |(_, value)| value.trim().trim_matches('"'))
+        .split_whitespace();
+    let flag = |word: &str| {
+        word.strip_prefix("--")
+            .map(|flag| flag.split_once('=').unwrap_or((flag, "true")))
+            .map(|(name, value)| (name.into(), value.into()))
+    };
+    let mut flags: Flags = words.filter_map(flag).collect();
+    let instance: Value = fs::read_to_string(INSTANCE_CONFIG)
+        .ok()
+        .and_then(|text| serde_saphyr::from_str(&text).ok())
+        .unwrap_or_default();
+    flags.extend(
+        instance["containerRuntimeEndpoint"].as_str().map(|socket| (RUNTIME.into(), socket.into())),
+    );
+    let (api_server, saved) =
+        (StaticPod::read(server::API_SERVER)?, state::read::<Flags>(SAVED)?.unwrap_or_default());
+    for name in [ADVERTISED, PORT] {
+        let value =
+            api_server.as_ref().and_then(|pod| pod.flag(name)).or_else(|| saved.get(name).cloned());
+        flags.extend(value.map(|value| (name.to_owned(), value)));
+    }
+    Ok(flags)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::distribution::with_address;
+
+    #[test]
+    fn a_pinned_address_changes_and_all_else_stays() {
+        let file =
+            "# --node-ip=10.0.0.1\r\nKUBELET_EXTRA_ARGS=\"--v=2 --node-ip 10.0.0.1,fd00::1\"\r\n";
+        let edited =
+            edit_flag(file, "node-ip", |old| Some(with_address(old, "10.9.9.9".parse().unwrap())));
+        assert_eq!(
+            edited,
+            "# --node-ip=10.0.0.1\r\nKUBELET_EXTRA_ARGS=\"--v=2 --node-ip=10.9.9.9,fd00::1\"\r\n"
+        );
+        assert_eq!(
+            edit_flag(
+                "A=\"--v=2 --register-with-taints=a:NoSchedule\"\n",
+                "register-with-taints",
+                |_| None
+            ),
+            "A=\"--v=2\"\n"
+        );
+    }
+}

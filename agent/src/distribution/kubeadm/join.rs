@@ -1,0 +1,141 @@
+//! `kubeadm join`, and the file that it is given.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use noderoll_proto::v1::{Join, KubeadmInvitation};
+use serde_json::{Value, json};
+
+use super::flags::{self, ADVERTISED, EXTRA_FLAGS, Flags, PORT, RUNTIME, SAVED, edit_flag};
+use super::{IDENTITY, program, run_with, version};
+use crate::distribution::{has_floating_address, minor, with_address};
+use crate::journal::Log;
+use crate::{disk, system};
+
+pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Result<()> {
+    let mut flags = match &join.settings {
+        None => flags::read()?,
+        Some(settings) => settings
+            .files
+            .iter()
+            .find(|file| file.path == SAVED)
+            .map_or(Ok(Flags::new()), |file| serde_json::from_slice(&file.content))?,
+    };
+    for file in join
+        .settings
+        .iter()
+        .flat_map(|settings| &settings.files)
+        .filter(|file| EXTRA_FLAGS.contains(&file.path.as_str()))
+    {
+        if !Path::new(&file.path).exists() {
+            disk::write(file)?;
+        }
+    }
+    if let Ok(address) = join.address.parse() {
+        flags.insert(
+            "node-ip".into(),
+            with_address(flags.get("node-ip").map_or("", String::as_str), address),
+        );
+        flags.insert(ADVERTISED.into(), address.to_string());
+    }
+    if has_floating_address(join) {
+        flags.remove("node-ip");
+        flags.remove(ADVERTISED);
+    }
+    repin(join, log)?;
+    system::systemctl(["stop", "kubelet"]).await?;
+    IDENTITY.iter().try_for_each(|path| system::remove_file(Path::new(path)))?;
+
+    // kubeadm takes neither of these beside a file.
+    let mut extra = join.extra_args.clone();
+    let mut take = |flag: &str| {
+        Some(
+            extra
+                .extract_if(.., |argument| argument.starts_with(flag))
+                .last()?
+                .strip_prefix(flag)?
+                .to_owned(),
+        )
+    };
+    flags.extend(take("--cri-socket=").map(|socket| (RUNTIME.to_owned(), socket)));
+    let patches = take("--patches=");
+
+    let mut configuration =
+        configuration(join, invitation, flags, minor(&version(&program()?).await?))?;
+    configuration["patches"] = json!(patches.map(|directory| json!({"directory": directory})));
+    let secrets = [invitation.token.as_str(), &invitation.certificate_key];
+    let joined = run_with(&["join"], &configuration.to_string(), &extra, &secrets, log).await;
+    if joined.is_err() {
+        // kubeadm can only say that the kubelet did not come up.
+        log.say(
+            system::run("journalctl", ["--quiet", "--output=cat", "--lines=10", "--unit=kubelet"])
+                .await
+                .unwrap_or_default(),
+        );
+    }
+    joined
+}
+
+fn configuration(
+    join: &Join,
+    invitation: &KubeadmInvitation,
+    mut flags: Flags,
+    minor: Option<u32>,
+) -> Result<Value> {
+    let (key, effect) = join.holding_taint.split_once(':').context("the taint has no effect")?;
+    let (socket, advertised, port) =
+        (flags.remove(RUNTIME), flags.remove(ADVERTISED), flags.remove(PORT));
+    // kubeadm works these out afresh.
+    flags.retain(|name, _| {
+        !["hostname-override", "pod-infra-container-image", "register-with-taints"]
+            .contains(&name.as_str())
+    });
+    let (mut taints, mut control_plane) = (json!([{"key": key, "effect": effect}]), Value::Null);
+    if join.server {
+        // kubeadm would taint a server at the end of its join, which may be after the taint was lifted.
+        flags.insert("register-with-taints".into(), join.holding_taint.clone());
+        taints = json!([]);
+        let endpoint = json!({"advertiseAddress": advertised, "bindPort": port.and_then(|port| port.parse::<u16>().ok())});
+        control_plane =
+            json!({"certificateKey": invitation.certificate_key, "localAPIEndpoint": endpoint});
+    }
+    let (api, flags) = match minor {
+        Some(..=30) => ("v1beta3", json!(flags)),
+        _ => (
+            "v1beta4",
+            flags.iter().map(|(name, value)| json!({"name": name, "value": value})).collect(),
+        ),
+    };
+    Ok(json!({
+        "apiVersion": format!("kubeadm.k8s.io/{api}"),
+        "kind": "JoinConfiguration",
+        "controlPlane": control_plane,
+        "discovery": {"bootstrapToken": {"apiServerEndpoint": invitation.endpoint, "token": invitation.token, "caCertHashes": invitation.ca_hashes}},
+        "nodeRegistration": {"name": join.node_name, "criSocket": socket, "kubeletExtraArgs": flags, "taints": taints},
+    }))
+}
+
+/// The operator's flags come after kubeadm's, and so would win over a new name or address.
+fn repin(join: &Join, log: &Log) -> Result<()> {
+    for path in EXTRA_FLAGS.map(Path::new) {
+        let Some(before) = system::unless_absent(fs::read_to_string(path), path)? else { continue };
+        let mut after = edit_flag(&before, "hostname-override", |old| {
+            Some(
+                if old.eq_ignore_ascii_case(&join.node_name) { old } else { &join.node_name }
+                    .to_owned(),
+            )
+        });
+        if let Ok(address) = join.address.parse() {
+            after = edit_flag(&after, "node-ip", |old| Some(with_address(old, address)));
+        }
+        if has_floating_address(join) {
+            after = edit_flag(&after, "node-ip", |_| None);
+        }
+        if after != before {
+            log.say(format!("bringing {} up to date", path.display()));
+            disk::write(&disk::file(path, 0o644, after))?;
+        }
+    }
+    Ok(())
+}
