@@ -13,7 +13,7 @@ use noderoll_engine::{ClusterName, plan};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, pool_request};
 
-use super::commands::{by, refused};
+use super::commands::{by, refused, unknown_command};
 use super::inquiry::planned_machine;
 use super::{Clusters, Control, State};
 use crate::store::Write;
@@ -72,7 +72,7 @@ impl Control {
             }
             Some(pool_request::Order::Delete(_)) => Order::Delete,
             None => {
-                return Err(Exit::BadInput.because("this coordinator does not know that command"));
+                return Err(unknown_command());
             }
         };
         let intents = vec![Intent::Pool(request.pool.into(), order)];

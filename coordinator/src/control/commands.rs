@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use noderoll_engine::ClusterName;
 use noderoll_engine::draft::Refusal;
 use noderoll_engine::host::Mark;
 use noderoll_engine::pools::{self, Actor};
-use noderoll_engine::rollout::{self, Part, Rollout, Turn, Verdict};
+use noderoll_engine::rollout::{self, Rollout};
 use noderoll_proto::Exit;
-use noderoll_proto::v1::{self, delete_request::Kind, mark_request, steer_request::Verb};
+use noderoll_proto::v1::{self, mark_request, steer_request::Verb};
 
 use super::{Control, Registered, State, names};
 use crate::store::{Happening, Write};
@@ -30,6 +29,11 @@ pub(super) fn refused(refusal: impl Into<Refusal>) -> anyhow::Error {
         | Refusal::Estate(pools::Refusal::Unknown { .. })) => Exit::BadInput.because(unknown),
         other => Exit::Refused.because(other),
     }
+}
+
+/// A newer CLI may send one.
+pub(super) fn unknown_command() -> anyhow::Error {
+    Exit::BadInput.because("this coordinator does not know that command")
 }
 
 impl Control {
@@ -74,9 +78,7 @@ impl Control {
             Verb::Skip => Some(rollout.skip(node?, world).map(|()| "skipped")),
             Verb::Unspecified => None,
         });
-        let done = done
-            .ok_or_else(|| Exit::BadInput.because("this coordinator does not know that command"))?
-            .map_err(refused)?;
+        let done = done.ok_or_else(unknown_command)?.map_err(refused)?;
         let said = match approved.as_deref().or(node) {
             Some(what) => format!("{done} {what}"),
             None => done.to_owned(),
@@ -128,12 +130,16 @@ impl Control {
                 }
                 Verb::WriteOff => {
                     for (index, mut rollout) in state.rollouts.iter().cloned().enumerate() {
-                        changed.extend(rollout::write_off(&mut rollout, &host, world.now).then_some((index, rollout)));
+                        changed.extend(
+                            rollout::write_off(&mut rollout, &host, world.now)
+                                .then_some((index, rollout)),
+                        );
                     }
                     marks.insert((host, Mark::WrittenOff));
-                    Ok("is written off; it does not count as unavailable until it is Ready and uncordoned")
+                    Ok("is written off; it does not count as unavailable \
+                        until it is Ready and uncordoned")
                 }
-                Verb::Unspecified => Err(Exit::BadInput.because("this coordinator does not know that command")),
+                Verb::Unspecified => Err(unknown_command()),
             }
         })?;
         let added = marks
@@ -151,101 +157,6 @@ impl Control {
         Ok(format!("{name} {done}"))
     }
 
-    pub async fn delete(
-        self: &Arc<Self>,
-        actor: &Actor,
-        request: v1::DeleteRequest,
-    ) -> Result<String> {
-        let mut state = self.state.lock().await;
-        let name = request.name.as_str();
-        let kind = request.kind().as_str_name().to_lowercase();
-        let event = by(actor, "", "", format!("deleted {kind} {name}"));
-        match request.kind() {
-            Kind::Rollout => {
-                names::rollout(&state.rollouts, name)?;
-                let runs =
-                    || state.rollouts.iter().filter(|rollout| rollout.header.name.as_str() == name);
-                runs().try_for_each(require_at_rest)?;
-                let lingers = |turn: &&Turn| {
-                    turn.part == Part::Unsurge
-                        && turn.verdict() != Some(Verdict::Done)
-                        && state
-                            .fleet
-                            .estate
-                            .machines
-                            .get(&turn.host)
-                            .is_some_and(|it| it.pool.is_none())
-                };
-                if let Some(node) =
-                    runs().flat_map(|run| &run.turns).find(lingers).map(|turn| &turn.origin.name)
-                {
-                    return Err(Exit::Refused.because(format!("the surge node {node} has yet to go; `noderoll abort {name}`, or `noderoll retry {name} {node}`")));
-                }
-                self.store
-                    .commit(
-                        runs()
-                            .map(|run| Write::DeleteRollout(run.header.id()))
-                            .chain([event])
-                            .collect(),
-                    )
-                    .await?;
-                state.rollouts.retain(|rollout| rollout.header.name.as_str() != name);
-            }
-            Kind::Cluster => {
-                let (registered, name) = (state.cluster(name)?, ClusterName::from(name));
-                state.fleet.estate.may_forget_cluster(actor, &name).map_err(refused)?;
-                let uses_it = |rollout: &&Rollout| {
-                    rollout
-                        .turns
-                        .iter()
-                        .any(|turn| [&turn.origin.cluster, &turn.goal.cluster].contains(&&name))
-                };
-                if let Some(rollout) = state
-                    .rollouts
-                    .iter()
-                    .filter(uses_it)
-                    .find(|rollout| rollout.has_work() || require_at_rest(rollout).is_err())
-                {
-                    return Err(Exit::Refused.because(format!(
-                        "rollout {} is unfinished in cluster {name}; abort and delete it first",
-                        rollout.header.name
-                    )));
-                }
-                self.store.commit(vec![Write::DeleteCluster(name.clone()), event]).await?;
-                state.fleet.clusters.remove(&name);
-                self.catch_up(&mut state).await;
-                drop(state);
-                let left = registered
-                    .cluster()
-                    .give_up_lease()
-                    .await
-                    .err()
-                    .map(|cause| format!("; its Lease kube-system/noderoll stays: {cause:#}"));
-                return Ok(format!("deleted cluster {name}{}", left.unwrap_or_default()));
-            }
-            Kind::Host => self.delete_host(&mut state, name, actor).await?,
-            Kind::Template => {
-                let mut estate = state.fleet.estate.clone();
-                estate.delete_template(actor, &name.into(), &state.rollouts).map_err(refused)?;
-                self.settle(&mut state, estate, vec![event]).await?;
-            }
-            Kind::Driver => {
-                let mut estate = state.fleet.estate.clone();
-                estate.delete_driver(actor, &name.into()).map_err(refused)?;
-                self.settle(&mut state, estate, vec![event]).await?;
-            }
-            Kind::Credential => {
-                drop(state);
-                return self.delete_credential(actor, &name.into()).await;
-            }
-            Kind::Unspecified => {
-                return Err(Exit::BadInput.because("this coordinator does not know that kind"));
-            }
-        }
-        self.catch_up(&mut state).await;
-        Ok(format!("deleted {kind} {name}"))
-    }
-
     pub async fn take_over(&self, actor: &Actor, name: &str) -> Result<String> {
         let registered = self.state.lock().await.cluster(name)?;
         self.store.commit(vec![by(actor, "", "", format!("took over cluster {name}"))]).await?;
@@ -253,21 +164,6 @@ impl Control {
         Ok(format!(
             "cluster {name} belongs to this installation now; the other stops within seconds"
         ))
-    }
-}
-
-/// Deleting a run that holds a lease would free a slot that no one has vouched for.
-fn require_at_rest(rollout: &Rollout) -> Result<()> {
-    rollout.require_squared().map_err(refused)?;
-    let name = &rollout.header.name;
-    if rollout.active_turns().next().is_some() {
-        return Err(Exit::Refused.because(format!(
-            "rollout {name} has nodes under way; `noderoll abort {name}`, and let them finish"
-        )));
-    }
-    match rollout.turns.iter().find(|turn| turn.lease.is_some()).map(|turn| &turn.origin.name) {
-        Some(node) => Err(Exit::Refused.because(format!("{node} is still out of service after rollout {name}; retry or skip it, or `noderoll write-off {node}`"))),
-        None => Ok(()),
     }
 }
 

@@ -9,7 +9,7 @@ use noderoll_engine::pools::{Actor, Estate, Source};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, manage_request::Verb};
 
-use super::commands::{by, refused};
+use super::commands::{by, refused, unknown_command};
 use super::names::plain;
 use super::{Control, State};
 use crate::drivers::secrets::Secrets;
@@ -42,7 +42,7 @@ impl Control {
             Verb::CloneTemplate => format!("cloned template {name} as {}", plain(other)?),
             Verb::AssignTemplate => format!("gave template {name} to {}", plain(other)?),
             Verb::Unspecified => {
-                return Err(Exit::BadInput.because("this coordinator does not know that command"));
+                return Err(unknown_command());
             }
         };
         let change = |estate: &mut Estate| match request.verb() {
