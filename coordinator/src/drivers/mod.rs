@@ -10,7 +10,6 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::{AccessFlags, access};
 use noderoll_engine::pools::Machine;
 use noderoll_engine::spec::DriverSpec;
 use noderoll_engine::{Span, StepId};
@@ -20,6 +19,7 @@ use serde::Deserialize;
 use self::bootstrap::Bootstrap;
 use self::process::Call;
 use self::secrets::{Censor, Secrets};
+use crate::child::{self, Failure};
 
 pub type Log = dyn Fn(&str) + Send + Sync;
 
@@ -64,8 +64,11 @@ impl Driver {
         secrets: Secrets,
         data: &Path,
     ) -> Result<Self> {
-        let is_program = spec.program.is_file() && access(&spec.program, AccessFlags::X_OK).is_ok();
-        ensure!(is_program, "the coordinator has no executable {}", spec.program.display());
+        ensure!(
+            child::is_executable(&spec.program),
+            "the coordinator has no executable {}",
+            spec.program.display()
+        );
         let directory = directory(data, machine);
         Ok(Self { spec: spec.clone(), machine: machine.clone(), secrets, directory })
     }
@@ -92,7 +95,7 @@ impl Driver {
                     log(
                         "The coordinator restarted meanwhile, and lost the rest of the driver's output.\n",
                     );
-                    process::verdict(&receipt, call.timeout)?;
+                    child::judge_receipt(&receipt, call.timeout)?;
                 } else {
                     call.run(&lock, &receipt, &censor, log).await?;
                 }
@@ -126,7 +129,11 @@ impl Driver {
         let receipts: Vec<_> =
             fs::read_dir(self.receipts())?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
         Ok(receipts.iter().any(|path| {
-            path.extension().is_some_and(|number| number == "0") && !process::ended_by_itself(path)
+            path.extension().is_some_and(|number| number == "0")
+                && matches!(
+                    child::judge_receipt(path, self.spec.timeout),
+                    Err(Failure::TimedOut(_) | Failure::CutShort)
+                )
         }))
     }
 

@@ -1,12 +1,12 @@
 //! One run of a driver's program. It outlives the coordinator, and what it reads and prints never reaches a disk.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use noderoll_engine::Span;
@@ -16,7 +16,7 @@ use tokio::time::sleep;
 
 use super::Log;
 use super::secrets::Censor;
-use crate::jobs::TIMED_OUT;
+use crate::child;
 
 const POLL: Duration = Duration::from_millis(100);
 /// Its standard output is the machine's lock, which no daemon that the program leaves behind may inherit.
@@ -42,48 +42,24 @@ pub async fn lock(directory: &Path) -> Result<File> {
     Ok(lock)
 }
 
-/// A receipt is empty until its program has ended.
-pub fn verdict(receipt: &Path, timeout: Span) -> Result<()> {
-    judge(exit_code(receipt), timeout)
-}
-
-pub fn ended_by_itself(receipt: &Path) -> bool {
-    exit_code(receipt).is_some_and(|code| !TIMED_OUT.contains(&code))
-}
-
-fn exit_code(receipt: &Path) -> Option<i32> {
-    fs::read_to_string(receipt).ok()?.trim().parse().ok()
-}
-
-fn judge(exit_code: Option<i32>, timeout: Span) -> Result<()> {
-    match exit_code {
-        Some(0) => Ok(()),
-        Some(code) if TIMED_OUT.contains(&code) => {
-            bail!("it was killed, or did not end within {timeout}")
-        }
-        Some(code) => bail!("it exited with status {code}"),
-        None => bail!("it was cut short"),
-    }
-}
-
 impl Call {
     /// Changes the machine. The caller holds its `lock`.
     pub async fn run(&self, lock: &File, receipt: &Path, censor: &Censor, log: &Log) -> Result<()> {
         let mut output = Printed::new()?;
         noderoll_proto::files::replace(receipt, b"", 0o600)?;
-        let mut command = crate::child::command("sh");
+        let mut command = child::command("sh");
         command.args(["-c", WRAPPER, "sh"]).arg(receipt).stdout(lock.try_clone()?).process_group(0);
-        let (mut child, mut last_words) = (self.spawn(command, &output)?, String::new());
+        let (mut running, mut last_words) = (self.spawn(command, &output)?, String::new());
         loop {
-            let has_ended = tokio::time::timeout(POLL, child.wait()).await.is_ok();
+            let has_ended = tokio::time::timeout(POLL, running.wait()).await.is_ok();
             let text = censor.clean(&output.take(has_ended)?);
             if !text.is_empty() {
                 last_words = quote(&text).unwrap_or(last_words);
                 log(&text);
             }
             if has_ended {
-                return verdict(receipt, self.timeout)
-                    .map_err(|cause| anyhow::anyhow!("{cause}{last_words}"));
+                return child::judge_receipt(receipt, self.timeout)
+                    .map_err(|cause| anyhow!("{cause}{last_words}"));
             }
         }
     }
@@ -91,12 +67,12 @@ impl Call {
     /// Changes nothing, and gives the standard output.
     pub async fn ask(&self, censor: &Censor) -> Result<Vec<u8>> {
         let (mut answer, mut remarks) = (Printed::new()?, Printed::new()?);
-        let mut command = crate::child::command("timeout");
+        let mut command = child::command("timeout");
         command.args(["-k", "10"]).stdout(answer.file.try_clone()?);
         let status = self.spawn(command, &remarks)?.wait().await?;
         let last_words = quote(&censor.clean(&remarks.take(true)?)).unwrap_or_default();
-        judge(status.code(), self.timeout)
-            .map_err(|cause| anyhow::anyhow!("{cause}{last_words}"))?;
+        child::judge(status.code(), self.timeout)
+            .map_err(|cause| anyhow!("{cause}{last_words}"))?;
         answer.take(true)
     }
 
@@ -105,7 +81,7 @@ impl Call {
         input.write_all(self.input.as_bytes())?;
         input.rewind()?;
         command
-            .arg(self.timeout.duration().as_secs().max(1).to_string())
+            .arg(child::time_limit(self.timeout))
             .args(&self.words)
             .envs(self.env.iter().cloned());
         command.stdin(input).stderr(stderr.file.try_clone()?).spawn().context("cannot start it")

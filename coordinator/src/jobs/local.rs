@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use nix::unistd::{AccessFlags, access};
+use anyhow::{Context, Result, ensure};
 use noderoll_engine::job::{Env, Report};
 use noderoll_engine::spec::HookName;
 use noderoll_engine::{Span, StepId};
@@ -16,20 +15,16 @@ use noderoll_proto::{MOST_OUTPUT, sha256};
 use tokio::time::sleep;
 
 use super::Worker;
+use crate::child::{self, Failure};
 use crate::control::Control;
 use crate::store::Write;
 
 const POLL: Duration = Duration::from_millis(100);
 const WRAPPER: &str = r#"timeout -k 10 "$1" "$2"; echo $? >"$3.new" && mv "$3.new" "$3""#;
-/// What `timeout` exits with, after its first signal or its second.
-pub const TIMED_OUT: [i32; 2] = [124, 137];
 
 pub fn hook_path(control: &Control, hook: &HookName) -> Result<PathBuf> {
     let path = control.paths.hooks.join(hook.as_str());
-    access(&path, AccessFlags::X_OK)
-        .ok()
-        .filter(|()| path.is_file())
-        .with_context(|| format!("the coordinator has no hook {}", path.display()))?;
+    ensure!(child::is_executable(&path), "the coordinator has no hook {}", path.display());
     Ok(path)
 }
 
@@ -58,9 +53,9 @@ impl Worker {
             [&directory, directory.parent().unwrap_or(&directory)]
                 .into_iter()
                 .try_for_each(|path: &Path| File::open(path)?.sync_all())?;
-            let mut command = crate::child::command("sh");
+            let mut command = child::command("sh");
             command
-                .args(["-c", WRAPPER, "sh", &timeout.duration().as_secs().max(1).to_string()])
+                .args(["-c", WRAPPER, "sh", &child::time_limit(timeout)])
                 .args([&program, &status_path])
                 .envs(env);
             command
@@ -75,12 +70,8 @@ impl Worker {
         let mut length = self.persist(|| self.control.store.log_length(step.clone())).await;
         loop {
             let has_ended = !is_running()? || status_path.exists();
-            let mut data = vec![
-                0;
-                usize::try_from(
-                    output.metadata()?.len().min(MOST_OUTPUT).saturating_sub(length)
-                )?
-            ];
+            let unread = output.metadata()?.len().min(MOST_OUTPUT).saturating_sub(length);
+            let mut data = vec![0; usize::try_from(unread)?];
             if !data.is_empty() {
                 output.read_exact_at(&mut data, length)?;
                 length += data.len() as u64;
@@ -99,22 +90,14 @@ impl Worker {
             );
             self.persist(|| self.log(step, &title, note.clone().into())).await;
         }
-        Ok(
-            match fs::read_to_string(&status_path)
-                .ok()
-                .and_then(|status| status.trim().parse().ok())
-            {
-                Some(0) => Report::Succeeded,
-                Some(code) if TIMED_OUT.contains(&code) => {
-                    Report::failed(format!("it was killed, or did not end within {timeout}"))
-                }
-                Some(code) => Report::Failed {
-                    message: format!("it exited with status {code}"),
-                    exit_code: Some(code),
-                },
-                None => Report::Unknown("it was cut short on the coordinator".into()),
-            },
-        )
+        Ok(match child::judge_receipt(&status_path, timeout) {
+            Ok(()) => Report::Succeeded,
+            Err(failure @ Failure::Exited(code)) => {
+                Report::Failed { message: failure.to_string(), exit_code: Some(code) }
+            }
+            Err(failure @ Failure::TimedOut(_)) => Report::failed(failure.to_string()),
+            Err(Failure::CutShort) => Report::Unknown("it was cut short on the coordinator".into()),
+        })
     }
 
     /// Only the data directory in which a step began can tell how it went, so no other may begin it again.

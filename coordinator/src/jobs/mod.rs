@@ -18,7 +18,7 @@ use noderoll_engine::{HostId, RunId, StepId, Wait};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-pub use local::{TIMED_OUT, hook_path as local_hook_path};
+pub use local::hook_path as local_hook_path;
 pub use preflight::preflight_all;
 
 use crate::cluster::drain::{self, News};
