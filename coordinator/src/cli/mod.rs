@@ -6,14 +6,16 @@ mod client;
 mod doctor;
 mod drain;
 mod get;
-mod get_pools;
+mod logs;
 mod pools;
 mod report;
 mod serve;
 mod show;
+mod tables;
 mod ui;
 mod user;
 mod watch;
+mod why;
 
 use std::path::PathBuf;
 
@@ -235,6 +237,14 @@ impl Output {
         }
         Ok(())
     }
+
+    fn list<T: serde::Serialize>(
+        self,
+        all: Vec<T>,
+        as_text: impl FnOnce(&[T]) -> String,
+    ) -> Result<()> {
+        self.show(&all, |all| as_text(all))
+    }
 }
 
 fn positive(text: &str) -> Result<Span> {
@@ -278,9 +288,9 @@ impl Cli {
             Command::Watch { rollout, output } => {
                 return watch::follow(&coordinator, &rollout, output).await;
             }
-            Command::Why { node, output } => return get::why(&coordinator, node, output).await,
+            Command::Why { node, output } => return why::explain(&coordinator, node, output).await,
             Command::Logs { node, follow, output } => {
-                return get::logs(&coordinator, v1::LogsRequest { node, follow }, output).await;
+                return logs::print(&coordinator, v1::LogsRequest { node, follow }, output).await;
             }
             Command::Pause(steer) => return steer.send(&coordinator, Verb::Pause, None).await,
             Command::Resume(steer) => return steer.send(&coordinator, Verb::Resume, None).await,
