@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 const YEAR: u64 = 365 * 24 * 3600;
-/// The server's own key is made at each start, and never stored.
+/// Of the server's certificate too, whose key is made at each start and never stored.
 const AUTHORITY_LIFETIME: Span = Span::seconds(30 * YEAR);
 
 pub struct Authority {

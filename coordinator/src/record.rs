@@ -1,4 +1,4 @@
-//! Small JSON files in a cluster's directory, for what must outlast a restart of the coordinator.
+//! Small JSON files under the data directory, for what must outlast a restart of the coordinator.
 
 use std::path::Path;
 use std::{fs, io};

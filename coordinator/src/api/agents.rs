@@ -10,7 +10,6 @@ use noderoll_proto::v1::{self, agents_server::Agents, from_agent::Message};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
-
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Api, chunks, identity, status};
@@ -51,7 +50,7 @@ impl Agents for Api {
             let (session, outgoing) =
                 control.attach(&host, &key, wire::facts(hello.facts.unwrap_or_default())).await?;
             let closed = session.closed.clone().cancelled_owned();
-            api.detach(async move {
+            api.spawn(async move {
                 if let Some(Err(cause)) = session
                     .closed
                     .run_until_cancelled(listen(&control, identity, &session, incoming))
@@ -87,7 +86,7 @@ impl Agents for Api {
     ) -> Result<Response<Self::ChangeStream>, Status> {
         let (control, (host, key)) = (Arc::clone(&self.0), agent(&request)?);
         let (caller, statuses) = mpsc::channel(1);
-        self.detach(async move {
+        self.spawn(async move {
             if let Err(cause) = control.change(&host, &key, request.get_ref(), &caller).await {
                 let _ = caller.send(Err(cause)).await;
             }

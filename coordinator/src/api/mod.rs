@@ -103,7 +103,7 @@ fn status(error: anyhow::Error) -> Status {
 
 impl Api {
     /// Runs `work` to its end even if the caller hangs up, since it may be between a write to the store and one to memory.
-    fn detach<T: Send + 'static>(
+    fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<T> {
@@ -115,7 +115,7 @@ impl Api {
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<Response<T>, Status> {
-        self.detach(work).await.map_err(Into::into).flatten().map(Response::new).map_err(status)
+        self.spawn(work).await.map_err(Into::into).flatten().map(Response::new).map_err(status)
     }
 }
 

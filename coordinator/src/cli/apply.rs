@@ -44,13 +44,13 @@ pub(super) struct Consent {
     wait: bool,
 }
 
-pub(super) enum Errand {
+pub(super) enum Purpose {
     Preview,
     /// With what a person was shown, if one was asked.
     Store(Option<v1::Confirmed>),
 }
 
-impl Errand {
+impl Purpose {
     /// A request's `dry_run` and `confirmed`.
     pub fn into_fields(self) -> (bool, Option<v1::Confirmed>) {
         match self {
@@ -62,7 +62,7 @@ impl Errand {
 
 impl Plan {
     pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
-        preview(&self.send(coordinator, self.read()?, Errand::Preview).await?, self.output)
+        preview(&self.send(coordinator, self.read()?, Purpose::Preview).await?, self.output)
     }
 
     /// A mistake is found here, where the file's name is known and no coordinator is needed.
@@ -76,9 +76,9 @@ impl Plan {
         &self,
         coordinator: &Coordinator,
         text: String,
-        errand: Errand,
+        purpose: Purpose,
     ) -> Result<v1::Applied> {
-        let (dry_run, confirmed) = errand.into_fields();
+        let (dry_run, confirmed) = purpose.into_fields();
         answer(
             coordinator
                 .connect()
@@ -92,7 +92,7 @@ impl Plan {
 impl Apply {
     pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
         let text = self.plan.read()?;
-        let send = async |errand| self.plan.send(coordinator, text.clone(), errand).await;
+        let send = async |purpose| self.plan.send(coordinator, text.clone(), purpose).await;
         self.consent.carry_out(coordinator, self.plan.output, send).await
     }
 }
@@ -103,13 +103,13 @@ impl Consent {
         &self,
         coordinator: &Coordinator,
         output: Output,
-        send: impl AsyncFn(Errand) -> Result<v1::Applied>,
+        send: impl AsyncFn(Purpose) -> Result<v1::Applied>,
     ) -> Result<Exit> {
         let starts_a_run =
             |document: &v1::Planned| document.run.is_some() && document.action != "unchanged";
         let (mut shown, mut confirmed) = (false, None);
         if !self.yes {
-            let planned = send(Errand::Preview).await?;
+            let planned = send(Purpose::Preview).await?;
             confirmed = Some(v1::Confirmed {
                 machines: planned.documents.iter().flat_map(|it| it.machines.clone()).collect(),
             });
@@ -127,7 +127,7 @@ impl Consent {
                 shown = !output.is_json();
             }
         }
-        let applied = send(Errand::Store(confirmed)).await?;
+        let applied = send(Purpose::Store(confirmed)).await?;
         let runs: Vec<_> =
             applied.documents.iter().filter(|document| document.run.is_some()).collect();
         if applied.refused || !(shown || self.wait && output.is_json() && !runs.is_empty()) {

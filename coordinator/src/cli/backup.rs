@@ -87,9 +87,8 @@ impl Restore {
         if local_lock.map(drop).is_some() {
             set_aside(format!("before-restore-{time}.db"))?;
         }
-        say(
-            "restored; now start `noderoll serve`. Unfinished rollouts go on once their agents have said how far they got",
-        );
+        say("restored; now start `noderoll serve`. \
+             Unfinished rollouts go on once their agents have said how far they got");
         Ok(Exit::Done)
     }
 }

@@ -37,7 +37,10 @@ impl Coordinator {
 
     pub async fn connect(&self) -> Result<OperatorClient<Channel>> {
         let hint = |cause| {
-            Exit::BadInput.because(format!("{cause:#}; set NODEROLL_CONFIG to the admin.yaml in the coordinator's data directory"))
+            Exit::BadInput.because(format!(
+                "{cause:#}; set NODEROLL_CONFIG \
+                 to the admin.yaml in the coordinator's data directory"
+            ))
         };
         let file = self.file().map_err(hint)?;
         let endpoint = |address: &Address| {
@@ -49,7 +52,11 @@ impl Coordinator {
             .try_for_each(|address| anyhow::Ok(endpoint(&address.parse()?).map(drop)?))
             .map_err(hint)?;
         if tls::has_expired(&file.certificate) {
-            return Err(Exit::Refused.because(format!("the certificate in {} has expired; ask an admin for another, or restart the coordinator to renew its admin.yaml", self.config.display())));
+            return Err(Exit::Refused.because(format!(
+                "the certificate in {} has expired; ask an admin for another, \
+                 or restart the coordinator to renew its admin.yaml",
+                self.config.display()
+            )));
         }
         let reached = tls::first_to_answer(&file.coordinators, endpoint).await;
         let (channel, _) =

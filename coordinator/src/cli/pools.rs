@@ -9,7 +9,7 @@ use noderoll_proto::terminal::say;
 use noderoll_proto::v1::{self, manage_request::Verb, pool_request::Order};
 
 use super::Output;
-use super::apply::{Consent, Errand, preview, read_text};
+use super::apply::{Consent, Purpose, preview, read_text};
 use super::client::{Coordinator, answer};
 use crate::drivers::secrets::Secrets;
 
@@ -156,8 +156,8 @@ impl Command {
 
 impl Change {
     pub async fn send(self, coordinator: &Coordinator, pool: String, order: Order) -> Result<Exit> {
-        let send = async |errand: Errand| {
-            let (dry_run, confirmed) = errand.into_fields();
+        let send = async |purpose: Purpose| {
+            let (dry_run, confirmed) = purpose.into_fields();
             let request = v1::PoolRequest {
                 pool: pool.clone(),
                 dry_run,
@@ -167,7 +167,7 @@ impl Change {
             answer(coordinator.connect().await?.change_pool(request).await)
         };
         if self.dry_run {
-            preview(&send(Errand::Preview).await?, self.output)
+            preview(&send(Purpose::Preview).await?, self.output)
         } else {
             self.consent.carry_out(coordinator, self.output, send).await
         }

@@ -31,7 +31,10 @@ type Page = Result<Html<String>, (StatusCode, String)>;
 impl Ui {
     pub async fn run(self, coordinator: Coordinator) -> Result<Exit> {
         if !self.listen.ip().is_loopback() {
-            return Err(Exit::BadInput.because("the pages have no login, so they are served on loopback alone; reach them through `ssh -L`"));
+            return Err(Exit::BadInput.because(
+                "the pages have no login, so they are served on loopback alone; \
+                 reach them through `ssh -L`",
+            ));
         }
         let mut client = coordinator.connect().await?;
         if let Some(name) = self.rollout.clone() {

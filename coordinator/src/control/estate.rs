@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use anyhow::Result;
 use noderoll_engine::CredentialName;
 use noderoll_engine::pools::{Actor, Estate, Source};
-
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, manage_request::Verb};
 
@@ -13,7 +12,6 @@ use super::commands::{by, refused, unknown_command};
 use super::names::plain;
 use super::{Control, State};
 use crate::drivers::secrets::Secrets;
-
 use crate::store::Write;
 
 impl Control {

@@ -11,7 +11,6 @@ use noderoll_engine::job::{Env, Report};
 use noderoll_engine::spec::HookName;
 use noderoll_engine::{Span, StepId};
 use noderoll_proto::{MOST_OUTPUT, sha256};
-
 use tokio::time::sleep;
 
 use super::Worker;

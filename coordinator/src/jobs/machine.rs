@@ -32,7 +32,12 @@ impl Worker {
         driver.create(&self.id, &bootstrap, &log).await?;
         self.waiting(Wait::For("its agent to enrol".into()));
         let enrolled = timeout(patience.duration(), control.hub.next_session(host)).await;
-        enrolled.map(drop).ok().with_context(|| format!("it runs, but no agent enrolled from it within {patience}; check that it runs the enrolment script, and can reach the coordinator"))
+        enrolled.map(drop).ok().with_context(|| {
+            format!(
+                "it runs, but no agent enrolled from it within {patience}; \
+                 check that it runs the enrolment script, and can reach the coordinator"
+            )
+        })
     }
 
     pub(super) async fn destroy(&self, or_revoke: bool) -> Result<()> {

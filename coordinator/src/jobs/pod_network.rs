@@ -36,7 +36,7 @@ impl ProbePods {
     pub(super) async fn probe(&mut self, probe: &PodNetworkProbe, node: &NodeName) -> Result<()> {
         let cluster = self.registered.cluster();
         let pods = self.made.insert(Api::namespaced(cluster.client()?, &probe.namespace)).clone();
-        let others = cluster
+        let other = cluster
             .view()
             .snapshot
             .nodes
@@ -44,7 +44,7 @@ impl ProbePods {
             .filter(|other| other.name != *node && other.is_serving())
             .min_by_key(|other| other.taints.len())
             .map(|other| other.name.clone());
-        let other = others.context("no other node is in service")?;
+        let other = other.context("no other node is in service")?;
         let serve = "mkdir -p /tmp/www; echo ok >/tmp/www/index.html; httpd -p 8080 -h /tmp/www";
         let server = self.ready(&pods, "server", pod(probe, &other, serve, "127.0.0.1")).await?;
         let address = server
@@ -128,7 +128,10 @@ fn pod(probe: &PodNetworkProbe, node: &NodeName, first: &str, host: &str) -> Val
         "image": probe.image,
         "imagePullPolicy": "IfNotPresent",
         "command": ["sh", "-c", format!("trap exit TERM; {first}; sleep {LIFETIME_SECONDS} & wait")],
-        "readinessProbe": {"exec": {"command": ["wget", "-q", "-O", "/dev/null", format!("http://{host}:8080/")]}, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 1},
+        "readinessProbe": {
+            "exec": {"command": ["wget", "-q", "-O", "/dev/null", format!("http://{host}:8080/")]},
+            "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 1,
+        },
         "securityContext": security,
     });
     json!({

@@ -52,13 +52,11 @@ pub async fn preflight_all(
     let mut ways = Vec::new();
     for (_, _, Preflight { leave, join, .. }) in hosts {
         let leave = leave.iter().map(|(cluster, distribution, _)| (cluster, *distribution));
-        let new: Vec<_> =
-            leave.chain(join.iter().map(|join| (&join.cluster, join.distribution))).collect();
-        new.into_iter().for_each(|way| {
+        for way in leave.chain(join.iter().map(|join| (&join.cluster, join.distribution))) {
             if !ways.contains(&way) {
-                ways.push(way)
+                ways.push(way);
             }
-        });
+        }
     }
     let mut doors = BTreeMap::new();
     for (name, distribution) in ways {

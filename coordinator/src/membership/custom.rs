@@ -26,6 +26,9 @@ impl Membership for Custom {
 
 /// Empty if the host has none to run.
 fn join_hook(context: &Context<'_>) -> Result<String> {
-    let hooks = context.spec.custom.as_ref().context("its distribution is not one that noderoll knows; give the Cluster `custom: {leave: HOOK, join: HOOK}`")?;
+    let hooks = context.spec.custom.as_ref().context(
+        "its distribution is not one that noderoll knows; \
+         give the Cluster `custom: {leave: HOOK, join: HOOK}`",
+    )?;
     Ok(if hooks.run_on == Place::Host { hooks.join.to_string() } else { String::new() })
 }

@@ -52,7 +52,10 @@ impl Membership for Kubeadm {
         let signed =
             timeout(SIGNING_DEADLINE, await_condition(public(context), CLUSTER_INFO, is_signed))
                 .await;
-        signed.context("kube-controller-manager did not sign cluster-info for the join token; check that it runs")??;
+        signed.context(
+            "kube-controller-manager did not sign cluster-info for the join token; \
+             check that it runs",
+        )??;
         Ok(Invitation { invitation: Some(invitation::Invitation::Kubeadm(kubeadm)) })
     }
 

@@ -20,9 +20,9 @@ use noderoll_proto::v1::Invitation;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+pub use self::kubeadm::cluster_configuration;
 use crate::cluster::is_superseded;
 use crate::cluster::node::exactly;
-use crate::record;
 
 /// What every call works with.
 pub struct Context<'a> {
@@ -87,8 +87,6 @@ pub trait Membership: Sync {
     /// Runs after the agent's join has succeeded: finishes the joining, and withdraws the invitation.
     async fn register(&self, context: &Context<'_>, arrival: &Arrival) -> Result<()>;
 }
-
-pub use kubeadm::cluster_configuration;
 
 pub fn of(distribution: Distribution) -> &'static dyn Membership {
     match distribution {

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use noderoll_engine::pools::Estate;
-
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -23,7 +23,8 @@ use tokio::time::{Instant, sleep};
 use self::api::Rancher;
 use self::machine::{Machine, Machines};
 use super::k3s::Tool;
-use super::{Arrival, Context, Departure, Membership, delete_node, nodes, record};
+use super::{Arrival, Context, Departure, Membership, delete_node, nodes};
+use crate::record;
 
 /// Rancher reconciles the whole cluster after a node comes or goes, which takes minutes.
 const RANCHER_DEADLINE: Duration = Duration::from_secs(10 * 60);

@@ -10,8 +10,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, ensure};
 use async_trait::async_trait;
-use k8s_openapi::api::core::v1::Node;
-use kube::api::{Api, PostParams};
+use kube::api::PostParams;
 use noderoll_engine::HostId;
 use noderoll_proto::v1::{Invitation, RkeInvitation, invitation};
 use serde_json::json;
@@ -19,7 +18,8 @@ use serde_json::json;
 use self::entry::Entry;
 use self::file::Cutting;
 use self::workspace::Workspace;
-use super::{Arrival, Context, Departure, Membership, delete_node, record};
+use super::{Arrival, Context, Departure, Membership, delete_node, nodes};
+use crate::record;
 
 pub struct Rke;
 
@@ -116,7 +116,7 @@ async fn create_held_node(context: &Context<'_>, arrival: &Arrival) -> Result<()
         "metadata": {"name": arrival.node},
         "spec": {"taints": [{"key": key, "effect": effect}]},
     }))?;
-    match Api::<Node>::all(context.client.clone()).create(&PostParams::default(), &node).await {
+    match nodes(context).create(&PostParams::default(), &node).await {
         Err(kube::Error::Api(status)) if status.code == 409 => Ok(()),
         result => result.map(drop).with_context(|| format!("cannot create Node {}", arrival.node)),
     }
