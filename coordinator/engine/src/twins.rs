@@ -50,7 +50,6 @@ impl Host {
             () if is_other_boot && differ(&known.machine_id, &claim.machine_id) => {
                 Evidence::MachineId
             }
-
             () if has_a_rival => Evidence::Rival,
             () => {
                 is_other_boot.then(|| remember(&mut boots.earlier, &known.boot_id));

@@ -1,7 +1,7 @@
 //! Which of a cluster's nodes count as unavailable, whoever took them.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -56,7 +56,7 @@ impl Budget {
     pub fn of(cluster: &ClusterName, rollouts: &[Rollout], world: &World<'_>) -> Self {
         let mut outages = BTreeMap::new();
         // A Node on its way out or in may be bound to no host, and must not count a second time.
-        let mut covered = std::collections::BTreeSet::new();
+        let mut covered = BTreeSet::new();
         let mut absent = 0;
         for rollout in rollouts {
             for (turn, lease) in

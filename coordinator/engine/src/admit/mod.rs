@@ -112,7 +112,7 @@ impl<'a> Desk<'a> {
         queue.sort_by_key(|(_, turn)| turn.wave.is_none());
         let halted = rollout.is_halted();
         let is_aborted = rollout.header.control == Control::Aborted;
-        let window = self.closed_window(rollout);
+        let window = closed_window(rollout, self.world);
         let (mut pace, mut order) = (pace::of(rollout, self.world.now), Order::of(rollout));
         let is_out = |turn: &&Turn| {
             turn.part.is_paced() && (turn.stage == Stage::Active || turn.lease.is_some())
@@ -178,16 +178,6 @@ impl<'a> Desk<'a> {
     fn note(&mut self, turn: &'a Turn, claim: Claim) {
         self.claims.insert(&turn.host, claim);
         self.servers_out.extend(Some(claim).filter(|_| claim.leased && turn.roles.is_server()));
-    }
-
-    fn closed_window(&self, rollout: &Rollout) -> Option<Wait> {
-        let of_the_cluster =
-            self.world.clusters.get(rollout.header.cluster()).map(|view| &view.spec.windows);
-        let windows = of_the_cluster.into_iter().chain([&rollout.header.spec.windows]);
-        windows
-            .filter_map(|windows| Window::next_opening(windows, self.world.now))
-            .max()
-            .map(|opens| Wait::Window { opens })
     }
 
     fn consider(
@@ -381,6 +371,17 @@ impl<'a> Desk<'a> {
     }
 }
 
+/// A node starts only inside both its cluster's maintenance windows and its rollout's.
+pub(crate) fn closed_window(rollout: &Rollout, world: &World<'_>) -> Option<Wait> {
+    let of_the_cluster =
+        world.clusters.get(rollout.header.cluster()).map(|view| &view.spec.windows);
+    let windows = of_the_cluster.into_iter().chain([&rollout.header.spec.windows]);
+    windows
+        .filter_map(|windows| Window::next_opening(windows, world.now))
+        .max()
+        .map(|opens| Wait::Window { opens })
+}
+
 fn same_domain(turn: &Turn, out: &[&Turn]) -> Result<(), Wait> {
     let elsewhere =
         out.iter().find(|other| other.domain != turn.domain).filter(|_| turn.lease.is_none());
@@ -398,5 +399,5 @@ pub(crate) fn seat_of(turn: &Turn, world: &World<'_>) -> Option<Seat> {
             .then_some((&turn.origin.cluster, node))
     };
     let (cluster, node) = world.node_of(&turn.host).or_else(by_name)?;
-    Some(Seat { cluster: cluster.clone(), node: node.name.clone(), uid: node.uid.clone() })
+    Some(Seat::of(cluster, node))
 }

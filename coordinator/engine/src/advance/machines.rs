@@ -62,11 +62,7 @@ pub(super) fn forget(turn: &mut Turn, cx: &Context<'_>) -> Progress {
 /// Its kubelet may have registered a Node at any moment until it was stopped.
 pub(super) fn find_its_node(turn: &mut Turn, cx: &Context<'_>) {
     if matches!(turn.part, Part::Banish | Part::Supply) {
-        let seat = cx.world.node_of(&turn.host).map(|(cluster, node)| Seat {
-            cluster: cluster.clone(),
-            node: node.name.clone(),
-            uid: node.uid.clone(),
-        });
+        let seat = cx.world.node_of(&turn.host).map(|(cluster, node)| Seat::of(cluster, node));
         turn.memory.seat = seat.or(turn.memory.seat.take());
     }
 }

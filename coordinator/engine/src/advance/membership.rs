@@ -22,6 +22,9 @@ const HOST_JOIN: Span = Span::minutes(15);
 
 const CNI_CONFIG: &str = "/etc/cni/net.d";
 
+const HAS_BECOME_A_SERVER: &str =
+    "it has become an etcd or control-plane host; `noderoll skip` it, and apply a rollout for it";
+
 pub(crate) fn volumes(spec: &RolloutSpec, snapshot: &Snapshot, node: &NodeName) -> Volumes {
     let (discard, keep): (Vec<_>, Vec<_>) = checks::local_volumes(snapshot, node)
         .into_iter()
@@ -149,10 +152,15 @@ pub(super) fn before_leaving(turn: &mut Turn, cx: &Context<'_>) -> Progress {
     cx.agent_is_there(turn).and_then(|| {
         cx.observe(&seat, |_, node| {
             if !turn.roles.is_server() && cx.world.is_server(&turn.host, node) {
-                return Progress::Failed("it has become an etcd or control-plane host; `noderoll skip` it, and apply a rollout for it".into());
+                return Progress::Failed(HAS_BECOME_A_SERVER.into());
             }
             // On the way back from a move, what was saved in the first cluster is what must be restored.
-            let returning = seat.cluster != turn.goal.cluster && turn.memory.carried.as_ref().is_some_and(|carried| carried.cluster == turn.goal.cluster);
+            let returning = seat.cluster != turn.goal.cluster
+                && turn
+                    .memory
+                    .carried
+                    .as_ref()
+                    .is_some_and(|carried| carried.cluster == turn.goal.cluster);
             if let Some(node) = node.filter(|_| !returning) {
                 turn.memory.carried = Some(Carried::of(&seat.cluster, node));
             }
@@ -251,10 +259,17 @@ fn in_sequence(turn: &Turn, parts: [Work; 3], what: &str, cx: &Context<'_>) -> P
 
 pub(super) fn deregister(turn: &mut Turn, cx: &Context<'_>) -> Progress {
     let Some(seat) = turn.memory.seat.clone() else { return Progress::Done };
-    worded(turn, Work::Deregister(seat.clone(), turn.memory.distribution), "the removal of its Node", cx).and_then(|| {
+    let work = Work::Deregister(seat.clone(), turn.memory.distribution);
+    let registered_again = format!(
+        "Node {} was registered again, so a kubelet still runs; stop it and delete that Node",
+        seat.node
+    );
+    worded(turn, work, "the removal of its Node", cx).and_then(|| {
         cx.observe(&seat, |snapshot, _| match snapshot.nodes.get(&seat.node) {
-            Some(node) if node.uid == seat.uid => Progress::waiting("its Node to be gone; a finalizer may hold it"),
-            Some(_) => Progress::Failed(format!("Node {} was registered again, so a kubelet still runs; stop it and delete that Node", seat.node)),
+            Some(node) if node.uid == seat.uid => {
+                Progress::waiting("its Node to be gone; a finalizer may hold it")
+            }
+            Some(_) => Progress::Failed(registered_again),
             None => {
                 turn.memory.seat = None;
                 Progress::Done
@@ -315,11 +330,7 @@ pub(super) fn join(turn: &mut Turn, cx: &Context<'_>) -> Progress {
     let (cluster, distribution) = (joining.cluster.clone(), joining.distribution);
     let view = cx.world.cluster(&cluster).ok().filter(|_| !turn.nodeless);
     let node = view.and_then(|view| view.snapshot.nodes.get(&joining.node));
-    let seat = node.map(|node| Seat {
-        cluster: cluster.clone(),
-        node: node.name.clone(),
-        uid: node.uid.clone(),
-    });
+    let seat = node.map(|node| Seat::of(&cluster, node));
     if seat.is_some() && seat != turn.memory.seat {
         turn.memory.seat = seat;
         return Progress::Moved;

@@ -42,11 +42,11 @@ pub struct Context<'a> {
 pub enum Advance {
     /// The turn has changed. It must be stored before any job that follows from it starts.
     Moved,
-    Stays(Standing),
+    Stays(Waiting),
 }
 
 #[derive(Debug)]
-pub struct Standing {
+pub struct Waiting {
     pub wait: Wait,
     pub jobs: Vec<Job>,
     pub deadline: Option<Timestamp>,
@@ -84,7 +84,7 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
             return Advance::Moved;
         }
         turn.reached_at = now;
-        return Advance::Stays(Standing { wait, jobs: Vec::new(), deadline: None });
+        return Advance::Stays(Waiting { wait, jobs: Vec::new(), deadline: None });
     }
 
     let allowed = match turn.begun {
@@ -106,7 +106,7 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
                 .iter_mut()
                 .filter(|_| !turn.memory.guard_is_stale)
                 .for_each(|begun| begun.at = now);
-            return Advance::Stays(Standing { wait, jobs, deadline: None });
+            return Advance::Stays(Waiting { wait, jobs, deadline: None });
         }
         Progress::Pending(wait, jobs) => {
             let deadline = allowed.map(|(span, since)| span.after(since.max(cx.world.awake_since)));
@@ -114,7 +114,7 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
                 Some((span, _)) if deadline <= Some(now) => {
                     fail(turn, task, format!("gave up after {span} of waiting for {wait}"), now)
                 }
-                _ => return Advance::Stays(Standing { wait, jobs, deadline }),
+                _ => return Advance::Stays(Waiting { wait, jobs, deadline }),
             }
         }
     }

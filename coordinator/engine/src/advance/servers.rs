@@ -23,7 +23,7 @@ fn with_plane(turn: &Turn, cx: &Context<'_>, decide: impl FnOnce(&Plane) -> Prog
 }
 
 fn api<'a>(turn: &Turn, cx: &Context<'a>) -> Option<&'a ApiSurvey> {
-    cx.world.survey.clusters.get(&turn.goal.cluster)?.as_ref().ok().filter(|_| is_fresh(turn, cx))
+    cx.world.survey.api_of(&turn.goal.cluster).filter(|_| is_fresh(turn, cx))
 }
 
 /// Asks the guard again, and notes what the control plane must still be afterwards.

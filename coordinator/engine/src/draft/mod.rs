@@ -143,7 +143,7 @@ impl Draft {
     }
 
     fn latest(&self, name: &RolloutName) -> Option<(usize, &Rollout)> {
-        self.rollouts.iter().enumerate().rfind(|(_, rollout)| rollout.header.name == *name)
+        Rollout::latest(&self.rollouts, name)
     }
 
     /// Aborts a run that is paused or halted, since another is about to take its place.

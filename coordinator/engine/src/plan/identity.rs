@@ -13,7 +13,7 @@ use crate::{World, suggest};
 pub(super) fn check(
     going: &[Turn],
     spec: &RolloutSpec,
-    is_edit: bool,
+    is_partial: bool,
     world: &World<'_>,
     findings: &mut Vec<Finding>,
 ) -> Vec<PlannedVolume> {
@@ -34,8 +34,8 @@ pub(super) fn check(
             volumes.extend(local_data(turn, spec, world, findings));
         }
     }
-    // In an edit, a volume may belong to a node that has been dealt with.
-    for named in spec.keep.iter().chain(&spec.discard).filter(|_| !is_edit) {
+    // In an edit or a pool's change, a volume may belong to a node that is not among these.
+    for named in spec.keep.iter().chain(&spec.discard).filter(|_| !is_partial) {
         if !volumes.iter().any(|volume| volume.name == named.volume) {
             let hint =
                 suggest::hint(&named.volume, volumes.iter().map(|volume| volume.name.as_str()));

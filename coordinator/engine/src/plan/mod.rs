@@ -12,12 +12,13 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use crate::admit::budget::Budget;
+use crate::admit::closed_window;
 use crate::checks::{self, Check, Finding, Severity};
 use crate::drain::Undrainable;
 use crate::job::Preflight;
 use crate::pools::supply;
 use crate::rollout::{Capacity, Direction, Part, Rollout, Stage, Turn, itinerary};
-use crate::spec::{Amount, Method, RolloutSpec, Window};
+use crate::spec::{Amount, Method, RolloutSpec};
 use crate::{ClusterName, HostId, NodeName, RolloutName, Wait, World};
 
 #[derive(Debug, Default)]
@@ -168,20 +169,14 @@ fn examine(
 /// What would keep the rollout from starting right away.
 fn delays(rollout: &Rollout, budget: &Budget, world: &World<'_>) -> Vec<Finding> {
     let header = &rollout.header;
-    let of_the_cluster = world.clusters.get(header.cluster()).map(|view| &view.spec.windows);
-    let windows = of_the_cluster.into_iter().chain([&header.spec.windows]);
-    let closed = windows
-        .filter_map(|windows| Window::next_opening(windows, world.now))
-        .max()
-        .map(|opens| ("window", Wait::Window { opens }));
-    let queued = rollout
+    let closed = closed_window(rollout, world).map(|wait| ("window", wait));
+    let mut queued = rollout
         .turns
         .iter()
         .filter(|turn| turn.stage == Stage::Queued && turn.method != Method::Add);
     let window = Capacity::of(rollout).window();
     let full = queued
-        .filter_map(|turn| budget.allows(&turn.host, window).err())
-        .next()
+        .find_map(|turn| budget.allows(&turn.host, window).err())
         .map(|wait| ("budget", wait));
     let finding = |(check, wait): (&str, Wait)| {
         let remedy = wait

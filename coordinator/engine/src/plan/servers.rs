@@ -89,7 +89,7 @@ fn unsupported(
     let (name, host) = (&turn.origin.name, world.hosts.get(&turn.host));
     let distribution =
         world.distribution(&spec.cluster, host.filter(|_| turn.method != Method::Add));
-    let api = world.survey.clusters.get(&spec.cluster).and_then(|api| api.as_ref().ok());
+    let api = world.survey.api_of(&spec.cluster);
     let is_murky =
         |it: &crate::host::Installation| it.control_plane && it.storage == Storage::Unknown;
     let (check, message, remedy) = match distribution {
@@ -213,7 +213,7 @@ fn versions(
     let refuse = |message: String, remedy: &str| {
         Some(refusal(&Check::VersionSkew.to_string(), wanted, message, remedy))
     };
-    let api = world.survey.clusters.get(&spec.cluster).and_then(|api| api.as_ref().ok());
+    let api = world.survey.api_of(&spec.cluster);
     let Some((oldest, newest)) = api.and_then(skew::range) else {
         return refuse(
             "the API servers' versions are unknown".into(),

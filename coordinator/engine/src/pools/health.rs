@@ -19,7 +19,7 @@ pub fn health(
     rollouts: &[Rollout],
     world: &World<'_>,
 ) -> (Health, String) {
-    let last = rollouts.iter().rfind(|rollout| rollout.header.name == name.rollout());
+    let last = Rollout::latest(rollouts, &name.rollout()).map(|(_, last)| last);
     let see = format!("see `noderoll status {name}`");
     let trouble = |(host, machine): (_, &super::Machine)| match world.node_of(host) {
         Some((_, node)) if imprint::is_quarantined(node) => {

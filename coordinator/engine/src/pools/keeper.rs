@@ -29,13 +29,10 @@ pub enum Need {
 }
 
 pub fn need(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_>) -> Need {
-    let (spec, last) = (
-        &pool.spec,
-        rollouts.iter().enumerate().rfind(|(_, rollout)| rollout.header.name == name.rollout()),
-    );
+    let (spec, last) = (&pool.spec, Rollout::latest(rollouts, &name.rollout()));
     match last.map(|(index, last)| (index, last, last.state())) {
         Some((index, last, State::Halted)) => {
-            return second_attempt(index, last, spec.auto_replace.max_attempts, world.now);
+            return another_attempt(index, last, spec.auto_replace.max_attempts, world.now);
         }
         Some((_, _, State::Aborted)) => return Need::Person(State::Aborted),
         Some((_, last, _)) if last.has_work() => return Need::Nothing,
@@ -72,7 +69,7 @@ pub fn need(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_
 }
 
 /// Only for a machine that was asked for by no one, and of which nothing is left.
-fn second_attempt(index: usize, run: &Rollout, most: usize, now: Timestamp) -> Need {
+fn another_attempt(index: usize, run: &Rollout, most: usize, now: Timestamp) -> Need {
     let may_repeat = |turn: &&Turn| {
         turn.part == Part::Supply
             && turn.stage == Stage::Ended

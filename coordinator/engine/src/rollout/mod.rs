@@ -161,6 +161,14 @@ impl Rollout {
         runs.map(|rollout| rollout.header.run).max().unwrap_or(0) + 1
     }
 
+    /// The last run of this name, with its place.
+    pub(crate) fn latest<'a>(
+        rollouts: &'a [Self],
+        name: &RolloutName,
+    ) -> Option<(usize, &'a Self)> {
+        rollouts.iter().enumerate().rfind(|(_, rollout)| rollout.header.name == *name)
+    }
+
     pub fn has_changed_a_host(&self) -> bool {
         self.turns.iter().any(|turn| turn.memory.changed)
     }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Task, Timeline};
+use crate::cluster::Node;
 use crate::host::Distribution;
 use crate::imprint::Carried;
 use crate::pools::Machine;
@@ -166,6 +167,12 @@ pub struct Seat {
     pub uid: Uid,
 }
 
+impl Seat {
+    pub(crate) fn of(cluster: &ClusterName, node: &Node) -> Self {
+        Self { cluster: cluster.clone(), node: node.name.clone(), uid: node.uid.clone() }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Memory {
@@ -269,7 +276,7 @@ impl Turn {
         }
     }
 
-    pub fn is_surge(&self) -> bool {
+    fn is_surge(&self) -> bool {
         self.machine.as_ref().is_some_and(|machine| machine.pool.is_none())
     }
 

@@ -61,7 +61,7 @@ impl Plane {
     pub fn of(cluster: &ClusterName, world: &World<'_>) -> Self {
         let servers: Vec<_> = world.servers(cluster).collect();
         let machines = machines(&servers, world);
-        let surveyed = world.survey.clusters.get(cluster).and_then(|api| api.as_ref().ok());
+        let surveyed = world.survey.api_of(cluster);
         let placed = |server: &ApiServer| (owner(&server.address, &machines), server.clone());
         Self {
             datastore: datastore(&servers, &machines, world),

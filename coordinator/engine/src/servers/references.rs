@@ -29,7 +29,7 @@ pub fn to<'a>(turn: &Turn, plane: &Plane, world: &World<'a>) -> References<'a> {
     let cluster = &turn.origin.cluster;
     let names = names(turn, plane, world);
     let is_it = |url: &str| is_among(host_in(url), &names);
-    let api = world.survey.clusters.get(cluster).and_then(|api| api.as_ref().ok());
+    let api = world.survey.api_of(cluster);
     let leads_only_here = |it: &&Reference| {
         is_among(&it.host, &names)
             || !it.addresses.is_empty()

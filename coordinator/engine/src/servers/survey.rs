@@ -19,6 +19,13 @@ pub struct Survey {
     pub clusters: BTreeMap<ClusterName, Result<ApiSurvey, String>>,
 }
 
+impl Survey {
+    /// `None` if the cluster was not asked, or did not answer.
+    pub(crate) fn api_of(&self, cluster: &ClusterName) -> Option<&ApiSurvey> {
+        self.clusters.get(cluster)?.as_ref().ok()
+    }
+}
+
 /// What one member says.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Testimony {
