@@ -1,5 +1,6 @@
 //! What a rollout would do, and every reason why it should not. It changes nothing.
 
+mod drains;
 mod hosts;
 mod identity;
 mod select;
@@ -8,13 +9,11 @@ mod waves;
 
 pub use servers::QuorumStep;
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 
 use crate::admit::budget::Budget;
 use crate::admit::closed_window;
-use crate::checks::{self, Check, Finding, Severity};
-use crate::drain::Undrainable;
+use crate::checks::{Finding, Severity};
 use crate::job::Preflight;
 use crate::pools::supply;
 use crate::rollout::{Capacity, Direction, Part, Rollout, Stage, Turn, itinerary};
@@ -142,7 +141,7 @@ fn examine(
     going.sort_by_cached_key(|turn| wave_of.get(&turn.origin.name).copied().unwrap_or(usize::MAX));
     plan.quorum = servers::check(&going, spec, world, &mut plan.findings);
     plan.findings.extend(delays(&draft, &Budget::of(&spec.cluster, rollouts, world), world));
-    plan.findings.extend(drain_findings(&going, &draft, world));
+    plan.findings.extend(drains::check(&going, &draft, world));
     if draft.blue_green().is_some()
         && world.clusters.get(&spec.cluster).is_some_and(|view| view.spec.rke.is_some())
     {
@@ -185,58 +184,6 @@ fn delays(rollout: &Rollout, budget: &Budget, world: &World<'_>) -> Vec<Finding>
         warning(check, header.cluster(), format!("the rollout will wait for {wait}"), remedy)
     };
     closed.into_iter().chain(full).map(finding).collect()
-}
-
-fn drain_findings(going: &[Turn], draft: &Rollout, world: &World<'_>) -> Vec<Finding> {
-    let spec = &draft.header.spec;
-    let Some(view) = world.clusters.get(&spec.cluster).filter(|_| spec.method != Method::Add)
-    else {
-        return Vec::new();
-    };
-    let nodes: Vec<NodeName> = going
-        .iter()
-        .filter(|turn| !turn.confirmed_off && turn.method != Method::Add)
-        .map(|turn| turn.origin.name.clone())
-        .collect();
-    // A replacement has the labels and taints of the node that it replaces.
-    let nodes_return =
-        spec.method != Method::Remove && spec.move_to.is_none() && draft.header.pool.is_none();
-    // A template's nodes are taken to be as large as an old one.
-    let (mut snapshot, model) = (
-        Cow::Borrowed(view.snapshot),
-        nodes.first().and_then(|name| view.snapshot.nodes.get(name)),
-    );
-    for (turn, model) in
-        going.iter().filter(|turn| turn.part == Part::Supply).zip(model.into_iter().cycle())
-    {
-        let imagined = turn
-            .memory
-            .carried
-            .iter()
-            .map(|given| (turn.goal.name.clone(), given.imagine(&turn.goal.name, model)));
-        snapshot.to_mut().nodes.extend(imagined);
-    }
-    let policy = spec.drain_policy();
-    let mut findings = checks::findings(
-        &snapshot,
-        &checks::Scope {
-            nodes: &nodes,
-            policy: &policy,
-            nodes_return,
-            has_gate: !spec.gates.is_empty(),
-            now: world.now,
-        },
-    );
-    // The other behaviours go on past a node that will not drain. One whose pods fit nowhere drains all too well.
-    if policy.undrainable_node_behavior != Undrainable::Schedule {
-        let stops_the_drain =
-            |finding: &&mut Finding| finding.check != Check::FitsNowhere.to_string();
-        findings
-            .iter_mut()
-            .filter(stops_the_drain)
-            .for_each(|finding| finding.severity = Severity::Warning);
-    }
-    findings
 }
 
 pub fn refusal(

@@ -1,6 +1,7 @@
 //! What cannot hold in a driver, a template or a pool.
 
-use super::{Problem, is_name, require, settings};
+use super::rollout::settings;
+use super::{Problem, is_name, require};
 use crate::Span;
 use crate::cluster::Selector;
 use crate::servers::Roles;

@@ -1,0 +1,54 @@
+//! What cannot hold in a cluster.
+
+use super::rollout::settings;
+use super::{Problem, require};
+use crate::spec::{ClusterSpec, RolloutSpec};
+
+pub fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
+    let zero = spec.max_unavailable.is_some_and(|amount| amount.is_zero());
+    require(
+        !zero,
+        &["maxUnavailable"],
+        "with `maxUnavailable: 0` no node could ever be taken; write 1 or more",
+    )?;
+    let relative = spec.kubeconfig.as_ref().is_some_and(|path| path.is_relative());
+    require(
+        !relative,
+        &["kubeconfig"],
+        "`kubeconfig` is a file on the coordinator; give its absolute path",
+    )?;
+    let relative = spec.rke.as_ref().is_some_and(|rke| rke.config.is_relative());
+    require(
+        !relative,
+        &["rke", "config"],
+        "`config` is a file on the coordinator; give its absolute path",
+    )?;
+    let ways = [
+        ("rke", spec.rke.is_some()),
+        ("rancher", spec.rancher.is_some()),
+        ("custom", spec.custom.is_some()),
+    ];
+    host_requests(&spec.host_requests).map_err(Problem::within("hostRequests"))?;
+    let second = ways.iter().filter(|(_, given)| *given).nth(1);
+    second.map_or(Ok(()), |(key, _)| {
+        require(false, &[key], "give only one of `rke`, `rancher` and `custom`")
+    })
+}
+
+fn host_requests(spec: &RolloutSpec) -> Result<(), Problem> {
+    let allowed = RolloutSpec {
+        allow_control_plane_downtime: spec.allow_control_plane_downtime,
+        hooks: spec.hooks.clone(),
+        env: spec.env.clone(),
+        windows: spec.windows.clone(),
+        drain: spec.drain.clone(),
+        verify_timeout: spec.verify_timeout,
+        settle_timeout: spec.settle_timeout,
+        gates: spec.gates.clone(),
+        waive: spec.waive.clone(),
+        ..RolloutSpec::default()
+    };
+    let message = "`hostRequests` takes only `drain`, `gates`, `windows`, `hooks`, `env`, `waive`, `verifyTimeout`, `settleTimeout` and `allowControlPlaneDowntime`";
+    require(allowed == *spec, &[], message)?;
+    settings(spec)
+}
