@@ -1,10 +1,11 @@
 //! What the hosts' disks are made of: read-only layers, built once by the scripts in `lab/layers/`.
 
+use std::env;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, ffi::OsStr};
 
 use anyhow::{Context, Result, ensure};
 

@@ -195,11 +195,8 @@ impl Cluster {
 
     /// `way` is one more line of its `spec`.
     pub fn registration_with(&self, way: &str) -> String {
-        let (name, kubeconfig) = (&self.name, self.coordinators_kubeconfig());
-        let kubeconfig = kubeconfig.display();
-        format!(
-            "apiVersion: noderoll/v1\nkind: Cluster\nmetadata: {{name: {name}}}\nspec:\n  kubeconfig: {kubeconfig}\n  {way}\n"
-        )
+        let kubeconfig = format!("kubeconfig: {}", self.coordinators_kubeconfig().display());
+        crate::document("Cluster", &self.name, &[&kubeconfig, way])
     }
 
     /// A program on the lab's network, with `KUBECONFIG` set.

@@ -15,6 +15,7 @@ use crate::{Cluster, GATEWAY, Host, Lab, Outcome, PATIENCE, Process, Run, in_par
 
 /// Under the lab's directory, where `lab-report` looks for it too.
 const DATA_DIR: &str = "coordinator";
+const PORT: u16 = 7443;
 
 /// On the lab's loopback.
 pub const METRICS: &str = "127.0.0.1:9443";
@@ -39,7 +40,7 @@ impl Coordinator {
 
     /// Where agents reach it.
     pub fn address() -> String {
-        format!("{GATEWAY}:7443")
+        format!("{GATEWAY}:{PORT}")
     }
 
     pub fn register(&self, cluster: &Cluster) -> Result<()> {
@@ -177,7 +178,7 @@ impl Coordinator {
             ["enroll", "--coordinator", &Self::address(), "--token-file", "/run/noderoll-token"];
         host.command("noderoll-agent").args(enroll).args(options).succeed()?;
         host.sh("rm /run/noderoll-token; systemctl -q enable --now noderoll-agent")?;
-        self.wait_host(&host.sh("hostname")?, "to connect", |host| host["connected"] == true)
+        self.wait_connected(&host.sh("hostname")?)
     }
 
     /// Enrols hosts that are in a cluster, all at once, and waits until each is bound to its Node.
@@ -193,6 +194,10 @@ impl Coordinator {
             self.wait_host(&host.sh("hostname")?, "to be bound to its Node", is_bound)
         })
         .map(drop)
+    }
+
+    pub fn wait_connected(&self, hostname: &str) -> Result<()> {
+        self.wait_host(hostname, "to connect", |host| host["connected"] == true)
     }
 
     /// Waits until [`Coordinator::host`] satisfies `condition`, which `what` puts in words.
@@ -225,7 +230,7 @@ fn serving(lab: &Lab, kubeconfig: &Path, data_dir: &str, port: u16) -> Command {
 }
 
 fn serve(lab: &Lab, kubeconfig: &Path) -> Result<Process> {
-    let mut command = serving(lab, kubeconfig, DATA_DIR, 7443);
+    let mut command = serving(lab, kubeconfig, DATA_DIR, PORT);
     // Most tests leave it with a webhook that is down.
     let webhook = lab.write("webhook", format!("http://127.0.0.1:{WEBHOOK_PORT}/secret-path\n"))?;
     command.args(["--metrics-listen", METRICS, "--webhook-file"]).arg(webhook);

@@ -7,10 +7,14 @@ use crate::{Cluster, Coordinator, Host, Lab, in_parallel};
 /// A `nodes` line that selects every worker.
 pub const WORKERS: &str = r#"nodes: {selector: "!node-role.kubernetes.io/control-plane"}"#;
 
-/// A Rollout document, from the lines of its `spec`.
-pub fn rollout(name: &str, spec: &[&str]) -> String {
+/// A document of this kind, from the lines of its `spec`.
+pub fn document(kind: &str, name: &str, spec: &[&str]) -> String {
     let spec: String = spec.iter().map(|line| format!("  {line}\n")).collect();
-    format!("apiVersion: noderoll/v1\nkind: Rollout\nmetadata: {{name: {name}}}\nspec:\n{spec}")
+    format!("apiVersion: noderoll/v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec:\n{spec}")
+}
+
+pub fn rollout(name: &str, spec: &[&str]) -> String {
+    document("Rollout", name, spec)
 }
 
 pub struct Fleet {

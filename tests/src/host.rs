@@ -126,6 +126,12 @@ impl Host {
         })
     }
 
+    /// Lets a running [`UNTIL_RELEASED`] hook end, and waits until it has seen that.
+    pub fn release_hook(&self) -> Result<()> {
+        self.write("/root/go", "")?;
+        wait_until("the hook to end", PATIENCE, || Ok(!self.exists("/root/go")?))
+    }
+
     /// Copies files of `standins/` to the same names under /opt/standins.
     pub fn install_standins(&self, names: &[&str]) -> Result<()> {
         names.iter().try_for_each(|name| {
@@ -186,7 +192,7 @@ impl Host {
         self.wait_booted()
     }
 
-    pub fn wait_booted(&self) -> Result<()> {
+    fn wait_booted(&self) -> Result<()> {
         let booted = "systemctl is-active containerd; ip route show default | grep -q .";
         wait_for(&format!("{} to boot", self.name), PATIENCE, || self.sh(booted).map(drop))
     }

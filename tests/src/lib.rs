@@ -24,7 +24,7 @@ pub use browser::Browser;
 pub use cache::require;
 pub use cluster::{Cluster, Layout, WEB, WEB_PORT};
 pub use coordinator::{Coordinator, METRICS, WEBHOOK_PORT};
-pub use fleet::{Fleet, WORKERS, rollout};
+pub use fleet::{Fleet, WORKERS, document, rollout};
 pub use harness::{Shared, alone};
 pub use host::{Host, UNTIL_RELEASED};
 pub use installation::{Daemon, Installation};

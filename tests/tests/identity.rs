@@ -162,7 +162,7 @@ fn agents_follow_the_coordinator_to_a_new_address_once_it_answers_there() -> Res
         coordinator.expect(0, "redirect-agents 10.77.0.12:7555")?;
         let both = json!(["10.77.0.12:7555", Coordinator::address()]).to_string();
         noderoll_tests::wait_until("the old address to serve meanwhile", PATIENCE, || Ok(known()? == both))?;
-        coordinator.wait_host("cp1", "to be back", |host| host["connected"] == true)?;
+        coordinator.wait_connected("cp1")?;
 
         lab.sh(&format!("on-host s1 systemd-run -q --socket-property=ListenStream=7555 /lib/systemd/systemd-socket-proxyd {}", Coordinator::address()))?;
         server.sh("systemctl restart noderoll-agent")?;

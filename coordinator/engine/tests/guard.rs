@@ -1,4 +1,5 @@
 //! The guard, in states of a control plane that are hard to hold still in the lab.
+
 #![cfg(test)]
 
 use std::collections::BTreeMap;

@@ -74,10 +74,7 @@ fn remove_w2(World { k3s, coordinator, w2, .. }: &World, how: &str) -> Result<()
         .apply(&rollout("remove", &["nodes: {names: [w2]}", "method: Remove", how]))?
         .exited(0)?;
     let find = "find /etc /usr/local /var/lib /run/k3s /data -xdev \\( -name '*k3s*' -o -name '*rke2*' -o -name rancher \\) 2>/dev/null";
-    assert_eq!(
-        w2.run(&format!("{find}; noderoll-agent scan -o json").replace("; ", " || true; "))?.stdout,
-        "[]\n"
-    );
+    assert_eq!(w2.run(&format!("{find} || true; noderoll-agent scan -o json"))?.stdout, "[]\n");
     assert_eq!(k3s.cluster.list(&["nodes"])?.len(), 2);
     Ok(())
 }

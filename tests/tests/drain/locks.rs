@@ -38,7 +38,7 @@ fn a_lease_that_expires_frees_nothing_until_a_person_writes_its_holder_off() -> 
 
         coordinator.expect(0, "write-off w1")?;
         w1.sh("iptables -D OUTPUT -p tcp --dport 7443 -j DROP; systemctl restart kubelet")?;
-        coordinator.wait_host("w1", "to be back", |host| host["connected"] == true)?;
+        coordinator.wait_connected("w1")?;
         fleet.workers[1].write("/root/go", "")?;
         coordinator.expect(5, "watch silent")?;
         assert_eq!(fleet.runs("next")?, [0, 1, 0]);

@@ -52,7 +52,7 @@ fn cloud_inits_commands_enrol_a_host_and_the_rpm_holds_the_same_files() -> Resul
         server.write("/root/user-data", user_data)?;
         server.install_standins(&["cloud-init"])?;
         server.sh("/opt/standins/cloud-init /root/user-data")?;
-        coordinator.wait_host("cp1", "to connect", |host| host["connected"] == true)?;
+        coordinator.wait_connected("cp1")?;
         server.sh("dpkg -r noderoll-agent; ! systemctl -q is-active noderoll-agent noderoll-reboot.timer && test -e /var/lib/noderoll-agent/identity.json")?;
 
         for name in ["noderoll", "noderoll-agent"] {

@@ -22,7 +22,7 @@ fn a_rollout_shows_everywhere_and_its_hooks_words_stay_text() -> Result<()> {
         ["take-out", "put-in", "page"].iter().try_for_each(|hook| coordinator.install_hook(hook, tell))?;
         cluster.apply(WEB).and_then(|()| cluster.wait_available("deployment/web"))?;
         for worker in &fleet.workers {
-            coordinator.wait_host(worker.name(), "to be back", |host| host["connected"] == true)?;
+            coordinator.wait_connected(worker.name())?;
         }
         let hooks = "hooks: {beforeDrain: {hook: take-out, runOn: Coordinator}, afterJoin: {hook: put-in, runOn: Coordinator}, onFailure: {hook: page, runOn: Coordinator}}";
         let file = rollout("kernel", &[WORKERS, "method: Rejoin", "canary: {approve: true}", "steps: [{hook: upgrade}]", hooks]);

@@ -1,4 +1,5 @@
 //! Pools of real lab hosts: made by an `exec` driver, or lent by the inventory.
+
 #![cfg(test)]
 
 mod auto_replace;

@@ -18,9 +18,9 @@ pub struct Yard {
     pub coordinator: Coordinator,
 }
 
-/// From the lines of its `spec`.
+/// With the separator after it, so that several add up to a file.
 pub fn document(kind: &str, name: &str, spec: &[&str]) -> String {
-    noderoll_tests::rollout(name, spec).replace("kind: Rollout", &format!("kind: {kind}")) + "---\n"
+    noderoll_tests::document(kind, name, spec) + "---\n"
 }
 
 pub fn pool(name: &str, template: &str, count: usize, more: &[&str]) -> String {

@@ -21,8 +21,7 @@ fn kill_9_of_each_program_in_the_middle_of_a_rejoin() -> Result<()> {
         coordinator.restart()?;
         w1.wait_runs("held", 1)?;
         coordinator.kill()?;
-        w1.write("/root/go", "")?;
-        wait_until("the hook to end", PATIENCE, || Ok(!w1.exists("/root/go")?))?;
+        w1.release_hook()?;
         coordinator.restart()?;
 
         // The agent: under a hook, and under `kubeadm join`.

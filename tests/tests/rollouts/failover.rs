@@ -43,7 +43,7 @@ fn a_standby_goes_on_a_woken_leader_starts_nothing_and_a_restored_one_repeats_no
                     "on-host {host} grep -q 7444 /var/lib/noderoll-agent/identity.json"
                 ))
             })?;
-            coordinator.wait_host(host, "to be back", |host| host["connected"] == true)?;
+            coordinator.wait_connected(host)?;
         }
         let watch = OutageWatch::start(&fleet.cluster)?;
         coordinator

@@ -32,7 +32,7 @@ fn a_rollout_that_cannot_work_changes_nothing() -> Result<()> {
         coordinator.wait_host("w3", "to be away", |host| host["connected"] == false)?;
         refused(&[WORKERS, step], "w3 has no connected agent")?;
         w3.sh("systemctl start noderoll-agent")?;
-        coordinator.wait_host("w3", "to be back", |host| host["connected"] == true)?;
+        coordinator.wait_connected("w3")?;
 
         w3.install_hook("uneven", "true")?;
         coordinator

@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use noderoll_tests::{
-    Fleet, Host, OutageWatch, PATIENCE, UNTIL_RELEASED, rollout, wait_for, wait_until,
-};
+use noderoll_tests::{Fleet, Host, OutageWatch, PATIENCE, UNTIL_RELEASED, rollout, wait_for};
 
 use crate::FLEET;
 
@@ -32,11 +30,6 @@ fn weathers(name: &str, trouble: impl FnOnce(&Fleet, &Host) -> Result<()>) -> Re
     })
 }
 
-fn release(host: &Host) -> Result<()> {
-    host.write("/root/go", "")?;
-    wait_until("the hook to end", PATIENCE, || Ok(!host.exists("/root/go")?))
-}
-
 fn require_w2_untouched(fleet: &Fleet) -> Result<()> {
     assert!(!fleet.cluster.is_cordoned("w2")? && fleet.workers[1].runs("held")? == 0);
     Ok(())
@@ -59,7 +52,7 @@ fn on_a_small_disk(directory: &str) -> [String; 2] {
 fn slow_a_partition_longer_than_the_lease_frees_nothing() -> Result<()> {
     weathers("partition", |fleet, w1| {
         w1.sh("iptables -I OUTPUT -p tcp --dport 7443 -j DROP")?;
-        release(w1)?;
+        w1.release_hook()?;
         std::thread::sleep(Duration::from_secs(40));
         fleet.coordinator.wait_status("partition", "w1", "its agent to connect")?;
         assert_eq!(w1.runs("next")?, 0);
@@ -86,7 +79,7 @@ fn slow_a_coordinator_with_a_full_disk_starts_nothing() -> Result<()> {
         let (coordinator, lab) = (&fleet.coordinator, fleet.cluster.lab());
         // Its write-ahead log has room left, which a checkpoint gives back.
         lab.run("python3 -c \"import sqlite3; sqlite3.connect('coordinator/noderoll.db').execute('PRAGMA wal_checkpoint(TRUNCATE)')\"; cat /dev/zero >coordinator/filler")?.mentions("No space")?;
-        release(w1)?;
+        w1.release_hook()?;
         wait_for("the coordinator to notice", PATIENCE, || {
             coordinator.expect(1, "hold w3")?.mentions("disk is full")
         })?;
@@ -107,7 +100,7 @@ fn slow_an_agent_with_a_full_disk_begins_no_step() -> Result<()> {
             fleet.workers[0].sh(&format!(
                 "systemctl stop noderoll-agent; {script}; systemctl start noderoll-agent"
             ))?;
-            fleet.coordinator.wait_host("w1", "to be back", |host| host["connected"] == true)
+            fleet.coordinator.wait_connected("w1")
         })
     };
     while_down(&shrink)?;
@@ -151,7 +144,7 @@ fn start_api_server(fleet: &Fleet) -> Result<()> {
 fn slow_a_node_that_is_out_goes_on_while_the_api_is_away() -> Result<()> {
     weathers("api-away", |fleet, w1| {
         stop_api_server(fleet)?;
-        release(w1)?;
+        w1.release_hook()?;
         w1.wait_runs("next", 1)?;
         fleet.coordinator.wait_status("api-away", "w1", "its API is away")?;
         start_api_server(fleet)?;
@@ -171,7 +164,7 @@ fn slow_what_changed_while_a_watch_expired_is_not_missed() -> Result<()> {
         stop_api_server(fleet).and_then(|()| start_api_server(fleet))?;
         fleet.cluster.run(&format!("kubectl get --raw '/api/v1/nodes?watch=1&timeoutSeconds=5&resourceVersion={version}'"))?.mentions("too old")?;
         fleet.coordinator.signal(Signal::SIGCONT)?;
-        release(w1)?;
+        w1.release_hook()?;
         fleet.coordinator.wait_status("expired", "w2", "w3 is cordoned")?;
         require_w2_untouched(fleet)?;
         fleet.cluster.kubectl(&["uncordon", "w3"]).map(drop)

@@ -23,7 +23,7 @@ fn replacement(old: &Host, new: &Host) -> Result<String> {
     ))
 }
 
-fn set_etcd(host: &Host, signal: &str) -> Result<()> {
+fn signal_etcd(host: &Host, signal: &str) -> Result<()> {
     host.sh(&format!("pkill -{signal} -x etcd")).map(drop)
 }
 
@@ -181,11 +181,11 @@ fn the_next_server_waits_while_a_member_is_down() -> Result<()> {
         ))?;
         coordinator.expect(4, "watch patch")?;
 
-        set_etcd(first, "STOP")?;
+        signal_etcd(first, "STOP")?;
         coordinator.expect(0, "approve patch")?;
         coordinator.wait_status("patch", second.name(), "etcd needs 2 of its 3 voters")?;
         assert_eq!((second.runs("patch")?, trio.cluster.is_cordoned(second.name())?), (0, false));
-        set_etcd(first, "CONT")?;
+        signal_etcd(first, "CONT")?;
         coordinator.expect(0, "watch patch")?;
         assert_eq!((first.runs("patch")?, second.runs("patch")?), (1, 1));
         Ok(())

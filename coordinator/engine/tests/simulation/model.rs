@@ -1,4 +1,4 @@
-//! A cluster and their agents, as far as the engine can tell one from the real thing.
+//! A cluster and its agents, as far as the engine can tell them from the real thing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
