@@ -48,6 +48,9 @@ fn a_new_name_and_address_replace_pinned_ones_and_can_be_rolled_back() -> Result
         );
         assert!(cluster.node("w1").is_err());
 
+        // A hook that is tried twice still has the originals to go back to.
+        w1.sh("NETWORK_FILE=/etc/systemd/network/10-uplink.network NODEROLL_NEW_NAME=fra-w1 \
+               NODEROLL_NEW_ADDRESS=10.77.0.121 /etc/noderoll/hooks/set-network")?;
         coordinator.expect(0, "rollback new-address --wait")?;
         assert_eq!(cluster.node("w1")?["status"]["addresses"][0]["address"], "10.77.0.21");
         assert_eq!(

@@ -1,5 +1,6 @@
 //! The reboot step, and whether the OS asks for one.
 
+use std::process::Output;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -33,11 +34,39 @@ pub async fn run(
 }
 
 pub async fn is_required() -> Result<bool> {
+    if facts::reboot_is_marked() {
+        return Ok(true);
+    }
     // Red Hat's family leaves no marker.
-    let Some(program) = system::find_program("needs-restarting", &[]) else {
-        return Ok(facts::reboot_is_marked());
-    };
-    let asked =
-        system::attempt(system::command(program, ["-r"]), b"", Duration::from_secs(120)).await?;
-    Ok(facts::reboot_is_marked() || !asked.status.success())
+    let Some(program) = system::find_program("needs-restarting", &[]) else { return Ok(false) };
+    let question = system::command(program, ["-r"]);
+    asks_for_one(&system::attempt(question, b"", Duration::from_secs(120)).await?)
+}
+
+/// `needs-restarting` exits 1 both for yes and when it cannot tell.
+fn asks_for_one(Output { status, stdout, stderr }: &Output) -> Result<bool> {
+    match status.code() {
+        Some(0) => Ok(false),
+        Some(1) if String::from_utf8_lossy(stdout).contains("Reboot is") => Ok(true),
+        _ => bail!(
+            "`needs-restarting -r` could not say whether a reboot is due ({status}): {}; mend it on the host, then retry",
+            String::from_utf8_lossy(stderr).trim()
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_of_needs_restarting_is_no_answer() {
+        let answer = |script| {
+            let output = std::process::Command::new("sh").args(["-c", script]).output().unwrap();
+            asks_for_one(&output).map_err(|fault| fault.to_string())
+        };
+        assert_eq!(answer("echo Reboot should not be necessary."), Ok(false));
+        assert_eq!(answer("echo Reboot is required.; exit 1"), Ok(true));
+        assert!(answer("echo rpmdb open failed >&2; exit 1").unwrap_err().contains("rpmdb"));
+    }
 }

@@ -16,7 +16,9 @@ const ALIASES: [(&str, &str); 5] =
     [("c", "config"), ("d", "data-dir"), ("i", "node-ip"), ("s", "server"), ("t", "token")];
 
 /// The flags that matter here and can be set by a variable, whose name starts with `K3S_` or `RKE2_`.
-pub const VARIABLES: [(&str, &str); 10] = [
+pub const VARIABLES: [(&str, &str); 12] = [
+    ("agent-token", "AGENT_TOKEN"),
+    ("agent-token-file", "AGENT_TOKEN_FILE"),
     ("cluster-init", "CLUSTER_INIT"),
     ("data-dir", "DATA_DIR"),
     ("datastore-endpoint", "DATASTORE_ENDPOINT"),

@@ -20,7 +20,7 @@ use crate::distribution;
 use crate::system::entries;
 
 /// What names or admits one host. A worker's token is often the servers' own, which no other host may be given.
-const PERSONAL: [&str; 11] = [
+const PERSONAL: [&str; 12] = [
     "bind-address",
     "node-external-dns",
     "node-external-ip",
@@ -32,6 +32,7 @@ const PERSONAL: [&str; 11] = [
     "token",
     "token-file",
     "vpn-auth",
+    "vpn-auth-file",
 ];
 
 pub async fn export(tool: Tool, recipient: Recipient) -> Result<Settings> {
@@ -64,26 +65,17 @@ pub async fn export(tool: Tool, recipient: Recipient) -> Result<Settings> {
         ["ca_file", "cert_file", "key_file"].map(|key| registry["tls"][key].as_str())
     });
     paths.extend(certificates.flatten().map(PathBuf::from).chain([registries]));
+    let secrets = ["agent-token-file", "token-file", "vpn-auth-file"].into_iter();
+    let secrets = secrets.filter(|flag| !withheld(recipient).contains(flag));
+    paths.extend(secrets.filter_map(|flag| service.config.value(flag)).map(PathBuf::from));
     if recipient == Recipient::SameHost {
         paths.extend(host.list(&tool.config_dir())?);
-        paths.extend(
-            service
-                .config
-                .value("token-file")
-                .map(PathBuf::from)
-                .into_iter()
-                .chain([Path::new(NODE_DIR).join("id")]),
-        );
+        paths.insert(Path::new(NODE_DIR).join("id"));
     }
     let mut disk = Disk::of(
         &paths.iter().filter_map(|path| host.read(path).transpose()).collect::<Result<Vec<_>>>()?,
     );
-    let withheld: &[&[&str]] = match recipient {
-        Recipient::SameHost => &[],
-        Recipient::Peer => &[&PERSONAL, &["agent-token"]],
-        Recipient::Server => &[&PERSONAL, &["advertise-address", "cluster-init", "server"]],
-    };
-    withheld.concat().iter().try_for_each(|flag| edit::unset(tool, &mut disk, flag))?;
+    withheld(recipient).iter().try_for_each(|flag| edit::unset(tool, &mut disk, flag))?;
     let (lent, version) = (
         artifacts(&service)?,
         distribution::version(service.unit.program(), &["--version"]).await?,
@@ -98,6 +90,15 @@ pub async fn export(tool: Tool, recipient: Recipient) -> Result<Settings> {
         files: disk.written().cloned().collect(),
         artifacts,
     })
+}
+
+fn withheld(recipient: Recipient) -> Vec<&'static str> {
+    let others: &[_] = match recipient {
+        Recipient::SameHost => return Vec::new(),
+        Recipient::Peer => &["agent-token", "agent-token-file"],
+        Recipient::Server => &["advertise-address", "cluster-init", "server"],
+    };
+    [&PERSONAL, others].concat()
 }
 
 /// Those that say how the service starts.
@@ -148,4 +149,29 @@ fn describe(path: &Path) -> Result<Artifact> {
         size: about.len(),
         sha256: hashes.get(&version).cloned().unwrap_or_default(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::disk;
+
+    #[test]
+    fn a_peer_is_lent_no_secret_however_it_was_given() {
+        let names = ["TOKEN", "AGENT_TOKEN", "VPN_AUTH"];
+        let secrets = names.map(|name| format!("K3S_{name}=secret\nK3S_{name}_FILE=/secret\n"));
+        let files = [
+            (
+                "/etc/systemd/system/k3s-agent.service",
+                "[Service]\nEnvironmentFile=/etc/default/%N\nExecStart=/usr/local/bin/k3s agent\n",
+            ),
+            ("/etc/default/k3s-agent", &(secrets.concat() + "K3S_URL=https://a:6443\n")),
+        ];
+        let mut disk =
+            Disk::of(&files.map(|(path, text)| disk::file(Path::new(path), 0o600, text)));
+        for flag in withheld(Recipient::Peer) {
+            edit::unset(Tool::K3s, &mut disk, flag).unwrap();
+        }
+        assert_eq!(disk.text(Path::new(files[1].0)).unwrap().unwrap(), "K3S_URL=https://a:6443\n");
+    }
 }
