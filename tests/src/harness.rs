@@ -49,6 +49,11 @@ impl<T: Send + 'static> Shared<T> {
     }
 }
 
+/// The next test on a `Shared` set-up starts it afresh.
+pub fn end_the_kept_lab() {
+    *KEPT.lock() = None;
+}
+
 /// Runs `test` in an empty lab of its own. A failure prints the lab's state.
 pub fn alone(test: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
     let mut turn = KEPT.lock();

@@ -25,7 +25,7 @@ pub use cache::require;
 pub use cluster::{Cluster, Layout, WEB, WEB_PORT};
 pub use coordinator::{Coordinator, METRICS, WEBHOOK_PORT};
 pub use fleet::{Fleet, WORKERS, document, rollout};
-pub use harness::{Shared, alone};
+pub use harness::{Shared, alone, end_the_kept_lab};
 pub use host::{Host, UNTIL_RELEASED};
 pub use installation::{Daemon, Installation};
 pub use k3s::{K3sCluster, Tool, WorkerSetup};

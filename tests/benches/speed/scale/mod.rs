@@ -10,7 +10,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use noderoll_tests::{Fleet, Installation, PATIENCE, alone, rollout, wait_for};
+use noderoll_tests::{Fleet, Installation, PATIENCE, alone, end_the_kept_lab, rollout, wait_for};
 use procfs::process::Process;
 
 use self::agents::Agents;
@@ -19,19 +19,18 @@ use crate::figures::{Figures, quantile, seconds};
 
 pub fn simulated(sizes: [usize; 2], rounds: u32) -> Result<()> {
     let mut figures = Figures::new("With a simulated API server", &sizes.map(heading));
-    // A lab of its own ends any other, which would take its share of the cores.
-    alone(|lab| {
-        for (column, nodes) in sizes.into_iter().enumerate() {
-            let server = api::Server::start(nodes)?;
-            let mut trial = Trial::start(&lab.write("simulated", server.kubeconfig())?, nodes)?;
-            let mut note = |measure, value| figures.note(measure, column, value);
-            trial.plan_and_restart(rounds, &mut note)?;
-            trial.roll(&mut note)?;
-            note("Most nodes out at once", server.most_cordoned() as f64);
-            note("Coordinator's peak MiB", trial.peak_memory()?);
-        }
-        Ok(())
-    })?;
+    // It would take its share of the cores.
+    end_the_kept_lab();
+    for (column, nodes) in sizes.into_iter().enumerate() {
+        let (server, kubeconfig) = (api::Server::start(nodes)?, tempfile::NamedTempFile::new()?);
+        std::fs::write(&kubeconfig, server.kubeconfig())?;
+        let mut trial = Trial::start(kubeconfig.path(), nodes)?;
+        let mut note = |measure, value| figures.note(measure, column, value);
+        trial.plan_and_restart(rounds, &mut note)?;
+        trial.roll(&mut note)?;
+        note("Most nodes out at once", server.most_cordoned() as f64);
+        note("Coordinator's peak MiB", trial.peak_memory()?);
+    }
     figures.print();
     Ok(())
 }
