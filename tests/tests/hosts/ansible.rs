@@ -53,12 +53,15 @@ fn three_workers_ask_at_once_and_reboot_one_at_a_time() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn a_failing_handler_leaves_its_node_cordoned_until_the_play_is_run_again() -> Result<()> {
+fn a_failing_task_or_handler_leaves_its_node_cordoned_until_the_play_is_run_again() -> Result<()> {
     FLEET.test(|lab, fleet| {
-        lab.write("roles/fussy/tasks/main.yml", "- {command: 'true', notify: Be fussy}")?;
+        lab.write(
+            "roles/fussy/tasks/main.yml",
+            "- {name: Be picky, command: 'test {{ mended }} -gt 0', notify: Be fussy}",
+        )?;
         lab.write(
             "roles/fussy/handlers/main.yml",
-            "- {name: Be fussy, assert: {that: mended | bool}}",
+            "- {name: Be fussy, assert: {that: mended | int > 1}}",
         )?;
         let role = "{role: noderoll.hosts.change, noderoll_change: fussy, noderoll_roles: [fussy]}";
         let play = lab.write(
@@ -66,11 +69,15 @@ fn a_failing_handler_leaves_its_node_cordoned_until_the_play_is_run_again() -> R
             format!("- {{hosts: w1, gather_facts: false, serial: 1, roles: [{role}]}}"),
         )?;
 
-        playbook(lab, &play, "mended=false")?.exited(2)?.mentions("the node stays cordoned")?;
-        fleet.coordinator.expect(0, "status fussy@w1")?.mentions("Be fussy' failed")?;
-        assert!(fleet.cluster.is_cordoned("w1")?);
+        for (variables, reason) in
+            [("mended=0", "the task 'Be picky' failed"), ("mended=1", "a handler failed")]
+        {
+            playbook(lab, &play, variables)?.exited(2)?.mentions("the node stays cordoned")?;
+            fleet.coordinator.expect(0, "status fussy@w1")?.mentions(reason)?;
+            assert!(fleet.cluster.is_cordoned("w1")?);
+        }
 
-        playbook(lab, &play, "mended=true")?.exited(0)?;
+        playbook(lab, &play, "mended=2")?.exited(0)?;
         fleet.cluster.require_no_traces()
     })
 }

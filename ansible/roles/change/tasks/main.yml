@@ -21,7 +21,11 @@
   rescue:
     - name: Leave the node cordoned and counted
       ansible.builtin.command:
-        argv: [noderoll-agent, fail, --change, "{{ noderoll_change }}", "--reason=the task '{{ ansible_failed_task.name }}' failed"]
+        argv: [noderoll-agent, fail, --change, "{{ noderoll_change }}", "--reason={{ noderoll_culprit }} failed"]
+      vars:
+        # Ansible 2.14 does not say which handler it was.
+        noderoll_culprit: >-
+          {{ "the task '" ~ ansible_failed_task.name ~ "'" if ansible_failed_task is defined else "a handler" }}
       changed_when: true
 
     - name: Stop with this host
