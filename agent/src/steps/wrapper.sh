@@ -10,7 +10,7 @@ timeout -k 10 "$seconds" sh "$directory/invocation"
 status=$?
 read -r ended _ </proc/uptime
 case $status in
-  124 | 137) [ $((${ended%.*} - ${began%.*})) -lt "$seconds" ] || status=timeout ;;
+  124 | 137) [ $((${ended%.*} - ${began%.*})) -lt "$seconds" ] || status='timeout' ;;
 esac
 
 rm -f "$directory/invocation" "$directory/script"
