@@ -9,7 +9,7 @@ use noderoll_engine::servers::{
 
 use crate::model::Model;
 
-/// A death within this many seconds may have come after the guard's look.
+/// A death or a return within this many seconds may have come after the guard's look.
 const TOO_RECENT: u64 = 2;
 
 #[derive(Default)]
@@ -17,6 +17,8 @@ pub struct Etcd {
     pub members: BTreeMap<String, MemberId>,
     /// Each with the second in which it went.
     pub down: BTreeMap<String, u64>,
+    /// The second in which each last came back.
+    returned: BTreeMap<String, u64>,
 }
 
 pub fn make_server(installation: &mut Installation) {
@@ -37,20 +39,20 @@ impl Model {
         for name in self.etcd.members.clone().into_keys() {
             if !self.installation(&name).running || self.fault(1) {
                 self.etcd.down.entry(name).or_insert(self.seconds);
-            } else if !self.fault(90) {
-                self.etcd.down.remove(&name);
+            } else if !self.fault(90) && self.etcd.down.remove(&name).is_some() {
+                self.etcd.returned.insert(name, self.seconds);
             }
         }
     }
 
     /// For a step that is about to be sent, and may take the host's member down.
     pub fn require_quorum_without(&self, name: &str) {
-        let Etcd { members, down } = &self.etcd;
-        let may_be_up = |other: &&String| {
-            *other != name
-                && down.get(*other).is_none_or(|since| since + TOO_RECENT >= self.seconds)
-        };
-        let votes = members.contains_key(name) && !down.contains_key(name);
+        let Etcd { members, down, returned } = &self.etcd;
+        let is_recent = |second: &u64| second + TOO_RECENT >= self.seconds;
+        let may_be_up = |other: &&String| *other != name && down.get(*other).is_none_or(is_recent);
+        let votes = members.contains_key(name)
+            && !down.contains_key(name)
+            && !returned.get(name).is_some_and(is_recent);
         assert!(
             !votes || members.keys().filter(may_be_up).count() > members.len() / 2,
             "{name} is touched while {down:?} are down"
@@ -58,7 +60,7 @@ impl Model {
     }
 
     pub fn take_survey(&mut self) {
-        let Etcd { members, down } = &self.etcd;
+        let Etcd { members, down, .. } = &self.etcd;
         let is_up = |name: &String| members.contains_key(name) && !down.contains_key(name);
         let trouble = (members.keys().filter(|name| is_up(name)).count() <= members.len() / 2)
             .then(|| "no leader".to_owned());

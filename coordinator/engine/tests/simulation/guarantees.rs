@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use noderoll_engine::HostId;
+use noderoll_engine::cluster::Node;
 use noderoll_engine::rollout::{Failure, Rollout, Stage, Turn, Verdict};
 use noderoll_engine::spec::Method;
 
@@ -49,6 +50,7 @@ fn the_budget_holds(before: &[Rollout], after: &[Rollout], model: &Model) {
                 && was.lease.is_some()
                 && (is.memory.disrupted || is.memory.changed)
                 && is.has_failed()
+                && !is_mended(is, model)
                 && (is.memory.in_disorder || is.verdict() != Some(Verdict::Failed(Failure::Drain)))
         };
         before.get(place).is_some_and(is_kept) || pairs(before, after).any(is_handed_over)
@@ -113,11 +115,8 @@ fn no_slot_is_freed_for_nothing(before: &[Rollout], after: &[Rollout], model: &M
     for (_, is) in
         pairs(before, after).filter(|(was, is)| was.lease.is_some() && is.lease.is_none())
     {
-        let is_ours_no_more = model
-            .snapshot
-            .nodes
-            .get(is.host.as_str())
-            .is_some_and(|node| !node.annotations.contains_key("noderoll/cordon"));
+        let is_ours_no_more =
+            model.snapshot.nodes.get(is.host.as_str()).is_some_and(|node| !bears_our_cordon(node));
         let is_done = is.verdict() == Some(Verdict::Done);
         let is_sound = is_ours_no_more && (!is.memory.changed || is_done && !is.memory.out)
             || is_done && is.method == Method::Remove
@@ -126,16 +125,21 @@ fn no_slot_is_freed_for_nothing(before: &[Rollout], after: &[Rollout], model: &M
             is.stage == Stage::Ended
                 && after.iter().flat_map(leased).any(|turn| turn.host == is.host)
         };
-        // No one may come back to a host's own request, so it is enough that the node serves again.
-        let is_mended = is.requested
-            && is_ours_no_more
-            && model
-                .snapshot
-                .nodes
-                .get(is.host.as_str())
-                .is_some_and(|node| node.ready && !keeps_pods_off(node));
-        assert!(is_sound || is_mended || handed_over(), "a slot was freed for nothing: {is:?}");
+        assert!(
+            is_sound || is_mended(is, model) || handed_over(),
+            "a slot was freed for nothing: {is:?}"
+        );
     }
+}
+
+/// No one may come back to a host's own request, so its slot is free once the node serves again.
+fn is_mended(turn: &Turn, model: &Model) -> bool {
+    let serves = |node: &Node| node.ready && !keeps_pods_off(node) && !bears_our_cordon(node);
+    turn.requested && model.snapshot.nodes.get(turn.host.as_str()).is_some_and(serves)
+}
+
+fn bears_our_cordon(node: &Node) -> bool {
+    node.annotations.contains_key("noderoll/cordon")
 }
 
 pub fn at_the_end(rollouts: &[Rollout], model: &Model) {
