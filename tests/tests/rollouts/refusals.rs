@@ -50,12 +50,12 @@ fn a_second_installation_touches_the_cluster_only_once_it_is_told_to_take_over()
     FLEET.test(|lab, fleet| {
         let mut serve = lab.command("noderoll");
         serve
-            .args(["serve", "--data-dir", "second", "--listen", "127.0.0.1:7444", "--kubeconfig"])
+            .args(["serve", "--data-dir", "rival", "--listen", "127.0.0.1:7444", "--kubeconfig"])
             .arg(fleet.cluster.kubeconfig());
-        let mut process = lab.spawn("second", &mut serve)?;
+        let mut process = lab.spawn("rival", &mut serve)?;
         let second = |arguments: &[&str]| {
             lab.command("noderoll")
-                .args(["--config", "second/admin.yaml"])
+                .args(["--config", "rival/admin.yaml"])
                 .args(arguments)
                 .outcome()
         };
