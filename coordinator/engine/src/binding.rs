@@ -1,6 +1,7 @@
 //! Which host runs which Node, decided on evidence and never on a hostname alone.
 
-use std::collections::BTreeMap;
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, HashMap};
 
 use crate::cluster::Node;
 use crate::host::Host;
@@ -10,8 +11,8 @@ type Address = (ClusterName, NodeName);
 
 #[derive(Clone, Debug, Default)]
 pub struct Bindings {
-    nodes: BTreeMap<HostId, Address>,
-    hosts: BTreeMap<ClusterName, BTreeMap<NodeName, Claim>>,
+    nodes: HashMap<HostId, Address>,
+    hosts: BTreeMap<ClusterName, HashMap<NodeName, Claim>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,14 +27,12 @@ impl Bindings {
         hosts: impl IntoIterator<Item = &'a Host>,
         nodes: impl IntoIterator<Item = (&'a ClusterName, &'a Node)>,
     ) -> Self {
-        let mut by_name: BTreeMap<&str, Vec<_>> = BTreeMap::new();
-        let mut by_machine: BTreeMap<&str, Vec<_>> = BTreeMap::new();
-        for (cluster, node) in nodes {
-            by_name.entry(node.name.as_str()).or_default().push((cluster, node));
-            by_machine.entry(&node.machine_id).or_default().push((cluster, node));
-        }
+        let nodes: Vec<_> = nodes.into_iter().collect();
+        let (by_name, by_machine) = (OnceCell::new(), OnceCell::new());
+        let by_name = || by_name.get_or_init(|| places_by(&nodes, |node| node.name.as_str()));
+        let by_machine = || by_machine.get_or_init(|| places_by(&nodes, |node| &node.machine_id));
 
-        let mut claims: BTreeMap<Address, Vec<(&Host, usize)>> = BTreeMap::new();
+        let mut claims: Vec<Vec<(&Host, usize)>> = vec![Vec::new(); nodes.len()];
         for host in hosts {
             let candidates = match host
                 .facts
@@ -41,31 +40,28 @@ impl Bindings {
                 .as_ref()
                 .map(|installed| (&installed.node_name, installed.running))
             {
-                Some((Some(name), _)) => by_name.get(name.as_str()),
-                Some((None, true)) => by_machine.get(host.facts.machine_id.as_str()),
+                Some((Some(name), _)) => by_name().get(name.as_str()),
+                Some((None, true)) => by_machine().get(host.facts.machine_id.as_str()),
                 Some((None, false)) | None => None,
             };
-            let mut matches: Vec<_> = candidates
-                .into_iter()
-                .flatten()
+            let places = candidates.into_iter().flatten();
+            let mut matches: Vec<_> = places
+                .map(|&place| (place, nodes[place].1))
                 .filter(|(_, node)| same_machine(host, node))
                 .collect();
             // A Node left behind in another cluster, or under an old name, stopped at an earlier boot or is not Ready.
             narrow(&mut matches, |(_, node)| node.boot_id == host.facts.boot_id);
             narrow(&mut matches, |(_, node)| node.ready);
-            for (cluster, node) in &matches {
-                claims
-                    .entry(((*cluster).clone(), node.name.clone()))
-                    .or_default()
-                    .push((host, matches.len()));
-            }
+            matches.iter().for_each(|(place, _)| claims[*place].push((host, matches.len())));
         }
 
-        let mut bindings = Self::default();
-        for (address, mut claimants) in claims {
+        let mut bindings = Self { nodes: HashMap::with_capacity(nodes.len()), ..Self::default() };
+        for ((cluster, node), mut claimants) in nodes.iter().copied().zip(claims) {
+            let address = (cluster.clone(), node.name.clone());
             // A host that was enrolled anew leaves a silent record of itself behind.
             narrow(&mut claimants, |(host, _)| host.connected);
             let claim = match claimants[..] {
+                [] => continue,
                 [(host, 1)] => {
                     bindings.nodes.insert(host.id.clone(), address.clone());
                     Claim::Bound(host.id.clone())
@@ -84,6 +80,17 @@ impl Bindings {
     pub fn claim_on(&self, cluster: &ClusterName, node: &NodeName) -> Option<&Claim> {
         self.hosts.get(cluster)?.get(node)
     }
+}
+
+fn places_by<'a>(
+    nodes: &[(&ClusterName, &'a Node)],
+    key: impl Fn(&'a Node) -> &'a str,
+) -> HashMap<&'a str, Vec<usize>> {
+    let mut places: HashMap<_, Vec<_>> = HashMap::with_capacity(nodes.len());
+    for (place, (_, node)) in nodes.iter().enumerate() {
+        places.entry(key(node)).or_default().push(place);
+    }
+    places
 }
 
 pub(crate) fn same_machine(host: &Host, node: &Node) -> bool {

@@ -119,10 +119,9 @@ impl<'a> Desk<'a> {
         };
         let mut out: Vec<&Turn> = rollout.turns.iter().filter(is_out).collect();
         let lacks_its_fence = |turn: &Turn| {
-            let node =
-                self.world.node_of(&turn.host).filter(|_| !self.claims.contains_key(&turn.host));
             order.capacity.fence(turn).is_some()
-                && node.is_some_and(|(_, node)| !imprint::is_fenced(node))
+                && !self.claims.contains_key(&turn.host)
+                && self.world.node_of(&turn.host).is_some_and(|(_, node)| !imprint::is_fenced(node))
         };
         let is_unfenced = rollout.turns.iter().any(lacks_its_fence);
 

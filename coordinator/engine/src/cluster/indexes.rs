@@ -7,7 +7,7 @@ use std::hash::Hash;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Kind, ObjectName, Owner, Pod, Volume, Workload};
+use super::{DisruptionBudget, Kind, ObjectName, Owner, Pod, Selector, Volume, Workload};
 use crate::NodeName;
 
 #[derive(Clone, Debug, Default)]
@@ -24,6 +24,13 @@ pub struct Workloads {
     all: BTreeMap<Owner, Workload>,
     by_controller: Groups<Owner, Owner>,
     by_surge: Groups<NodeName, Owner>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Budgets {
+    all: BTreeMap<ObjectName, DisruptionBudget>,
+    /// In each namespace, by a value that their pods' labels must have; by the empty one if any may do.
+    by_label: HashMap<String, Groups<String, ObjectName>>,
 }
 
 /// PersistentVolumes.
@@ -110,6 +117,40 @@ impl Workloads {
     }
 }
 
+impl Budgets {
+    pub fn insert(&mut self, name: ObjectName, budget: DisruptionBudget) {
+        self.remove(&name);
+        let groups = self.by_label.entry(name.namespace.clone()).or_default();
+        groups_of(&budget).iter().for_each(|value| groups.add(Some(value), &name));
+        self.all.insert(name, budget);
+    }
+
+    pub fn remove(&mut self, name: &ObjectName) {
+        let found = self.all.remove(name).zip(self.by_label.get_mut(&name.namespace));
+        let Some((budget, groups)) = found else { return };
+        groups_of(&budget).iter().for_each(|value| groups.remove(Some(value), name));
+        if groups.0.is_empty() {
+            self.by_label.remove(&name.namespace);
+        }
+    }
+
+    /// In the order of their names.
+    pub fn covering(&self, pod: &Pod) -> Vec<(&ObjectName, &DisruptionBudget)> {
+        let Some(groups) = self.by_label.get(&pod.name.namespace) else { return Vec::new() };
+        let values = pod.labels.values().chain(&ANY_VALUE);
+        let names: BTreeSet<_> = values.flat_map(|value| groups.of(value)).collect();
+        let budgets = names.into_iter().filter_map(|name| self.all.get_key_value(name));
+        budgets.filter(|(_, budget)| budget.covers(pod)).collect()
+    }
+}
+
+static ANY_VALUE: [String; 1] = [String::new()];
+
+fn groups_of(budget: &DisruptionBudget) -> &[String] {
+    let values = budget.selector.as_ref().map(Selector::telling_values);
+    values.filter(|values| !values.is_empty()).unwrap_or(&ANY_VALUE)
+}
+
 impl Volumes {
     pub fn insert(&mut self, name: String, volume: Volume) {
         self.remove(&name);
@@ -133,6 +174,14 @@ impl Volumes {
 
 impl Deref for Workloads {
     type Target = BTreeMap<Owner, Workload>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.all
+    }
+}
+
+impl Deref for Budgets {
+    type Target = BTreeMap<ObjectName, DisruptionBudget>;
 
     fn deref(&self) -> &Self::Target {
         &self.all
@@ -261,6 +310,32 @@ mod tests {
                     found.iter().filter(|pod| pod.ready).count()
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_pod_finds_every_budget_that_covers_it_whatever_their_selectors() {
+        let (mut random, mut budgets) = (fastrand::Rng::with_seed(4), Budgets::default());
+        let selectors = ["a=1", "a=", "a in (1,2)", "a in (1,2),b=2", "a!=1", "b", "!a", "a>1"];
+        let selectors = selectors.map(|text| text.parse::<Selector>().ok());
+        let selectors = [&selectors[..], &[None, Some(Selector::default())]].concat();
+        for _ in 0..3000 {
+            let [name, pod] = [(); 2]
+                .map(|()| ObjectName::new(random.u8(..2).to_string(), random.u8(..6).to_string()));
+            match random.choice(&selectors).cloned().filter(|_| random.bool()) {
+                Some(selector) => {
+                    budgets.insert(name, DisruptionBudget { selector, ..Default::default() })
+                }
+                None => budgets.remove(&name),
+            }
+            let labels = ["a", "b"].into_iter().filter_map(|key| {
+                Some((key.into(), ["", "1", "2"].get(random.usize(..4))?.to_string()))
+            });
+            let pod = Pod { name: pod, labels: Arc::new(labels.collect()), ..Pod::default() };
+            let searched = budgets
+                .iter()
+                .filter(|(name, it)| name.namespace == pod.name.namespace && it.covers(&pod));
+            assert_eq!(budgets.covering(&pod), searched.collect::<Vec<_>>());
         }
     }
 }

@@ -11,7 +11,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-pub use indexes::{Pods, Volumes, Workloads};
+pub use indexes::{Budgets, Pods, Volumes, Workloads};
 pub use node::{Node, Resources, Taint};
 pub use pod::{AntiAffinity, Placement, Pod, PodPhase, Toleration};
 pub use selector::{NodeTerm, Operator, Requirement, Selector};
@@ -24,7 +24,7 @@ pub type Labels = BTreeMap<String, String>;
 pub struct Snapshot {
     pub nodes: BTreeMap<NodeName, Node>,
     pub pods: Pods,
-    pub budgets: BTreeMap<ObjectName, DisruptionBudget>,
+    pub budgets: Budgets,
     pub workloads: Workloads,
     /// What each HorizontalPodAutoscaler scales.
     pub autoscalers: BTreeMap<ObjectName, Owner>,
@@ -141,16 +141,6 @@ impl Snapshot {
         let is_subordinate = workload.kind == Kind::ReplicaSet
             && self.workloads.get(workload).is_some_and(|set| set.controller.is_some());
         self.workloads.replica_sets_of(workload).chain((!is_subordinate).then_some(workload))
-    }
-
-    pub fn budgets_of<'a>(
-        &'a self,
-        pod: &'a Pod,
-    ) -> impl Iterator<Item = (&'a ObjectName, &'a DisruptionBudget)> {
-        let onwards = self.budgets.range(pod.name.sibling("")..);
-        onwards
-            .take_while(|(name, _)| name.namespace == pod.name.namespace)
-            .filter(|(_, budget)| budget.covers(pod))
     }
 
     pub fn volumes_of<'a>(

@@ -42,6 +42,15 @@ impl Selector {
             requirement.operator.accepts(labels.get(&requirement.key).map(String::as_str))
         })
     }
+
+    /// Whatever it matches has a label with one of these values. Empty if it asks for no value.
+    pub(super) fn telling_values(&self) -> &[String] {
+        let listed = self.0.iter().filter_map(|requirement| match &requirement.operator {
+            Operator::In(values) => Some(&values[..]),
+            _ => None,
+        });
+        listed.min_by_key(|values| values.len()).unwrap_or_default()
+    }
 }
 
 impl Operator {

@@ -15,7 +15,7 @@ pub fn guarding<'a>(
     if pod.phase != PodPhase::Running || pod.due_to_end.is_some() {
         return Vec::new();
     }
-    snapshot.budgets_of(pod).collect()
+    snapshot.budgets.covering(pod)
 }
 
 /// Whether it would refuse even with every pod healthy, and `extra` more of them.

@@ -1,5 +1,7 @@
 //! The arithmetic of a run that adds machines so that it can take others.
 
+use std::cell::OnceCell;
+
 use super::{Control, Direction, Part, Rollout, Stage, Turn, Verdict};
 use crate::Wait;
 use crate::spec::Effect;
@@ -19,6 +21,8 @@ pub struct Capacity<'a> {
     gone: usize,
     paced: usize,
     paced_ended: usize,
+    /// Neither aborted nor halted. It takes a look at every turn, and few callers ask.
+    is_going: OnceCell<bool>,
 }
 
 impl<'a> Capacity<'a> {
@@ -35,6 +39,7 @@ impl<'a> Capacity<'a> {
             gone: 0,
             paced: 0,
             paced_ended: 0,
+            is_going: OnceCell::new(),
         };
         rollout.turns.iter().for_each(|turn| it.count(turn));
         let (unavailable, surge) = rollout.header.spec.margins(it.paced);
@@ -104,9 +109,10 @@ impl<'a> Capacity<'a> {
 
     /// The taint that keeps evicted pods off the nodes that have yet to go. With no surge they may need those nodes.
     pub fn fence(&self, turn: &Turn) -> Option<Effect> {
-        let is_going = self.rollout.header.control != Control::Aborted && !self.rollout.is_halted();
+        let is_going =
+            || self.rollout.header.control != Control::Aborted && !self.rollout.is_halted();
         let is_due = match turn.part {
-            Part::Retire => is_going && self.is_supplied(),
+            Part::Retire => *self.is_going.get_or_init(is_going) && self.is_supplied(),
             Part::Unsurge => self.paced_ended == self.paced,
             _ => false,
         };
