@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
@@ -12,7 +12,7 @@ use noderoll_engine::host::Mark;
 use noderoll_engine::job::{Job, Report};
 use noderoll_engine::rollout::{Rollout, superseded};
 use noderoll_engine::tick::{Tick, tick};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::tidings::Tidings;
@@ -23,6 +23,8 @@ use crate::store::Write;
 const STORE_RETRY: Duration = Duration::from_secs(2);
 /// Deadlines are by the wall clock, which may jump while we sleep.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+/// A large cluster is never without an event, and ticks with no rest between them would take a core.
+const LONGEST_REST: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub(super) struct Wheel {
@@ -33,6 +35,8 @@ pub(super) struct Wheel {
     /// The store refused a write, so memory is ahead of it and no new job may start.
     pub unsaved: bool,
     sleep: Duration,
+    /// For so long, events only gather.
+    rest: Duration,
 }
 
 impl Wheel {
@@ -47,9 +51,10 @@ impl Control {
         loop {
             let mut state = self.state.lock().await;
             self.turn_wheel(&mut state).await;
-            let sleep = state.wheel.sleep;
+            let Wheel { sleep: longest, rest, .. } = state.wheel;
             drop(state);
-            let _ = timeout(sleep, self.wake.notified()).await;
+            sleep(rest).await;
+            let _ = timeout(longest.saturating_sub(rest), self.wake.notified()).await;
         }
     }
 
@@ -62,7 +67,9 @@ impl Control {
     async fn turn_wheel(self: &Arc<Self>, state: &mut State) {
         let State { fleet, rollouts, waits, wheel } = state;
         self.forget_old_runs(rollouts, wheel).await;
+        let began = Instant::now();
         let mut tick = fleet.look(|world| tick(rollouts, world, &self.reports.lock()));
+        wheel.rest = LONGEST_REST.min(began.elapsed() * 2);
         fleet.calm_since = std::mem::take(&mut tick.calm_since);
         if wheel.unsaved {
             tick.rewritten.extend(0..rollouts.len());

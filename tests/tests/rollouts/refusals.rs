@@ -54,10 +54,7 @@ fn a_second_installation_touches_the_cluster_only_once_it_is_told_to_take_over()
             .arg(fleet.cluster.kubeconfig());
         let mut process = lab.spawn("rival", &mut serve)?;
         let second = |arguments: &[&str]| {
-            lab.command("noderoll")
-                .args(["--config", "rival/admin.yaml"])
-                .args(arguments)
-                .outcome()
+            lab.command("noderoll").args(["--config", "rival/admin.yaml"]).args(arguments).outcome()
         };
         wait_for("it to see whose the cluster is", PATIENCE, || {
             second(&["get", "clusters"])?.mentions("owned by another installation")

@@ -15,7 +15,7 @@ use noderoll_proto::{Address, Token, tls};
 use noderoll_tests::{Installation, PATIENCE, wait_for};
 use parking_lot::Mutex;
 use rcgen::{CertificateParams, KeyPair};
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Runtime;
 use tokio::sync::mpsc;
 use tokio::time::{interval, sleep, sleep_until};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -44,7 +44,7 @@ impl Agents {
     pub fn start(installation: &Installation, count: usize) -> Result<Self> {
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let runtime = Runtime::new()?;
         let (address, token): (Address, Token) =
             (installation.address()?.parse()?, installation.token("")?.parse()?);
         let endpoints: Vec<_> = runtime.block_on(async {
