@@ -28,13 +28,18 @@ pub(super) fn never_allows(
     if !pod.ready && budget.lets_unready_pods_go {
         return false;
     }
-    let expected = || expected_pods(snapshot, pod, budget) + extra;
+    // Its own workload mostly has enough, which spares a search of the namespace for every pod.
+    let are_too_few = |needs_all: &dyn Fn(usize) -> bool| {
+        let siblings = snapshot.workload_of(pod).into_iter().flat_map(|it| snapshot.live_pods(it));
+        needs_all(siblings.filter(|other| budget.covers(other)).count() + extra)
+            && needs_all(expected_pods(snapshot, pod, budget) + extra)
+    };
     match budget.demand {
         Demand::Nothing => false,
-        Demand::Available(needed) => needed >= expected(),
+        Demand::Available(needed) => are_too_few(&|pods| needed >= pods),
         // These two are shares of a controller's scale.
         Demand::AvailablePercent(percent) => {
-            pod.controller.is_none() || (expected() * percent).div_ceil(100) >= expected()
+            pod.controller.is_none() || are_too_few(&|pods| (pods * percent).div_ceil(100) >= pods)
         }
         Demand::Unavailable { any } => pod.controller.is_none() || !any,
     }
@@ -101,4 +106,32 @@ pub fn explain(
         format!("budget {name} can never let go, even with every pod healthy"),
     )
     .lasting(Check::BudgetNeverAllows, remedy)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::{Kind, Owner, Selector};
+
+    #[test]
+    fn a_budget_that_one_workload_cannot_satisfy_may_be_satisfied_by_the_others_under_it() {
+        let pod = |name: &str, set: &str| Pod {
+            name: ObjectName::new("a", name),
+            controller: Some(Owner { kind: Kind::StatefulSet, name: ObjectName::new("a", set) }),
+            phase: PodPhase::Running,
+            ready: true,
+            ..Pod::default()
+        };
+        let mut snapshot = Snapshot::default();
+        for (name, set) in [("db-0", "db"), ("db-1", "db"), ("arbiter-0", "arbiter")] {
+            snapshot.pods.insert(pod(name, set));
+        }
+        let never = |demand| {
+            let selector = Some(Selector::default());
+            let budget = DisruptionBudget { selector, demand, ..Default::default() };
+            never_allows(&snapshot, &pod("db-0", "db"), &budget, 0)
+        };
+        assert_eq!([1, 2, 3].map(Demand::Available).map(never), [false, false, true]);
+        assert_eq!([50, 66, 67].map(Demand::AvailablePercent).map(never), [false, false, true]);
+    }
 }
