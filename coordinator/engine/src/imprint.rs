@@ -17,6 +17,7 @@ const OWN_EXCLUSION: &str = "noderoll/load-balancer-exclusion";
 const EXCLUSION: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const STATUS: &str = "noderoll/upgrade-status";
 const QUARANTINED: &str = "Quarantined";
+const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 /// Keeps pods off a new Node until it has its labels, taints and cordon back.
 pub const HOLDING_TAINT: &str = "noderoll/joining";
 
@@ -315,6 +316,8 @@ fn give_back(node: &mut Node) {
     node.labels.remove(STATUS);
     if node.annotations.remove(OWN_CORDON).is_some() {
         node.unschedulable = false;
+        // Kubernetes would lift it a moment later, by when the next node's pods have gone elsewhere.
+        node.taints.retain(|taint| taint.key != CORDON_TAINT);
     }
     // kubeadm sets the same label, with no value, on a server that joins.
     let is_ours = node.labels.get(EXCLUSION).is_some_and(|value| value == "noderoll");
@@ -345,4 +348,25 @@ fn difference(
     let changed =
         before.keys().chain(after.keys()).filter(|key| before.get(*key) != after.get(*key));
     changed.map(|key| (key.clone(), after.get(key).cloned())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_cordon_goes_together_with_its_taint_and_a_persons_keeps_it() {
+        let [cordon, other] = [CORDON_TAINT, "disk"].map(|key| Taint {
+            key: key.into(),
+            effect: "NoSchedule".into(),
+            ..Taint::default()
+        });
+        let taints = vec![cordon, other.clone()];
+        let mut node = Node { unschedulable: true, taints, ..Node::default() };
+        assert!(uncordon(&node).is_none());
+
+        node.annotations.insert(OWN_CORDON.into(), "patch".into());
+        let lifted = uncordon(&node).map(|patch| (patch.unschedulable, patch.taints));
+        assert_eq!(lifted, Some((Some(false), Some(vec![other]))));
+    }
 }
