@@ -12,7 +12,8 @@ fn hosts_reboot_lose_power_and_are_wiped() -> Result<()> {
         let (machine_id, first_boot) = (host.read("/etc/machine-id")?, host.boot_id()?);
         host.sh("systemctl start docker; docker load -i /opt/images/busybox.tar; docker run --rm lab.test/busybox:1 true")?;
 
-        host.run("systemctl reboot")?;
+        // A command that is still running holds nothing up.
+        host.run("systemctl reboot; sleep infinity")?;
         wait_until("a new boot id", PATIENCE, || Ok(host.boot_id()? != first_boot))?;
         host.power_off()?;
         assert!(host.exists("/etc/kept").is_err());
