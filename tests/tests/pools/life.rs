@@ -125,7 +125,7 @@ fn slow_spare_hosts_scale_migrate_and_surge_and_go_back_clean() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn an_adopted_node_is_given_back_by_a_rollback_and_deleted_with_a_waiver() -> Result<()> {
+fn slow_an_adopted_node_is_given_back_by_a_rollback_and_deleted_with_a_waiver() -> Result<()> {
     YARD.test(|_, yard| {
         let (cluster, coordinator, spares) = (&yard.cluster, &yard.coordinator, yard.spares(1)?);
         coordinator.apply(&rollout("add", &["method: Add", "nodes: {names: [s1]}"]))?.exited(0)?;
