@@ -13,7 +13,6 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 
 /// How long an agent may go on starting steps without hearing from us: six of its heartbeats.
 const NODE_LEASE: Duration = Duration::from_secs(30);
@@ -34,11 +33,14 @@ pub struct Session {
     /// Which OS of the host this is.
     pub enrolment: u32,
     pub closed: CancellationToken,
-    outbox: mpsc::Sender<Result<v1::ToAgent, Status>>,
+    /// Boxed, since a channel reserves room for dozens of them, and there is one for each host.
+    outbox: mpsc::Sender<Box<Message>>,
     followers: Mutex<HashMap<String, mpsc::Sender<Progress>>>,
     askers: Mutex<HashMap<u64, oneshot::Sender<Answer>>>,
     questions: AtomicU64,
 }
+
+pub type Outgoing = mpsc::Receiver<Box<Message>>;
 
 pub enum Progress {
     Output(v1::Output),
@@ -129,7 +131,7 @@ impl Hub {
 }
 
 impl Session {
-    pub fn new(enrolment: u32) -> (Arc<Self>, mpsc::Receiver<Result<v1::ToAgent, Status>>) {
+    pub fn new(enrolment: u32) -> (Arc<Self>, Outgoing) {
         let (outbox, outgoing) = mpsc::channel(BACKLOG);
         let (followers, askers, questions) = Default::default();
         (
@@ -147,7 +149,7 @@ impl Session {
 
     /// An agent that does not read its stream loses it, and holds up no one.
     pub fn send(&self, message: Message) {
-        if self.outbox.try_send(Ok(v1::ToAgent { message: Some(message) })).is_err() {
+        if self.outbox.try_send(Box::new(message)).is_err() {
             self.closed.cancel();
         }
     }

@@ -7,25 +7,23 @@ use crate::cluster::Node;
 use crate::host::Host;
 use crate::{ClusterName, HostId, NodeName};
 
-type Address = (ClusterName, NodeName);
-
 #[derive(Clone, Debug, Default)]
-pub struct Bindings {
-    nodes: HashMap<HostId, Address>,
-    hosts: BTreeMap<ClusterName, HashMap<NodeName, Claim>>,
+pub struct Bindings<'a> {
+    nodes: HashMap<&'a HostId, (ClusterName, &'a Node)>,
+    hosts: BTreeMap<ClusterName, HashMap<&'a NodeName, Claim<'a>>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Claim {
-    Bound(HostId),
+pub enum Claim<'a> {
+    Bound(&'a HostId),
     /// These hosts match the Node, or the one host matches other Nodes too.
-    Ambiguous(Vec<HostId>),
+    Ambiguous(Vec<&'a HostId>),
 }
 
-impl Bindings {
-    pub fn of<'a>(
+impl<'a> Bindings<'a> {
+    pub fn of<'b>(
         hosts: impl IntoIterator<Item = &'a Host>,
-        nodes: impl IntoIterator<Item = (&'a ClusterName, &'a Node)>,
+        nodes: impl IntoIterator<Item = (&'b ClusterName, &'a Node)>,
     ) -> Self {
         let nodes: Vec<_> = nodes.into_iter().collect();
         let (by_name, by_machine) = (OnceCell::new(), OnceCell::new());
@@ -57,27 +55,27 @@ impl Bindings {
 
         let mut bindings = Self { nodes: HashMap::with_capacity(nodes.len()), ..Self::default() };
         for ((cluster, node), mut claimants) in nodes.iter().copied().zip(claims) {
-            let address = (cluster.clone(), node.name.clone());
             // A host that was enrolled anew leaves a silent record of itself behind.
             narrow(&mut claimants, |(host, _)| host.connected);
             let claim = match claimants[..] {
                 [] => continue,
                 [(host, 1)] => {
-                    bindings.nodes.insert(host.id.clone(), address.clone());
-                    Claim::Bound(host.id.clone())
+                    bindings.nodes.insert(&host.id, (cluster.clone(), node));
+                    Claim::Bound(&host.id)
                 }
-                _ => Claim::Ambiguous(claimants.iter().map(|(host, _)| host.id.clone()).collect()),
+                _ => Claim::Ambiguous(claimants.iter().map(|(host, _)| &host.id).collect()),
             };
-            bindings.hosts.entry(address.0).or_default().insert(address.1, claim);
+            let roomy = || HashMap::with_capacity(nodes.len());
+            bindings.hosts.entry(cluster.clone()).or_insert_with(roomy).insert(&node.name, claim);
         }
         bindings
     }
 
-    pub fn node_of(&self, host: &HostId) -> Option<&Address> {
-        self.nodes.get(host)
+    pub fn node_of(&self, host: &HostId) -> Option<(&ClusterName, &'a Node)> {
+        self.nodes.get(host).map(|(cluster, node)| (cluster, *node))
     }
 
-    pub fn claim_on(&self, cluster: &ClusterName, node: &NodeName) -> Option<&Claim> {
+    pub fn claim_on(&self, cluster: &ClusterName, node: &NodeName) -> Option<&Claim<'a>> {
         self.hosts.get(cluster)?.get(node)
     }
 }
@@ -100,7 +98,7 @@ pub(crate) fn same_machine(host: &Host, node: &Node) -> bool {
 
 /// Keeps the preferred items, unless there are none.
 fn narrow<T>(items: &mut Vec<T>, preferred: impl Fn(&T) -> bool) {
-    if items.iter().any(&preferred) {
+    if items.len() > 1 && items.iter().any(&preferred) {
         items.retain(preferred);
     }
 }
@@ -137,7 +135,7 @@ mod tests {
         let bindings = Bindings::of(hosts, nodes.iter().map(|node| (&cluster, node)));
         hosts
             .iter()
-            .map(|host| bindings.node_of(&host.id).map(|(_, node)| node.to_string()))
+            .map(|host| bindings.node_of(&host.id).map(|(_, node)| node.name.to_string()))
             .collect()
     }
 

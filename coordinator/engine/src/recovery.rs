@@ -67,9 +67,7 @@ pub fn unready_daemons<'a>(
 ) -> Vec<&'a Owner> {
     let taints =
         || node.taints.iter().filter(|taint| !taint.is_automatic() && taint.key != HOLDING_TAINT);
-    let daemon_sets =
-        snapshot.workloads.iter().take_while(|(owner, _)| owner.kind == Kind::DaemonSet);
-    let belonging = daemon_sets.filter(|(_, set)| {
+    let belonging = snapshot.workloads.of_kind(&Kind::DaemonSet).filter(|(_, set)| {
         set.placement.selects(node) && taints().all(|taint| set.placement.tolerates(taint))
     });
     let has_ready_pod = |owner| {

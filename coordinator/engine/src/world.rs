@@ -25,7 +25,7 @@ pub struct World<'a> {
     pub hosts: &'a BTreeMap<HostId, Host>,
     pub marks: &'a Marks,
     pub clusters: BTreeMap<ClusterName, ClusterView<'a>>,
-    pub bindings: Bindings,
+    pub bindings: Bindings<'a>,
     pub survey: &'a Survey,
     pub estate: &'a Estate,
     /// As the last tick left it.
@@ -95,14 +95,13 @@ impl<'a> World<'a> {
     }
 
     pub fn node_of(&self, host: &HostId) -> Option<(&ClusterName, &'a Node)> {
-        let (cluster, name) = self.bindings.node_of(host)?;
-        Some((cluster, self.node(cluster, name)?))
+        self.bindings.node_of(host)
     }
 
     /// A Node without an agent gets an id of its own, so that it too can be counted, held and written off.
     pub fn host_of(&self, cluster: &ClusterName, node: &Node) -> HostId {
         match self.bindings.claim_on(cluster, &node.name) {
-            Some(Claim::Bound(host)) => host.clone(),
+            Some(&Claim::Bound(host)) => host.clone(),
             _ => Self::stand_in_id(node),
         }
     }

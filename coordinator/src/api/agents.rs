@@ -61,7 +61,8 @@ impl Agents for Api {
                 session.closed.cancel();
                 control.detach(&host, &session).await;
             });
-            Ok(ReceiverStream::new(outgoing).take_until(closed).boxed())
+            let wrap = |message: Box<_>| Ok(v1::ToAgent { message: Some(*message) });
+            Ok(ReceiverStream::new(outgoing).map(wrap).take_until(closed).boxed())
         })
         .await
     }

@@ -8,12 +8,10 @@ use noderoll_engine::host::{Facts, Host};
 use noderoll_engine::pools::Actor;
 use noderoll_proto::v1::{self, to_agent::Message};
 use noderoll_proto::{Address, Exit};
-use tokio::sync::mpsc;
-use tonic::Status;
 
 use super::commands::by;
 use super::{Control, State};
-use crate::hub::Session;
+use crate::hub::{Outgoing, Session};
 use crate::pki::KeyFingerprint;
 use crate::store::{Setting, Write};
 
@@ -27,7 +25,7 @@ impl Control {
         host: &HostId,
         key: &KeyFingerprint,
         facts: Facts,
-    ) -> Result<(Arc<Session>, mpsc::Receiver<Result<v1::ToAgent, Status>>)> {
+    ) -> Result<(Arc<Session>, Outgoing)> {
         self.check_key(host, key).await?;
         let has_a_rival = self.hub.answers(host).await;
         let mut state = self.state.lock().await;

@@ -14,11 +14,8 @@ const NODE_MANAGERS: [(&str, &str); 2] = [
 
 pub(super) fn check(snapshot: &Snapshot, scope: &Scope<'_>, found: &mut Found) {
     let Some(first) = scope.nodes.first() else { return };
-    for owner in snapshot
-        .workloads
-        .keys()
-        .filter(|owner| matches!(owner.kind, Kind::DaemonSet | Kind::Deployment))
-    {
+    let kinds = [Kind::DaemonSet, Kind::Deployment];
+    for (owner, _) in kinds.iter().flat_map(|kind| snapshot.workloads.of_kind(kind)) {
         let named = |tool: &str| format!("-{}-", owner.name.name).contains(&format!("-{tool}-"));
         if let Some((tool, remedy)) = NODE_MANAGERS.iter().find(|(tool, _)| named(tool)) {
             let message =

@@ -21,14 +21,15 @@ pub struct Pods {
 
 #[derive(Clone, Debug, Default)]
 pub struct Workloads {
-    all: BTreeMap<Owner, Workload>,
+    all: HashMap<Owner, Workload>,
+    by_kind: Groups<Kind, Owner>,
     by_controller: Groups<Owner, Owner>,
     by_surge: Groups<NodeName, Owner>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Budgets {
-    all: BTreeMap<ObjectName, DisruptionBudget>,
+    all: HashMap<ObjectName, DisruptionBudget>,
     /// In each namespace, by a value that their pods' labels must have; by the empty one if any may do.
     by_label: HashMap<String, Groups<String, ObjectName>>,
 }
@@ -89,6 +90,7 @@ impl Workloads {
     pub fn insert(&mut self, name: Owner, workload: Workload) {
         self.remove(&name);
         let above = workload.controller.as_ref().filter(|_| name.kind == Kind::ReplicaSet);
+        self.by_kind.add(Some(&name.kind), &name);
         self.by_controller.add(above, &name);
         self.by_surge.add(workload.surged_for.as_ref(), &name);
         self.all.insert(name, workload);
@@ -96,9 +98,15 @@ impl Workloads {
 
     pub fn remove(&mut self, name: &Owner) {
         if let Some(workload) = self.all.remove(name) {
+            self.by_kind.remove(Some(&name.kind), name);
             self.by_controller.remove(workload.controller.as_ref(), name);
             self.by_surge.remove(workload.surged_for.as_ref(), name);
         }
+    }
+
+    /// In the order of their names.
+    pub fn of_kind(&self, kind: &Kind) -> impl Iterator<Item = (&Owner, &Workload)> + use<'_> {
+        self.by_kind.of(kind).filter_map(|name| self.all.get_key_value(name))
     }
 
     /// The Deployments that still have a second replica from the drain of `node`.
@@ -173,7 +181,7 @@ impl Volumes {
 }
 
 impl Deref for Workloads {
-    type Target = BTreeMap<Owner, Workload>;
+    type Target = HashMap<Owner, Workload>;
 
     fn deref(&self) -> &Self::Target {
         &self.all
@@ -181,7 +189,7 @@ impl Deref for Workloads {
 }
 
 impl Deref for Budgets {
-    type Target = BTreeMap<ObjectName, DisruptionBudget>;
+    type Target = HashMap<ObjectName, DisruptionBudget>;
 
     fn deref(&self) -> &Self::Target {
         &self.all
@@ -298,8 +306,11 @@ mod tests {
                 }
             }
             assert!(snapshot.pods.on(&here).eq(pods.values().filter(|pod| pod.node.is_some())));
-            let surged = snapshot.workloads.iter().filter(|(_, it)| it.surged_for.is_some());
+            let workloads = BTreeMap::from_iter(snapshot.workloads.iter());
+            let surged = workloads.clone().into_iter().filter(|(_, it)| it.surged_for.is_some());
             assert!(snapshot.workloads.surged_for(&here).eq(surged));
+            let sets = workloads.into_iter().filter(|(owner, _)| owner.kind == Kind::ReplicaSet);
+            assert!(snapshot.workloads.of_kind(&Kind::ReplicaSet).eq(sets));
             for owner in &owners {
                 let is_its = |pod: &&Pod| pod.is_live() && snapshot.workload_of(pod) == Some(owner);
                 let mut found: Vec<_> = snapshot.live_pods(owner).collect();
@@ -332,8 +343,8 @@ mod tests {
                 Some((key.into(), ["", "1", "2"].get(random.usize(..4))?.to_string()))
             });
             let pod = Pod { name: pod, labels: Arc::new(labels.collect()), ..Pod::default() };
-            let searched = budgets
-                .iter()
+            let searched = BTreeMap::from_iter(budgets.iter())
+                .into_iter()
                 .filter(|(name, it)| name.namespace == pod.name.namespace && it.covers(&pod));
             assert_eq!(budgets.covering(&pod), searched.collect::<Vec<_>>());
         }

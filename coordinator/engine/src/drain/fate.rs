@@ -174,11 +174,12 @@ fn removal(snapshot: &Snapshot, pod: &Pod, policy: &Policy) -> Fate {
 
 /// When the drain stops waiting for a pod that was told to stop.
 pub(super) fn given_up_at(snapshot: &Snapshot, pod: &Pod, policy: &Policy) -> Option<Timestamp> {
+    let due_to_end = pod.due_to_end?;
     let patience = policy
         .kubectl
         .skip_wait_after
         .or(is_out_of_reach(snapshot, pod).then_some(UNREACHABLE_GRACE))?;
-    Some(patience.after(pod.due_to_end?))
+    Some(patience.after(due_to_end))
 }
 
 pub(super) fn is_out_of_reach(snapshot: &Snapshot, pod: &Pod) -> bool {

@@ -9,12 +9,14 @@ pub fn wanted<'a>(
     pod: &'a Pod,
     policy: &Policy,
 ) -> Option<(&'a Owner, &'a Workload)> {
-    let owner = snapshot.workload_of(pod).filter(|owner| owner.kind == Kind::Deployment)?;
-    let deployment = snapshot.workloads.get(owner)?;
-    let single = deployment.replicas == 1 || deployment.surged_for.is_some();
     let asked = policy.single_replica == SingleReplica::Surge
         && !policy.says(snapshot, pod, |rule| rule.allow_downtime);
-    (asked && single && pod.ready && pod.is_live()).then_some((owner, deployment))
+    if !(asked && pod.ready && pod.is_live()) {
+        return None;
+    }
+    let owner = snapshot.workload_of(pod).filter(|owner| owner.kind == Kind::Deployment)?;
+    let deployment = snapshot.workloads.get(owner)?;
+    (deployment.replicas == 1 || deployment.surged_for.is_some()).then_some((owner, deployment))
 }
 
 /// What rules a second pod out.
