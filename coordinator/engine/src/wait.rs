@@ -37,6 +37,10 @@ pub enum Wait {
     },
     Held,
     AgentAway,
+    /// The coordinator has only just started. Until this time, no later node goes in its place.
+    AgentReturning {
+        until: Timestamp,
+    },
     /// The host's Node cannot be found, or is in doubt.
     Unbound,
     /// It was a worker when the rollout was applied.
@@ -110,9 +114,10 @@ impl Wait {
     /// When it ends by itself, if that is known.
     pub fn until(&self) -> Option<Timestamp> {
         match self {
-            Self::Caller { until } | Self::Soak { until, .. } | Self::Window { opens: until } => {
-                Some(*until)
-            }
+            Self::AgentReturning { until }
+            | Self::Caller { until }
+            | Self::Soak { until, .. }
+            | Self::Window { opens: until } => Some(*until),
             Self::Standby { until } => *until,
             _ => None,
         }
@@ -139,7 +144,9 @@ impl Wait {
             Self::Halted => format!("noderoll status {rollout}"),
             Self::Approval { .. } | Self::Manual(_) => format!("noderoll approve {rollout}"),
             Self::Held => format!("noderoll release {node}, or noderoll skip {rollout} {node}"),
-            Self::AgentAway => format!("on {node}: systemctl status noderoll-agent"),
+            Self::AgentAway | Self::AgentReturning { .. } => {
+                format!("on {node}: systemctl status noderoll-agent")
+            }
             Self::Unbound => format!("noderoll get hosts, or noderoll skip {rollout} {node}"),
             Self::Server => format!("noderoll skip {rollout} {node}"),
             Self::Partner { node: first, stopped_short: true } => {
@@ -209,7 +216,7 @@ impl fmt::Display for Wait {
                 write!(f, "a slot: {} unavailable, {limit} allowed ({})", outages.len(), some_of(outages))
             }
             Self::Held => f.write_str("its hold to be released"),
-            Self::AgentAway => f.write_str("its agent to connect"),
+            Self::AgentAway | Self::AgentReturning { .. } => f.write_str("its agent to connect"),
             Self::Unbound => f.write_str("exactly one Node that is known to be this host's"),
             Self::Server => f.write_str("a person: it has become an etcd or control-plane host since the rollout was applied"),
             Self::Partner { node, .. } => write!(f, "the other half of its replacement, {node}"),

@@ -19,6 +19,8 @@ use crate::{ClusterName, HostId, Span, Wait, World, imprint, requests};
 
 /// An older survey admits no server.
 const SURVEY_HOLDS_FOR: Span = Span::seconds(10);
+/// Agents pause between attempts, and are slow to leave a frozen leader, so they come back in any order.
+const AGENTS_RETURN_WITHIN: Span = Span::seconds(15);
 
 /// A turn's place: its rollout's index, and its own.
 pub type Slot = (usize, usize);
@@ -169,7 +171,12 @@ impl<'a> Desk<'a> {
                     self.note(turn, Claim { slot: admission.slot, at_work: true, leased });
                     self.result.admitted.push(admission);
                 }
-                Err(wait) => self.result.waiting.push(((index, place), wait)),
+                Err(wait) => {
+                    if matches!((&wait, &pace), (Wait::AgentReturning { .. }, Pace::Open { .. })) {
+                        pace = Pace::Closed(Wait::Turn);
+                    }
+                    self.result.waiting.push(((index, place), wait));
+                }
             }
         }
     }
@@ -214,7 +221,12 @@ impl<'a> Desk<'a> {
             return Err(Wait::Held);
         }
         if !turn.needs_no_agent() && !world.is_connected(&turn.host) {
-            return Err(Wait::AgentAway);
+            let until = AGENTS_RETURN_WITHIN.after(world.awake_since);
+            return Err(if world.now < until {
+                Wait::AgentReturning { until }
+            } else {
+                Wait::AgentAway
+            });
         }
         let lease = self.lease_for(turn, from.and_then(|slot| self.turn(slot)))?;
         for cluster in [&lease.cluster, &turn.goal.cluster] {

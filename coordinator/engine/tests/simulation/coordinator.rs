@@ -138,7 +138,7 @@ impl Coordinator {
         );
     }
 
-    fn tick(&mut self, model: &mut Model) {
+    pub fn tick(&mut self, model: &mut Model) {
         let tick = tick(&mut self.rollouts, &model.world(), &self.reports);
         guarantees::after_a_tick(&self.store, &self.rollouts, model);
         model.calm_since = tick.calm_since;

@@ -13,6 +13,7 @@ mod pools;
 
 use std::ops::{Range, RangeInclusive};
 
+use noderoll_engine::Span;
 use noderoll_engine::rollout::{Control, Rollout, State};
 
 use self::coordinator::Coordinator;
@@ -122,6 +123,28 @@ fn a_member_that_dies_while_the_coordinator_is_down_holds_back_a_step_that_was_p
 
         model.installation("n1").running = true;
         coordinator.run_until(&mut model, |it, _| it.rollouts[0].state() == State::Succeeded);
+    });
+}
+
+#[test]
+fn after_a_restart_a_node_keeps_its_place_while_its_agent_may_be_on_its_way_back() {
+    for_each_seed(0..20, 5..=5, |mut model| {
+        let (mut coordinator, returns) = (Coordinator::default(), model.random.bool());
+        let spec = "maxUnavailable: 2, steps: [{hook: change}]";
+        coordinator.apply("Rollout", "r", spec, &mut model).unwrap();
+        model.now = Span::minutes(5).after(model.now);
+        coordinator.crash(&mut model);
+        let mut begun_after = |seconds, is_connected| {
+            for _ in 0..seconds {
+                model.pass_a_second();
+                model.hosts.get_mut("n0").unwrap().connected = is_connected;
+                coordinator.tick(&mut model);
+            }
+            let begun = coordinator.rollouts[0].active_turns();
+            begun.map(|turn| turn.host.to_string()).collect::<Vec<_>>()
+        };
+        assert!(begun_after(13, false).is_empty());
+        assert_eq!(begun_after(4, returns), [if returns { "n0" } else { "n1" }]);
     });
 }
 
