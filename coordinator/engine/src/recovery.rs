@@ -46,7 +46,7 @@ impl Baseline {
     }
 
     /// The workloads that have fewer ready pods than before, and still want them.
-    pub fn lagging(&self, snapshot: &Snapshot) -> Vec<String> {
+    pub fn lagging(&self, snapshot: &Snapshot) -> impl Iterator<Item = String> {
         let lag = |(owner, before): &(Owner, usize)| {
             let wanted = match (&owner.kind, snapshot.workloads.get(owner)) {
                 (Kind::Other(_), _) => *before,
@@ -55,7 +55,7 @@ impl Baseline {
             let ready = snapshot.ready_pods(owner);
             (ready < wanted).then(|| format!("{owner} has {ready} of {wanted} ready"))
         };
-        self.ready.iter().filter_map(lag).collect()
+        self.ready.iter().filter_map(lag)
     }
 }
 

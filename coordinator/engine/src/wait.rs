@@ -12,6 +12,9 @@ use crate::servers::Danger;
 use crate::world::Trouble;
 use crate::{ChangeName, ClusterName, NodeName, RolloutName};
 
+/// How many items of a list fit in a line.
+const SHOWN: usize = 3;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Wait {
     Paused,
@@ -246,10 +249,27 @@ pub(crate) fn wave_name(wave: u32) -> String {
 
 /// A list short enough for one line.
 pub fn some_of(items: &[impl fmt::Display]) -> String {
-    const SHOWN: usize = 3;
     let mut shown: Vec<String> = items.iter().take(SHOWN).map(ToString::to_string).collect();
     if items.len() > SHOWN {
         shown.push(format!("and {} more", items.len() - SHOWN));
     }
     shown.join("; ")
+}
+
+/// The same, for items that are too dear to count. `None` if there are none.
+pub(crate) fn first_of(mut items: impl Iterator<Item = String>) -> Option<String> {
+    let mut shown: Vec<_> = items.by_ref().take(SHOWN).collect();
+    shown.extend(items.next().map(|_| "and more".to_owned()));
+    (!shown.is_empty()).then(|| shown.join("; "))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_list_that_is_not_counted_still_says_that_it_goes_on() {
+        let first = |count| super::first_of((0..count).map(|number: u64| number.to_string()));
+        assert_eq!(first(0), None);
+        assert_eq!(first(3).unwrap(), "0; 1; 2");
+        assert_eq!(first(u64::MAX).unwrap(), "0; 1; 2; and more");
+    }
 }

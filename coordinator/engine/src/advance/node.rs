@@ -8,7 +8,7 @@ use crate::job::{Job, Report, Work};
 use crate::recovery::{self, Baseline};
 use crate::rollout::{Failure, Seat, Task, Turn, Verdict};
 use crate::spec::NewAddress;
-use crate::wait::some_of;
+use crate::wait::{first_of, some_of};
 use crate::{Wait, binding};
 
 /// Pods that keep coming back to a cordoned node are put there by something that a drain cannot outlast.
@@ -210,10 +210,10 @@ pub(super) fn settle(turn: &Turn, cx: &Context<'_>) -> Progress {
     let (Some(baseline), Some(lease)) = (&turn.memory.baseline, &turn.lease) else {
         return Progress::Done;
     };
-    match cx.world.cluster(&lease.cluster).map(|view| baseline.lagging(view.snapshot)) {
-        Ok(lagging) if lagging.is_empty() => Progress::Done,
-        Ok(lagging) => {
-            Progress::waiting(format!("displaced workloads to recover: {}", some_of(&lagging)))
+    match cx.world.cluster(&lease.cluster).map(|view| first_of(baseline.lagging(view.snapshot))) {
+        Ok(None) => Progress::Done,
+        Ok(Some(lagging)) => {
+            Progress::waiting(format!("displaced workloads to recover: {lagging}"))
         }
         Err(trouble) => {
             Progress::Pending(Wait::Cluster(lease.cluster.clone(), trouble), Vec::new())
