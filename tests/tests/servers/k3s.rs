@@ -39,6 +39,8 @@ fn slow_the_founder_comes_back_by_joining_and_a_cluster_of_its_own_is_caught() -
             .apply(&rollout("founder", &spec))?
             .exited(1)?
             .mentions("it has founded a cluster of its own")?;
+        // What kept it from restarting is gone, from systemd's memory too.
+        assert_eq!(founder.sh("systemctl show -P Restart k3s")?.trim(), "always");
         assert!(founder.sh("systemctl cat k3s")?.contains("--cluster-init"));
         coordinator.expect(0, "retry founder s1 --wait")?;
 

@@ -203,7 +203,8 @@ impl Distribution for Tool {
     async fn stop(&self, _: &Log) -> Result<()> {
         let unit = Service::on_host(*self)?.unit;
         system::systemctl(["disable", "--now", &unit.service()]).await?;
-        system::remove_file(&unit.passing_drop_in())
+        system::remove_file(&unit.passing_drop_in())?;
+        system::systemctl(["daemon-reload"]).await
     }
 
     async fn belongings(&self, entirely: bool) -> Result<Vec<PathBuf>> {
