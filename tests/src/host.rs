@@ -170,8 +170,11 @@ impl Host {
 
     /// Cuts the power: nothing on the host gets to shut down.
     pub fn power_off(&self) -> Result<()> {
+        // All stand still first, or the agent could see systemd end, and record a step as failed.
         let kill_init = format!(
-            r#"kill -KILL "$(pgrep -P "$(cat disks/{}/nspawn.pid)" -x systemd)""#,
+            r#"init=$(pgrep -P "$(cat disks/{}/nspawn.pid)" -x systemd)
+               pkill -STOP --ns "$init" --nslist pid
+               kill -KILL "$init""#,
             self.name
         );
         wait_until(&format!("{} to lose power", self.name), PATIENCE, || {

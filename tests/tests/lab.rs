@@ -30,6 +30,29 @@ fn hosts_reboot_lose_power_and_are_wiped() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
+fn nothing_on_a_host_sees_its_power_go() -> Result<()> {
+    let witness = "import socket
+systemd = socket.socket(socket.AF_UNIX)
+systemd.connect('/run/systemd/private')
+seen = open('/seen', 'wb', buffering=0)
+try: systemd.recv(1)
+finally: seen.write(b'systemd ended first')";
+    alone(|lab| {
+        let host = lab.boot("h1", 21)?;
+        host.write("/witness.py", witness)?;
+        for _ in 0..3 {
+            host.sh("rm -f /seen; systemd-run --nice=-20 python3 /witness.py")?;
+            wait_until("the witness to listen", PATIENCE, || host.exists("/seen"))?;
+            host.power_off()?;
+            host.power_on()?;
+            assert_eq!(host.read("/seen")?, "");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs root and the lab"]
 fn lost_requests_and_nodes_that_are_out_are_noticed() -> Result<()> {
     alone(|lab| {
         let (cluster, workers) = Fleet::without_noderoll(lab, 2)?;
