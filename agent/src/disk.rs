@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -21,7 +21,7 @@ pub struct Disk {
 }
 
 pub fn file(path: &Path, mode: u32, content: impl Into<Vec<u8>>) -> File {
-    File { path: path.display().to_string(), mode, content: content.into() }
+    File { path: path.display().to_string(), mode, content: content.into(), link: String::new() }
 }
 
 impl Disk {
@@ -33,6 +33,10 @@ impl Disk {
         let mut disk = Self { over_host: false, changes: BTreeMap::new() };
         files.iter().for_each(|file| disk.put(file.clone()));
         disk
+    }
+
+    pub fn is_over_host(&self) -> bool {
+        self.over_host
     }
 
     pub fn put(&mut self, file: File) {
@@ -49,6 +53,15 @@ impl Disk {
 
     pub fn hidden(&self) -> impl Iterator<Item = &Path> {
         self.changes.iter().filter(|(_, file)| file.is_none()).map(|(path, _)| path.as_path())
+    }
+
+    /// Those that are written or hidden.
+    pub fn changed(&self) -> impl Iterator<Item = &Path> {
+        self.changes.keys().map(PathBuf::as_path)
+    }
+
+    pub fn has(&self, path: &Path) -> bool {
+        self.changes.get(path).map_or_else(|| self.over_host && path.exists(), Option::is_some)
     }
 
     pub fn read(&self, path: &Path) -> Result<Option<File>> {
@@ -81,6 +94,10 @@ pub fn write(file: &File) -> Result<()> {
     // Through a symlink, since operators link their configuration to a checkout.
     let path = fs::canonicalize(&file.path).unwrap_or_else(|_| PathBuf::from(&file.path));
     make_parent(&path)?;
+    if !file.link.is_empty() && !path.exists() && path.with_file_name(&file.link).exists() {
+        crate::system::remove_file(&path)?;
+        return symlink(&file.link, &path).with_context(|| format!("cannot link {}", file.path));
+    }
     Ok(noderoll_proto::files::replace(&path, &file.content, file.mode & 0o777)?)
 }
 

@@ -29,7 +29,7 @@ pub async fn gather(allow_scripts: bool) -> Facts {
         boot_id: system::boot_id().unwrap_or_default(),
         os: System::long_os_version().unwrap_or_default(),
         kernel: kernel(),
-        architecture: std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64"),
+        architecture: architecture().into(),
         addresses: addresses().iter().map(ToString::to_string).collect(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
         allow_scripts,
@@ -46,6 +46,15 @@ pub async fn gather(allow_scripts: bool) -> Facts {
 
 pub fn hostname() -> String {
     System::host_name().unwrap_or_default()
+}
+
+/// As Kubernetes spells it.
+pub fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
 }
 
 pub fn kernel() -> String {

@@ -70,7 +70,7 @@ async fn look_into(uplink: &Uplink, about: About) -> Result<Answer> {
 async fn read_artifact(v1::ReadArtifact { path, offset }: v1::ReadArtifact) -> Result<v1::Chunk> {
     ensure!(
         distribution::k3s::lends(Path::new(&path))?,
-        "{path} is not a program or an image archive of this host"
+        "{path} is not a file that this host lends"
     );
     let mut data = vec![0; CHUNK];
     let length = File::open(&path)?.read_at(&mut data, offset)?;

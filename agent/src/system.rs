@@ -108,6 +108,20 @@ pub fn entries(directory: impl AsRef<Path>) -> Result<BTreeSet<PathBuf>> {
     Ok(unless_absent(read(), directory.as_ref())?.unwrap_or_default())
 }
 
+/// Every regular file at or below `root`, which need not exist. Links are followed, but not in circles.
+pub fn files_below(root: &Path) -> Result<BTreeSet<PathBuf>> {
+    let (mut files, mut entered, mut pending) =
+        (BTreeSet::new(), BTreeSet::new(), vec![root.to_owned()]);
+    while let Some(path) = pending.pop() {
+        if path.is_file() {
+            files.insert(path);
+        } else if path.is_dir() && entered.insert(fs::canonicalize(&path)?) {
+            pending.extend(entries(&path)?);
+        }
+    }
+    Ok(files)
+}
+
 pub fn file_name(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
@@ -171,8 +185,12 @@ impl Process {
         flag_in(&procfs::process::Process::new(self.id).ok()?.cmdline().ok()?, name)
     }
 
+    /// A line for each hierarchy, which ends in the path of its cgroup there.
+    pub fn cgroups(&self) -> String {
+        fs::read_to_string(format!("/proc/{}/cgroup", self.id)).unwrap_or_default()
+    }
+
     pub fn belongs_to_unit(&self, unit: &str) -> bool {
-        fs::read_to_string(format!("/proc/{}/cgroup", self.id))
-            .is_ok_and(|groups| groups.lines().any(|group| group.ends_with(&format!("/{unit}"))))
+        self.cgroups().lines().any(|group| group.ends_with(&format!("/{unit}")))
     }
 }

@@ -15,9 +15,17 @@ const SERVER_TOKEN: &str = "the-labs-server-token";
 /// What a real kubelet and containerd need in a lab host. The stand-in has the same built in.
 const LAB_CONFIG: &str = "\
 snapshotter: native
-kubelet-arg+: [fail-cgroupv1=false, image-gc-high-threshold=100, 'eviction-hard=nodefs.available<0%']
+pause-image: registry.k8s.io/pause:3.10.1
 kube-proxy-arg+: [conntrack-max-per-core=0]
+kubelet-arg+:
+  - image-gc-high-threshold=100
+  - eviction-hard=nodefs.available<0%
 ";
+/// Kubernetes 1.31 and later. An older kubelet does not know the flag.
+const CGROUP_V1: &str = "  - fail-cgroupv1=false\n";
+const CONTAINERD_TEMPLATE: &str = include_str!("../lab/manifests/k3s-containerd.tmpl");
+/// The lab has no images for these. Those that stay are never ready, and are in no one's way.
+const ADD_ONS_OFF: &str = "disable: [traefik, metrics-server]\n";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tool {
@@ -42,7 +50,7 @@ impl Tool {
             .map(PathBuf::from)
     }
 
-    fn is_real(self) -> bool {
+    pub fn is_real(self) -> bool {
         self.named_by_variable("BINARY").is_some()
     }
 
@@ -83,21 +91,37 @@ impl Tool {
             host.write(&format!("{images}/{file}"), read(archive)?)?;
         }
         if self.is_real() {
-            host.write(&format!("/etc/rancher/{name}/config.yaml.d/10-lab.yaml"), LAB_CONFIG)?;
+            let is_recent = self == Self::Rke2 || minor_version(host, self)? >= 31;
+            let config = format!("{LAB_CONFIG}{}", if is_recent { CGROUP_V1 } else { "" });
+            host.write(&format!("/etc/rancher/{name}/config.yaml.d/10-lab.yaml"), config)?;
+        }
+        if self.is_real() && self == Self::K3s {
+            let template = format!("{data_dir}/agent/etc/containerd/config.toml.tmpl");
+            host.write(&template, CONTAINERD_TEMPLATE)?;
         }
         Ok(())
+    }
+
+    /// Puts an unpacked RKE2's two units in place, and starts neither.
+    pub fn install_units(self, host: &Host) -> Result<()> {
+        host.sh(&format!("INSTALL_RKE2_ARTIFACT_PATH=/root/installer {}", self.installer()))
+            .map(drop)
+    }
+
+    fn installer(self) -> String {
+        match self.named_by_variable("INSTALLER") {
+            Some(_) => "/root/installer/upstream".to_owned(),
+            None => format!("/root/installer/install {}", self.name()),
+        }
     }
 
     /// Installs and starts an unpacked `role`. `variables` are shell assignments.
     ///
     /// RKE2's installer takes neither arguments nor variables, so they go where its operators put them.
     fn install(self, host: &Host, role: &str, variables: &str, arguments: &str) -> Result<()> {
-        let installer = match self.named_by_variable("INSTALLER") {
-            Some(_) => "/root/installer/upstream".to_owned(),
-            None => format!("/root/installer/install {}", self.name()),
-        };
         let script = match self {
             Self::K3s => {
+                let installer = self.installer();
                 format!("{variables} INSTALL_K3S_SKIP_DOWNLOAD=true {installer} {role} {arguments}")
             }
             Self::Rke2 => {
@@ -109,9 +133,9 @@ impl Tool {
                         ),
                     )?;
                 }
+                self.install_units(host)?;
                 format!(
                     "printf '%s\\n' {variables} >/etc/default/rke2-{role}
-                     INSTALL_RKE2_ARTIFACT_PATH=/root/installer {installer}
                      systemctl -q enable --now rke2-{role}"
                 )
             }
@@ -155,25 +179,24 @@ impl K3sCluster {
         Ok(Self { tool, cluster, token })
     }
 
-    /// Forms the k3s cluster `default` of several servers. The first has `--cluster-init`, and no token in its settings.
-    pub fn with_embedded_etcd(lab: &Lab, servers: &[Host]) -> Result<Self> {
-        let (tool, (founder, others)) =
-            (Tool::K3s, servers.split_first().context("it needs a server")?);
-        servers.iter().try_for_each(|server| tool.unpack(lab, server, &tool.default_data_dir()))?;
-        tool.install(founder, "server", "", "--cluster-init")?;
-        let cluster = Cluster::adopt(lab, "default", founder, "/etc/rancher/k3s/k3s.yaml")?;
+    /// Forms the cluster `default` of several servers. The first is its founder, and has no token in its settings.
+    pub fn with_embedded_etcd(lab: &Lab, tool: Tool, servers: &[Host]) -> Result<Self> {
+        let (name, (founder, others)) =
+            (tool.name(), servers.split_first().context("it needs a server")?);
+        for server in servers {
+            tool.unpack(lab, server, &tool.default_data_dir())?;
+            server.write(&format!("/etc/rancher/{name}/config.yaml.d/20-lab.yaml"), ADD_ONS_OFF)?;
+        }
+        tool.install(founder, "server", "", if tool == Tool::K3s { "--cluster-init" } else { "" })?;
+        let kubeconfig = format!("/etc/rancher/{name}/{name}.yaml");
+        let cluster = Cluster::adopt(lab, "default", founder, &kubeconfig)?;
         if !tool.is_real() {
             cluster.start_pod_network(244)?;
         }
-        let k3s =
-            Self { tool, cluster, token: founder.sh("cat /var/lib/rancher/k3s/server/token")? };
+        let token = founder.sh(&format!("cat {}/server/token", tool.default_data_dir()))?;
+        let k3s = Self { tool, cluster, token };
         for server in others {
-            tool.install(
-                server,
-                "server",
-                &format!("K3S_URL={} K3S_TOKEN={}", k3s.url(), k3s.token),
-                "",
-            )?;
+            tool.install(server, "server", &k3s.variables(), "")?;
         }
         servers.iter().try_for_each(|server| k3s.cluster.wait_ready(server.name()))?;
         Ok(k3s)
@@ -192,10 +215,20 @@ impl K3sCluster {
         Ok(Self { tool, cluster: cluster.clone(), token })
     }
 
+    /// All from 1.27 on do, and the last patch releases of a few before.
+    pub fn takes_bootstrap_tokens(&self) -> Result<bool> {
+        Ok(minor_version(self.cluster.server(), self.tool)? >= 27)
+    }
+
     /// The URL through which workers join.
     pub fn url(&self) -> String {
         let port = if self.tool == Tool::K3s { 6443 } else { 9345 };
         format!("https://{}:{port}", self.cluster.server().address())
+    }
+
+    fn variables(&self) -> String {
+        let prefix = self.tool.name().to_uppercase();
+        format!("{prefix}_URL={} {prefix}_TOKEN={}", self.url(), self.token)
     }
 
     /// Installs a worker whose Node is called `node`, and waits until that is Ready.
@@ -205,11 +238,15 @@ impl K3sCluster {
         if !setup.config.is_empty() {
             host.write(&format!("/etc/rancher/{name}/config.yaml"), setup.config)?;
         }
-        let (prefix, url, token) = (name.to_uppercase(), self.url(), &self.token);
-        let variables = format!("{prefix}_URL={url} {prefix}_TOKEN={token} {}", setup.variables);
+        let variables = format!("{} {}", self.variables(), setup.variables);
         self.tool.install(host, "agent", &variables, setup.arguments)?;
         self.cluster.wait_ready(node)
     }
+}
+
+fn minor_version(host: &Host, tool: Tool) -> Result<u32> {
+    let said = host.sh(&format!("{} --version", tool.name()))?;
+    Ok(said.split('.').nth(1).with_context(|| format!("no version in {said}"))?.parse()?)
 }
 
 /// Gives the server's token in its long form.
@@ -220,7 +257,7 @@ fn start_server(lab: &Lab, tool: Tool, server: &Host, pod_network: &str) -> Resu
         &format!("/etc/rancher/{}/config.yaml", tool.name()),
         format!(
             "token: {SERVER_TOKEN}\ncluster-cidr: '{pod_network}'\n\
-             node-taint: [node-role.kubernetes.io/control-plane:NoSchedule]\n"
+             node-taint: [node-role.kubernetes.io/control-plane:NoSchedule]\n{ADD_ONS_OFF}"
         ),
     )?;
     tool.install(server, "server", "", "")?;

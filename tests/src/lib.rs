@@ -17,6 +17,7 @@ mod outages;
 mod paths;
 mod postgres;
 mod process;
+mod restarts;
 mod traffic;
 mod wait;
 

@@ -1,23 +1,17 @@
-//! Pods in a CRI runtime, Kubernetes' containers in Docker, and the shims that outlive a stopped runtime.
+//! Pods in a CRI runtime, and Kubernetes' containers in Docker.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use bollard::Docker;
 use bollard::models::ContainerSummary;
 use bollard::query_parameters::{ListContainersOptions, RemoveContainerOptions};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-use tonic::transport::{Channel, Endpoint};
 
-use self::cri::runtime_service_client::RuntimeServiceClient;
+use super::cri::{self, Runtime};
 use super::{Leftover, Removal, Site};
 use crate::system;
-
-mod cri {
-    tonic::include_proto!("runtime.v1");
-}
 
 pub const RKE_LABEL: &str = "io.rancher.rke.container.name";
 pub const RANCHER_LABEL: &str = "io.cattle.agent";
@@ -32,6 +26,7 @@ const API_SERVER: [(&str, &str); 2] = [
     ("io.kubernetes.pod.namespace", "kube-system"),
     ("io.kubernetes.container.name", "kube-apiserver"),
 ];
+const GRACE_ANNOTATION: &str = "io.kubernetes.pod.terminationGracePeriod";
 /// It withdraws its endpoint at once, and would then wait a minute for open watches.
 const SIGN_OFF_SECONDS: i64 = 3;
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -53,7 +48,7 @@ pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
     Ok(found)
 }
 
-fn sockets(site: &Site) -> Vec<PathBuf> {
+pub(super) fn sockets(site: &Site) -> Vec<PathBuf> {
     let own = site
         .runtime_socket
         .as_deref()
@@ -66,15 +61,11 @@ async fn pods(site: &Site) -> Result<Vec<Leftover>> {
     let mut found = Vec::new();
     for socket in sockets(site) {
         // A runtime that is not running has only shims left, if anything.
-        let Ok(mut runtime) = runtime(&socket).await else { continue };
-        let sandboxes = match runtime.list_pod_sandbox(cri::Empty {}).await {
-            // Docker's containerd does not speak CRI.
-            Err(status) if status.code() == tonic::Code::Unimplemented => continue,
-            listed => listed.map_err(|status| {
-                anyhow!("cannot list the pods of {}: {}", socket.display(), status.message())
-            })?,
-        };
-        for cri::Sandbox { id, pod } in sandboxes.into_inner().items {
+        let Some(runtime) = Runtime::connect(&socket).await else { continue };
+        let sandboxes = runtime.sandboxes().await;
+        let sandboxes =
+            sandboxes.with_context(|| format!("cannot list the pods of {}", socket.display()))?;
+        for cri::Sandbox { id, pod } in sandboxes {
             let name =
                 pod.map_or_else(|| id.clone(), |pod| format!("{}/{}", pod.namespace, pod.name));
             found.push(Leftover {
@@ -96,36 +87,39 @@ pub async fn end_pods(site: &Site) -> Result<()> {
 /// One that is killed stays among the cluster's endpoints for a while, and clients keep trying it.
 pub async fn let_api_server_sign_off(site: &Site) {
     for socket in sockets(site) {
-        let Ok(mut runtime) = runtime(&socket).await else { continue };
-        let listed = runtime.list_containers(cri::Empty {}).await;
-        for cri::Container { id, labels } in listed.into_iter().flat_map(|it| it.into_inner().items)
-        {
-            if API_SERVER.iter().all(|(key, value)| labels.get(*key).is_some_and(|it| it == value))
-            {
+        let Some(runtime) = Runtime::connect(&socket).await else { continue };
+        for container in runtime.containers().await.into_iter().flatten() {
+            if is_api_server(&container) {
                 // Whatever this leaves running ends with its pod.
-                let _ = runtime
-                    .stop_container(cri::Stopping { id, grace_seconds: SIGN_OFF_SECONDS })
-                    .await;
+                let _ = runtime.stop_container(container.id, SIGN_OFF_SECONDS).await;
             }
         }
     }
 }
 
-async fn runtime(socket: &Path) -> Result<RuntimeServiceClient<Channel>> {
-    let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()))?;
-    Ok(RuntimeServiceClient::new(
-        endpoint.timeout(DEADLINE).connect_timeout(DEADLINE).connect().await?,
-    ))
+fn is_api_server(container: &cri::Container) -> bool {
+    API_SERVER.iter().all(|(key, value)| container.labels.get(*key).is_some_and(|it| it == value))
+}
+
+/// How many seconds each container may take to stop, by its id, as far as a runtime says.
+pub async fn grace_periods(site: &Site) -> BTreeMap<String, u64> {
+    let mut periods = BTreeMap::new();
+    for socket in sockets(site) {
+        let Some(runtime) = Runtime::connect(&socket).await else { continue };
+        for container in runtime.containers().await.into_iter().flatten() {
+            let seconds = match container.annotations.get(GRACE_ANNOTATION) {
+                _ if is_api_server(&container) => Some(SIGN_OFF_SECONDS.unsigned_abs()),
+                given => given.and_then(|seconds| seconds.parse().ok()),
+            };
+            periods.extend(seconds.map(|seconds| (container.id, seconds)));
+        }
+    }
+    periods
 }
 
 pub(super) async fn remove_sandbox(socket: &Path, id: &str) -> Result<()> {
-    let (mut runtime, sandbox) = (runtime(socket).await?, cri::SandboxId { id: id.into() });
-    let stopped = runtime.stop_pod_sandbox(sandbox.clone()).await;
-    runtime
-        .remove_pod_sandbox(sandbox)
-        .await
-        .map(drop)
-        .map_err(|status| anyhow!("{}", stopped.err().unwrap_or(status).message()))
+    let runtime = Runtime::connect(socket).await;
+    runtime.with_context(|| format!("{} has stopped", socket.display()))?.remove_sandbox(id).await
 }
 
 /// `None` unless it is running: a call to its socket would start it.
@@ -162,35 +156,4 @@ pub fn label<'a>(container: &'a ContainerSummary, key: &str) -> Option<&'a str> 
 pub(super) async fn remove_docker(id: &str) -> Result<()> {
     let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
     Ok(docker().await?.context("Docker has stopped")?.remove_container(id, Some(options)).await?)
-}
-
-pub(super) fn shims() -> Result<Vec<Leftover>> {
-    let is_ours = |process: &system::Process| {
-        process.name.starts_with("containerd-shim")
-            && process.is_the_hosts_own()
-            && process.flag("namespace").as_deref() == Some("k8s.io")
-    };
-    let shim = |process: system::Process| Leftover {
-        kind: "shim",
-        name: format!("process {}", process.id),
-        removal: Removal::ProcessTree(process.id),
-    };
-    Ok(system::processes()?.into_iter().filter(is_ours).map(shim).collect())
-}
-
-/// The root goes last, so that what a child forks meanwhile is still found beneath it.
-pub(super) fn kill_tree(root: i32) -> Result<()> {
-    let (processes, mut family, mut next) = (system::processes()?, vec![root], 0);
-    while let Some(&parent) = family.get(next) {
-        family.extend(
-            processes.iter().filter(|process| process.parent == parent).map(|process| process.id),
-        );
-        next += 1;
-    }
-    let doomed = if family.len() > 1 { &family[1..] } else { &family[..] };
-    // One that has ended by itself is just as good.
-    for id in doomed {
-        let _ = kill(Pid::from_raw(*id), Signal::SIGKILL);
-    }
-    Ok(())
 }

@@ -7,18 +7,21 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::network::Links;
-use super::{Leftover, Removal, Site};
+use super::{Leftover, Removal, Site, flannel};
 use crate::system;
 
 const CHAINS: [&str; 7] = ["CILIUM_", "CNI-", "FLANNEL-", "KUBE-", "OLD_CILIUM_", "WEAVE", "cali-"];
 /// How a plugin's own comments begin, on rules that it puts in the built-in chains.
-const COMMENTS: [&str; 6] = [
+const COMMENTS: [&str; 8] = [
+    "KUBE-ROUTER rule",
     "NodeLocal DNS Cache",
     "cali:",
     "cilium:",
     "flanneld ",
     "kube-router netpol",
     "cilium-feeder:",
+    // kube-router's again, before it put its name in front.
+    "rule to explicitly ACCEPT traffic that compl",
 ];
 const SETS: [&str; 6] = ["KUBE-", "cali40", "cali60", "cilium_", "kube-router-", "weave-"];
 const NFT_TABLES: [&str; 8] = [
@@ -143,12 +146,12 @@ async fn ask(site: &Site, tool: &str, arguments: &[&str]) -> Result<Option<(Path
 }
 
 fn lines<'a>(dump: &'a str, dns: &'a [IpAddr]) -> impl Iterator<Item = Line<'a>> {
-    let mut table = "";
+    let (mut table, flannels) = ("", flannel::unmarked_rules(dump, &flannel::networks()));
     dump.lines().filter_map(move |text| {
         table = text.strip_prefix('*').unwrap_or(table);
         let is_ours = match text.as_bytes().first()? {
             b':' => is_our_chain(&text[1..]),
-            b'-' => is_our_rule(text, dns),
+            b'-' => is_our_rule(text, dns) || flannels.contains(&text),
             _ => return None,
         };
         Some(Line { table, text, is_ours })
@@ -274,6 +277,7 @@ mod tests {
             r#"-A INPUT -m comment --comment "kubernetes service portals" -j KUBE-SERVICES"#,
             r#"-A FORWARD -m comment --comment "cali:S93hcgKJrXEqnTfs" -m mark --mark 0x10000 -j ACCEPT"#,
             "-A KUBE-SVC-X -j ACCEPT",
+            r#"-A INPUT -m comment --comment "KUBE-ROUTER rule to explicitly ACCEPT traffic" -j ACCEPT"#,
             "-A POSTROUTING -m set --match-set kube-router-pod-subnets src -j MASQUERADE",
             "-A PREROUTING -d 169.254.20.10/32 -p udp -m udp --dport 53 -j NOTRACK",
         ];

@@ -1,11 +1,15 @@
 //! The cleaner: it lists what Kubernetes left on the host, removes it, looks again, and names whatever is still there.
 
+mod cgroups;
 pub mod containers;
+mod cri;
 mod files;
 pub mod firewall;
+mod flannel;
 pub mod mounts;
 mod network;
 mod places;
+pub mod shims;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -48,6 +52,7 @@ enum Removal {
     Sandbox(PathBuf, String),
     DockerContainer(String),
     ProcessTree(i32),
+    Cgroup(PathBuf),
     Unmount(PathBuf),
     Run(PathBuf, Vec<OsString>),
     /// Lines for one table of one `iptables-restore`. Those of a table go in together.
@@ -65,6 +70,7 @@ enum Removal {
 pub enum Stage {
     Containers,
     Shims,
+    Cgroups,
     Mounts,
     /// Rules go before the sets and links that they name.
     Firewall,
@@ -72,8 +78,15 @@ pub enum Stage {
     Files,
 }
 
-const STAGES: [Stage; 6] =
-    [Stage::Containers, Stage::Shims, Stage::Mounts, Stage::Firewall, Stage::Network, Stage::Files];
+const STAGES: [Stage; 7] = [
+    Stage::Containers,
+    Stage::Shims,
+    Stage::Cgroups,
+    Stage::Mounts,
+    Stage::Firewall,
+    Stage::Network,
+    Stage::Files,
+];
 
 pub async fn scan(site: &Site) -> Result<Vec<Leftover>> {
     let mut found = Vec::new();
@@ -102,7 +115,8 @@ impl Stage {
     async fn scan(self, site: &Site) -> Result<Vec<Leftover>> {
         match self {
             Self::Containers => containers::scan(site).await,
-            Self::Shims => containers::shims(),
+            Self::Shims => shims::scan(),
+            Self::Cgroups => cgroups::scan(),
             Self::Mounts => mounts::scan(site),
             Self::Firewall => firewall::scan(site).await,
             Self::Network => network::scan(site).await,
@@ -143,7 +157,8 @@ async fn remove_all(found: &[Leftover], site: &Site) -> Vec<anyhow::Error> {
         let removed = match &leftover.removal {
             Removal::Sandbox(socket, id) => containers::remove_sandbox(socket, id).await,
             Removal::DockerContainer(id) => containers::remove_docker(id).await,
-            Removal::ProcessTree(root) => containers::kill_tree(*root),
+            Removal::ProcessTree(root) => shims::kill_tree(*root),
+            Removal::Cgroup(path) => cgroups::remove(path).await,
             Removal::Unmount(path) => mounts::unmount(path).await,
             Removal::Run(program, arguments) => system::run(program, arguments).await.map(drop),
             Removal::Delete(path) => places::delete(path, site).await,

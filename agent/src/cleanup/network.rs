@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::{Leftover, Site};
+use super::{Leftover, Site, flannel};
 use crate::system;
 
 const LINKS: [&str; 23] = [
@@ -158,13 +158,13 @@ async fn routes(ip: &Path, family: &str, evidence: &Evidence) -> Result<Vec<Left
     let processes = system::processes()?;
     let daemon_runs = |name: &str| processes.iter().any(|process| process.name.starts_with(name));
     let (bird_is_theirs, zebra_is_theirs, flannel) =
-        (daemon_runs("bird"), daemon_runs("zebra"), flannel_networks());
+        (daemon_runs("bird"), daemon_runs("zebra"), flannel::networks());
 
     let mut found = Vec::new();
     for route in listing(ip, &[family, "route", "show", "table", "all"]).await? {
         let (destination, protocol) = (text(&route["dst"]), text(&route["protocol"]));
         let by_flannel = !route["gateway"].is_null()
-            && flannel.iter().any(|network| is_within(destination, network));
+            && flannel.iter().any(|network| flannel::is_within(destination, network));
         let by_calico = evidence.calico
             && (protocol == "80" || matches!(protocol, "bird" | "12") && !bird_is_theirs);
         let by_kube_router = evidence.kube_router && protocol == "17" && !zebra_is_theirs;
@@ -203,30 +203,6 @@ async fn routes(ip: &Path, family: &str, evidence: &Evidence) -> Result<Vec<Left
         ));
     }
     Ok(found)
-}
-
-fn flannel_networks() -> Vec<String> {
-    let settings = fs::read_to_string("/run/flannel/subnet.env").unwrap_or_default();
-    let values = settings.lines().filter_map(|line| {
-        line.strip_prefix("FLANNEL_NETWORK=").or(line.strip_prefix("FLANNEL_IPV6_NETWORK="))
-    });
-    values.flat_map(|networks| networks.split(',')).map(str::to_owned).collect()
-}
-
-/// Whether `inner` is a smaller network inside `outer`.
-fn is_within(inner: &str, outer: &str) -> bool {
-    let parse = |network: &str| {
-        let (address, length) = network.split_once('/')?;
-        Some(match address.parse().ok()? {
-            IpAddr::V4(address) => {
-                (address.to_ipv6_mapped().to_bits(), length.parse::<u32>().ok()?.checked_add(96)?)
-            }
-            IpAddr::V6(address) => (address.to_bits(), length.parse().ok()?),
-        })
-    };
-    parse(inner).zip(parse(outer)).is_some_and(|((inner, longer), (outer, length))| {
-        longer > length && (inner ^ outer).leading_zeros() >= length
-    })
 }
 
 /// Cilium and Calico hang programs on the host's real links, which drop its traffic once their maps are gone.
@@ -337,19 +313,6 @@ mod tests {
             ]
             .into_iter()
             .any(is_pod_link)
-        );
-    }
-
-    #[test]
-    fn a_route_to_the_whole_pod_network_is_the_operators() {
-        assert!(
-            is_within("10.42.3.0/24", "10.42.0.0/16")
-                && is_within("fd00:42:0:1::/64", "fd00:42::/56")
-        );
-        assert!(
-            !["10.42.0.0/16", "10.43.0.0/24", "default", "fd00::/120"]
-                .iter()
-                .any(|route| is_within(route, "10.42.0.0/16"))
         );
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use tokio::task::spawn_blocking;
 
-use super::{Leftover, Removal, Site, files, mounts};
+use super::{Leftover, Removal, Site, files, mounts, shims};
 use crate::distribution::kubeadm;
 use crate::journal::Log;
 use crate::state;
@@ -67,8 +67,8 @@ fn candidates(site: &Site) -> Result<Vec<PathBuf>> {
                 .collect::<Vec<_>>(),
         )
     };
-    let mut paths: Vec<_> =
-        WHOLE.iter().map(PathBuf::from).chain(site.doomed.iter().cloned()).collect();
+    let mut paths = shims::files(site)?;
+    paths.extend(WHOLE.iter().map(PathBuf::from).chain(site.doomed.iter().cloned()));
     paths.extend(starting("/run/netns", &["cni-"])?);
     paths.extend(starting("/sys/fs/bpf/tc/globals", &["cali_", "cilium_"])?);
     if !Path::new(CNI_CONFIG).is_symlink() && !site.keep.contains(&CNI_CONFIG.into()) {

@@ -51,6 +51,9 @@ enum Command {
     Scan(Output),
     /// Remove what `scan` lists, and prove that it is gone. Refused while the kubelet runs
     Clean(clean::Clean),
+    /// Run by systemd while the host shuts down
+    #[command(hide = true)]
+    StopPods,
     #[command(flatten)]
     Manual(Manual),
 }
@@ -123,6 +126,7 @@ impl Cli {
             }
             Command::RebootRequired => return Ok(Exit::Failed),
             Command::Manual(manual) => manual.write(Self::command())?,
+            Command::StopPods => steps::shutdown::stop_pods().await?,
             Command::Scan(output) => clean::scan(output).await?,
             Command::Clean(clean) => clean.run().await?,
         }

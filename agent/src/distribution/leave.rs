@@ -106,6 +106,7 @@ pub async fn check(uninstall: &Uninstall) -> Result<()> {
             .require_out_of_reach(&site, &[])
             .await
             .context("its distribution would destroy what must be kept")?;
+        distribution.check_uninstall(uninstall).await?;
     }
     if uninstall.by_script {
         let (script, own) =
@@ -126,11 +127,14 @@ pub async fn prepare(stop: &Stop, log: &Log) -> Result<()> {
     if installation.running || !state::path(FILE).exists() {
         state::write(FILE, &Departure::of(&installation))?;
     }
-    if let Some(member) = stop.resigning {
-        super::of(installation.distribution())?.forbid_restart().await?;
-        etcd::resign(member, log).await?;
+    match stop.resigning {
+        Some(member) => {
+            super::of(installation.distribution())?.forbid_restart().await?;
+            etcd::resign(member, log).await
+        }
+        None if installation.etcd => etcd::require_not_one_of_two_voters().await,
+        None => Ok(()),
     }
-    Ok(())
 }
 
 pub fn forget_departure() -> Result<()> {
@@ -179,6 +183,13 @@ pub async fn require_kubelet_stopped() -> Result<()> {
 pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
     require_kubelet_stopped().await?;
     let (mut departure, data) = (Departure::load()?, uninstall.data.clone().unwrap_or_default());
+    let belongings = match detect().await? {
+        Some(_) if !uninstall.custom => {
+            let entirely = uninstall.entirely || uninstall.by_script;
+            Some(departure.distribution()?.belongings(entirely).await?)
+        }
+        _ => None,
+    };
     let table = mounts::table()?;
     let holder = |path: &Path| {
         table
@@ -190,7 +201,17 @@ pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
     let held = [&departure.kubelet_dir, &departure.data_dir]
         .into_iter()
         .cloned()
-        .chain(data.keep.iter().map(PathBuf::from));
+        .chain(data.keep.iter().map(PathBuf::from))
+        // etcd may have a disk of its own inside the data directory.
+        .chain(
+            belongings
+                .iter()
+                .flatten()
+                .filter(|it| {
+                    it.starts_with(&departure.data_dir) && departure.data_dir.is_absolute()
+                })
+                .cloned(),
+        );
     // RKE binds the kubelet's directory onto itself, and a reboot rightly ends that.
     let is_rkes = |mount: &PathBuf| {
         *mount == departure.kubelet_dir
@@ -200,11 +221,12 @@ pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
         .filter_map(|path| holder(&path))
         .filter(|mount| mount.parent().is_some() && !is_rkes(mount))
         .collect();
-    if uninstall.custom || detect().await?.is_none() {
-        return state::write(FILE, &departure);
-    }
+    departure.mounts.dedup();
+    let Some(belongings) = belongings else { return state::write(FILE, &departure) };
     let distribution = departure.distribution()?;
-    let belongings = distribution.belongings(uninstall.entirely || uninstall.by_script).await?;
+    if uninstall.entirely {
+        distribution.keep_copies(log).await?;
+    }
     departure.doomed.extend(
         belongings
             .iter()

@@ -20,7 +20,7 @@ use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::invitation::Invitation;
-use noderoll_proto::v1::{Distribution as Kind, Installation, Join, Settings};
+use noderoll_proto::v1::{Distribution as Kind, Installation, Join, Settings, Uninstall};
 use parking_lot::Mutex;
 
 use self::hazard::Hazard;
@@ -64,6 +64,16 @@ pub trait Distribution: Sync {
         Hazard::default()
     }
 
+    /// Changes nothing, and fails if this uninstall would take what a join cannot put back.
+    async fn check_uninstall(&self, _: &Uninstall) -> Result<()> {
+        Ok(())
+    }
+
+    /// Comes before an entire uninstall, for what the operator may have nowhere else.
+    async fn keep_copies(&self, _: &Log) -> Result<()> {
+        Ok(())
+    }
+
     async fn vendor_script(&self) -> Result<VendorScript> {
         bail!("its distribution has no uninstall script; leave `uninstall` out")
     }
@@ -72,7 +82,7 @@ pub trait Distribution: Sync {
         Ok(Settings::default())
     }
 
-    /// Changes nothing. The invitation is absent.
+    /// Changes nothing. An invitation, if there is one, has no credentials.
     async fn check_join(&self, join: &Join) -> Result<()>;
 
     /// Installs what the host lacks, and joins.

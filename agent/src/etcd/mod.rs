@@ -135,6 +135,20 @@ pub async fn resign(id: u64, log: &Log) -> Result<()> {
     }
 }
 
+/// A member that was still joining when the guard looked may have been promoted since, and its stop would then end the quorum.
+pub async fn require_not_one_of_two_voters() -> Result<()> {
+    let Ok(member) = Member::on_this_host().await else { return Ok(()) };
+    let Ok(said) = member.testify().await else { return Ok(()) };
+    let voters: Vec<_> = said.members.iter().filter(|it| !it.learner).map(|it| it.id).collect();
+    if said.trouble.is_none() && voters.len() == 2 && voters.contains(&said.member) {
+        bail!(
+            "it has just become one of two etcd voters, so it was not stopped; \
+             a retry removes its member first"
+        );
+    }
+    Ok(())
+}
+
 async fn answer<T>(
     deadline: Duration,
     call: impl Future<Output = Result<Response<T>, Status>>,

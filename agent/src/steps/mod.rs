@@ -3,6 +3,7 @@
 mod program;
 pub mod reboot;
 mod revert;
+pub mod shutdown;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -7,6 +7,8 @@ use anyhow::{Result, bail};
 use noderoll_proto::v1;
 use tokio::time::sleep;
 
+use super::shutdown;
+use crate::distribution::leave;
 use crate::journal::Entry;
 use crate::{facts, system};
 
@@ -25,6 +27,11 @@ pub async fn run(
     if reboot.only_if_required && !is_required().await? {
         log.say("the OS asks for no reboot");
         return Ok(());
+    }
+    // Without this the host only takes longer to go down, and the reboot may be what mends it.
+    let armed = async { shutdown::arm(&leave::site().await?).await }.await;
+    if let Err(cause) = armed {
+        log.say(format!("its pods are left for systemd to stop: {cause:#}"));
     }
     log.say("rebooting");
     // It may be ended by the shutdown that it asks for, so its failure proves nothing.

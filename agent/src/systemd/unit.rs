@@ -87,6 +87,11 @@ impl Unit {
         Path::new("/etc/systemd/system/multi-user.target.wants").join(self.service()).is_symlink()
     }
 
+    /// systemd keeps this link from when it starts a unit until that has stopped.
+    pub fn is_running(&self) -> bool {
+        Path::new(&format!("/run/systemd/units/invocation:{}", self.service())).is_symlink()
+    }
+
     pub fn words(&self) -> Vec<String> {
         self.command.iter().map(|word| word.text.clone()).collect()
     }

@@ -135,6 +135,8 @@ pub struct Joining {
     /// Set if the plan gave it that address in place of the one it had.
     pub new_address: Option<NewAddress>,
     pub settings: SettingsFrom,
+    /// The host still has this distribution's settings for the cluster that it leaves.
+    pub moving: bool,
     pub roles: Roles,
     /// For a server: the one that lets it in, and its address.
     pub sponsor: Option<(HostId, String)>,

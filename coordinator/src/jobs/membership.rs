@@ -258,6 +258,7 @@ pub(super) async fn join_message(
         settings,
         invitation: None,
         server: joining.roles.is_server(),
+        moving: joining.moving,
     })
 }
 

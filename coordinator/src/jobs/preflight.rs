@@ -1,19 +1,24 @@
 //! Asking the cluster and its hosts, with nothing changed, whether leaving and joining would work.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context as _, Result, bail};
 use futures::StreamExt;
 use noderoll_engine::checks::{Finding, Severity};
+use noderoll_engine::host::Distribution;
 use noderoll_engine::job::{Preflight, SettingsFrom};
 use noderoll_engine::{ClusterName, HostId, NodeName, plan};
-use noderoll_proto::v1::{answer::Answer, question::About};
+use noderoll_proto::v1::{Invitation, Join, answer::Answer, question::About};
 
 use super::Worker;
 use super::membership::join_message;
 use crate::control::{Clusters, Control};
 use crate::membership::{self, Context};
 use crate::wire;
+
+/// What a cluster has said of how hosts join it.
+struct WayIn {
+    door: Option<String>,
+    directions: Option<Invitation>,
+}
 
 impl Worker {
     pub(super) async fn preflight(&self, preflight: &Preflight) -> Result<()> {
@@ -58,7 +63,7 @@ pub async fn preflight_all(
             }
         }
     }
-    let mut doors = BTreeMap::new();
+    let mut ways_in = Vec::new();
     for (name, distribution) in ways {
         let checked = async {
             let registered = clusters.get(name).context("it is not registered")?;
@@ -68,11 +73,15 @@ pub async fn preflight_all(
                 directory: &control.paths.of_cluster(name),
                 log: &|_| {},
             };
-            membership::of(distribution).check(&context).await?;
-            membership::of(distribution).door(&context).await
+            let membership = membership::of(distribution);
+            membership.check(&context).await?;
+            anyhow::Ok(WayIn {
+                door: membership.door(&context).await?,
+                directions: membership.directions(&context).await?,
+            })
         };
         match checked.await {
-            Ok(door) => doors.extend(door.map(|door| (name.clone(), door))),
+            Ok(way_in) => ways_in.push((name.clone(), distribution, way_in)),
             Err(cause) => {
                 return vec![plan::refusal(
                     "membership",
@@ -85,7 +94,7 @@ pub async fn preflight_all(
     }
     let asked: Vec<_> = hosts
         .iter()
-        .map(|(host, node, preflight)| ask_host(control, clusters, &doors, host, node, preflight))
+        .map(|(host, node, preflight)| ask_host(control, clusters, &ways_in, host, node, preflight))
         .collect();
     futures::stream::iter(asked).buffered(at_once).concat().await
 }
@@ -93,7 +102,7 @@ pub async fn preflight_all(
 async fn ask_host(
     control: &Control,
     clusters: &Clusters,
-    doors: &BTreeMap<ClusterName, String>,
+    ways_in: &[(ClusterName, Distribution, WayIn)],
     host: &HostId,
     node: &NodeName,
     preflight: &Preflight,
@@ -125,11 +134,15 @@ async fn ask_host(
     if let Some((joining, registered)) =
         preflight.join.as_ref().and_then(|joining| Some((joining, clusters.get(&joining.cluster)?)))
     {
+        let way_in = ways_in.iter().find_map(|(cluster, distribution, way_in)| {
+            (*cluster == joining.cluster && *distribution == joining.distribution).then_some(way_in)
+        });
         let asked = async {
-            control
-                .hub
-                .ask(host, About::CanJoin(join_message(control, host, joining, registered).await?))
-                .await
+            let join = Join {
+                invitation: way_in.and_then(|way_in| way_in.directions.clone()),
+                ..join_message(control, host, joining, registered).await?
+            };
+            control.hub.ask(host, About::CanJoin(join)).await
         };
         note(
             "join",
@@ -137,8 +150,8 @@ async fn ask_host(
             preflight.steps_come_first && joining.settings != SettingsFrom::Itself,
         );
         // A host that is there already has its own way in, which may be a proxy.
-        if let Some(door) =
-            doors.get(&joining.cluster).filter(|_| joining.settings != SettingsFrom::Itself)
+        if let Some(door) = way_in.and_then(|way_in| way_in.door.as_ref())
+            && joining.settings != SettingsFrom::Itself
         {
             note(
                 "join",

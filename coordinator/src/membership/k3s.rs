@@ -1,5 +1,7 @@
 //! k3s and RKE2: a node's password is kept in a Secret, which must go before its name can be used again.
 
+use std::net::SocketAddr;
+
 use anyhow::{Context as _, Result, ensure};
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -20,12 +22,15 @@ pub enum Tool {
 #[async_trait]
 impl Membership for Tool {
     async fn check(&self, context: &Context<'_>) -> Result<()> {
-        pin(context).await?;
         BootstrapToken::of(&"check".into()).issue(context, &self.group(), true).await.map(drop)
     }
 
     async fn door(&self, context: &Context<'_>) -> Result<Option<String>> {
-        self.supervisor(context, None).await.map(Some)
+        Ok(self.supervisors(context, None).await?.first().map(ToString::to_string))
+    }
+
+    async fn directions(&self, context: &Context<'_>) -> Result<Option<Invitation>> {
+        Ok(Some(wrap(self.without_token(context, None).await?)))
     }
 
     async fn deregister(&self, context: &Context<'_>, departure: &Departure) -> Result<()> {
@@ -36,20 +41,17 @@ impl Membership for Tool {
     async fn invite(&self, context: &Context<'_>, arrival: &Arrival) -> Result<Invitation> {
         // An earlier holder of the name, or an attempt that failed, may have left one.
         self.forget_password(context, &arrival.node).await?;
-        let token = match &arrival.sponsor {
+        let sponsor = arrival.sponsor.as_ref();
+        let k3s = self.without_token(context, sponsor.map(|it| it.address.as_str())).await?;
+        let token = match sponsor {
             Some(sponsor) => sponsor.secret.clone(),
             None => {
                 let token =
                     BootstrapToken::of(&arrival.host).issue(context, &self.group(), false).await?;
-                format!("K10{}::{token}", pin(context).await?)
+                format!("K10{}::{token}", k3s.authority_hash)
             }
         };
-        let sponsor = arrival.sponsor.as_ref().map(|sponsor| sponsor.address.as_str());
-        let k3s = K3sInvitation {
-            server: format!("https://{}", self.supervisor(context, sponsor).await?),
-            token,
-        };
-        Ok(Invitation { invitation: Some(invitation::Invitation::K3s(k3s)) })
+        Ok(wrap(K3sInvitation { token, ..k3s }))
     }
 
     async fn register(&self, context: &Context<'_>, arrival: &Arrival) -> Result<()> {
@@ -96,42 +98,61 @@ impl Tool {
         Ok(())
     }
 
-    /// Where hosts join: on the server at `address`, or else on any that is live.
-    async fn supervisor(&self, context: &Context<'_>, address: Option<&str>) -> Result<String> {
-        let mut server = servers::addresses(&context.client)
-            .await?
-            .into_iter()
-            .next()
-            .context("the cluster lists no server")?;
-        if let Some(address) = address {
-            server.set_ip(address.parse()?);
+    async fn without_token(
+        &self,
+        context: &Context<'_>,
+        sponsor: Option<&str>,
+    ) -> Result<K3sInvitation> {
+        let supervisors = self.supervisors(context, sponsor).await?;
+        let mut urls = supervisors.iter().map(|address| format!("https://{address}"));
+        let authority_pem = authority(context).await?;
+        Ok(K3sInvitation {
+            server: urls.next().context("the cluster lists no server")?,
+            token: String::new(),
+            other_servers: urls.collect(),
+            authority_hash: hash(&authority_pem)?,
+            authority_pem,
+        })
+    }
+
+    /// Where hosts join: on the server at the address `first`, and then on each that is live.
+    async fn supervisors(
+        &self,
+        context: &Context<'_>,
+        first: Option<&str>,
+    ) -> Result<Vec<SocketAddr>> {
+        let mut servers = servers::addresses(&context.client).await?;
+        if let Some((address, listed)) = first.zip(servers.first()) {
+            servers.insert(0, SocketAddr::new(address.parse()?, listed.port()));
         }
         if let Self::Rke2 = self {
-            server.set_port(9345);
+            servers.iter_mut().for_each(|server| server.set_port(9345));
         }
-        Ok(server.to_string())
+        Ok(servers)
     }
 }
 
-/// What a token's long form says of the CA: the hash of its file, or for a chain that of its root.
-async fn pin(context: &Context<'_>) -> Result<String> {
+fn wrap(k3s: K3sInvitation) -> Invitation {
+    Invitation { invitation: Some(invitation::Invitation::K3s(k3s)) }
+}
+
+async fn authority(context: &Context<'_>) -> Result<String> {
     let published = Api::<ConfigMap>::namespaced(context.client.clone(), "kube-system")
         .get("kube-root-ca.crt")
         .await
         .context("cannot read the cluster's CA")?;
-    let file = published
-        .data
-        .unwrap_or_default()
-        .remove("ca.crt")
-        .context("kube-root-ca.crt has no CA")?;
-    let chain = certificates(file.as_bytes())?;
+    published.data.unwrap_or_default().remove("ca.crt").context("kube-root-ca.crt has no CA")
+}
+
+/// What a token's long form says of the CA: the hash of its file, or for a chain that of its root.
+fn hash(pem: &str) -> Result<String> {
+    let chain = certificates(pem.as_bytes())?;
     let is_root = |der: &&_| {
         x509_parser::parse_x509_certificate(AsRef::as_ref(*der))
             .is_ok_and(|(_, certificate)| certificate.subject() == certificate.issuer())
     };
-    Ok(chain
-        .iter()
-        .find(is_root)
-        .filter(|_| chain.len() > 1)
-        .map_or_else(|| sha256(file.as_bytes()), |root| sha256(root)))
+    Ok(match chain.iter().find(is_root) {
+        Some(root) if chain.len() > 1 => sha256(root),
+        _ => sha256(pem.as_bytes()),
+    })
 }

@@ -76,6 +76,11 @@ pub trait Membership: Sync {
         Ok(None)
     }
 
+    /// An invitation with no credentials, for a distribution whose hosts can try their way in beforehand.
+    async fn directions(&self, _: &Context<'_>) -> Result<Option<Invitation>> {
+        Ok(None)
+    }
+
     /// Takes a stopped node out of the cluster.
     async fn deregister(&self, context: &Context<'_>, departure: &Departure) -> Result<()> {
         delete_node(context, departure).await

@@ -14,7 +14,7 @@ ip -o link | cut -d' ' -f2; ip -o -4 address; ip route show table all | grep -v 
 for tool in $IPTABLES; do for table in filter nat mangle; do $tool -t $table -S; done; done
 nft list tables | sort; ipset save
 docker ps -a --format '{{.ID}} {{.State}}'; docker volume ls -q; docker exec k8s_ledger cat /ledger/file
-findmnt -ln -o TARGET
+findmnt -ln -o TARGET; find /sys/fs/cgroup -maxdepth 2 -name 'kubepods*'; ls /run/containerd/s
 find /data /srv /var/lib/{kubelet,cni,calico} /etc/cni -type f -exec sha256sum {} + | sort";
 
 fn sh(host: &Host, script: &str) -> Result<String> {
@@ -108,7 +108,8 @@ fn a_mount_that_is_busy_or_hangs_stops_it_before_any_file_is_deleted() -> Result
         host.sh(
             "systemctl stop user; systemctl kill --signal=CONT nfs; noderoll-agent clean --yes",
         )?;
-        assert!(!host.exists("/var/lib/kubelet")?);
+        assert!(!host.exists("/var/lib/kubelet")? && !host.exists("/run/containerd/runc/k8s.io")?);
+        assert_eq!(host.sh("ls /run/containerd/s")?, "");
         host.run("pgrep -f 'sleep 214748364[7]'")?.exited(1).map(drop)
     })
 }

@@ -18,6 +18,7 @@ for tool in $IPTABLES; do
   $tool -A OFFICE -i cni0 -m comment --comment 'not KUBE-SERVICES, nor flannel' -j DROP
   $tool -A INPUT -p tcp --dport 22 -j ACCEPT
 done
+iptables -A INPUT -s 10.42.0.0/16 -j ACCEPT
 nft add table inet office
 ipset create office hash:ip
 

@@ -39,6 +39,14 @@ for tool in $IPTABLES; do
   $tool -A FORWARD -m comment --comment cali:S93hcgKJrXEqnTfs -j ACCEPT
   $tool -A FORWARD -i weave -j ACCEPT
 done
+for comment in 'KUBE-ROUTER rule' rule; do
+  iptables -A OUTPUT -m comment --comment "$comment to explicitly ACCEPT traffic that comply to network policies" -j ACCEPT
+done
+iptables -t nat -A POSTROUTING -s 10.42.0.0/16 -d 10.42.0.0/16 -j RETURN
+iptables -t nat -A POSTROUTING -s 10.42.0.0/16 ! -d 224.0.0.0/4 -j MASQUERADE --random-fully
+iptables -t nat -A POSTROUTING ! -s 10.42.0.0/16 -d 10.42.1.0/24 -j RETURN
+iptables -t nat -A POSTROUTING ! -s 10.42.0.0/16 -d 10.42.0.0/16 -j MASQUERADE
+for side in -s -d; do iptables -A FORWARD $side 10.42.0.0/16 -j ACCEPT; done
 iptables -A INPUT -d 169.254.20.10/32 -p udp --dport 53 -j ACCEPT
 for table in 'ip kube-proxy' 'ip6 kube-proxy' 'ip flannel-ipv4' 'ip calico'; do nft add table "$table"; done
 

@@ -16,14 +16,16 @@ const ALIASES: [(&str, &str); 5] =
     [("c", "config"), ("d", "data-dir"), ("i", "node-ip"), ("s", "server"), ("t", "token")];
 
 /// The flags that matter here and can be set by a variable, whose name starts with `K3S_` or `RKE2_`.
-pub const VARIABLES: [(&str, &str); 12] = [
+pub const VARIABLES: [(&str, &str); 14] = [
     ("agent-token", "AGENT_TOKEN"),
     ("agent-token-file", "AGENT_TOKEN_FILE"),
     ("cluster-init", "CLUSTER_INIT"),
     ("data-dir", "DATA_DIR"),
     ("datastore-endpoint", "DATASTORE_ENDPOINT"),
     ("node-name", "NODE_NAME"),
+    ("profile", "CIS_PROFILE"),
     ("resolv-conf", "RESOLV_CONF"),
+    ("selinux", "SELINUX"),
     ("server", "URL"),
     ("token", "TOKEN"),
     ("token-file", "TOKEN_FILE"),
@@ -107,13 +109,15 @@ impl Config {
 
     /// What `kubelet-arg` sets one of the kubelet's own flags to.
     pub fn kubelet_flag(&self, flag: &str) -> Option<&str> {
-        let mut given = self.values("kubelet-arg").iter().rev().map(|text| kubelet_argument(text));
+        let mut given = self.values("kubelet-arg").iter().rev().map(|text| component_flag(text));
         given.find(|(name, _)| *name == flag).map(|(_, value)| value)
     }
 }
 
-fn kubelet_argument(text: &str) -> (&str, &str) {
-    text.trim_start_matches('-').split_once('=').unwrap_or((text, ""))
+/// The name and the value in one item of `kubelet-arg`, or of its like.
+pub fn component_flag(text: &str) -> (&str, &str) {
+    let text = text.trim_start_matches('-');
+    text.split_once('=').unwrap_or((text, ""))
 }
 
 pub fn drop_in_dir(main: &Path) -> PathBuf {
@@ -122,20 +126,29 @@ pub fn drop_in_dir(main: &Path) -> PathBuf {
 
 /// The flags among `words`. No subcommand of interest takes anything but flags.
 pub fn arguments(words: &[String]) -> Vec<Argument> {
-    let is_value =
-        |word: &&String| !word.starts_with('-') && !matches!(word.as_str(), "agent" | "server");
-    let flags = words.iter().enumerate().filter(|(_, word)| word.starts_with('-'));
-    let argument = |(at, word): (usize, &String)| {
-        let word = word.trim_start_matches('-');
-        let (flag, value, length) = match (word.split_once('='), words.get(at + 1).filter(is_value))
-        {
-            (Some((flag, value)), _) => (flag, value, 1),
-            (None, Some(next)) => (word, next.as_str(), 2),
-            (None, None) => (word, "true", 1),
+    let (mut arguments, mut at) = (Vec::new(), 0);
+    while let Some(word) = words.get(at) {
+        let flag = word.trim_start_matches('-');
+        // What is passed on to another program may have that program's dashes.
+        let is_value = |next: &&String| {
+            flag.ends_with("-arg")
+                || !next.starts_with('-') && !matches!(next.as_str(), "agent" | "server")
         };
-        Argument { flag: full_name(flag), value: value.to_owned(), words: at..at + length }
-    };
-    flags.map(argument).collect()
+        let (name, value, length) = match (flag.split_once('='), words.get(at + 1).filter(is_value))
+        {
+            _ if flag == word => {
+                at += 1;
+                continue;
+            }
+            (Some((name, value)), _) => (name, value, 1),
+            (None, Some(next)) => (flag, next.as_str(), 2),
+            (None, None) => (flag, "true", 1),
+        };
+        let words = at..at + length;
+        arguments.push(Argument { flag: full_name(name), value: value.to_owned(), words });
+        at += length;
+    }
+    arguments
 }
 
 pub fn full_name(flag: &str) -> String {

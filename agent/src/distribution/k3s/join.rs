@@ -1,283 +1,231 @@
-//! Joining: the files are worked out in memory and read back, and only then written.
+//! Joining: the server and the token are tried, and only then is anything written.
 
-use std::fs::Permissions;
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use noderoll_proto::v1::invitation::Invitation;
-use noderoll_proto::v1::{Artifact, FetchArtifactRequest, Join};
-use ring::digest;
+use noderoll_proto::v1::{Join, K3sInvitation};
 use tokio::time::{Instant, sleep};
 
-use super::{Service, Tool, config, edit, server, settings};
+use super::draft::Draft;
+use super::originals::Originals;
+use super::plan::Plan;
+use super::service::{STOPPED_UNIT, Service};
+use super::supervisor::Supervisor;
+use super::token::{Credential, Token, predates_bootstrap_tokens};
+use super::tool::Tool;
+use super::{artifacts, config, hardening, start};
 use crate::disk::{self, Disk};
-use crate::distribution::{check_skew, has_floating_address, invitation, version, with_address};
+use crate::distribution::{self, check_skew};
 use crate::journal::Log;
 use crate::link::Agent;
-use crate::{facts, system};
+use crate::{facts, state, system};
 
-/// Importing air-gap images takes minutes on a slow disk.
-const START_DEADLINE: Duration = Duration::from_secs(10 * 60);
-/// The service retries for ever after one of these, and is turned away each time.
-const HOPELESS: [&str; 3] = ["Node password rejected", "CA hash does not match", "level=fatal"];
-const HOPELESS_AFTER: Duration = Duration::from_secs(30);
-const TOKEN_FILE: &str = "/run/noderoll-join-token";
+/// A step may just have changed the host's network.
+const SERVER_DEADLINE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_secs(1);
 
-pub struct Plan {
-    disk: Disk,
-    service: Service,
-    /// What the host lacks, and a peer has.
-    missing: Vec<Artifact>,
-}
-
-impl Plan {
-    pub fn make(tool: Tool, join: &Join) -> Result<Self> {
-        let mut disk = Disk::host();
-        let mut artifacts = Vec::new();
-        if let Some(lent) = &join.settings {
-            take_on(tool, &mut disk, &lent.files)?;
-            artifacts.clone_from(&lent.artifacts);
-        }
-        let Service { config, is_server, .. } = edit::service(tool, &disk)?;
-        let role = |is_server| if is_server { "a server" } else { "a worker" };
-        ensure!(
-            is_server == join.server,
-            "its {tool} service is that of {}, and it is to join as {}",
-            role(is_server),
-            role(join.server)
-        );
-        match invitation(join) {
-            Some(Invitation::K3s(survivor)) if is_server => {
-                server::point_at_survivor(tool, &mut disk, survivor)?
-            }
-            Some(Invitation::K3s(k3s)) if config.value("server").is_none() => {
-                edit::set(tool, &mut disk, "server", vec![k3s.server.clone()])?
-            }
-            // What would keep it from being pointed at a survivor must show before it leaves.
-            None if is_server => edit::unset(tool, &mut disk, "cluster-init")?,
-            _ => {}
-        }
-        let suffix = disk
-            .text(&Path::new(super::NODE_DIR).join("id"))?
-            .filter(|_| config.is_on("with-node-id"))
-            .map(|id| format!("-{}", id.trim()));
-        let name =
-            config.value("node-name").map_or_else(facts::hostname, str::to_owned).to_lowercase();
-        if name + suffix.as_deref().unwrap_or_default() != join.node_name
-            || config.is_on("with-node-id") && suffix.is_none()
-        {
-            edit::unset(tool, &mut disk, "with-node-id")?;
-            edit::set(tool, &mut disk, "node-name", vec![join.node_name.clone()])?;
-        }
-        if let Ok(address) = join.address.parse() {
-            let pinned = config.values("node-ip").join(",");
-            edit::set(tool, &mut disk, "node-ip", vec![with_address(&pinned, address)])?;
-            for flag in ["node-external-ip", "bind-address", "advertise-address"]
-                .into_iter()
-                .filter(|flag| config.value(flag) == Some(&pinned))
-            {
-                edit::set(tool, &mut disk, flag, vec![with_address(&pinned, address)])?;
-            }
-        }
-        if has_floating_address(join) {
-            edit::unset(tool, &mut disk, "node-ip")?;
-        }
-        let mut extra = config::Keys::new();
-        for argument in config::arguments(&join.extra_args) {
-            let is_a_list = argument.flag.ends_with("-arg")
-                || matches!(argument.flag.as_str(), "node-label" | "node-taint");
-            extra
-                .entry(argument.flag + if is_a_list { "+" } else { "" })
-                .or_default()
-                .push(argument.value);
-        }
-        extra
-            .into_iter()
-            .try_for_each(|(flag, values)| edit::set(tool, &mut disk, &flag, values))?;
-        artifacts.retain(|artifact| !Path::new(&artifact.path).exists());
-        Ok(Self { service: edit::service(tool, &disk)?, disk, missing: artifacts })
-    }
-
-    pub async fn check(&self, join: &Join) -> Result<()> {
-        let program = self.service.unit.program();
-        let version =
-            match join.settings.as_ref().filter(|_| {
-                self.missing.iter().any(|artifact| Path::new(&artifact.path) == program)
-            }) {
-                Some(lent) => lent.version.clone(),
-                None => version(program, &["--version"]).await.context(
-                    "no worker can lend it the program; install that in its image or in a step",
-                )?,
-            };
-        check_skew(&version, &join.cluster_version)
-    }
-
-    pub async fn carry_out(self, join: &Join, agent: &Agent, log: &Log) -> Result<()> {
-        let Some(Invitation::K3s(invitation)) = invitation(join) else {
-            bail!("the invitation is not for {}", self.service.tool)
-        };
-        self.check(join).await?;
-        let (unit, name) = (&self.service.unit, self.service.unit.service());
-        if let Some(other) = self.service.node_name().filter(|other| *other != join.node_name) {
-            bail!("the host has the identity of node {other}; remove it from its cluster first");
-        }
-        for artifact in &self.missing {
-            log.say(format!("fetching {}", artifact.path));
-            fetch(agent, artifact)
-                .await
-                .with_context(|| format!("cannot fetch {}", artifact.path))?;
-        }
-        self.disk.hidden().try_for_each(system::remove_file)?;
-        for file in self.disk.written() {
-            log.say(format!("writing {}", file.path));
-            disk::write(file)?;
-        }
-
-        // Under /run, and for the first start alone: neither the taint nor the token stays in the configuration.
-        let mut arguments = vec![format!("--node-taint={}", join.holding_taint)];
-        if join.server {
-            // Its own setting may name a host that is long gone, or a load balancer that leads back to itself.
-            arguments.extend(
-                self.service
-                    .config
-                    .value("server")
-                    .map(|_| format!("--server={}", invitation.server)),
-            );
-        } else if !self.has_lasting_token()? {
-            disk::write(&disk::file(
-                Path::new(TOKEN_FILE),
-                disk::PRIVATE,
-                invitation.token.clone(),
-            ))?;
-            arguments.push(format!("--token-file={TOKEN_FILE}"));
-        }
-        disk::write(&disk::file(&unit.passing_drop_in(), 0o644, unit.with_arguments(&arguments)))?;
-        system::systemctl(["daemon-reload"]).await?;
-        let started = self.start(&name, log).await;
-        if started.is_err() {
-            system::systemctl(["stop", &name]).await?;
-        }
-        [unit.passing_drop_in(), PathBuf::from(TOKEN_FILE)]
-            .iter()
-            .try_for_each(|path| system::remove_file(path))?;
-        system::systemctl(["daemon-reload"]).await?;
-        started?;
-        system::systemctl(["enable", &name]).await
-    }
-
-    /// A bootstrap token has most likely expired since the host first joined.
-    fn has_lasting_token(&self) -> Result<bool> {
-        let is_bootstrap = |token: &str| {
-            token
-                .trim()
-                .rsplit("::")
-                .next()
-                .and_then(|secret| secret.split_once('.'))
-                .is_some_and(|(id, secret)| (id.len(), secret.len()) == (6, 16))
-        };
-        Ok(self.service.config.token(&self.disk)?.is_some_and(|token| !is_bootstrap(&token)))
-    }
-
-    async fn start(&self, name: &str, log: &Log) -> Result<()> {
-        log.say(format!("starting {name}"));
-        let (began, since) =
-            (Instant::now(), format!("--since=@{}", jiff::Timestamp::now().as_second()));
-        // Its unit would keep `systemctl` waiting for ever.
-        system::systemctl(["start", "--no-block", name]).await?;
-        while system::unit_state(name).await? != "active" || self.service.node_name().is_none() {
-            sleep(Duration::from_millis(if began.elapsed() < HOPELESS_AFTER { 250 } else { 2000 }))
-                .await;
-            if began.elapsed() >= HOPELESS_AFTER {
-                let journal = system::run(
-                    "journalctl",
-                    ["--quiet", "--output=cat", "--lines=10", "--unit", name, &since],
-                )
-                .await?;
-                let hopeless =
-                    journal.lines().rfind(|line| HOPELESS.iter().any(|words| line.contains(words)));
-                if hopeless.is_some() || began.elapsed() >= START_DEADLINE {
-                    log.say(journal.trim_end());
-                    bail!(
-                        "{name} did not start: {}",
-                        hopeless.or(journal.lines().last()).unwrap_or("its journal is empty")
-                    );
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Settings for another cluster give way to the lent ones. Those that a set-up step wrote for this one win over them.
-fn take_on(tool: Tool, disk: &mut Disk, lent: &[noderoll_proto::v1::File]) -> Result<()> {
-    let is_second_attempt = |own: &Service| own.node_name().is_some();
-    match Service::find(tool, disk)?
-        .filter(|own| own.config.value("server").is_some() && !is_second_attempt(own))
+/// Changes nothing, and fails if the host could not join now.
+pub async fn check(tool: Tool, join: &Join) -> Result<()> {
+    let invitation = invitation(tool, join)?;
+    let (mut plan, version) = plan(tool, join, invitation).await?;
+    let supervisor = find_server(&plan.draft, invitation).await?;
+    let quiet = &|_| {};
+    use_server(&mut plan.draft, &supervisor, quiet)?;
+    if !join.server
+        && let Some(fault) = token_fault(&plan.draft, &supervisor, invitation).await?
     {
-        Some(_) if lent.is_empty() => ["server", "token", "token-file", "node-label"]
-            .iter()
-            .try_for_each(|flag| edit::unset(tool, disk, flag))?,
-        Some(own) => {
-            settings::files(&own, disk)?.iter().for_each(|path| disk.hide(path));
-            lent.iter().for_each(|file| disk.put(file.clone()));
-            // What the host is called and where it lives are its own in any cluster.
-            for flag in ["node-ip", "node-external-ip", "data-dir"]
-                .into_iter()
-                .filter(|flag| own.config.value(flag).is_some())
-            {
-                edit::set(tool, disk, flag, own.config.values(flag).to_vec())?;
-            }
-        }
-        None => lent
-            .iter()
-            .filter(|file| !Path::new(&file.path).exists())
-            .for_each(|file| disk.put(file.clone())),
-    }
-    if Service::find(tool, disk)?.is_none() {
-        let program = tool.usual_programs().into_iter().find(|path| path.exists());
-        let program = program.with_context(|| {
-            format!(
-                "it has no {tool}, and no worker can lend it; install that in its image or in a step"
-            )
-        })?;
-        let unit =
-            include_str!("agent.service").replace("@PROGRAM@", &program.display().to_string());
-        disk.put(disk::file(
-            Path::new(&format!("/etc/systemd/system/{tool}-agent.service")),
-            0o644,
-            unit,
-        ));
+        replace_token(&mut plan.draft, fault, [&version, &join.cluster_version], "")?;
     }
     Ok(())
 }
 
-async fn fetch(agent: &Agent, artifact: &Artifact) -> Result<()> {
-    let path = Path::new(&artifact.path);
-    disk::make_parent(path)?;
-    let (mut draft, mut digest) = (
-        tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?,
-        digest::Context::new(&digest::SHA256),
-    );
-    let said = |status: tonic::Status| anyhow!("{}", status.message());
-    let mut chunks = agent
-        .dial()
-        .await?
-        .0
-        .fetch_artifact(FetchArtifactRequest { path: artifact.path.clone() })
-        .await
-        .map_err(said)?
-        .into_inner();
-    while let Some(chunk) = chunks.message().await.map_err(said)? {
-        digest.update(&chunk.data);
-        draft.write_all(&chunk.data)?;
+pub async fn run(tool: Tool, join: &Join, agent: &Agent, log: &Log) -> Result<()> {
+    let invitation = invitation(tool, join)?;
+    let (mut plan, version) = plan(tool, join, invitation).await?;
+    if let Some(other) = plan.draft.service()?.node_name().filter(|it| *it != join.node_name) {
+        bail!("the host has the identity of node {other}; remove it from its cluster first");
     }
-    ensure!(hex::encode(digest.finish()) == artifact.sha256, "it arrived damaged");
-    draft.as_file().set_permissions(Permissions::from_mode(artifact.mode & 0o777))?;
-    let draft =
-        tokio::task::spawn_blocking(move || draft.as_file().sync_all().map(|()| draft)).await??;
-    draft.persist(path)?;
-    Ok(())
+    let (draft, say) = (&mut plan.draft, &|line| log.say(line));
+    if join.server {
+        // It starts through the server that invited it, and tries again by itself while that is out of reach.
+        if let Ok(supervisor) = find_server(draft, invitation).await {
+            use_server(draft, &supervisor, say)?;
+        }
+    } else {
+        let supervisor = await_server(draft, invitation).await?;
+        use_server(draft, &supervisor, say)?;
+        if let Some(fault) = token_fault(draft, &supervisor, invitation).await? {
+            replace_token(draft, fault, [&version, &join.cluster_version], &invitation.token)?;
+            log.say(format!("{fault}, so it joins by a new bootstrap token"));
+        }
+    }
+    let service = write(plan, join, agent, log).await?;
+
+    // These hold for the first start alone, so the taint does not stay in the configuration.
+    let mut arguments = vec![format!("--node-taint={}", join.holding_taint)];
+    if join.server && service.config.value("server").is_some() {
+        // Its own setting may name a load balancer that leads back to itself.
+        arguments.push(format!("--server={}", invitation.server));
+    }
+    start::first(&service, &arguments, log).await?;
+    Originals::forget()?;
+    state::remove(STOPPED_UNIT)
+}
+
+fn invitation(tool: Tool, join: &Join) -> Result<&K3sInvitation> {
+    match distribution::invitation(join) {
+        Some(Invitation::K3s(invitation)) if !invitation.authority_pem.is_empty() => Ok(invitation),
+        _ => bail!("the coordinator did not say which {tool} servers there are; upgrade it"),
+    }
+}
+
+/// Also gives the version that the host would run.
+async fn plan(tool: Tool, join: &Join, invitation: &K3sInvitation) -> Result<(Plan, String)> {
+    let disk = match join.settings {
+        Some(_) => Originals::load()?.undo(&Disk::host())?,
+        None => Disk::host(),
+    };
+    let plan = Plan::make(tool, disk, join, invitation)?;
+    let service = plan.draft.service()?;
+    let program = service.unit.program();
+    let version = match &join.settings {
+        Some(lent) if plan.missing.iter().any(|(_, path)| path == program) => lent.version.clone(),
+        _ => distribution::version(program, &["--version"]).await.with_context(|| {
+            format!(
+                "no {} host of its role can lend it {tool}; install that in its image or in a step",
+                facts::architecture()
+            )
+        })?,
+    };
+    check_skew(&version, &join.cluster_version)?;
+    if join.settings.is_some() {
+        hardening::require_selinux_policy(&service, &plan.draft.disk)?;
+    }
+    Ok((plan, version))
+}
+
+/// The host's own `server` if that answers, and otherwise the first of the cluster's that does.
+async fn find_server(draft: &Draft, invitation: &K3sInvitation) -> Result<Supervisor> {
+    let config = draft.service()?.config;
+    let listed = [&invitation.server].into_iter().chain(&invitation.other_servers);
+    let (mut tried, mut faults) = (Vec::new(), Vec::new());
+    for url in config.value("server").into_iter().chain(listed.map(String::as_str)) {
+        if !tried.contains(&url) {
+            tried.push(url);
+            match Supervisor::reach(url, &invitation.authority_pem).await {
+                Ok(supervisor) => return Ok(supervisor),
+                Err(cause) => faults.push(cause.to_string()),
+            }
+        }
+    }
+    Err(anyhow!("it reaches no server of the cluster ({})", faults.join("; ")))
+}
+
+async fn await_server(draft: &Draft, invitation: &K3sInvitation) -> Result<Supervisor> {
+    let deadline = Instant::now() + SERVER_DEADLINE;
+    loop {
+        match find_server(draft, invitation).await {
+            Err(_) if Instant::now() < deadline => sleep(PAUSE).await,
+            found => return found,
+        }
+    }
+}
+
+/// The new address must last: a node forgets the servers that it has learned of whenever it starts with another `server`.
+fn use_server(draft: &mut Draft, live: &Supervisor, say: &(dyn Fn(String) + Sync)) -> Result<()> {
+    let service = draft.service()?;
+    match service.config.value("server") {
+        Some(own) if own == live.url => return Ok(()),
+        Some(own) => say(format!("{own} does not answer, so `server` becomes {}", live.url)),
+        // It shares an external datastore, and needs none.
+        None if service.is_server() => return Ok(()),
+        None => {}
+    }
+    draft.set("server", vec![live.url.clone()])
+}
+
+/// Why a worker's own token will not let it in, if it will not.
+async fn token_fault(
+    draft: &Draft,
+    supervisor: &Supervisor,
+    invitation: &K3sInvitation,
+) -> Result<Option<&'static str>> {
+    let own = draft.service()?.config.token(&draft.disk)?;
+    let Some(own) = own.as_deref().and_then(Token::parse) else {
+        return Ok(Some("it has no token"));
+    };
+    Ok(match &own.credential {
+        _ if !own.trusts(&invitation.authority_hash) => Some("its token is for another CA"),
+        Credential::Bootstrap(_) => Some("its token is a bootstrap token"),
+        Credential::Password(password) => {
+            let is_good = supervisor.accepts(draft.tool, password).await?;
+            (!is_good).then_some("the server turns its token away")
+        }
+    })
+}
+
+/// Gives a worker the invitation's bootstrap token, if both its program and the cluster know such tokens.
+///
+/// The token is withdrawn after the join, and stays in the configuration all the same. The node is
+/// known by its certificate from then on, but does not start without a well-formed token.
+fn replace_token(draft: &mut Draft, fault: &str, versions: [&str; 2], token: &str) -> Result<()> {
+    let tool = draft.tool;
+    if let Some(old) = versions.into_iter().find(|version| predates_bootstrap_tokens(version)) {
+        bail!(
+            "{fault}, and {tool} {old} is too old for bootstrap tokens; \
+             remove any other token, and set `token:` in {} to the servers' `agent-token`, \
+             or if they have none to what is in their {}",
+            config::drop_in_dir(&draft.service()?.config.main).join("token.yaml").display(),
+            tool.default_data_dir().join("server/node-token").display(),
+        );
+    }
+    draft.unset("token-file")?;
+    draft.set("token", vec![token.to_owned()])
+}
+
+async fn write(plan: Plan, join: &Join, agent: &Agent, log: &Log) -> Result<Service> {
+    let (service, disk) = (plan.draft.service()?, &plan.draft.disk);
+    for (artifact, path) in &plan.missing {
+        log.say(format!("fetching {}", path.display()));
+        let fetched = artifacts::fetch(agent, artifact, path).await;
+        fetched.with_context(|| format!("cannot fetch {}", artifact.path))?;
+    }
+    if join.settings.is_some() {
+        let mut originals = Originals::load()?;
+        originals.note(&Disk::host(), disk)?;
+        originals.save()?;
+        hardening::provide(&service, log).await?;
+    }
+    disk.hidden().try_for_each(system::remove_file)?;
+    for file in disk.written() {
+        log.say(format!("writing {}", file.path));
+        disk::write(file)?;
+    }
+    let fetched = plan.missing.iter().map(|(_, path)| path.clone());
+    hardening::relabel(fetched.chain(disk.written().map(|it| PathBuf::from(&it.path)))).await?;
+    if plan.missing.iter().any(|(_, path)| path == service.unit.program()) {
+        hardening::label_program(&service).await?;
+    }
+    Ok(service)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bootstrap_token_stays_in_the_configuration_and_needs_a_release_that_knows_it() {
+        let unit = "[Service]\nExecStart=/bin/k3s agent --token-file /stale\n";
+        let mut draft = Draft::of(&[("/etc/systemd/system/k3s-agent.service", unit)]);
+        let (old, new) = ("v1.24.10+k3s1", "v1.24.11+k3s1");
+        for versions in [[old, new], [new, old]] {
+            let refusal = replace_token(&mut draft, "", versions, "t").unwrap_err().to_string();
+            assert!(refusal.contains(old) && refusal.contains("config.yaml.d/token.yaml"));
+        }
+        replace_token(&mut draft, "", [new, new], "t").unwrap();
+        let config = draft.service().unwrap().config;
+        assert_eq!([config.value("token"), config.value("token-file")], [Some("t"), None]);
+    }
 }

@@ -1,141 +1,41 @@
 //! k3s and RKE2. We do the uninstalling, because their scripts delete volumes and the operator's firewall rules.
 
+mod address;
+mod artifacts;
 mod config;
-mod edit;
+mod draft;
+mod hardening;
 mod join;
+mod layout;
+mod originals;
+mod plan;
 mod server;
+mod service;
 mod settings;
+mod start;
+mod supervisor;
+mod token;
 mod tool;
+mod uninstall;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use async_trait::async_trait;
 use noderoll_proto::v1::export_settings::Recipient;
-use noderoll_proto::v1::{Installation, Join, Settings};
+use noderoll_proto::v1::{Installation, Join, Settings, Uninstall};
 
-use self::config::Config;
+use self::draft::Draft;
 use self::server::Datastore;
+use self::service::Service;
 pub use self::settings::lends;
 pub use self::tool::Tool;
-use super::{Distribution, Hazard, VendorScript, kubelet};
-use crate::cleanup::real;
+use super::{Distribution, VendorScript, kubelet};
 use crate::disk::{self, Disk};
 use crate::etcd::Access;
 use crate::journal::Log;
 use crate::link::Agent;
-use crate::system::{self, entries, file_name};
-use crate::systemd::unit::{self, Unit};
-
-const NODE_DIR: &str = "/etc/rancher/node";
-
-/// One service of k3s or RKE2, and the configuration that it starts with.
-struct Service {
-    tool: Tool,
-    unit: Unit,
-    config: Config,
-    is_server: bool,
-}
-
-impl Service {
-    /// The role is in the command, not in the unit's name. RKE2 installs a unit for each role.
-    fn find(tool: Tool, disk: &Disk) -> Result<Option<Self>> {
-        let mut services = Vec::new();
-        for name in unit::names(disk, tool.name())? {
-            let unit = Unit::load(disk, &name)?;
-            let role = unit
-                .command
-                .iter()
-                .skip(1)
-                .find(|word| matches!(word.text.as_str(), "server" | "agent"));
-            if let Some(role) = role.filter(|_| file_name(unit.program()) == tool.name()) {
-                services.push(Self {
-                    tool,
-                    is_server: role.text == "server",
-                    config: Config::load(disk, tool, &unit)?,
-                    unit,
-                });
-            }
-        }
-        let was_a_server = |service: &Self| service.data_dir().join("server").exists();
-        Ok(services.into_iter().min_by_key(|service| {
-            (!service.unit.is_enabled(), service.is_server != was_a_server(service))
-        }))
-    }
-
-    fn on_host(tool: Tool) -> Result<Self> {
-        Self::find(tool, &Disk::host())?
-            .with_context(|| format!("{tool} is not installed on this host"))
-    }
-
-    fn data_dir(&self) -> PathBuf {
-        real(
-            &self
-                .config
-                .value("data-dir")
-                .map_or_else(|| self.tool.default_data_dir(), PathBuf::from),
-        )
-    }
-
-    fn node_name(&self) -> Option<String> {
-        kubelet::node_name(&std::fs::read(self.data_dir().join("agent/client-kubelet.crt")).ok()?)
-    }
-
-    /// The killall script, and then the uninstall script.
-    fn scripts(&self) -> [PathBuf; 2] {
-        let uninstaller = if self.tool == Tool::K3s { &self.unit.name } else { self.tool.name() };
-        [format!("{}-killall.sh", self.tool), format!("{uninstaller}-uninstall.sh")]
-            .map(|name| self.unit.program().with_file_name(name))
-    }
-
-    /// All that ties the host to one Node of one cluster. Its images and containerd's templates are beside these.
-    fn identity(&self) -> Result<Vec<PathBuf>> {
-        let agent = self.data_dir().join("agent");
-        let is_issued = |path: &PathBuf| {
-            [".crt", ".key", ".kubeconfig", "-load-balancer.json"]
-                .iter()
-                .any(|end| file_name(path).ends_with(end))
-        };
-        let issued =
-            entries(&agent)?.into_iter().chain(entries(agent.join("etc"))?).filter(is_issued);
-        let written = ["etc/cni", "etc/flannel", "pod-manifests/kube-proxy.yaml"]
-            .map(|path| agent.join(path));
-        Ok(issued
-            .chain(written)
-            .chain(self.membership())
-            .chain([Path::new(NODE_DIR).join("password")])
-            .collect())
-    }
-
-    /// As much as the vendor's script removes, but for volumes. The unit comes last, since all else is found through it.
-    fn everything(&self) -> Result<Vec<PathBuf>> {
-        let (program, data) = (self.unit.program(), self.data_dir());
-        let mut paths: Vec<_> = ["agent", "bin", "data"].map(|part| data.join(part)).into();
-        paths.extend(self.membership());
-        paths.extend(entries(data.join("storage"))?.is_empty().then(|| data.join("storage")));
-        paths.extend([
-            self.tool.config_dir(),
-            NODE_DIR.into(),
-            format!("/usr/local/share/{}", self.tool).into(),
-        ]);
-        paths.extend(
-            ["crictl", "ctr", "kubectl"]
-                .map(|name| program.with_file_name(name))
-                .into_iter()
-                .filter(|link| link.is_symlink() && real(link) == real(program)),
-        );
-        paths.extend(self.scripts().into_iter().chain([program.to_owned()]));
-        for name in unit::names(&Disk::host(), self.tool.name())? {
-            let unit = Unit::load(&Disk::host(), &name)?;
-            if unit.program() == program {
-                paths.extend(unit.own_environment_files().cloned());
-                paths.extend([format!("/etc/systemd/system/{name}.service.d").into()]);
-                paths.extend(unit.files.first().map(|(path, _)| path.clone()));
-            }
-        }
-        Ok(paths)
-    }
-}
+use crate::system;
 
 impl Tool {
     /// Whether its unit has said that it is ready.
@@ -147,7 +47,7 @@ impl Tool {
 #[async_trait]
 impl Distribution for Tool {
     async fn detect(&self) -> Result<Option<Installation>> {
-        let Some(service) = Service::find(*self, &Disk::host())? else { return Ok(None) };
+        let Some(service) = Service::installed(*self)? else { return Ok(None) };
         let (config, data_dir, program) =
             (&service.config, service.data_dir(), service.unit.program());
         Ok(Some(Installation {
@@ -176,22 +76,26 @@ impl Distribution for Tool {
     }
 
     async fn etcd(&self) -> Result<Option<Access>> {
-        Ok(Service::find(*self, &Disk::host())?.and_then(|service| service.etcd()))
+        Ok(Service::installed(*self)?.and_then(|service| service.etcd()))
     }
 
     /// A server whose member was removed starts afresh, as a new member or a new cluster.
     async fn forbid_restart(&self) -> Result<()> {
-        let unit = Service::on_host(*self)?.unit;
+        let service = Service::on_host(*self)?;
+        service.remember()?;
+        let unit = service.unit;
         disk::write(&disk::file(&unit.passing_drop_in(), 0o644, "[Service]\nRestart=no\n"))?;
         system::systemctl(["disable", &unit.service()]).await
     }
 
     /// A running node knows every server already, so this matters only for its next start.
     async fn repoint(&self, target: &str, log: &Log) -> Result<()> {
-        let (mut disk, config) = (Disk::host(), Service::on_host(*self)?.config);
+        let mut draft = Draft::new(*self, None, Disk::host());
+        let config = draft.service()?.config;
         let url = super::pointed_at(config.value("server").unwrap_or_default(), target);
-        edit::set(*self, &mut disk, "server", vec![url.clone()])?;
-        disk.written().try_for_each(disk::write)?;
+        draft.set("server", vec![url.clone()])?;
+        draft.disk.written().try_for_each(disk::write)?;
+        hardening::relabel(draft.disk.written().map(|file| PathBuf::from(&file.path))).await?;
         log.say(format!("{self} on {} names {url} now", crate::facts::hostname()));
         system::systemctl(["daemon-reload"]).await
     }
@@ -201,45 +105,31 @@ impl Distribution for Tool {
     }
 
     async fn stop(&self, _: &Log) -> Result<()> {
-        let unit = Service::on_host(*self)?.unit;
-        system::systemctl(["disable", "--now", &unit.service()]).await?;
-        system::remove_file(&unit.passing_drop_in())?;
+        let service = Service::on_host(*self)?;
+        service.remember()?;
+        system::systemctl(["disable", "--now", &service.unit.service()]).await?;
+        system::remove_file(&service.unit.passing_drop_in())?;
         system::systemctl(["daemon-reload"]).await
     }
 
     async fn belongings(&self, entirely: bool) -> Result<Vec<PathBuf>> {
-        let Some(service) = Service::find(*self, &Disk::host())? else { return Ok(Vec::new()) };
-        if entirely { service.everything() } else { service.identity() }
+        match Service::installed(*self)? {
+            None => Ok(Vec::new()),
+            Some(service) if entirely => uninstall::everything(&service).await,
+            Some(service) => service.identity(),
+        }
+    }
+
+    async fn check_uninstall(&self, uninstall: &Uninstall) -> Result<()> {
+        uninstall::check(*self, uninstall).await
+    }
+
+    async fn keep_copies(&self, log: &Log) -> Result<()> {
+        uninstall::keep_copies(&Service::on_host(*self)?, log)
     }
 
     async fn vendor_script(&self) -> Result<VendorScript> {
-        let service = Service::on_host(*self)?;
-        let [_, script] = service.scripts();
-        ensure!(
-            system::is_executable(&script),
-            "it has no {}; leave `uninstall: Script` out",
-            script.display()
-        );
-        ensure!(
-            *self != Self::K3s || system::find_program("tailscale", &[]).is_none(),
-            "the vendor's script would clear the routes that Tailscale advertises"
-        );
-        let mut command = system::command(script, [""; 0]);
-        // It knows of a custom directory in no other way.
-        command.env(self.variable("DATA_DIR"), service.data_dir());
-        let directories = vec![
-            service.data_dir(),
-            self.default_data_dir(),
-            self.config_dir(),
-            kubelet::DEFAULT_DIR.into(),
-        ];
-        Ok(VendorScript {
-            command,
-            hazard: Hazard {
-                directories,
-                words: &["KUBE-", "CNI-", "flannel", "cali-", "cali:", "CILIUM_"],
-            },
-        })
+        uninstall::vendor_script(&Service::on_host(*self)?)
     }
 
     async fn export(&self, recipient: Recipient) -> Result<Settings> {
@@ -247,10 +137,10 @@ impl Distribution for Tool {
     }
 
     async fn check_join(&self, join: &Join) -> Result<()> {
-        join::Plan::make(*self, join)?.check(join).await
+        join::check(*self, join).await
     }
 
     async fn join(&self, join: &Join, agent: &Agent, log: &Log) -> Result<()> {
-        join::Plan::make(*self, join)?.carry_out(join, agent, log).await
+        join::run(*self, join, agent, log).await
     }
 }

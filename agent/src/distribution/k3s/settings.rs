@@ -1,23 +1,21 @@
 //! What another host, or this one after a reinstall, needs in order to be set up the same way.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::fs::MetadataExt;
+use std::collections::BTreeSet;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use noderoll_proto::v1::export_settings::Recipient;
-use noderoll_proto::v1::{Artifact, Settings};
-use parking_lot::Mutex;
-use ring::digest;
+use noderoll_proto::v1::{File, Settings};
 
-use super::{NODE_DIR, Service, Tool, config, edit};
-use crate::disk::Disk;
-use crate::distribution;
-use crate::system::entries;
+use super::draft::Draft;
+use super::layout::NODE_DIR;
+use super::service::Service;
+use super::tool::Tool;
+use super::{artifacts, config};
+use crate::disk::{self, Disk};
+use crate::system::{entries, file_name, files_below};
+use crate::{distribution, facts};
 
 /// What names or admits one host. A worker's token is often the servers' own, which no other host may be given.
 const PERSONAL: [&str; 12] = [
@@ -34,62 +32,165 @@ const PERSONAL: [&str; 12] = [
     "vpn-auth",
     "vpn-auth-file",
 ];
+/// The same, among the flags that are passed on to Kubernetes' own programs.
+const PERSONAL_ARGUMENTS: [(&str, &[&str]); 3] = [
+    (
+        "kubelet-arg",
+        &["hostname-override", "node-ip", "node-labels", "provider-id", "register-with-taints"],
+    ),
+    ("kube-proxy-arg", &["hostname-override"]),
+    ("kube-apiserver-arg", &["advertise-address"]),
+];
+/// It says which archives this host's containerd has imported. An empty one only asks for such a record.
+const IMAGE_CACHE: &str = "images/.cache.json";
+/// The files travel in one message, with room to spare. Those that do not fit go as artifacts.
+const ROOM_FOR_FILES: u64 = noderoll_proto::LARGEST_MESSAGE as u64 / 2;
 
 pub async fn export(tool: Tool, recipient: Recipient) -> Result<Settings> {
-    let (service, host) = (Service::on_host(tool)?, Disk::host());
+    let service = Service::on_host(tool)?;
     ensure!(
-        !service.is_server || recipient != Recipient::Peer,
+        !service.is_server() || recipient != Recipient::Peer,
         "it is a server, whose settings no worker may have"
     );
     if recipient == Recipient::Server {
         service.require_room_for_servers()?;
     }
-    let mut paths = files(&service, &host)?;
+    let (small, large) = lent_paths(&service, recipient)?;
+    let read = small.iter().filter_map(|path| Disk::host().read(path).transpose());
+    let mut files = read.collect::<Result<Vec<_>>>()?;
+    if recipient == Recipient::SameHost {
+        files.extend(service.links().map(|link| disk::file(&link, 0o777, "")));
+        files.iter_mut().for_each(note_link);
+        if service.agent_path(IMAGE_CACHE).exists() {
+            files.push(disk::file(&service.agent_path(IMAGE_CACHE), 0o644, ""));
+        }
+    } else {
+        let mut draft = Draft::new(tool, Some(service.role), Disk::of(&files));
+        withhold(&mut draft, recipient, &kubelet_files(&service)?)?;
+        files = draft.disk.written().cloned().collect();
+    }
+    let describe =
+        move || large.iter().map(|path| artifacts::describe(path)).collect::<Result<_>>();
+    Ok(Settings {
+        distribution: tool.distribution().into(),
+        version: distribution::version(service.unit.program(), &["--version"]).await?,
+        files,
+        artifacts: tokio::task::spawn_blocking(describe).await??,
+        architecture: facts::architecture().into(),
+        data_dir: service.data_dir().display().to_string(),
+    })
+}
+
+/// Whether the coordinator may read this file as an artifact.
+pub fn lends(path: &Path) -> Result<bool> {
+    for tool in Tool::ALL {
+        let Some(service) = Service::installed(tool)? else { continue };
+        for recipient in [Recipient::Peer, Recipient::Server, Recipient::SameHost] {
+            if lent_paths(&service, recipient)?.1.contains(path) {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
+}
+
+/// Those that go as files, and those that go as artifacts.
+fn lent_paths(
+    service: &Service,
+    recipient: Recipient,
+) -> Result<(BTreeSet<PathBuf>, BTreeSet<PathBuf>)> {
+    let mut small = configuration(service, recipient)?;
+    let mut large = files_below(&service.agent_path("images"))?;
+    large.remove(&service.agent_path(IMAGE_CACHE));
+    large.insert(service.unit.program().to_owned());
+
+    let mut rest = BTreeSet::new();
+    if service.is_server() {
+        rest.extend(service.manifests()?);
+        rest.extend(files_below(&service.server_path("static"))?);
+    }
+    if recipient == Recipient::SameHost {
+        rest.extend(of_this_host(service)?);
+    }
+    let size = |path: &Path| fs::metadata(path).map_or(0, |file| file.len());
+    let mut rest: Vec<_> = rest.difference(&small).cloned().collect();
+    rest.sort_by_cached_key(|path| size(path));
+    let mut total: u64 = small.iter().map(|path| size(path)).sum();
+    for path in rest {
+        total += size(&path);
+        if total <= ROOM_FOR_FILES { &mut small } else { &mut large }.insert(path);
+    }
+    Ok((small, large))
+}
+
+/// What says how the service, its kubelet and its containerd start.
+fn configuration(service: &Service, recipient: Recipient) -> Result<BTreeSet<PathBuf>> {
+    let mut paths = service.start_files(&Disk::host());
     paths.extend(service.scripts());
-    paths.extend(
-        host.list(&service.data_dir().join("agent/etc/containerd"))?
-            .into_iter()
-            .filter(|path| path.extension().is_some_and(|end| end == "tmpl")),
-    );
-    let registries = service
-        .config
-        .value("private-registry")
-        .map_or_else(|| tool.config_dir().join("registries.yaml"), PathBuf::from);
-    let named = config::yaml(&registries, &host.text(&registries)?.unwrap_or_default())?;
-    let registry_settings = named
-        .get("configs")
-        .and_then(|configs| configs.as_object())
-        .into_iter()
-        .flat_map(|configs| configs.values());
-    let certificates = registry_settings.flat_map(|registry| {
-        ["ca_file", "cert_file", "key_file"].map(|key| registry["tls"][key].as_str())
-    });
-    paths.extend(certificates.flatten().map(PathBuf::from).chain([registries]));
+    paths.extend(kubelet_files(service)?);
+    for path in entries(service.agent_path("etc/containerd"))? {
+        if [".tmpl", ".toml.d"].iter().any(|end| file_name(&path).ends_with(end)) {
+            paths.extend(files_below(&path)?);
+        }
+    }
+    paths.extend(registry_files(service)?);
     let secrets = ["agent-token-file", "token-file", "vpn-auth-file"].into_iter();
     let secrets = secrets.filter(|flag| !withheld(recipient).contains(flag));
     paths.extend(secrets.filter_map(|flag| service.config.value(flag)).map(PathBuf::from));
-    if recipient == Recipient::SameHost {
-        paths.extend(host.list(&tool.config_dir())?);
-        paths.insert(Path::new(NODE_DIR).join("id"));
+    Ok(paths)
+}
+
+/// The kubelet's own configuration, without what the service writes or copies among it at every start.
+fn kubelet_files(service: &Service) -> Result<BTreeSet<PathBuf>> {
+    let directory = service.agent_path("etc/kubelet.conf.d");
+    let defaults = format!("00-{}-defaults.conf", service.tool);
+    let written =
+        [&defaults, "10-cli-config.conf", "20-cli-config-dir"].map(|it| directory.join(it));
+    let mut paths = files_below(&directory)?;
+    paths.retain(|path| !written.iter().any(|written| path.starts_with(written)));
+    for path in ["config", "config-dir"].iter().filter_map(|it| service.config.kubelet_flag(it)) {
+        paths.extend(files_below(Path::new(path))?);
     }
-    let mut disk = Disk::of(
-        &paths.iter().filter_map(|path| host.read(path).transpose()).collect::<Result<Vec<_>>>()?,
-    );
-    withheld(recipient).iter().try_for_each(|flag| edit::unset(tool, &mut disk, flag))?;
-    let (lent, version) = (
-        artifacts(&service)?,
-        distribution::version(service.unit.program(), &["--version"]).await?,
-    );
-    let artifacts = tokio::task::spawn_blocking(move || {
-        lent.iter().map(|path| describe(path)).collect::<Result<_>>()
-    })
-    .await??;
-    Ok(Settings {
-        distribution: tool.distribution().into(),
-        version,
-        files: disk.written().cloned().collect(),
-        artifacts,
-    })
+    Ok(paths)
+}
+
+/// `registries.yaml`, and the certificates that it names.
+fn registry_files(service: &Service) -> Result<Vec<PathBuf>> {
+    let given = service.config.value("private-registry");
+    let path = given.map_or_else(|| service.tool.config_dir().join("registries.yaml"), Into::into);
+    let named = config::yaml(&path, &Disk::host().text(&path)?.unwrap_or_default())?;
+    let registries = named.get("configs").and_then(|configs| configs.as_object());
+    let certificates = registries.into_iter().flat_map(|it| it.values()).flat_map(|registry| {
+        ["ca_file", "cert_file", "key_file"].map(|key| registry["tls"][key].as_str())
+    });
+    Ok(certificates.flatten().map(PathBuf::from).chain([path]).collect())
+}
+
+/// All else that a reinstall or the vendor's script would take, whoever put it there, but for the node's identity and its containers.
+fn of_this_host(service: &Service) -> Result<BTreeSet<PathBuf>> {
+    let mut roots = vec![service.tool.config_dir(), service.share_dir()];
+    roots.push(Path::new(NODE_DIR).join("id"));
+    for unit in service.units()? {
+        roots.extend(unit.files.iter().map(|(path, _)| path.clone()));
+        roots.extend(unit.own_environment_files().cloned());
+    }
+    let kubelet_dir = service.config.kubelet_flag("root-dir").map(Path::new);
+    let is_state = |path: &PathBuf| {
+        ["containerd", "images", "logs"].contains(&file_name(path))
+            || path.extension().is_some_and(|end| end == "log")
+            || kubelet_dir.is_some_and(|directory| directory.starts_with(path))
+    };
+    roots.extend(entries(service.data_dir().join("agent"))?.into_iter().filter(|it| !is_state(it)));
+    let (identity, mut paths) = (service.identity()?, BTreeSet::new());
+    for root in roots {
+        paths.extend(files_below(&root)?);
+    }
+    paths.retain(|path| !identity.iter().any(|part| path.starts_with(part)));
+    Ok(paths)
+}
+
+fn note_link(file: &mut File) {
+    file.link = fs::read_link(&file.path).map(|it| it.display().to_string()).unwrap_or_default();
 }
 
 fn withheld(recipient: Recipient) -> Vec<&'static str> {
@@ -101,77 +202,51 @@ fn withheld(recipient: Recipient) -> Vec<&'static str> {
     [&PERSONAL, others].concat()
 }
 
-/// Those that say how the service starts.
-pub fn files(service: &Service, disk: &Disk) -> Result<BTreeSet<PathBuf>> {
-    let unit =
-        service.unit.files.iter().map(|(path, _)| path).chain(service.unit.own_environment_files());
-    let present = |path: &&PathBuf| disk.read(path).is_ok_and(|file| file.is_some());
-    Ok(unit.chain(&service.config.files).filter(present).cloned().collect())
-}
-
-fn artifacts(service: &Service) -> Result<Vec<PathBuf>> {
-    let images =
-        entries(service.data_dir().join("agent/images"))?.into_iter().filter(|path| path.is_file());
-    Ok([service.unit.program().to_owned()].into_iter().chain(images).collect())
-}
-
-pub fn lends(path: &Path) -> Result<bool> {
-    for tool in Tool::ALL {
-        if Service::find(tool, &Disk::host())?
-            .map(|service| artifacts(&service))
-            .transpose()?
-            .is_some_and(|lent| lent.iter().any(|lent| lent == path))
-        {
-            return Ok(true);
+/// Takes out whatever would make another host pass for this one.
+fn withhold(draft: &mut Draft, recipient: Recipient, kubelet: &BTreeSet<PathBuf>) -> Result<()> {
+    withheld(recipient).iter().try_for_each(|flag| draft.unset(flag))?;
+    for (list, personal) in PERSONAL_ARGUMENTS {
+        draft.retain(list, |argument| !personal.contains(&config::component_flag(argument).0))?;
+    }
+    for path in kubelet {
+        if draft.disk.text(path)?.is_some_and(|text| text.contains("providerID")) {
+            draft.remove_key(path, "providerID")?;
         }
     }
-    Ok(false)
-}
-
-/// Each joining host's plan asks, and the images may come to a gigabyte, so a hash is worked out once.
-fn describe(path: &Path) -> Result<Artifact> {
-    /// Its device, its inode and when it last changed.
-    type Version = (u64, u64, i64, i64);
-    static HASHES: LazyLock<Mutex<HashMap<Version, String>>> = LazyLock::new(Mutex::default);
-    let mut file = File::open(path)?;
-    let (about, mut hashes) = (file.metadata()?, HASHES.lock());
-    let version = (about.dev(), about.ino(), about.ctime(), about.ctime_nsec());
-    if let Entry::Vacant(unknown) = hashes.entry(version) {
-        let (mut digest, mut buffer) = (digest::Context::new(&digest::SHA256), vec![0; 1 << 16]);
-        while let length @ 1.. = file.read(&mut buffer)? {
-            digest.update(&buffer[..length]);
-        }
-        unknown.insert(hex::encode(digest.finish()));
-    }
-    Ok(Artifact {
-        path: path.display().to_string(),
-        mode: about.mode() & 0o777,
-        size: about.len(),
-        sha256: hashes.get(&version).cloned().unwrap_or_default(),
-    })
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::disk;
+
+    const UNIT: &str = "/etc/systemd/system/k3s-agent.service";
 
     #[test]
     fn a_peer_is_lent_no_secret_however_it_was_given() {
         let names = ["TOKEN", "AGENT_TOKEN", "VPN_AUTH"];
         let secrets = names.map(|name| format!("K3S_{name}=secret\nK3S_{name}_FILE=/secret\n"));
-        let files = [
-            (
-                "/etc/systemd/system/k3s-agent.service",
-                "[Service]\nEnvironmentFile=/etc/default/%N\nExecStart=/usr/local/bin/k3s agent\n",
-            ),
-            ("/etc/default/k3s-agent", &(secrets.concat() + "K3S_URL=https://a:6443\n")),
-        ];
-        let mut disk =
-            Disk::of(&files.map(|(path, text)| disk::file(Path::new(path), 0o600, text)));
-        for flag in withheld(Recipient::Peer) {
-            edit::unset(Tool::K3s, &mut disk, flag).unwrap();
-        }
-        assert_eq!(disk.text(Path::new(files[1].0)).unwrap().unwrap(), "K3S_URL=https://a:6443\n");
+        let variables = "/etc/default/k3s-agent";
+        let mut draft = Draft::of(&[
+            (UNIT, "[Service]\nEnvironmentFile=/etc/default/%N\nExecStart=/bin/k3s agent\n"),
+            (variables, &(secrets.concat() + "K3S_URL=https://a:6443\n")),
+        ]);
+        withhold(&mut draft, Recipient::Peer, &BTreeSet::new()).unwrap();
+        let left = draft.disk.text(Path::new(variables)).unwrap().unwrap();
+        assert_eq!(left, "K3S_URL=https://a:6443\n");
+    }
+
+    #[test]
+    fn a_peer_is_lent_the_kubelets_tuning_and_not_its_identity() {
+        let drop_in = "/var/lib/rancher/k3s/agent/etc/kubelet.conf.d/50-own.conf";
+        let mut draft = Draft::of(&[
+            (UNIT, "[Service]\nExecStart=/bin/k3s agent --kubelet-arg --provider-id=metal://1\n"),
+            ("/etc/rancher/k3s/config.yaml", "kubelet-arg: [max-pods=77, node-ip=10.0.0.1]\n"),
+            (drop_in, "kind: KubeletConfiguration\nproviderID: metal://1\nmaxPods: 77\n"),
+        ]);
+        withhold(&mut draft, Recipient::Peer, &[drop_in.into()].into()).unwrap();
+        assert_eq!(draft.service().unwrap().config.values("kubelet-arg"), ["max-pods=77"]);
+        let left = draft.disk.text(Path::new(drop_in)).unwrap().unwrap();
+        assert_eq!(left, "kind: KubeletConfiguration\nmaxPods: 77\n");
     }
 }

@@ -45,6 +45,11 @@ impl Tool {
         format!("/var/lib/rancher/{self}").into()
     }
 
+    /// k3s has one for each unit.
+    pub fn uninstall_script(self, unit: &str) -> String {
+        format!("{}-uninstall.sh", if self == Self::K3s { unit } else { self.name() })
+    }
+
     /// Where its installers put the program.
     pub fn usual_programs(self) -> [PathBuf; 3] {
         let fallback = match self {

@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use noderoll_proto::files;
 use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::invitation::Invitation;
-use noderoll_proto::v1::{Distribution as Kind, File, Installation, Join, Settings};
+use noderoll_proto::v1::{Distribution as Kind, Installation, Join, Settings};
 
 use self::flags::{EXTRA_FLAGS, FLAGS, PERSONAL, RUNTIME, SAVED, edit_flag};
 use self::server::StaticPod;
@@ -22,7 +22,7 @@ use super::{Distribution, Hazard, VendorScript, check_skew, kubelet};
 use crate::etcd::Access;
 use crate::journal::Log;
 use crate::link::Agent;
-use crate::{state, system};
+use crate::{disk, state, system};
 
 const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 pub const IDENTITY: [&str; 3] =
@@ -109,15 +109,11 @@ impl Distribution for Kubeadm {
         flags.retain(|name, _| {
             recipient == Recipient::SameHost || !PERSONAL.contains(&name.as_str())
         });
-        let mut files =
-            vec![File { path: SAVED.into(), mode: 0o600, content: serde_json::to_vec(&flags)? }];
+        let mut files = vec![disk::file(Path::new(SAVED), 0o600, serde_json::to_vec(&flags)?)];
         for path in EXTRA_FLAGS.into_iter().filter(|_| recipient == Recipient::SameHost) {
             files.extend(
-                system::unless_absent(fs::read(path), Path::new(path))?.map(|content| File {
-                    path: path.into(),
-                    mode: 0o644,
-                    content,
-                }),
+                system::unless_absent(fs::read(path), Path::new(path))?
+                    .map(|content| disk::file(Path::new(path), 0o644, content)),
             );
         }
         Ok(Settings { distribution: Kind::Kubeadm.into(), files, ..Settings::default() })

@@ -84,14 +84,16 @@ fn joining(turn: &Turn, host: &Host, world: &World<'_>) -> Joining {
     };
     let sponsor =
         turn.roles.is_server().then(|| world.sponsor_for(&heading.cluster, &host.id)).flatten();
+    let distribution =
+        if was_here { memory.distribution } else { world.distribution(&heading.cluster, None) };
     Joining {
+        moving: memory.set_up_for.is_some()
+            && !was_here
+            && memory.distribution == distribution
+            && host.enrolment == memory.enrolment,
         roles: turn.roles,
         sponsor: sponsor.and_then(|(host, node)| Some((host, node.addresses.first()?.clone()))),
-        distribution: if was_here {
-            memory.distribution
-        } else {
-            world.distribution(&heading.cluster, None)
-        },
+        distribution,
         cluster: heading.cluster,
         node: heading.name,
         address,

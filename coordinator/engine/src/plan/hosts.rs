@@ -3,10 +3,15 @@
 use super::{refusal, warning};
 use crate::binding::Claim;
 use crate::checks::Finding;
+use crate::cluster::Node;
 use crate::host::{Distribution, Host, Mark};
 use crate::rollout::{Part, Turn, Verdict};
+use crate::servers::skew;
 use crate::spec::{Method, Place, Program, RolloutSpec, Step, Uninstaller};
-use crate::{RolloutName, World, suggest};
+use crate::{NodeName, RolloutName, World, suggest};
+
+/// The same for every distribution. Evictions of `policy/v1` and kubeadm's `v1beta3` files came with it.
+const OLDEST_MINOR: u32 = 22;
 
 pub(super) fn check(
     turn: &mut Turn,
@@ -107,6 +112,7 @@ pub(super) fn check(
             "use `method: Rejoin` with `moveTo`, or `Remove` it first",
         );
     }
+    findings.extend(too_old(host, node, &name));
     if turn.method.leaves() {
         findings.extend(way_out(host, turn, spec, world));
     }
@@ -127,6 +133,22 @@ pub(super) fn check(
             format!("noderoll status {other}"),
         ));
     }
+}
+
+/// A host that has yet to join is judged by the program that it has, if it has one.
+fn too_old(host: &Host, node: Option<&Node>, name: &NodeName) -> Option<Finding> {
+    let installed = host.facts.installation.as_ref();
+    let version = node.map(|it| &it.kubelet_version).or(installed.map(|it| &it.version))?;
+    (skew::minor(version)? < OLDEST_MINOR).then(|| {
+        refusal(
+            "too-old",
+            name,
+            format!(
+                "{name} has Kubernetes {version}, and noderoll needs 1.{OLDEST_MINOR} or later"
+            ),
+            "upgrade it by other means first, or leave it out",
+        )
+    })
 }
 
 /// Whether the Cluster says enough for this host's distribution to leave.
@@ -212,4 +234,22 @@ fn programs(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> 
         }
     }
     findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::Installation;
+
+    #[test]
+    fn a_node_or_a_spare_host_from_before_the_oldest_release_is_refused() {
+        for (version, refused) in [("v1.21.14+k3s1", true), ("v1.22.4+k3s1", false), ("", false)] {
+            let node = Node { kubelet_version: version.into(), ..Node::default() };
+            assert_eq!(too_old(&Host::default(), Some(&node), &"w1".into()).is_some(), refused);
+            let mut spare = Host::default();
+            spare.facts.installation =
+                Some(Installation { version: version.into(), ..Installation::default() });
+            assert_eq!(too_old(&spare, None, &"w1".into()).is_some(), refused);
+        }
+    }
 }

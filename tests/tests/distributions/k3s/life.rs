@@ -1,33 +1,12 @@
-//! k3s and RKE2: the stand-in, or the real ones where variables name them.
+//! The main jobs, from the README's first rollout to a new address and a fresh OS.
 
 use anyhow::Result;
 use noderoll_tests::{
-    Coordinator, Host, K3sCluster, Lab, Tool, WorkerSetup, Workload, alone, example, rollout,
+    Coordinator, Host, K3sCluster, Tool, Traffic, WEB, WEB_PORT, WorkerSetup, Workload, alone,
+    example, in_parallel, repository, rollout,
 };
 
-const REGISTRIES: &str = "mirrors:\n  docker.io: {endpoint: ['https://mirror.example']}\n";
-
-struct World {
-    k3s: K3sCluster,
-    coordinator: Coordinator,
-    w1: Host,
-    /// Blank, and enrolled.
-    w2: Host,
-}
-
-fn world(lab: &Lab, tool: Tool, setup: &WorkerSetup<'_>) -> Result<World> {
-    let [server, w1, w2] =
-        lab.boot_all(&[("cp1", 11), ("w1", 21), ("w2", 22)])?.try_into().ok().unwrap();
-    let k3s = K3sCluster::form(lab, tool, "default", 244, &server)?;
-    w1.write(&format!("/etc/rancher/{}/registries.yaml", tool.name()), REGISTRIES)?;
-    k3s.join(&w1, "w1", setup)?;
-    let coordinator = Coordinator::start(&k3s.cluster)?;
-    coordinator.begin(&k3s.cluster.registration_with(""))?;
-    coordinator.enrol_nodes([&w1], &[])?;
-    coordinator.enrol(&w2, &[])?;
-    assert_eq!(coordinator.host("w1")?["distribution"], tool.name());
-    Ok(World { k3s, coordinator, w1, w2 })
-}
+use super::{REGISTRIES, World, world};
 
 /// A checksum of each file that says how the worker starts.
 fn settings(host: &Host, tool: Tool, data_dir: &str) -> Result<String> {
@@ -39,7 +18,8 @@ fn settings(host: &Host, tool: Tool, data_dir: &str) -> Result<String> {
 }
 
 /// A `Rejoin` that keeps the settings and a local-path volume, and then an `Add`.
-fn rejoin_and_add(World { k3s, coordinator, w1, w2 }: &World, data_dir: &str) -> Result<()> {
+pub fn rejoin_and_add(world: &World, data_dir: &str) -> Result<()> {
+    let World { k3s, coordinator, w1, w2 } = world;
     let (cluster, name, path) =
         (&k3s.cluster, k3s.tool.name(), format!("{data_dir}/storage/pvc-1"));
     w1.write(&format!("{path}/file"), "text")?;
@@ -57,26 +37,21 @@ fn rejoin_and_add(World { k3s, coordinator, w1, w2 }: &World, data_dir: &str) ->
     assert_ne!(password()?, before.1);
     assert_eq!(w1.read(&format!("{path}/file"))?, "text");
     volume.remove(cluster)?;
+    world.reboot(w1)?;
 
+    world.give_w2_a_token_if_it_must()?;
     crate::add(cluster, coordinator)?;
     assert_eq!(w2.read(&format!("/etc/rancher/{name}/registries.yaml"))?, REGISTRIES);
-    w2.run(&format!(
-        "grep -rsF -e '{}' -e noderoll/joining /etc /usr/local/lib /run/systemd/system",
-        k3s.token
-    ))?
-    .exited(1)?;
-    // It has no token now, and must be able to start with its certificate alone.
-    w2.sh(&format!("timeout 100 systemctl restart {name}-agent")).map(drop)
-}
-
-fn remove_w2(World { k3s, coordinator, w2, .. }: &World, how: &str) -> Result<()> {
-    coordinator
-        .apply(&rollout("remove", &["nodes: {names: [w2]}", "method: Remove", how]))?
-        .exited(0)?;
-    let find = "find /etc /usr/local /var/lib /run/k3s /data -xdev \\( -name '*k3s*' -o -name '*rke2*' -o -name rancher \\) 2>/dev/null";
-    assert_eq!(w2.run(&format!("{find} || true; noderoll-agent scan -o json"))?.stdout, "[]\n");
-    assert_eq!(k3s.cluster.list(&["nodes"])?.len(), 2);
-    Ok(())
+    let holding = |text: &str| {
+        w2.run(&format!(
+            "grep -rslF '{text}' /etc /usr/local/lib /run/systemd/system /var/lib/noderoll-agent"
+        ))
+    };
+    let secret = k3s.token.rsplit(':').next().unwrap();
+    let given = format!("/etc/rancher/{name}/config.yaml.d/token.yaml\n");
+    assert_eq!(holding(secret)?.stdout, if k3s.takes_bootstrap_tokens()? { "" } else { &given });
+    assert_eq!(holding("noderoll/joining")?.stdout, "");
+    world.reboot(w2)
 }
 
 #[test]
@@ -93,7 +68,7 @@ fn k3s_workers_rejoin_join_and_leave() -> Result<()> {
         world.w1.install_example_hook("show-host")?;
         world.coordinator.apply(&example("first-rollout.yaml")?)?.exited(0)?;
         rejoin_and_add(&world, "/data/k3s")?;
-        remove_w2(&world, "")?;
+        world.remove_w2("")?;
 
         let World { k3s, coordinator, w1, .. } = &world;
         ["set-network", "restore-network"]
@@ -102,6 +77,7 @@ fn k3s_workers_rejoin_join_and_leave() -> Result<()> {
         coordinator.apply(&example("new-address.yaml")?)?.exited(0)?;
         assert_eq!(k3s.cluster.node("fra-w1")?["status"]["addresses"][0]["address"], "10.77.0.121");
         assert_eq!(w1.read("/etc/rancher/k3s/config.yaml")?, "# Pinned by hand.\n");
+        k3s.cluster.require_back_after_reboot(w1, "fra-w1")?;
 
         // With no peer left, a fresh OS gets the program, the images and the settings from the coordinator.
         let back = "overrides: {fra-w1: {name: w1, address: auto}}";
@@ -124,23 +100,56 @@ fn k3s_workers_rejoin_join_and_leave() -> Result<()> {
             ["10.77.0.21", "77"]
         );
         w1.run("grep -r node-ip /etc/rancher/k3s")?.exited(1)?;
-        Ok(())
+        world.reboot(w1)
     })
 }
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn slow_rke2_workers_rejoin_join_and_leave() -> Result<()> {
+fn slow_three_workers_reboot_and_get_new_addresses_while_no_request_fails() -> Result<()> {
     alone(|lab| {
-        let world = world(lab, Tool::Rke2, &WorkerSetup::default())?;
-        rejoin_and_add(&world, &Tool::Rke2.default_data_dir())?;
-        let rule = "INPUT -m comment --comment 'for flannel hosts' -j ACCEPT";
-        world.w2.sh(&format!("iptables -A {rule}"))?;
-        let by_script =
-            rollout("script", &["nodes: {names: [w2]}", "method: Remove", "uninstall: Script"]);
-        world.coordinator.apply(&by_script)?.exited(3)?.mentions("for flannel hosts")?;
-        world.w2.sh(&format!("iptables -D {rule}"))?;
-        remove_w2(&world, "uninstall: Script")?;
-        world.coordinator.expect(0, "logs w2")?.mentions("the vendor's script ended").map(drop)
+        let mut workers = lab.boot_all(&[("cp1", 11), ("w1", 21), ("w2", 22), ("w3", 23)])?;
+        let server = workers.remove(0);
+        let k3s = K3sCluster::form(lab, Tool::K3s, "default", 244, &server)?;
+        in_parallel(&workers, |host| k3s.join(host, host.name(), &WorkerSetup::default()))?;
+        let (cluster, coordinator) = (&k3s.cluster, Coordinator::start(&k3s.cluster)?);
+        coordinator.begin(&cluster.registration_with(""))?;
+        coordinator.enrol_nodes(workers.iter().chain([&server]), &[])?;
+        // Before Kubernetes 1.30 a hook can sleep only by running a program.
+        cluster.apply(&WEB.replace("sleep: {seconds: 3}", "exec: {command: [sleep, '3']}"))?;
+        cluster.wait_available("deployment/web")?;
+        let traffic = Traffic::start(lab, server.address(), WEB_PORT)?;
+
+        let readme = std::fs::read_to_string(repository("README.md"))?;
+        let first = readme.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
+        let boots = in_parallel(&workers, Host::boot_id)?;
+        coordinator.apply(first)?.exited(0)?;
+        for (host, before) in workers.iter().zip(boots) {
+            assert_ne!(host.boot_id()?, before);
+            host.install_example_hook("set-network")?;
+        }
+        println!("{}", coordinator.expect(0, "report reboot")?.stdout);
+
+        coordinator
+            .apply(&rollout(
+                "renumber",
+                &[
+                    "nodes: {names: [w1, w2, w3]}",
+                    "method: Rejoin",
+                    "env: {NETWORK_FILE: /etc/systemd/network/10-uplink.network}",
+                    "steps: [{hook: set-network}]",
+                    "overrides: {w1: {address: 10.77.0.121}, w2: {address: 10.77.0.122}, w3: {address: 10.77.0.123}}",
+                ],
+            ))?
+            .exited(0)?;
+        traffic.stop()?.none_lost()?;
+
+        in_parallel((121..).zip(&workers), |(octet, host)| {
+            cluster.require_back_after_reboot(host, host.name())?;
+            let address = &cluster.node(host.name())?["status"]["addresses"][0]["address"];
+            assert_eq!(*address, format!("10.77.0.{octet}"));
+            Ok(())
+        })?;
+        cluster.require_no_traces()
     })
 }

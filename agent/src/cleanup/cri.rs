@@ -1,0 +1,83 @@
+//! A client of the Container Runtime Interface.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use prost::Message;
+use tonic::client::Grpc;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Request, Status};
+use tonic_prost::ProstCodec;
+
+pub use self::api::{Container, Sandbox};
+use self::api::{Containers, Empty, SandboxId, Sandboxes, Stopping};
+
+mod api {
+    tonic::include_proto!("runtime.v1");
+}
+
+/// containerd 1.5, which k3s and RKE2 1.22 and 1.23 have, knows only the second.
+const VERSIONS: [&str; 2] = ["v1", "v1alpha2"];
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub struct Runtime {
+    channel: Channel,
+    version: &'static str,
+}
+
+impl Runtime {
+    /// `None` if nothing listens there, or if it has no pods to tell of, like Docker's containerd.
+    pub async fn connect(socket: &Path) -> Option<Self> {
+        let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).ok()?;
+        let channel = endpoint.timeout(DEADLINE).connect_timeout(DEADLINE).connect().await.ok()?;
+        for version in VERSIONS {
+            let runtime = Self { channel: channel.clone(), version };
+            let answer = runtime.send::<_, Empty>("Version", Empty {}).await;
+            if !answer.is_err_and(|status| status.code() == Code::Unimplemented) {
+                return Some(runtime);
+            }
+        }
+        None
+    }
+
+    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
+        Ok(self.call::<_, Sandboxes>("ListPodSandbox", Empty {}).await?.items)
+    }
+
+    pub async fn containers(&self) -> Result<Vec<Container>> {
+        Ok(self.call::<_, Containers>("ListContainers", Empty {}).await?.items)
+    }
+
+    pub async fn stop_container(&self, id: String, grace_seconds: i64) -> Result<()> {
+        self.call::<_, Empty>("StopContainer", Stopping { id, grace_seconds }).await.map(drop)
+    }
+
+    /// A failure to stop it matters only if it then cannot be removed.
+    pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
+        let sandbox = SandboxId { id: id.into() };
+        let stopped = self.call::<_, Empty>("StopPodSandbox", sandbox.clone()).await;
+        let removed = self.call::<_, Empty>("RemovePodSandbox", sandbox).await;
+        removed.map(drop).map_err(|cause| stopped.err().unwrap_or(cause))
+    }
+
+    async fn call<Q: Message + 'static, A: Message + Default + 'static>(
+        &self,
+        method: &str,
+        question: Q,
+    ) -> Result<A> {
+        self.send(method, question).await.map_err(|status| anyhow!("{}", status.message()))
+    }
+
+    async fn send<Q: Message + 'static, A: Message + Default + 'static>(
+        &self,
+        method: &str,
+        question: Q,
+    ) -> Result<A, Status> {
+        let path = format!("/runtime.{}.RuntimeService/{method}", self.version);
+        let path = path.try_into().map_err(|_| Status::internal("no such method"))?;
+        let mut client = Grpc::new(self.channel.clone());
+        client.ready().await.map_err(|cause| Status::unavailable(cause.to_string()))?;
+        Ok(client.unary(Request::new(question), path, ProstCodec::default()).await?.into_inner())
+    }
+}

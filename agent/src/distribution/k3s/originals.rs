@@ -1,0 +1,102 @@
+//! What the host had before a join wrote over it, so that a second attempt starts from the same as the first.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use noderoll_proto::sha256;
+use serde::{Deserialize, Serialize};
+
+use crate::disk::{self, Disk};
+use crate::state;
+
+pub const FILE: &str = "join-originals.json";
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Originals(BTreeMap<PathBuf, Original>);
+
+#[derive(Serialize, Deserialize)]
+struct Original {
+    /// Its mode, and its content in hex. `None` if the host did not have it.
+    before: Option<(u32, String)>,
+    /// The hash of what each attempt made of it. A file that is none of these has been edited since, and is the operator's.
+    written: Vec<Option<String>>,
+}
+
+impl Originals {
+    pub fn load() -> Result<Self> {
+        Ok(state::read(FILE)?.unwrap_or_default())
+    }
+
+    pub fn save(&self) -> Result<()> {
+        state::write(FILE, self)
+    }
+
+    pub fn forget() -> Result<()> {
+        state::remove(FILE)
+    }
+
+    /// `now`, without what earlier attempts did to it.
+    pub fn undo(&self, now: &Disk) -> Result<Disk> {
+        let mut disk = now.clone();
+        for (path, original) in &self.0 {
+            match &original.before {
+                _ if !original.written.contains(&hash(now, path)?) => {}
+                Some((mode, content)) => disk.put(disk::file(path, *mode, hex::decode(content)?)),
+                None => disk.hide(path),
+            }
+        }
+        Ok(disk)
+    }
+
+    /// Notes that `now` is about to become `next`.
+    pub fn note(&mut self, now: &Disk, next: &Disk) -> Result<()> {
+        for path in next.changed() {
+            let current = hash(now, path)?;
+            let mut original = match self.0.remove(path) {
+                Some(earlier) if earlier.written.contains(&current) => earlier,
+                _ => Original {
+                    before: now.read(path)?.map(|file| (file.mode, hex::encode(file.content))),
+                    written: Vec::new(),
+                },
+            };
+            original.written.push(hash(next, path)?);
+            self.0.insert(path.to_owned(), original);
+        }
+        Ok(())
+    }
+}
+
+fn hash(disk: &Disk, path: &Path) -> Result<Option<String>> {
+    Ok(disk.read(path)?.map(|file| sha256(&file.content)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_attempts_wrote_is_undone_and_what_the_operator_has_mended_stays() {
+        let [edited, deleted, added, mended] =
+            ["/edited", "/deleted", "/added", "/mended"].map(Path::new);
+        let own = [edited, deleted, mended].map(|path| disk::file(path, 0o600, "own"));
+        let (mut originals, mut host) = (Originals::default(), Disk::of(&own));
+        for attempt in ["first", "second"] {
+            let mut next = originals.undo(&host).unwrap();
+            next.hide(deleted);
+            for path in [edited, added, mended] {
+                next.put(disk::file(path, 0o644, attempt));
+            }
+            originals.note(&host, &next).unwrap();
+            host = next;
+        }
+        host.put(disk::file(mended, 0o600, "mended"));
+
+        let undone = originals.undo(&host).unwrap();
+        let texts = [edited, deleted, added, mended].map(|path| undone.text(path).unwrap());
+        assert_eq!(
+            texts.each_ref().map(Option::as_deref),
+            [Some("own"), Some("own"), None, Some("mended")]
+        );
+    }
+}

@@ -1,0 +1,72 @@
+//! Asking a server's supervisor, as a joining node would, whether it is there and takes a token.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use reqwest::{Certificate, Client, RequestBuilder, StatusCode, Url, redirect};
+use tokio::net::lookup_host;
+use tokio::time::{sleep, timeout};
+
+use super::tool::Tool;
+
+const REQUEST_DEADLINE: Duration = Duration::from_secs(4);
+/// One lost request must not cost the host the address that its operator gave it.
+const TRIES: usize = 3;
+const PAUSE: Duration = Duration::from_secs(1);
+/// Every supervisor's certificate has this name. That of `server:` need not be in it, since k3s itself connects through loopback.
+const SERVER_NAME: &str = "kubernetes";
+
+pub struct Supervisor {
+    pub url: String,
+    client: Client,
+    base: Url,
+}
+
+impl Supervisor {
+    /// Fails unless a server of the cluster that has this CA answers at `url`.
+    pub async fn reach(url: &str, authority_pem: &str) -> Result<Self> {
+        for _ in 1..TRIES {
+            if let Ok(supervisor) = Self::reach_once(url, authority_pem).await {
+                return Ok(supervisor);
+            }
+            sleep(PAUSE).await;
+        }
+        let reached = Self::reach_once(url, authority_pem).await;
+        reached.map_err(|cause| anyhow!("{url}: {}", cause.root_cause()))
+    }
+
+    async fn reach_once(url: &str, authority_pem: &str) -> Result<Self> {
+        let mut base = Url::parse(url)?;
+        ensure!(base.scheme() == "https", "it is not an https URL");
+        let (host, port) = (base.host_str().context("it has no host")?, base.port().unwrap_or(443));
+        let addresses: Vec<_> =
+            timeout(REQUEST_DEADLINE, lookup_host(format!("{host}:{port}"))).await??.collect();
+        let client = Client::builder()
+            .tls_certs_only(Certificate::from_pem_bundle(authority_pem.as_bytes())?)
+            .resolve_to_addrs(SERVER_NAME, &addresses)
+            .no_proxy()
+            .redirect(redirect::Policy::none())
+            .timeout(REQUEST_DEADLINE)
+            .build()?;
+        base.set_host(Some(SERVER_NAME))?;
+        let supervisor = Self { url: url.to_owned(), client, base };
+        let status = supervisor.get("/cacerts")?.send().await?.status();
+        ensure!(status == StatusCode::OK, "it answers {status}");
+        Ok(supervisor)
+    }
+
+    /// Whether it would let a worker in with this password. The file that is asked for is public, and no Node is made.
+    pub async fn accepts(&self, tool: Tool, password: &str) -> Result<bool> {
+        let request = self.get(&format!("/v1-{tool}/server-ca.crt"))?;
+        let answer = request.basic_auth("node", Some(password)).send().await;
+        match answer.with_context(|| format!("cannot try its token at {}", self.url))?.status() {
+            StatusCode::OK => Ok(true),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Ok(false),
+            status => bail!("cannot try its token: {} answers {status}", self.url),
+        }
+    }
+
+    fn get(&self, path: &str) -> Result<RequestBuilder> {
+        Ok(self.client.get(self.base.join(path)?))
+    }
+}
