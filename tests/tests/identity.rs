@@ -47,6 +47,7 @@ fn a_new_name_and_address_replace_pinned_ones_and_can_be_rolled_back() -> Result
             ["10.77.0.121", "r1"]
         );
         assert!(cluster.node("w1").is_err());
+        cluster.require_back_after_restart([w1])?;
 
         // A hook that is tried twice still has the originals to go back to.
         w1.sh("NETWORK_FILE=/etc/systemd/network/10-uplink.network NODEROLL_NEW_NAME=fra-w1 \
@@ -57,6 +58,7 @@ fn a_new_name_and_address_replace_pinned_ones_and_can_be_rolled_back() -> Result
             (cluster.list(&["nodes"])?.len(), w1.read("/etc/default/kubelet")?),
             (3, pinned.into())
         );
+        cluster.require_back_after_restart([w1])?;
         cluster.require_no_traces()
     })
 }
@@ -85,6 +87,7 @@ fn a_change_that_cuts_the_host_off_undoes_itself_across_a_power_cut() -> Result<
         assert!(cluster.is_cordoned("w1")? && cluster.node("fra-w1").is_err());
         coordinator.expect(5, "skip cut-off w1 --wait")?;
         cluster.kubectl(&["uncordon", "w1"])?;
+        cluster.require_back_after_restart([w1])?;
         cluster.require_no_traces()
     })
 }
@@ -120,6 +123,7 @@ fn a_wiped_disk_comes_back_as_the_same_host() -> Result<()> {
         fleet.cluster.lab().run("grep -rqs max-pods coordinator")?.exited(1)?;
         let saved = "import sqlite3; print(*sqlite3.connect('coordinator/noderoll.db').execute('SELECT COUNT(*) FROM saved_settings'))";
         assert_eq!(cluster.lab().command("python3").args(["-c", saved]).succeed()?, "(0,)");
+        cluster.require_back_after_restart([w1])?;
         cluster.require_no_traces()
     })
 }
@@ -152,6 +156,7 @@ fn a_worker_moves_to_a_cluster_with_another_pod_network() -> Result<()> {
         let address = staging.list(&["pods"])?[0]["status"]["podIP"].as_str().unwrap().to_owned();
         assert!(address.starts_with("10.245.22."), "{address}");
         wait_for("the pod to answer", PATIENCE, || lab.run(&format!("curl -m 5 {address}:8080"))?.mentions("served"))?;
+        staging.require_back_after_restart([w2])?;
         staging.require_no_traces()
     })
 }

@@ -91,6 +91,7 @@ fn an_administrators_cordon_counts_and_outlasts_a_rejoin() -> Result<()> {
         assert!(cluster.is_cordoned("w2")?);
         coordinator.expect(0, "abort theirs")?;
         cluster.kubectl(&["uncordon", "w2"])?;
+        cluster.require_back_after_restart([&fleet.workers[1]])?;
         cluster.require_no_traces()
     })
 }

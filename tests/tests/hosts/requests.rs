@@ -31,7 +31,9 @@ fn a_lease_is_given_again_after_a_reboot_and_not_without_a_coordinator() -> Resu
         w1.run("noderoll-agent status")?.mentions("disk: Held")?.mentions("kubectl uncordon w1")?;
         coordinator.restart()?;
         w1.sh("noderoll-agent finish --change disk; noderoll-agent status --change disk")?;
-        cluster.wait_ready("w1").and_then(|()| cluster.require_no_traces())
+        cluster.wait_ready("w1")?;
+        cluster.require_no_traces()?;
+        cluster.require_back_after_restart([w1])
     })
 }
 

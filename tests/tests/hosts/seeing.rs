@@ -72,6 +72,7 @@ fn a_rollout_shows_everywhere_and_its_hooks_words_stay_text() -> Result<()> {
         fleet.workers[0].write("/root/mended", "")?;
         coordinator.expect(0, "retry halts w1 --wait")?;
         assert!(coordinator.log()?.contains("the webhook failed") && !coordinator.log()?.contains("secret-path"));
+        cluster.require_back_after_restart(&fleet.workers)?;
         cluster.require_no_traces()
     })
 }

@@ -104,9 +104,11 @@ impl Yard {
         })
     }
 
-    /// Deletes the pool, every template and the spare hosts, and checks that nothing else is left.
+    /// Restarts the workers that have joined. Then deletes the pool, every template and the spare hosts, and checks that nothing else is left.
     pub fn clear(&self, pool: &str, spares: &[Host]) -> Result<()> {
         let (coordinator, lab) = (&self.coordinator, self.cluster.lab());
+        let workers = in_parallel(self.workers()?, |name| Host::existing(lab, &name))?;
+        self.cluster.require_back_after_restart(&workers)?;
         coordinator.expect(0, &format!("delete pool {pool} --yes --wait"))?;
         for host in spares {
             assert_eq!(host.sh("noderoll-agent scan -o json")?, "[]");

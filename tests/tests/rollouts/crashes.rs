@@ -43,7 +43,8 @@ fn kill_9_of_each_program_in_the_middle_of_a_rejoin() -> Result<()> {
             assert_eq!(logs.split_once("killed: hook held").unwrap().1.matches("released").count(), 1);
         }
         cluster.require_no_traces()?;
-        cluster.delete(WEB)
+        cluster.delete(WEB)?;
+        cluster.require_back_after_restart(&fleet.workers)
     })
 }
 

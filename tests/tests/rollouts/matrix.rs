@@ -82,6 +82,7 @@ fn round(fleet: &Fleet, number: usize) -> Result<()> {
         );
     }
     assert_eq!(watch.stop()?.most_at_once, 1);
+    fleet.cluster.require_back_after_restart(&fleet.workers)?;
     fleet.cluster.require_no_traces()
 }
 

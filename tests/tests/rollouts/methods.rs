@@ -52,7 +52,8 @@ fn a_rejoin_loses_no_request_and_brings_each_node_back_as_it_was() -> Result<()>
         coordinator.apply(&file)?.exited(0)?.mentions("run 1 was applied at")?;
         assert_eq!(fleet.runs("bare")?, [1, 1, 1]);
         cluster.kubectl(&["taint", "node", "w1", "w2", "w3", "disk-"])?;
-        cluster.delete(WEB)
+        cluster.delete(WEB)?;
+        cluster.require_back_after_restart(&fleet.workers)
     })
 }
 
@@ -89,7 +90,8 @@ fn a_daemon_with_no_tolerations_and_a_pod_that_fits_nowhere_else_come_back() -> 
             .collect();
         assert_eq!(ready, [json!(["pinned", true]), json!(["plain", true])]);
         cluster.require_no_traces()?;
-        daemon.remove(cluster).and(pinned.remove(cluster))
+        daemon.remove(cluster).and(pinned.remove(cluster))?;
+        cluster.require_back_after_restart([&fleet.workers[1]])
     })
 }
 
@@ -134,6 +136,7 @@ fn a_blank_host_is_added_and_then_removed() -> Result<()> {
             .exited(0)?;
         assert_eq!(coordinator.host("w4")?["node"], "w4");
         cluster.require_no_traces()?;
+        cluster.require_back_after_reboot(&host, "w4")?;
         let pod = Workload::deployment("guest").start_on(cluster, "w4")?;
 
         coordinator
@@ -177,6 +180,7 @@ fn a_custom_cluster_leaves_and_joins_through_the_operators_hooks() -> Result<()>
         assert_ne!(after["metadata"]["uid"], before["metadata"]["uid"]);
         assert_eq!(after["metadata"]["labels"], before["metadata"]["labels"]);
         coordinator.register(cluster)?;
+        cluster.require_back_after_restart([w3])?;
         cluster.require_no_traces()
     })
 }

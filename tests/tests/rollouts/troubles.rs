@@ -26,6 +26,7 @@ fn weathers(name: &str, trouble: impl FnOnce(&Fleet, &Host) -> Result<()>) -> Re
         coordinator.expect(0, &format!("watch {name}"))?;
         assert_eq!([fleet.runs("held")?, fleet.runs("next")?], [[1, 1, 0]; 2]);
         assert!(watch.stop()?.most_at_once <= 1);
+        fleet.cluster.require_back_after_restart(&fleet.workers[..2])?;
         fleet.cluster.require_no_traces()
     })
 }
@@ -124,6 +125,7 @@ fn slow_an_agent_with_a_full_disk_begins_no_step() -> Result<()> {
         w1.sh("rm /var/lib/noderoll-agent/filler")?;
         coordinator.expect(0, "watch full-journal")?;
         assert_eq!(w1.runs("next")?, 1);
+        fleet.cluster.require_back_after_restart([w1])?;
         fleet.cluster.require_no_traces()
     })?;
     while_down(&restore)

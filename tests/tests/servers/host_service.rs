@@ -5,7 +5,7 @@ use noderoll_tests::{Cluster, Coordinator, Layout, alone, in_parallel, rollout};
 use serde_json::json;
 
 use crate::witness::Witness;
-use crate::{etcd, voters};
+use crate::{etcd, voters, wait_voters};
 
 const CERTIFICATES: &str = r#"
 mkdir -p pki; cd pki
@@ -72,6 +72,7 @@ fn a_member_that_is_a_host_service_is_swapped_by_hooks() -> Result<()> {
             (cluster.list(&["nodes"])?.len(), &coordinator.host("e1")?["status"]),
             (1, &json!(["Spare"]))
         );
-        Ok(())
+        members[3].power_off().and_then(|()| members[3].power_on())?;
+        wait_voters(&coordinator, 3)
     })
 }

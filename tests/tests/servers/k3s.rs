@@ -1,11 +1,9 @@
 //! k3s and RKE2 servers: the stand-in around a real etcd and API server, or the real ones where variables name them.
 
-use anyhow::{Result, ensure};
-use noderoll_tests::{
-    Coordinator, Host, K3sCluster, Lab, PATIENCE, Tool, alone, rollout, wait_for,
-};
+use anyhow::Result;
+use noderoll_tests::{Coordinator, Host, K3sCluster, Lab, Tool, alone, rollout};
 
-use crate::{etcd, voters};
+use crate::{etcd, voters, wait_voters};
 
 const SERVER: &str = "/var/lib/rancher/k3s/server";
 const ROLES: &str = "roles: [controlplane, etcd, worker]";
@@ -24,14 +22,6 @@ fn start(
     coordinator.enrol_nodes(&hosts[..servers], &[])?;
     hosts[servers..].iter().try_for_each(|spare| coordinator.enrol(spare, &[]))?;
     Ok((k3s, coordinator))
-}
-
-fn wait_voters(coordinator: &Coordinator, count: usize) -> Result<()> {
-    wait_for(&format!("{count} healthy voters"), PATIENCE, || {
-        let etcd = etcd(coordinator)?;
-        ensure!(etcd["quorum"]["healthy"] == count && etcd["quorum"]["voters"] == count, "{etcd}");
-        Ok(())
-    })
 }
 
 /// The server comes back from a power cut, as one of `count` voters.

@@ -32,7 +32,8 @@ fn slow_installed_from_a_git_url_it_runs_a_rollout() -> Result<()> {
         lab.sh(&format!("cp --remove-destination {}/bin/* programs", root.path().display()))?;
         let fleet = Fleet::start(lab, 1)?;
         fleet.workers[0].install_example_hook("show-host")?;
-        fleet.coordinator.apply(&example("rejoin.yaml")?)?.exited(0).map(drop)
+        fleet.coordinator.apply(&example("rejoin.yaml")?)?.exited(0)?;
+        fleet.cluster.require_back_after_restart(&fleet.workers)
     })
 }
 

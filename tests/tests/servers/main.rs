@@ -10,8 +10,8 @@ mod trio;
 mod upgrade;
 mod witness;
 
-use anyhow::Result;
-use noderoll_tests::Coordinator;
+use anyhow::{Result, ensure};
+use noderoll_tests::{Coordinator, PATIENCE, wait_for};
 use serde_json::Value;
 
 /// What `noderoll get etcd` says of the cluster.
@@ -28,4 +28,12 @@ fn voters(coordinator: &Coordinator) -> Result<Vec<String>> {
         members.iter().map(|member| member["hostname"].as_str().unwrap().to_owned()).collect();
     names.sort();
     Ok(names)
+}
+
+fn wait_voters(coordinator: &Coordinator, count: usize) -> Result<()> {
+    wait_for(&format!("{count} healthy voters"), PATIENCE, || {
+        let etcd = etcd(coordinator)?;
+        ensure!(etcd["quorum"]["healthy"] == count && etcd["quorum"]["voters"] == count, "{etcd}");
+        Ok(())
+    })
 }

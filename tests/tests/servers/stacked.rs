@@ -75,6 +75,7 @@ fn slow_all_three_rejoin_and_whatever_points_at_one_is_found() -> Result<()> {
         assert!(trio.worker.read("/etc/kubernetes/kubelet.conf")?.contains("//10.77.0.10:6443"));
         assert!(cluster.get(&["-n", "kube-system", "secret", "kubeadm-certs"]).is_err());
         slow.remove(cluster)?;
+        cluster.require_back_after_restart(servers)?;
         cluster.require_no_traces()
     })
 }
@@ -106,7 +107,7 @@ fn slow_all_three_get_new_addresses() -> Result<()> {
                 json!([format!("https://{}:2380", new_address(server))])
             );
         }
-        Ok(())
+        trio.cluster.require_back_after_restart(servers)
     })
 }
 
@@ -122,6 +123,7 @@ fn a_live_server_is_replaced_by_adding_first() -> Result<()> {
         assert_eq!(trio.roles()?.1.name(), old.name());
         assert_eq!(trio.cluster.node(spare.name())?["metadata"]["labels"]["rack"], "r1");
         assert_eq!(old.sh("pgrep -x 'etcd|kube.*' || true; find /etc/kubernetes /var/lib/etcd -type f ! -name 'oidc*' 2>/dev/null || true")?, "");
+        trio.cluster.require_back_after_restart([spare])?;
         trio.cluster.require_no_traces()
     })
 }
@@ -158,6 +160,7 @@ fn a_dead_server_is_removed_first_once_it_is_confirmed_off() -> Result<()> {
 
         assert_eq!(witness.stop()?, [3, 2, 3]);
         assert_eq!(trio.roles()?.1.name(), dead.name());
+        trio.cluster.require_back_after_restart([spare])?;
         dead.wipe()?;
         coordinator.enrol(dead, &[])
     })

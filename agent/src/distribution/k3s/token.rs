@@ -11,10 +11,8 @@ pub struct Token {
 }
 
 pub enum Credential {
-    Password {
-        user: String,
-        password: String,
-    },
+    /// A worker sends it as the user `node`, whichever user the token names.
+    Password(String),
     /// Kubernetes' `ID.SECRET`, which expires.
     Bootstrap(String),
 }
