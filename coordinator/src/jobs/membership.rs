@@ -54,17 +54,8 @@ impl Worker {
         let (control, membership) = (&self.control, membership::of(joining.distribution));
         let inside = InCluster::enter(self, &joining.cluster).await?;
         let arrival = &Arrival {
-            host: self.host.clone(),
-            node: joining.node.clone(),
-            address: joining.address.clone(),
-            address_changed: joining.new_address.is_some(),
-            peer: if let SettingsFrom::Peer(_, peer) = &joining.settings {
-                Some(peer.clone())
-            } else {
-                None
-            },
-            holding_taint: holding_taint(),
             sponsor: self.sponsor(order, joining, &inside).await?,
+            ..arrival(&self.host, joining)
         };
         let invitation =
             inside.run(|context| async move { membership.invite(&context, arrival).await }).await?;
@@ -205,6 +196,23 @@ fn is_passing(error: &anyhow::Error) -> bool {
             true
         }
         _ => false,
+    }
+}
+
+/// All but the sponsor.
+pub(super) fn arrival(host: &HostId, joining: &Joining) -> Arrival {
+    Arrival {
+        host: host.clone(),
+        node: joining.node.clone(),
+        address: joining.address.clone(),
+        address_changed: joining.new_address.is_some(),
+        peer: if let SettingsFrom::Peer(_, peer) = &joining.settings {
+            Some(peer.clone())
+        } else {
+            None
+        },
+        holding_taint: holding_taint(),
+        sponsor: None,
     }
 }
 

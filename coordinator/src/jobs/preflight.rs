@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::{Context as _, Result, bail};
 use futures::StreamExt;
 use noderoll_engine::checks::{Finding, Severity};
-use noderoll_engine::job::{Preflight, SettingsFrom};
+use noderoll_engine::job::{Joining, Preflight, SettingsFrom};
 use noderoll_engine::{ClusterName, HostId, NodeName, plan};
 use noderoll_proto::v1::{answer::Answer, question::About};
 
 use super::Worker;
-use super::membership::join_message;
+use super::membership::{arrival, join_message};
 use crate::control::{Clusters, Control};
 use crate::membership::{self, Context};
 use crate::wire;
@@ -147,5 +147,30 @@ async fn ask_host(
             );
         }
     }
+    if let Some(joining) = &preflight.join
+        && let Err(cause) = check_arrival(control, clusters, host, joining).await
+    {
+        let message = format!("cluster {} cannot take in {node}: {cause:#}", joining.cluster);
+        findings.push(match preflight.steps_come_first {
+            true => plan::warning("join", node, message, "make sure that a step mends that"),
+            false => plan::refusal("join", node, message, "mend that, and plan again"),
+        });
+    }
     findings
+}
+
+async fn check_arrival(
+    control: &Control,
+    clusters: &Clusters,
+    host: &HostId,
+    joining: &Joining,
+) -> Result<()> {
+    let Some(registered) = clusters.get(&joining.cluster) else { return Ok(()) };
+    let context = Context {
+        client: registered.cluster().client()?,
+        spec: &registered.spec,
+        directory: &control.paths.of_cluster(&joining.cluster),
+        log: &|_| {},
+    };
+    membership::of(joining.distribution).check_arrival(&context, &arrival(host, joining)).await
 }

@@ -4,6 +4,7 @@ mod custom;
 mod k3s;
 mod kubeadm;
 mod rancher;
+mod release;
 mod rke;
 mod token;
 
@@ -74,6 +75,11 @@ pub trait Membership: Sync {
     /// The `HOST:PORT` that a joining host must be able to reach, if it is the host that calls.
     async fn door(&self, _: &Context<'_>) -> Result<Option<String>> {
         Ok(None)
+    }
+
+    /// Changes nothing, and fails if the cluster's side could not take in this host.
+    async fn check_arrival(&self, _: &Context<'_>, _: &Arrival) -> Result<()> {
+        Ok(())
     }
 
     /// Takes a stopped node out of the cluster.
