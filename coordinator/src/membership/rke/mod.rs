@@ -4,6 +4,8 @@ mod cordons;
 mod drift;
 mod entry;
 mod file;
+mod program;
+mod trial;
 mod workspace;
 
 use std::path::PathBuf;
@@ -16,7 +18,7 @@ use noderoll_proto::v1::{Invitation, RkeInvitation, invitation};
 use serde_json::json;
 
 use self::entry::Entry;
-use self::file::Cutting;
+use self::file::{ClusterFile, Cutting};
 use self::workspace::Workspace;
 use super::{Arrival, Context, Departure, Membership, delete_node, nodes};
 use crate::record;
@@ -26,7 +28,24 @@ pub struct Rke;
 #[async_trait]
 impl Membership for Rke {
     async fn check(&self, context: &Context<'_>) -> Result<()> {
-        Workspace::open(context).await?.check().await
+        Workspace::open(context).await?.check(None).await
+    }
+
+    async fn check_arrival(&self, context: &Context<'_>, arrival: &Arrival) -> Result<()> {
+        // A host gets a new address only in the rollout's steps, so nothing answers there yet.
+        if arrival.address_changed {
+            return Ok(());
+        }
+        let workspace = Workspace::open(context).await?;
+        let (cutting, entry) = entry_for(context, &workspace, arrival)?;
+        // `check` has tried a listed host, which may be this one under the name that it has now.
+        let is_listed = |listed: Entry| {
+            listed.name == entry.name || listed.node_address() == entry.node_address()
+        };
+        if workspace.file.entries().any(is_listed) {
+            return Ok(());
+        }
+        with_entry(&workspace, &cutting, &entry).await.map(drop)
     }
 
     async fn deregister(&self, context: &Context<'_>, departure: &Departure) -> Result<()> {
@@ -36,7 +55,7 @@ impl Membership for Rke {
         let address = match record::read::<Cutting>(&home.join(ENTRY))? {
             Some(cutting) if !listed && cutting.entry.name == name => cutting.entry.address,
             _ => {
-                workspace.check().await?;
+                workspace.check(Some(name)).await?;
                 let (rest, cutting) = (workspace.file.take_out(name))
                     .with_context(|| format!("cannot edit {}", workspace.config()))?;
                 record::write(&home.join(ENTRY), &cutting)?;
@@ -65,9 +84,8 @@ impl Membership for Rke {
         let mut workspace = Workspace::open(context).await?;
         let (cutting, entry) = entry_for(context, &workspace, arrival)?;
         if !workspace.file.entries().any(|listed| listed == entry) {
-            workspace.check().await?;
-            let edited = (workspace.file.put_in(&cutting, &entry))
-                .with_context(|| format!("cannot add {} to {}", entry.name, workspace.config()))?;
+            workspace.check(None).await?;
+            let edited = with_entry(&workspace, &cutting, &entry).await?;
             workspace.save(edited, &home(context, &arrival.host).join("before-joining"))?;
         }
         if !workspace.kubelets_shape_their_nodes() {
@@ -106,6 +124,28 @@ fn entry_for(
         entry = entry.with_node_address(&arrival.address);
     }
     Ok((cutting, entry))
+}
+
+/// The file with the entry in it, once rke has accepted that and reached the host.
+async fn with_entry(
+    workspace: &Workspace<'_>,
+    cutting: &Cutting,
+    entry: &Entry,
+) -> Result<ClusterFile> {
+    let edited = (workspace.file.put_in(cutting, entry))
+        .with_context(|| format!("cannot add {} to {}", entry.name, workspace.config()))?;
+    workspace.check_addition(&edited, &entry.address).await?;
+    Ok(edited)
+}
+
+/// The first `most` items, and how many more there are.
+fn some_of(items: &[String], most: usize) -> String {
+    match items.split_at_checked(most) {
+        Some((named, rest)) if !rest.is_empty() => {
+            format!("{} and {} more", named.join(", "), rest.len())
+        }
+        _ => items.join(", "),
+    }
 }
 
 /// rke applies an entry's taints only long after the kubelet has registered. A kubelet adopts a Node

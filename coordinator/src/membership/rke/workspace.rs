@@ -3,7 +3,6 @@
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -14,19 +13,21 @@ use noderoll_engine::spec::RkeSpec;
 use noderoll_proto::{files, printable};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::Command;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::drift::{is_true, unapplied};
+use super::drift::{Configs, is_true, standing_orders, unapplied};
 use super::entry::text;
 use super::file::ClusterFile;
+use super::program::Program;
+use super::some_of;
+use super::trial::Trial;
 use crate::membership::Context;
 
 /// The holder is another `rke up`, which takes this long on a large cluster.
 const LOCK_DEADLINE: Duration = Duration::from_secs(30 * 60);
 
-/// rke only has to load the list of its releases.
-const VERSION_DEADLINE: Duration = Duration::from_secs(30);
+/// Another version of Kubernetes alone changes dozens of settings.
+const EDITS_NAMED: usize = 8;
 
 const PAUSE: Duration = Duration::from_millis(250);
 
@@ -78,58 +79,98 @@ impl<'a> Workspace<'a> {
                 .any(|flag| text(&flags[flag]).is_some())
     }
 
-    /// Fails unless an edit of one node, and a run, would change nothing else.
-    pub async fn check(&self) -> Result<()> {
-        self.check_state_is_the_clusters().await?;
-        self.check_applied(None)?;
-        self.check_version().await?;
+    /// Fails unless an edit of one node, and a run, would succeed and change nothing else.
+    /// The node called `leaving` need not be reachable, since rke removes one that is not.
+    pub async fn check(&self, leaving: Option<&str>) -> Result<()> {
+        Program(self.spec).check_release().await?;
+        let copy = state_copy(&self.context.client).await?;
+        self.check_state_is_the_clusters(&copy)?;
+        let wanted = self.check_applied(&copy, None).await?;
         let config = self.config();
         self.file.check_editable().with_context(|| format!("cannot edit {config}"))?;
         let target = fs::canonicalize(&self.spec.config)?;
         access(target.parent().unwrap_or(&target), AccessFlags::W_OK)
-            .with_context(|| format!("the coordinator cannot write beside {config}"))
+            .with_context(|| format!("the coordinator cannot write beside {config}"))?;
+        let leaving = self.file.entries().find(|entry| Some(entry.name.as_str()) == leaving);
+        self.reach(&wanted, |address| leaving.as_ref().is_none_or(|it| it.address != address)).await
     }
 
-    fn check_applied(&self, ours: Option<&str>) -> Result<()> {
-        let edits = Vec::from_iter(unapplied(self.file.settings(), &self.state["rkeConfig"], ours));
+    /// Fails unless rke accepts `edited`, and reaches the host that it adds at `address`.
+    pub async fn check_addition(&self, edited: &ClusterFile, address: &str) -> Result<()> {
+        self.reach(&self.read(edited).await?, |listed| listed == address).await
+    }
+
+    /// Returns what rke makes of the file.
+    async fn check_applied(&self, copy: &Value, ours: Option<&str>) -> Result<Value> {
+        let (config, file) = (self.config(), self.file.settings());
+        let orders = standing_orders(file);
+        ensure!(
+            orders.is_empty(),
+            "{config} sets {}, which every `rke up` would carry out again; take it out",
+            orders.join(" and ")
+        );
+        let (wanted, applied) = (self.read(&self.file).await?, &self.state["rkeConfig"]);
+        let version = &applied["kubernetesVersion"];
+        ensure!(
+            text(&file["kubernetes_version"]).is_some() || wanted["kubernetesVersion"] == *version,
+            "this rke would move the cluster to another version; \
+             put `kubernetes_version: {}` in {config}",
+            text(version).unwrap_or_default()
+        );
+        let last_wanted = &copy["desiredState"]["rkeConfig"];
+        let configs = Configs { wanted: &wanted, last_wanted, applied };
+        let mut edits = Vec::from_iter(unapplied(&configs, ours));
+        // The setting that was edited comes before the defaults that follow from it.
+        edits.sort_by_key(|path| path.matches('.').count());
         ensure!(
             edits.is_empty(),
-            "{} holds edits that are not yet applied, in {}; run `rke up` yourself, or undo them",
-            self.config(),
-            printable(&edits.join(", "))
+            "{config} holds edits that are not yet applied, in {}; \
+             undo them, or run `rke up` yourself with the rke that the coordinator uses",
+            printable(&some_of(&edits, EDITS_NAMED))
         );
-        Ok(())
+        Ok(wanted)
+    }
+
+    async fn read(&self, file: &ClusterFile) -> Result<Value> {
+        let (state, extra_args) = (state_path(self.spec), &self.context.spec.join.extra_args);
+        let read = self.trial().read(file.text(), &state, extra_args).await;
+        read.with_context(|| format!("rke does not accept {}", self.config()))
+    }
+
+    async fn reach(&self, wanted: &Value, is_needed: impl Fn(&str) -> bool) -> Result<()> {
+        self.trial().reach(wanted, &self.file.settings()["system_images"], is_needed).await
+    }
+
+    fn trial(&self) -> Trial<'a> {
+        let directory = self.context.directory.join("rke-trial");
+        Trial { program: Program(self.spec), options: self.options(), directory }
+    }
+
+    /// rke takes these from its flags, and the state shows how it was last run.
+    fn options(&self) -> Vec<&'static str> {
+        let mut options = Vec::new();
+        for (flag, in_state, in_file) in [
+            ("--ignore-docker-version", "ignoreDockerVersion", "ignore_docker_version"),
+            ("--ssh-agent-auth", "sshAgentAuth", "ssh_agent_auth"),
+        ] {
+            if is_true(&self.state["rkeConfig"][in_state])
+                || is_true(&self.file.settings()[in_file])
+                || self.context.spec.join.extra_args.iter().any(|given| given == flag)
+            {
+                options.push(flag);
+            }
+        }
+        options
     }
 
     /// A file of another cluster, or an old copy, would be applied just as readily.
-    async fn check_state_is_the_clusters(&self) -> Result<()> {
-        let copy = state_copy(&self.context.client).await.with_context(|| {
-            format!("cannot read kube-system/{STATE_COPY}, which shows that rke made this cluster")
-        })?;
+    fn check_state_is_the_clusters(&self, copy: &Value) -> Result<()> {
         let parts = ["/rkeConfig", "/certificatesBundle/kube-ca/certificatePEM"];
         ensure!(
             parts.iter().all(|part| copy["currentState"].pointer(part) == self.state.pointer(part)),
             "{} is out of date, or belongs to another cluster; \
              `rke util get-state-file` fetches this cluster's",
             state_path(self.spec).display()
-        );
-        Ok(())
-    }
-
-    /// A file that names no version gets the program's own, so a newer rke would upgrade the cluster.
-    async fn check_version(&self) -> Result<()> {
-        let mut command = self.command();
-        command.args(["config", "--list-version"]).kill_on_drop(true);
-        let listed = timeout(VERSION_DEADLINE, command.output()).await;
-        let listed = listed.context("`rke config --list-version` did not answer")?;
-        let listed = listed.with_context(|| self.cannot_run())?;
-        let applied = text(&self.state["rkeConfig"]["kubernetesVersion"]).unwrap_or_default();
-        ensure!(
-            text(&self.file.settings()["kubernetes_version"]).is_some()
-                || String::from_utf8_lossy(&listed.stdout).lines().any(|line| line == applied),
-            "this rke would move the cluster to another version; \
-             put `kubernetes_version: {applied}` in {}",
-            self.config()
         );
         Ok(())
     }
@@ -162,30 +203,19 @@ impl<'a> Workspace<'a> {
     /// A run that is cut short can leave the cluster half changed, so rke outlives this call and this
     /// process: it writes to a file, and holds the lock as its standard input.
     pub async fn up(&mut self, ours: &str, update_only: bool) -> Result<()> {
-        self.check_applied(Some(ours))?;
-        self.check_version().await?;
-        let mut command = self.command();
+        self.check_applied(&state_copy(&self.context.client).await?, Some(ours)).await?;
+        let program = Program(self.spec);
+        let mut command = program.command();
         command.arg("up").arg("--config").arg(&self.spec.config);
         command.args(update_only.then_some("--update-only"));
-        // rke takes these from its flags, and the state shows how it was last run.
-        for (flag, in_state, in_file) in [
-            ("--ignore-docker-version", "ignoreDockerVersion", "ignore_docker_version"),
-            ("--ssh-agent-auth", "sshAgentAuth", "ssh_agent_auth"),
-        ] {
-            if is_true(&self.state["rkeConfig"][in_state])
-                || is_true(&self.file.settings()[in_file])
-            {
-                command.arg(flag);
-            }
-        }
-        command.args(&self.context.spec.join.extra_args);
+        command.args(self.options()).args(&self.context.spec.join.extra_args);
 
         let output = self.context.directory.join("rke-up.log");
         files::replace(&output, b"", 0o600)?;
         let writer = File::options().append(true).open(&output)?;
         command.stdin(self.lock.try_clone()?).stdout(writer.try_clone()?).stderr(writer);
         (self.context.log)(&format!("running `rke up` on {}", self.config()));
-        let mut rke = command.process_group(0).spawn().with_context(|| self.cannot_run())?;
+        let mut rke = command.process_group(0).spawn().with_context(|| program.cannot_run())?;
 
         let mut reader = BufReader::new(tokio::fs::File::open(&output).await?);
         let (mut line, mut last) = (Vec::new(), String::new());
@@ -203,23 +233,6 @@ impl<'a> Workspace<'a> {
         ensure!(status.success(), "`rke up` failed ({status}): {last}");
         self.state = read_state(self.spec)?;
         Ok(())
-    }
-
-    fn program(&self) -> &Path {
-        self.spec.program.as_deref().unwrap_or(Path::new("rke"))
-    }
-
-    /// Relative paths in the file start from where people run rke, which is beside it.
-    fn command(&self) -> Command {
-        let mut command = crate::child::command(self.program());
-        command.current_dir(self.spec.config.parent().unwrap_or(Path::new("/")));
-        command.stdin(Stdio::null());
-        command
-    }
-
-    fn cannot_run(&self) -> String {
-        let program = self.program().display();
-        format!("cannot run `{program}`; install it on the coordinator, or set `rke.program`")
     }
 }
 
@@ -264,6 +277,12 @@ fn read_state(spec: &RkeSpec) -> Result<Value> {
 }
 
 async fn state_copy(client: &kube::Client) -> Result<Value> {
+    fetch_state_copy(client).await.with_context(|| {
+        format!("cannot read kube-system/{STATE_COPY}, which shows that rke made this cluster")
+    })
+}
+
+async fn fetch_state_copy(client: &kube::Client) -> Result<Value> {
     let secrets = Api::<Secret>::namespaced(client.clone(), "kube-system");
     let bytes = match secrets.get_opt(STATE_COPY).await? {
         Some(secret) => secret.data.unwrap_or_default().remove(STATE_COPY).map(|bytes| bytes.0),
