@@ -103,6 +103,7 @@ pub async fn check(uninstall: &Uninstall) -> Result<()> {
     if !uninstall.custom {
         distribution
             .hazard()
+            .await?
             .require_out_of_reach(&site, &[])
             .await
             .context("its distribution would destroy what must be kept")?;
@@ -192,15 +193,14 @@ pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
         .cloned()
         .chain(data.keep.iter().map(PathBuf::from));
     // RKE binds the kubelet's directory onto itself, and a reboot rightly ends that.
-    let is_rkes = |mount: &PathBuf| {
-        *mount == departure.kubelet_dir
-            && [Kind::Rke, Kind::RancherDocker].map(i32::from).contains(&departure.distribution)
-    };
+    let is_rke = [Kind::Rke, Kind::RancherDocker].map(i32::from).contains(&departure.distribution);
+    let is_rkes = |mount: &PathBuf| is_rke && *mount == departure.kubelet_dir;
     departure.mounts = held
         .filter_map(|path| holder(&path))
         .filter(|mount| mount.parent().is_some() && !is_rkes(mount))
         .collect();
-    if uninstall.custom || detect().await?.is_none() {
+    // `rke up` has removed the containers by which RKE is detected, but not all of its files.
+    if uninstall.custom || !is_rke && detect().await?.is_none() {
         return state::write(FILE, &departure);
     }
     let distribution = departure.distribution()?;

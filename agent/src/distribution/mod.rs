@@ -60,8 +60,8 @@ pub trait Distribution: Sync {
     async fn belongings(&self, entirely: bool) -> Result<Vec<PathBuf>>;
 
     /// What the distribution's own tools destroy when the node leaves, whatever we do.
-    fn hazard(&self) -> Hazard {
-        Hazard::default()
+    async fn hazard(&self) -> Result<Hazard> {
+        Ok(Hazard::default())
     }
 
     async fn vendor_script(&self) -> Result<VendorScript> {
