@@ -1,6 +1,7 @@
 //! RKE, alone or under Rancher: everything is a Docker container, and `rke` or Rancher's agent creates them.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
@@ -9,8 +10,7 @@ use bollard::models::{
     ContainerCreateBody, ContainerSummary, ContainerSummaryStateEnum, ContainerUpdateBody,
     HostConfig, RestartPolicy, RestartPolicyNameEnum,
 };
-use bollard::query_parameters::{CreateContainerOptions, CreateImageOptions};
-use futures::TryStreamExt;
+use bollard::query_parameters::CreateContainerOptions;
 use noderoll_proto::v1::invitation::Invitation;
 use noderoll_proto::v1::{Distribution as Kind, Installation, Join, RancherInvitation};
 
@@ -19,10 +19,19 @@ use crate::cleanup::containers::{self, POD_LABEL, RANCHER_LABEL, RKE_LABEL, labe
 use crate::etcd::Access;
 use crate::journal::Log;
 use crate::link::Agent;
-use crate::{facts, system};
+use crate::{facts, state, system};
 
 /// A fixed name, so that a second attempt finds the container of the first.
 const REGISTRATION: &str = "rancher-agent";
+
+/// The agent's record of `prefix_path`, for the time in which the host has no kubelet to show it.
+const PREFIX_RECORD: &str = "rke-prefix.json";
+
+/// Where RKE's containers see their settings and certificates, whatever the prefix.
+const SETTINGS: &str = "/etc/kubernetes";
+
+/// Rancher's agent has some hundreds of megabytes, and the link may be slow.
+const PULL_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
 pub struct Rke;
 
@@ -33,9 +42,8 @@ impl Distribution for Rke {
         let part = |name| all.iter().find(|container| label(container, RKE_LABEL) == Some(name));
         let Some(kubelet) = part("kubelet") else { return Ok(None) };
         let flag = |name: &str| flag_of(kubelet, name);
-        let by_rancher = all.iter().any(|container| {
-            label(container, RANCHER_LABEL).is_some() && label(container, POD_LABEL).is_none()
-        });
+        let kubeconfig = on_host(&prefix_of(kubelet), &flag("kubeconfig").unwrap_or_default());
+        let by_rancher = all.iter().any(is_ranchers_agent);
         Ok(Some(Installation {
             distribution: if by_rancher { Kind::RancherDocker } else { Kind::Rke }.into(),
             version: kubelet
@@ -53,19 +61,23 @@ impl Distribution for Rke {
                 kubelet.state,
                 Some(ContainerSummaryStateEnum::RUNNING | ContainerSummaryStateEnum::RESTARTING)
             ),
-            ..kubelet::installation(Path::new(&flag("kubeconfig").unwrap_or_default()), flag)
+            ..kubelet::installation(Path::new(&kubeconfig), flag)
         }))
     }
 
     async fn etcd(&self) -> Result<Option<Access>> {
         let all = containers::docker_containers().await?;
         let member = all.iter().find(|container| label(container, RKE_LABEL) == Some("etcd"));
-        Ok(member.map(|member| Access::by_flags(|name| flag_of(member, name))))
+        Ok(member.map(|member| {
+            let prefix = prefix_of(member);
+            Access::by_flags(|name| flag_of(member, name).map(|value| on_host(&prefix, &value)))
+        }))
     }
 
     /// Rancher's agent goes first, or it would start the kubelet again.
     async fn stop(&self, log: &Log) -> Result<()> {
         let (docker, all) = (docker().await?, containers::docker_containers().await?);
+        state::write(PREFIX_RECORD, &prefix(&all)?)?;
         let agents = all.iter().filter(|container| label(container, RANCHER_LABEL).is_some());
         let kubelets =
             all.iter().filter(|container| label(container, RKE_LABEL) == Some("kubelet"));
@@ -89,22 +101,33 @@ impl Distribution for Rke {
     }
 
     async fn belongings(&self, _: bool) -> Result<Vec<PathBuf>> {
-        Ok(["/etc/kubernetes/ssl", "/etc/kubernetes/.tmp", "/var/lib/rancher/rke/log"]
-            .map(PathBuf::from)
-            .into())
-    }
-
-    fn hazard(&self) -> Hazard {
-        Hazard {
-            directories: ["/etc/kubernetes", "/etc/cni", "/opt/cni", "/var/lib/cni", "/run/calico"]
-                .map(PathBuf::from)
-                .into(),
-            words: &[],
+        let all = containers::docker_containers().await?;
+        let prefix = prefix(&all)?;
+        let mut paths: Vec<_> =
+            ["etc/kubernetes/ssl", "etc/kubernetes/.tmp", "var/lib/cni", "var/lib/cri-dockerd"]
+                .map(|path| prefix.join(path))
+                .into();
+        paths.push("/var/lib/rancher/rke/log".into());
+        // Rancher's agent keeps certificates there, and knows of no prefix.
+        if prefix != Path::new("/") && all.iter().any(is_ranchers_agent) {
+            paths.push("/etc/kubernetes/ssl".into());
         }
+        Ok(paths)
     }
 
-    async fn check_join(&self, _: &Join) -> Result<()> {
-        docker().await.map(drop)
+    async fn hazard(&self) -> Result<Hazard> {
+        let prefix = prefix(&containers::docker_containers().await?)?;
+        let moved = ["etc/kubernetes", "var/lib/cni"].map(|path| prefix.join(path));
+        let fixed = ["/etc/cni", "/opt/cni", "/run/calico"].map(PathBuf::from);
+        Ok(Hazard { directories: moved.into_iter().chain(fixed).collect(), words: &[] })
+    }
+
+    async fn check_join(&self, join: &Join) -> Result<()> {
+        docker().await?;
+        if join.distribution() == Kind::RancherDocker {
+            client()?;
+        }
+        Ok(())
     }
 
     async fn join(&self, join: &Join, _: &Agent, log: &Log) -> Result<()> {
@@ -139,12 +162,7 @@ async fn register(
     let image = &invitation.image;
     if docker.inspect_image(image).await.is_err() {
         log.say(format!("pulling {image}"));
-        let options = CreateImageOptions { from_image: Some(image.clone()), ..Default::default() };
-        docker
-            .create_image(Some(options), None, None)
-            .try_for_each(|_| async { Ok(()) })
-            .await
-            .with_context(|| format!("cannot pull {image}"))?;
+        pull(image).await?;
     }
     if docker.inspect_container(REGISTRATION, None).await.is_err() {
         let mut arguments = rancher::arguments(join, invitation);
@@ -178,6 +196,60 @@ async fn register(
     docker.start_container(REGISTRATION, None).await.context("cannot start Rancher's agent")
 }
 
+/// Docker's daemon holds no credentials. Its client has root's, with their helper programs, and
+/// RKE leaves those of the cluster's registries in the kubelet's directory.
+async fn pull(image: &str) -> Result<()> {
+    let attempt = async |credentials: Option<&Path>| {
+        let mut command = system::command(client()?, ["--host", "unix:///var/run/docker.sock"]);
+        command.envs(credentials.map(|directory| ("DOCKER_CONFIG", directory)));
+        command.args(["pull", "--", image]);
+        let ended = system::attempt(command, b"", PULL_DEADLINE).await?;
+        ensure!(ended.status.success(), "{}", String::from_utf8_lossy(&ended.stderr).trim());
+        Ok(())
+    };
+    let kubelet_dir = prefix(&[])?.join("var/lib/kubelet");
+    let mut pulled = attempt(None).await;
+    if pulled.is_err() && kubelet_dir.join("config.json").exists() {
+        pulled = attempt(Some(&kubelet_dir)).await;
+    }
+    pulled.with_context(|| {
+        format!("cannot pull {image} (if its registry is private, run `docker login` as root)")
+    })
+}
+
+fn client() -> Result<PathBuf> {
+    system::find_program("docker", &["/snap/bin".into()])
+        .context("it has no `docker` program, which pulls Rancher's agent; install Docker's client")
+}
+
+fn is_ranchers_agent(container: &ContainerSummary) -> bool {
+    label(container, RANCHER_LABEL).is_some() && label(container, POD_LABEL).is_none()
+}
+
+/// The host's `prefix_path`, which rke also sets by itself on such systems as Flatcar.
+fn prefix(all: &[ContainerSummary]) -> Result<PathBuf> {
+    match all.iter().find(|container| label(container, RKE_LABEL) == Some("kubelet")) {
+        Some(kubelet) => Ok(prefix_of(kubelet)),
+        None => Ok(state::read(PREFIX_RECORD)?.unwrap_or("/".into())),
+    }
+}
+
+fn prefix_of(container: &ContainerSummary) -> PathBuf {
+    let mut mounts = container.mounts.iter().flatten();
+    let settings = mounts.find(|mount| mount.destination.as_deref() == Some(SETTINGS));
+    let prefix = settings.and_then(|mount| mount.source.as_deref()?.strip_suffix(SETTINGS));
+    Path::new("/").join(prefix.unwrap_or_default())
+}
+
+/// A flag's value, with a path among the container's settings turned into the host's.
+fn on_host(prefix: &Path, value: &str) -> String {
+    if Path::new(value).starts_with(SETTINGS) {
+        prefix.join(value.trim_start_matches('/')).display().to_string()
+    } else {
+        value.to_owned()
+    }
+}
+
 fn flag_of(container: &ContainerSummary, name: &str) -> Option<String> {
     let words: Vec<_> =
         container.command.as_deref()?.split_whitespace().map(str::to_owned).collect();
@@ -190,4 +262,27 @@ fn restart(name: RestartPolicyNameEnum) -> Option<RestartPolicy> {
 
 async fn docker() -> Result<Docker> {
     containers::docker().await?.context("Docker is not running on it")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn certificates_are_found_where_the_container_has_them_from() {
+        for (source, found) in [
+            ("/etc/kubernetes", "/etc/kubernetes/ssl/kube-ca.pem"),
+            ("/opt/rke/etc/kubernetes", "/opt/rke/etc/kubernetes/ssl/kube-ca.pem"),
+        ] {
+            let mounts = json!({"Mounts": [
+                {"Source": "/opt/rke/var/lib/etcd", "Destination": "/var/lib/rancher/etcd"},
+                {"Source": source, "Destination": "/etc/kubernetes"},
+            ]});
+            let prefix = prefix_of(&serde_json::from_value(mounts).unwrap());
+            assert_eq!(on_host(&prefix, "/etc/kubernetes/ssl/kube-ca.pem"), found);
+            assert_eq!(on_host(&prefix, "https://10.0.0.1:2379"), "https://10.0.0.1:2379");
+        }
+    }
 }

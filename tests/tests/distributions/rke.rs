@@ -4,11 +4,14 @@ use std::fs;
 
 use anyhow::Result;
 use noderoll_tests::{
-    Cluster, Coordinator, K3sCluster, PATIENCE, Tool, WorkerSetup, Workload, alone, in_parallel,
-    repository, rollout, wait_until,
+    Cluster, Coordinator, Host, K3sCluster, PATIENCE, Tool, WorkerSetup, Workload, alone,
+    in_parallel, repository, rollout, wait_until,
 };
 
 use crate::{both, prepare_docker, require_own_container_intact};
+
+#[path = "../ssh/mod.rs"]
+mod ssh;
 
 const CLUSTER_YML: &str = "\
 # Production. Ask before you edit.
@@ -20,7 +23,22 @@ nodes:
     user: ops
     role: [worker]
 network: {plugin: canal}
+ingress: {http_port: 8080}
+system_images: {alpine: registry.example/rke-tools:pinned}
+prefix_path: /opt/rke
+ssh_key_path: ../lab-key
 ";
+
+/// Cuts the host's power, and sees its Node become Ready in the next boot.
+pub fn require_back_after_reboot(cluster: &Cluster, host: &Host) -> Result<()> {
+    host.power_off()?;
+    host.power_on()?;
+    let boot = host.boot_id()?;
+    cluster.wait(&["node", host.name()], "to report its new boot", |node| {
+        node["status"]["nodeInfo"]["bootID"] == boot.as_str()
+    })?;
+    cluster.wait_ready(host.name())
+}
 
 #[test]
 #[ignore = "needs root and the lab"]
@@ -31,6 +49,11 @@ fn rke_workers_rejoin_join_and_move_to_k3s() -> Result<()> {
         else {
             unreachable!()
         };
+        if let Some(real) = ssh::prepare(lab, "NODEROLL_LAB_RKE_BINARY")? {
+            fs::copy(real, lab.dir().join("programs/rke-real"))?;
+        }
+        in_parallel([server, w1, w2], |host| ssh::admit(lab, host))?;
+        server.sh("systemctl -q start docker")?;
         let form_k3s = || {
             let k3s = K3sCluster::form(lab, Tool::K3s, "new", 245, k3s_server)?;
             k3s.join(k3s_worker, "k1", &WorkerSetup::default()).map(|()| k3s.cluster)
@@ -56,17 +79,39 @@ fn rke_workers_rejoin_join_and_move_to_k3s() -> Result<()> {
         coordinator.enrol_nodes([w1, k3s_worker], &[])?;
         coordinator.enrol(w2, &[])?;
 
-        let refused = |words| {
-            coordinator
-                .apply(&rollout("refused", &["nodes: {names: [w1]}", "method: Rejoin"]))?
-                .exited(3)?
-                .mentions(words)
-        };
+        let rejoin_w1 = rollout("refused", &["nodes: {names: [w1]}", "method: Rejoin"]);
+        let refused = |words: &str| coordinator.apply(&rejoin_w1)?.exited(3)?.mentions(words);
         lab.sh("cd rke; mv cluster.rkestate away")?;
         refused("cannot open the state file")?;
         lab.sh("cd rke; mv away cluster.rkestate; sed -i s/canal/calico/ cluster.yml")?;
         refused("edits that are not yet applied, in network.plugin")?;
+        for (deleted, named) in
+            [("ingress", "ingress.httpPort"), ("system_", "systemImages.alpine")]
+        {
+            let kept = CLUSTER_YML.split_inclusive('\n').filter(|line| !line.starts_with(deleted));
+            fs::write(&config, String::from_iter(kept))?;
+            refused(&format!("not yet applied, in {named};"))?;
+        }
         fs::write(&config, CLUSTER_YML)?;
+        lab.write("rke/release", "v1.1.19")?;
+        refused("rke v1.1.19 is too old")?;
+        lab.sh("rm rke/release")?;
+
+        // A listed host that rke cannot reach fails every run, and so does the host to be added.
+        let add_w2 = rollout("refused", &["nodes: {names: [w2]}", "method: Add"]);
+        for (host, file) in [(server, &rejoin_w1), (w1, &rejoin_w1), (w2, &add_w2)] {
+            host.sh("mv /home/ops/.ssh /home/ops/away")?;
+            let words = format!("rke cannot reach Docker over SSH on {} (", host.address());
+            coordinator.apply(file)?.exited(3)?.mentions(&words)?;
+            host.sh("mv /home/ops/away /home/ops/.ssh")?;
+        }
+
+        // With a prefix, rke empties the one directory and never touches the other.
+        w1.sh("for at in /opt/rke/etc /etc; do
+                 mkdir -p $at/kubernetes/own; mount -t tmpfs own $at/kubernetes/own
+               done; touch /etc/kubernetes/own/file")?;
+        refused("the mount at /opt/rke/etc/kubernetes/own")?;
+        w1.sh("umount /opt/rke/etc/kubernetes/own")?;
 
         // The coordinator dies under the first run, which its successor must not overlap.
         let runs = || anyhow::Ok(fs::read_to_string(config.with_file_name("runs"))?);
@@ -87,6 +132,7 @@ fn rke_workers_rejoin_join_and_move_to_k3s() -> Result<()> {
             (CLUSTER_YML.into(), "begin\nend\n".repeat(2))
         );
         require_own_container_intact(w1)?;
+        assert!(w1.exists("/etc/kubernetes/own/file")?);
 
         crate::add(&cluster, &coordinator)?;
         coordinator
@@ -99,11 +145,12 @@ fn rke_workers_rejoin_join_and_move_to_k3s() -> Result<()> {
         assert_eq!(coordinator.host("w2")?["distribution"], "k3s");
         assert_eq!(
             w2.sh(
-                "docker ps -a --format '{{.Names}}'; docker volume ls -q; ls -A /etc/kubernetes"
+                "docker ps -a --format '{{.Names}}'; docker volume ls -q; find /opt/rke -type f"
             )?,
             "ledger\nledger"
         );
         assert_eq!(fs::read_to_string(&config)?, CLUSTER_YML);
-        require_own_container_intact(w2)
+        require_own_container_intact(w2)?;
+        both(|| require_back_after_reboot(&cluster, w1), || require_back_after_reboot(&k3s, w2))
     })
 }
