@@ -13,12 +13,16 @@ use super::k3s::Tool;
 use super::{Distribution, invitation, rancher};
 use crate::journal::Log;
 use crate::link::Agent;
-use crate::{disk, system};
+use crate::{disk, state, system};
 
 const SERVICE: &str = "rancher-system-agent.service";
 const UNIT: &str = "/etc/systemd/system/rancher-system-agent.service";
 /// With the `cattle-id` in the first, Rancher would take the host for its old Machine.
 const STATE: [&str; 2] = ["/etc/rancher/agent", "/var/lib/rancher/agent"];
+/// Rancher writes this for a node that it provisions, and not for one of an imported cluster.
+const SETTINGS: &str = "50-rancher.yaml";
+/// In the agent's own directory from a custom node's stop until it has joined, while it may lack those settings.
+const UNREGISTERED: &str = "rancher-unregistered.json";
 const PROGRAM_DIRS: [&str; 3] = ["/usr/local/bin", "/opt/rancher-system-agent/bin", "/usr/bin"];
 /// The script would go on retrying for six hours.
 const INSTALL_DEADLINE: Duration = Duration::from_secs(3 * 60);
@@ -29,7 +33,10 @@ pub struct SystemAgent;
 #[async_trait]
 impl Distribution for SystemAgent {
     async fn detect(&self) -> Result<Option<Installation>> {
-        if !Path::new(UNIT).exists() {
+        // Since Rancher 2.15, the nodes of imported clusters have the unit too.
+        let is_custom = Tool::ALL.iter().any(|tool| drop_in(*tool, SETTINGS).exists())
+            || state::path(UNREGISTERED).exists();
+        if !Path::new(UNIT).exists() || !is_custom {
             return Ok(None);
         }
         let beneath = beneath().await?.map(|(_, installation)| installation).unwrap_or_default();
@@ -37,6 +44,7 @@ impl Distribution for SystemAgent {
     }
 
     async fn stop(&self, log: &Log) -> Result<()> {
+        state::write(UNREGISTERED, &true)?;
         system::systemctl(["disable", "--now", SERVICE]).await?;
         match beneath().await? {
             Some((tool, _)) => tool.stop(log).await,
@@ -47,7 +55,7 @@ impl Distribution for SystemAgent {
     async fn belongings(&self, entirely: bool) -> Result<Vec<PathBuf>> {
         let mut paths: Vec<_> = STATE.map(PathBuf::from).into();
         if let Some((tool, _)) = beneath().await? {
-            paths.push(drop_in(tool, "50-rancher.yaml"));
+            paths.push(drop_in(tool, SETTINGS));
             paths.extend(tool.belongings(entirely).await?);
         }
         if entirely {
@@ -57,6 +65,7 @@ impl Distribution for SystemAgent {
             paths.extend(
                 programs.chain([UNIT.replace(".service", ".env"), UNIT.into()]).map(PathBuf::from),
             );
+            paths.push(state::path(UNREGISTERED));
         }
         Ok(paths)
     }
@@ -71,6 +80,7 @@ impl Distribution for SystemAgent {
         let Some(Invitation::Rancher(invitation)) = invitation(join) else {
             bail!("the invitation is not Rancher's")
         };
+        state::write(UNREGISTERED, &true)?;
         // Rancher would keep the taint in its record of the Machine, so it is given to the distribution directly.
         let holding = Tool::ALL.map(|tool| drop_in(tool, "zz-noderoll-join.yaml"));
         let taint = format!("node-taint+: [{:?}]\n", join.holding_taint);
@@ -110,7 +120,7 @@ impl Distribution for SystemAgent {
                 .take(2)
                 .for_each(|directory| drop(std::fs::remove_dir(directory)));
         }
-        Ok(())
+        state::remove(UNREGISTERED)
     }
 }
 

@@ -17,7 +17,7 @@ while [ $# -gt 0 ]; do
   esac
   shift 2
 done
-[ -n "$role" ] || { echo "[FATAL] no role is given" >&2; exit 1; }
+[ -n "$role" ] || [ "${CATTLE_ROLE_NONE:-}" = true ] || { echo "[FATAL] no role is given" >&2; exit 1; }
 
 mkdir -p /etc/rancher/agent /var/lib/rancher/agent
 cd /var/lib/rancher/agent

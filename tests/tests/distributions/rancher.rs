@@ -2,14 +2,17 @@
 
 use anyhow::Result;
 use noderoll_tests::{
-    Cluster, Coordinator, Host, K3sCluster, Lab, PATIENCE, Tool, alone, in_parallel, wait_for,
+    Cluster, Coordinator, Host, K3sCluster, Lab, PATIENCE, Tool, alone, in_parallel, rollout,
+    wait_for,
 };
 use serde_json::json;
 
+use crate::rke::require_back_after_reboot;
 use crate::{both, prepare_docker, require_own_container_intact};
 
 const API_KEY: &str = "token-x7:the-labs-api-key";
 const REGISTRATION_TOKEN: &str = "the-labs-registration-token-which-is-secret";
+const AGENT_IMAGE: &str = "127.0.0.1:5000/rancher/rancher-agent:v2.9.9";
 
 /// Starts Rancher on the cluster's server, with `plan` for the hosts that register. Registers `w1`, rejoins it, and adds `w2`.
 fn rejoin_and_add(
@@ -18,16 +21,19 @@ fn rejoin_and_add(
     kind: &str,
     plan: &str,
     [w1, w2]: [&Host; 2],
-) -> Result<()> {
+) -> Result<Coordinator> {
     let server = cluster.server();
     server.install_standins(&[
         "rancher/server",
         "rancher/system-agent-install.sh",
         "rancher/rancher-system-agent",
     ])?;
-    for (name, text) in
-        [("api-key", API_KEY), ("registration-token", REGISTRATION_TOKEN), ("plan", plan)]
-    {
+    for (name, text) in [
+        ("api-key", API_KEY),
+        ("registration-token", REGISTRATION_TOKEN),
+        ("plan", plan),
+        ("release", "v2.6.4"),
+    ] {
         server.write(&format!("/srv/rancher/{name}"), text)?;
     }
     server.sh(&format!(
@@ -69,12 +75,30 @@ fn rejoin_and_add(
     coordinator.enrol(w2, &[])?;
     assert_eq!(coordinator.host("w1")?["distribution"], format!("rancher-{kind}"));
 
+    coordinator
+        .apply(&rollout("refused", &["nodes: {names: [w1]}", "method: Rejoin"]))?
+        .exited(3)?
+        .mentions("Rancher v2.6.4 is too old")?;
+    server.write("/srv/rancher/release", "v2.9.9")?;
+
     crate::rejoin(cluster, &coordinator, w1)?;
     crate::add(cluster, &coordinator)?;
     assert!(cluster.list(&["jobs"])?.is_empty());
     let secrets = format!("grep -rlF -e {API_KEY} -e {REGISTRATION_TOKEN}");
     lab.run(&format!("{secrets} coordinator logs/coordinator.log"))?.exited(1)?;
-    w1.run(&format!("{secrets} /var/lib/noderoll-agent"))?.exited(1).map(drop)
+    w1.run(&format!("{secrets} /var/lib/noderoll-agent"))?.exited(1)?;
+    Ok(coordinator)
+}
+
+/// Leaves the host without Rancher's agent, and logged in to the private registry that has it.
+fn move_image_to_registry(host: &Host) -> Result<()> {
+    host.install_standins(&["rancher/registry"])?;
+    host.sh(&format!(
+        "docker save -o /data/agent.tar {AGENT_IMAGE}; docker rmi {AGENT_IMAGE}
+         systemd-run -u registry /opt/standins/rancher/registry /data/agent.tar ops:secret"
+    ))?;
+    let login = "echo secret | docker login -u ops --password-stdin 127.0.0.1:5000";
+    wait_for("the registry", PATIENCE, || host.sh(login).map(drop))
 }
 
 #[test]
@@ -91,14 +115,16 @@ fn slow_with_docker_run() -> Result<()> {
         let cluster =
             both(|| Cluster::form(lab, server, &[]), || in_parallel([w1, w2], prepare).map(drop))?;
         server.install_standins(&["rke/node-kubeconfig"])?;
-        rejoin_and_add(
+        move_image_to_registry(w2)?;
+        let _coordinator = rejoin_and_add(
             lab,
             &cluster,
             "docker",
             &server.sh("/opt/standins/rke/node-kubeconfig")?,
             [w1, w2],
         )?;
-        require_own_container_intact(w1)
+        require_own_container_intact(w1)?;
+        in_parallel([w1, w2], |host| require_back_after_reboot(&cluster, host)).map(drop)
     })
 }
 
@@ -113,7 +139,19 @@ fn with_the_system_agent() -> Result<()> {
         // The real agent would pull these.
         in_parallel([w1, w2], |host| Tool::K3s.unpack(lab, host, &Tool::K3s.default_data_dir()))?;
         let plan = json!({"server": k3s.url(), "token": k3s.token}).to_string();
-        rejoin_and_add(lab, &k3s.cluster, "system-agent", &plan, [w1, w2])?;
-        w1.run("grep -rs noderoll/joining /etc/rancher")?.exited(1).map(drop)
+        let coordinator = rejoin_and_add(lab, &k3s.cluster, "system-agent", &plan, [w1, w2])?;
+        w1.run("grep -rs noderoll/joining /etc/rancher")?.exited(1)?;
+
+        // The server was set up by hand. It gets the system agent as an imported cluster's nodes do.
+        server.sh(&format!(
+            "export CATTLE_ROLE_NONE=true CATTLE_SERVER=https://10.77.0.11:8443
+             /opt/standins/rancher/system-agent-install.sh --token {REGISTRATION_TOKEN} \
+               --ca-checksum $(sha256sum </srv/rancher/ca.pem | cut -d' ' -f1)
+             systemctl is-active rancher-system-agent"
+        ))?;
+        coordinator.enrol_nodes([server], &[])?;
+        assert_eq!(coordinator.host("cp1")?["distribution"], "k3s");
+
+        in_parallel([w1, w2], |host| require_back_after_reboot(&k3s.cluster, host)).map(drop)
     })
 }

@@ -23,12 +23,16 @@ use tokio::time::{Instant, sleep};
 use self::api::Rancher;
 use self::machine::{Machine, Machines};
 use super::k3s::Tool;
+use super::release::Release;
 use super::{Arrival, Context, Departure, Membership, delete_node, nodes};
 use crate::record;
 
 /// Rancher reconciles the whole cluster after a node comes or goes, which takes minutes.
 const RANCHER_DEADLINE: Duration = Duration::from_secs(10 * 60);
 const PAUSE: Duration = Duration::from_secs(1);
+
+/// The first that labels the pod of its cleanup Job, which must be withdrawn before a host returns.
+const OLDEST: Release = Release(2, 6, 5);
 
 const INSTALLER: &str = "/system-agent-install.sh";
 
@@ -53,6 +57,14 @@ struct Departed {
 impl Membership for Registration {
     async fn check(&self, context: &Context<'_>) -> Result<()> {
         let rancher = Rancher::connect(context).await?;
+        let setting = rancher.get("/v3/settings/server-version").await?.unwrap_or_default();
+        // A development build names no release.
+        if let Some(release) = setting["value"].as_str().and_then(Release::parse) {
+            ensure!(
+                release >= OLDEST,
+                "Rancher {release} is too old; upgrade it to {OLDEST} or later"
+            );
+        }
         self.invitation(&rancher).await?;
         let machines = Machines::list(&rancher, *self).await?;
         let mut known = false;
