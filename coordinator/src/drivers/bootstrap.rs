@@ -16,6 +16,9 @@ pub struct Bootstrap {
     pub token: String,
     /// For `sh`, as root.
     pub script: String,
+    /// For a host that outlives its machine, and may still be enrolled as an earlier one.
+    #[serde(skip)]
+    pub script_for_used_host: String,
     cloud_init: String,
 }
 
@@ -24,21 +27,21 @@ impl Bootstrap {
         let (template, token) = (&machine.made_as, token.expose());
         let mut programs = template.steps.iter().flat_map(Step::programs);
         let has_scripts = programs.any(|found| matches!(found, (Program::Script(_), Place::Host)));
-        let script = [
-            "#!/bin/sh".to_owned(),
-            "set -eu".to_owned(),
-            // The script itself may be arriving on the standard input.
-            format!("sh -ec {} </dev/null", shlex::try_quote(&template.install_agent)?),
-            format!(
-                "NODEROLL_TOKEN={token} noderoll-agent enroll --coordinator {}{}",
-                shlex::try_quote(&coordinator)?,
-                if has_scripts { " --allow-scripts" } else { "" }
-            ),
-            "systemctl enable --now noderoll-agent\n".to_owned(),
-        ]
-        .join("\n");
+        let install = shlex::try_quote(&template.install_agent)?;
+        let enrol = format!(
+            "NODEROLL_TOKEN={token} noderoll-agent enroll --coordinator {}{}",
+            shlex::try_quote(&coordinator)?,
+            if has_scripts { " --allow-scripts" } else { "" }
+        );
+        // The script itself may be arriving on the standard input.
+        let start = format!("#!/bin/sh\nset -eu\nsh -ec {install} </dev/null\n{enrol}");
+        let script = format!("{start}\nsystemctl enable --now noderoll-agent\n");
+        let script_for_used_host = format!(
+            "{start} --force\nsystemctl enable noderoll-agent\nsystemctl restart noderoll-agent\n"
+        );
         let files = [json!({"path": SCRIPT_PATH, "permissions": "0700", "content": script})];
         let config = json!({"hostname": machine.name, "write_files": files, "runcmd": [["sh", SCRIPT_PATH]]});
-        Ok(Self { coordinator, token, script, cloud_init: format!("#cloud-config\n{config}\n") })
+        let cloud_init = format!("#cloud-config\n{config}\n");
+        Ok(Self { coordinator, token, script, script_for_used_host, cloud_init })
     }
 }

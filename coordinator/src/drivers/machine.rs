@@ -7,12 +7,25 @@ use serde_json::Value;
 
 use super::bootstrap::Bootstrap;
 use super::process::Call;
-use super::{Dialect, Driver, State};
-use crate::record;
+use super::{Dialect, Driver, State, generic};
+use crate::{child, record};
 
 pub(super) struct DockerMachine;
 
 impl Dialect for DockerMachine {
+    fn prepare(&self, driver: &Driver) -> Result<()> {
+        // The program's own client asks for a terminal, on which the enrolment script never ends.
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        ensure!(
+            std::env::split_paths(&path).any(|place| child::is_executable(&place.join("ssh"))),
+            "the coordinator has no `ssh` on its PATH; install OpenSSH's client"
+        );
+        if generic::is_used_by(driver) {
+            generic::claim(&driver.directory, &generic::target(&driver.machine)?)?;
+        }
+        Ok(())
+    }
+
     fn create(&self, driver: &Driver, bootstrap: &Bootstrap) -> Vec<Call> {
         let (name, plugin) = (
             driver.machine.name.as_str(),
@@ -29,9 +42,14 @@ impl Dialect for DockerMachine {
             .into_iter()
             .chain(flags.iter().map(String::as_str))
             .chain([name]);
+        let script = if generic::is_used_by(driver) {
+            &bootstrap.script_for_used_host
+        } else {
+            &bootstrap.script
+        };
         vec![
             call(driver, create),
-            Call { input: bootstrap.script.clone(), ..call(driver, ["ssh", name, "sudo sh"]) },
+            Call { input: script.clone(), ..call(driver, ["ssh", name, "sudo sh"]) },
         ]
     }
 

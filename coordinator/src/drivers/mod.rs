@@ -2,6 +2,7 @@
 
 pub mod bootstrap;
 mod exec;
+mod generic;
 mod machine;
 mod process;
 pub mod secrets;
@@ -41,6 +42,11 @@ pub struct Driver {
 
 /// How a kind of program is told what to do.
 trait Dialect: Sync {
+    /// Fails if a creation could not succeed, or would harm another machine.
+    fn prepare(&self, _: &Driver) -> Result<()> {
+        Ok(())
+    }
+
     fn create(&self, driver: &Driver, bootstrap: &Bootstrap) -> Vec<Call>;
     /// `None` if the program is certain to have no such machine. So too for `status`.
     fn delete(&self, driver: &Driver) -> Result<Option<Call>>;
@@ -89,6 +95,7 @@ impl Driver {
             Censor::of(self.secrets.expose().values().chain([&bootstrap.token])),
         );
         let made = async {
+            self.dialect().prepare(self)?;
             for (number, call) in self.dialect().create(self, bootstrap).into_iter().enumerate() {
                 let receipt = self.receipt(step, number);
                 if receipt.exists() {

@@ -43,7 +43,8 @@ impl Worker {
     pub(super) async fn destroy(&self, or_revoke: bool) -> Result<()> {
         let (control, log) = (&self.control, self.scribe("driver", "its driver"));
         let Some(machine) = control.machine(&self.host).await else { return Ok(()) };
-        if !machine.is_made {
+        // A host that its driver cannot stop may come back, and must then be cleaned.
+        if !machine.is_made || or_revoke && machine.lasting_host().is_some() {
             return control.set_standing(&self.host, Standing::Revoked).await;
         }
         // Without them a driver would find nothing to delete, and the machine would be lost track of.

@@ -1,10 +1,13 @@
 //! Drivers that misbehave, crashes, credentials, and the two kinds of driver that are shipped.
 
 use anyhow::Result;
-use noderoll_tests::{Lab, PATIENCE, Run, example, repository, wait_until};
+use noderoll_tests::{Lab, PATIENCE, Run, example, repository, require, wait_until};
 
 use crate::YARD;
 use crate::yard::{INSTALL_AGENT, Yard, document, driver, made, pool};
+
+#[path = "../ssh/mod.rs"]
+mod ssh;
 
 /// Changes the hypervisor's password, and tells noderoll.
 fn rotate(lab: &Lab, yard: &Yard, key: &str, password: &str) -> Result<()> {
@@ -153,6 +156,7 @@ fn the_opentofu_example_makes_and_deletes_a_machine() -> Result<()> {
 #[ignore = "needs root and the lab"]
 fn the_machine_driver_keeps_no_password_and_deletes_with_the_rotated_one() -> Result<()> {
     YARD.test(|lab, yard| {
+        require(&["ssh:openssh-client"])?;
         rotate(lab, yard, "VSPHERE_PASSWORD", "third-hunter2")?;
         let vsphere = driver(
             "vsphere",
@@ -197,5 +201,60 @@ fn the_machine_driver_keeps_no_password_and_deletes_with_the_rotated_one() -> Re
         yard.coordinator.expect(3, &format!("delete host {node}"))?;
         yard.coordinator.expect(0, &format!("delete host {lost}"))?;
         yard.clear("j", &[])
+    })
+}
+
+#[test]
+#[ignore = "needs root and the lab"]
+fn slow_the_generic_driver_takes_a_host_for_one_machine_at_a_time() -> Result<()> {
+    YARD.test(|lab, yard| {
+        let (coordinator, cluster) = (&yard.coordinator, &yard.cluster);
+        let program = ssh::prepare(lab, "NODEROLL_LAB_MACHINE_BINARY")?
+            .unwrap_or(repository("tests/standins/machine/docker-machine"));
+        let host = lab.boot("metal", 41)?;
+        ssh::admit(lab, &host)?;
+        // The program expects Docker in /usr/bin, and that no socket starts it while it is being set up.
+        host.sh(
+            "ln -s /usr/sbin/dockerd /usr/bin; : >/etc/apt/sources.list
+             sed '/docker.socket/d; s|-H fd://||' /lib/systemd/system/docker.service \
+               >/etc/systemd/system/docker.service
+             systemctl daemon-reload; systemctl start docker",
+        )?;
+
+        let spec = [&format!("program: {}", program.display()), "machineDriver: generic"];
+        let parameters = format!(
+            "parameters: {{generic-ip-address: {}, generic-ssh-user: ops, generic-ssh-key: {}/lab-key}}",
+            host.address(),
+            lab.dir().display()
+        );
+        let install = INSTALL_AGENT.replace("ln -s", "ln -sf");
+        let file = document("NodeDriver", "generic", &spec)
+            + &document("NodeTemplate", "t", &["driver: generic", &parameters, &install])
+            + &pool("k", "t", 1, &[]);
+        coordinator.apply(&file)?.exited(0)?;
+        let first = yard.workers()?;
+        assert_eq!(first, [host.sh("hostname")?]);
+
+        coordinator.expect(1, "scale k 2 --yes --wait")?.mentions("is already the machine")?;
+        assert_eq!(first, [host.sh("hostname")?]);
+
+        // The host outlives its machine, with the agent still enrolled as that one.
+        coordinator.expect(0, "scale k 0 --yes --wait")?;
+        assert_eq!(host.sh("noderoll-agent scan -o json")?, "[]");
+        coordinator.expect(0, "scale k 1 --yes --wait")?;
+        let second = yard.workers()?;
+        assert!(second != first && second == [host.sh("hostname")?]);
+
+        host.power_off()?;
+        host.power_on()?;
+        let boot = host.boot_id()?;
+        cluster.wait(&["node", &second[0]], "to report its new boot", |node| {
+            node["status"]["nodeInfo"]["bootID"] == boot.as_str()
+        })?;
+        cluster.wait_ready(&second[0])?;
+        coordinator.wait_connected(&second[0])?;
+        coordinator.expect(0, "scale k 0 --yes --wait")?;
+        lab.sh("lab-vm delete metal")?;
+        yard.clear("k", &[])
     })
 }

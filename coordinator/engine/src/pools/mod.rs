@@ -134,6 +134,11 @@ impl Estate {
 }
 
 impl Machine {
+    /// `docker-machine` only takes over the host at this address, and leaves it running at a deletion.
+    pub fn lasting_host(&self) -> Option<&str> {
+        self.made_as.parameters.get("generic-ip-address").map(String::as_str)
+    }
+
     /// Whether the pool has yet to see it off.
     fn is_owed_to(&self, pool: &PoolName) -> bool {
         self.pool.as_ref() == Some(pool) && (self.is_made || self.standing != Standing::Revoked)

@@ -133,7 +133,10 @@ impl Task {
             | Self::GateCordoned(_)
             | Self::Uncordon => !turn.nodeless,
             // What is about to be deleted need not be cleaned.
-            Self::Uninstall | Self::Clean => !turn.is_made() || turn.method != Method::Remove,
+            Self::Uninstall | Self::Clean => {
+                let lasts = turn.machine.as_ref().is_some_and(|it| it.lasting_host().is_some());
+                !turn.is_made() || lasts || turn.method != Method::Remove
+            }
             _ => true,
         }
     }
