@@ -103,6 +103,7 @@ pub async fn check(uninstall: &Uninstall) -> Result<()> {
     if !uninstall.custom {
         distribution
             .hazard()
+            .await?
             .require_out_of_reach(&site, &[])
             .await
             .context("its distribution would destroy what must be kept")?;
@@ -183,12 +184,13 @@ pub async fn require_kubelet_stopped() -> Result<()> {
 pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
     require_kubelet_stopped().await?;
     let (mut departure, data) = (Departure::load()?, uninstall.data.clone().unwrap_or_default());
-    let belongings = match detect().await? {
-        Some(_) if !uninstall.custom => {
-            let entirely = uninstall.entirely || uninstall.by_script;
-            Some(departure.distribution()?.belongings(entirely).await?)
-        }
-        _ => None,
+    let is_rke = [Kind::Rke, Kind::RancherDocker].map(i32::from).contains(&departure.distribution);
+    // `rke up` has removed the containers by which RKE is detected, but not all of its files.
+    let belongings = if !uninstall.custom && (is_rke || detect().await?.is_some()) {
+        let entirely = uninstall.entirely || uninstall.by_script;
+        Some(departure.distribution()?.belongings(entirely).await?)
+    } else {
+        None
     };
     let table = mounts::table()?;
     let holder = |path: &Path| {
@@ -213,10 +215,7 @@ pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
                 .cloned(),
         );
     // RKE binds the kubelet's directory onto itself, and a reboot rightly ends that.
-    let is_rkes = |mount: &PathBuf| {
-        *mount == departure.kubelet_dir
-            && [Kind::Rke, Kind::RancherDocker].map(i32::from).contains(&departure.distribution)
-    };
+    let is_rkes = |mount: &PathBuf| is_rke && *mount == departure.kubelet_dir;
     departure.mounts = held
         .filter_map(|path| holder(&path))
         .filter(|mount| mount.parent().is_some() && !is_rkes(mount))

@@ -4,6 +4,7 @@ mod custom;
 mod k3s;
 mod kubeadm;
 mod rancher;
+mod release;
 mod rke;
 mod token;
 
@@ -79,6 +80,11 @@ pub trait Membership: Sync {
     /// An invitation with no credentials, for a distribution whose hosts can try their way in beforehand.
     async fn directions(&self, _: &Context<'_>) -> Result<Option<Invitation>> {
         Ok(None)
+    }
+
+    /// Changes nothing, and fails if the cluster's side could not take in this host.
+    async fn check_arrival(&self, _: &Context<'_>, _: &Arrival) -> Result<()> {
+        Ok(())
     }
 
     /// Takes a stopped node out of the cluster.
