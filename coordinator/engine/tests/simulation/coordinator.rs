@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use noderoll_engine::admit::Slot;
 use noderoll_engine::draft::{Draft, Intent, Order};
+use noderoll_engine::host::Mark;
 use noderoll_engine::job::{AgentWork, Job, Reports, Work};
 use noderoll_engine::pools::Actor;
 use noderoll_engine::requests;
 use noderoll_engine::rollout::{Rollout, Stage, Verdict, square};
 use noderoll_engine::spec::{Document, read};
 use noderoll_engine::tick::tick;
-use noderoll_engine::{HostId, LeaseId, Span, StepId};
+use noderoll_engine::{HostId, LeaseId, Span, StepId, Wait};
 
 use crate::guarantees;
 use crate::model::Model;
@@ -21,11 +23,26 @@ pub struct Coordinator {
     pub rollouts: Vec<Rollout>,
     /// Has only what a tick said had changed.
     store: Vec<Rollout>,
-    reports: Reports,
-    running: BTreeMap<StepId, Job>,
-    leases: BTreeMap<HostId, LeaseId>,
+    pub reports: Reports,
+    pub running: BTreeMap<StepId, Job>,
+    pub leases: BTreeMap<HostId, LeaseId>,
+    pub waits: BTreeMap<Slot, Wait>,
     /// The patches that an earlier leader had in hand when it was paused, and sends when it wakes.
     stale: Vec<Job>,
+}
+
+/// What a file of one document asks for.
+pub fn intent(kind: &str, name: &str, spec: &str) -> Intent {
+    let file = format!(
+        "{{apiVersion: noderoll/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {{{spec}}}}}"
+    );
+    match read(&file).unwrap().remove(0) {
+        Document::Driver(name, spec) => Intent::Driver(name, spec),
+        Document::Template(name, spec) => Intent::Template(name, spec),
+        Document::Pool(name, spec) => Intent::Pool(name, Order::Declare(spec)),
+        Document::Rollout(name, spec) => Intent::Rollout(name, spec),
+        Document::Cluster(..) => panic!("the model has one cluster"),
+    }
 }
 
 impl Coordinator {
@@ -56,17 +73,7 @@ impl Coordinator {
         spec: &str,
         model: &mut Model,
     ) -> Result<(), String> {
-        let file = format!(
-            "{{apiVersion: noderoll/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {{{spec}}}}}"
-        );
-        let intent = match read(&file).unwrap().remove(0) {
-            Document::Driver(name, spec) => Intent::Driver(name, spec),
-            Document::Template(name, spec) => Intent::Template(name, spec),
-            Document::Pool(name, spec) => Intent::Pool(name, Order::Declare(spec)),
-            Document::Rollout(name, spec) => Intent::Rollout(name, spec),
-            Document::Cluster(..) => panic!("the model has one cluster"),
-        };
-        self.propose(&[intent], model)
+        self.propose(&[intent(kind, name, spec)], model)
     }
 
     pub fn steer(&mut self, run: usize, command: impl FnOnce(&mut Rollout)) {
@@ -139,8 +146,16 @@ impl Coordinator {
     }
 
     pub fn tick(&mut self, model: &mut Model) {
+        self.tick_and_check(model, guarantees::after_a_tick);
+    }
+
+    /// `check` is given the runs as they were before the tick, and as they are after it.
+    pub fn tick_and_check(&mut self, model: &mut Model, check: fn(&[Rollout], &[Rollout], &Model)) {
         let tick = tick(&mut self.rollouts, &model.world(), &self.reports);
-        guarantees::after_a_tick(&self.store, &self.rollouts, model);
+        check(&self.store, &self.rollouts, model);
+        for host in tick.returned {
+            model.marks.remove(&(host, Mark::WrittenOff));
+        }
         model.calm_since = tick.calm_since;
         for place in tick.rewritten {
             self.store.resize(self.store.len().max(place + 1), self.rollouts[place].clone());
@@ -158,6 +173,7 @@ impl Coordinator {
             assert!(silent.is_none(), "a node does not say what it waits for: {silent:?}");
         }
         self.leases = tick.leases;
+        self.waits = tick.waits;
         let mut earlier = std::mem::take(&mut self.running);
         for job in tick.jobs {
             let may_stop_a_member = matches!(

@@ -25,6 +25,15 @@ fn pairs<'a>(
 }
 
 pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
+    leases_are_exclusive(after);
+    // Where machines come and go, `pools.rs` counts the nodes in service instead.
+    if model.estate.templates.is_empty() {
+        the_budget_holds(before, after, model);
+        no_slot_is_freed_for_nothing(before, after, model);
+    }
+}
+
+pub fn leases_are_exclusive(after: &[Rollout]) {
     let mut holders: Vec<_> = after
         .iter()
         .flat_map(|run| leased(run).filter(|turn| !turn.unsquared))
@@ -34,11 +43,6 @@ pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
     assert!(holders.windows(2).all(|pair| pair[0] != pair[1]), "a host has two leases");
     let servers = after.iter().flat_map(leased).filter(|turn| turn.roles.is_server());
     assert!(servers.count() <= 1, "two servers are out");
-    // Where machines come and go, `pools.rs` counts the nodes in service instead.
-    if model.estate.templates.is_empty() {
-        the_budget_holds(before, after, model);
-        no_slot_is_freed_for_nothing(before, after, model);
-    }
 }
 
 fn the_budget_holds(before: &[Rollout], after: &[Rollout], model: &Model) {

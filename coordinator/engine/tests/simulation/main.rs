@@ -10,6 +10,7 @@ mod etcd;
 mod guarantees;
 mod model;
 mod pools;
+mod scenarios;
 
 use std::ops::{Range, RangeInclusive};
 

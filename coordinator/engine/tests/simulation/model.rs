@@ -368,7 +368,7 @@ impl Model {
         self.snapshot.nodes.entry(name.into()).or_insert(node);
     }
 
-    fn edit(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
+    pub fn edit(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
         let Some(node) = self.snapshot.nodes.get_mut(name) else { return };
         let before = node.clone();
         change(node);

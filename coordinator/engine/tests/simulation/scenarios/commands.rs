@@ -1,0 +1,90 @@
+//! The lines that a script may have.
+
+use noderoll_engine::Span;
+use noderoll_engine::host::Mark;
+
+use super::Scenario;
+use crate::model::Model;
+
+/// Of `wait until`.
+const LONGEST_WAIT: Span = Span::minutes(60);
+
+impl Scenario {
+    pub(super) fn obey(&mut self, line: &str) {
+        let (command, spec) = line.split_once(": ").unwrap_or((line, ""));
+        match command.split(' ').collect::<Vec<_>>()[..] {
+            // The scene.
+            ["nodes", count] => {
+                let count = count.parse().unwrap();
+                self.model = Model::new(0, count..=count);
+                self.nodes = self.node_states();
+                self.run_hosts();
+            }
+            ["spares", ref names @ ..] => {
+                names.iter().for_each(|name| self.model.boot(&(*name).into(), name));
+                self.run_hosts();
+            }
+            ["deployment", name, "on", ref nodes @ ..] => self.deploy(name, nodes, spec),
+            ["budget", name, "minAvailable", count] => {
+                self.set_budget(name, count.parse().unwrap())
+            }
+            ["step", name, "on", host, ref how @ ..] => self.hosts.script(name, Some(host), how),
+            ["step", name, ref how @ ..] => self.hosts.script(name, None, how),
+            ["gate", "fails"] => self.gate_is_broken = true,
+            ["gate", "passes"] => self.gate_is_broken = false,
+
+            // What befalls it.
+            ["wait", "until", ref words @ ..] => self.wait_until(&words.join(" ")),
+            ["wait", span] => (0..seconds(span)).for_each(|_| self.pass_a_second()),
+            ["clock", "jumps", "forward", span] => {
+                self.model.now += span.parse::<Span>().unwrap().duration();
+            }
+            ["clock", "jumps", "back", span] => {
+                self.model.now -= span.parse::<Span>().unwrap().duration();
+            }
+            ["power", "off", host] => _ = self.model.off.insert(host.into()),
+            ["power", "on", host] => _ = self.model.off.remove(host),
+            ["restart", "the", "coordinator"] => {
+                self.coordinator.crash(&mut self.model);
+                self.progress.clear();
+            }
+            ["kubectl", "uncordon", node] => self.model.edit(node, |it| it.unschedulable = false),
+            ["kubectl", "delete", "node", node] => _ = self.model.snapshot.nodes.remove(node),
+
+            // The operator, and root on a host.
+            ["plan", kind, name, ref flags @ ..] => drop(self.plan(kind, name, flags, spec)),
+            ["apply", kind, name, ref flags @ ..] => self.apply(kind, name, flags, spec),
+            ["status", name] => self.status(name),
+            ["get", "nodes"] => self.get_nodes(),
+            ["get", "deployments"] => self.get_deployments(),
+            ["get", "machines"] => self.get_machines(),
+            ["rollback", name] => self.roll_back(name),
+            [verb @ ("pause" | "resume" | "approve" | "abort"), name] => self.steer(verb, name, ""),
+            [verb @ ("retry" | "skip"), name, node] => self.steer(verb, name, node),
+            ["hold", node] => _ = self.model.marks.insert((node.into(), Mark::Held)),
+            ["release", node] => _ = self.model.marks.remove(&(node.into(), Mark::Held)),
+            ["write-off", node] => self.write_off(node),
+            ["backup"] => self.backup = self.coordinator.rollouts.clone(),
+            ["restore", ref flags @ ..] => self.restore(flags),
+            ["on", host, verb, change] => self.request(host, verb, change),
+            _ => panic!("a script cannot say {line:?}"),
+        }
+        // As with the real coordinator, every view shows what follows from a command once it returns.
+        self.tick();
+        self.say_what_became_of_nodes();
+    }
+
+    fn wait_until(&mut self, words: &str) {
+        for _ in 0..LONGEST_WAIT.duration().as_secs() {
+            self.pass_a_second();
+            if self.output.iter().any(|line| line.contains(words)) {
+                return;
+            }
+        }
+        panic!("{words:?} did not happen within {LONGEST_WAIT}: {:#?}", self.output);
+    }
+}
+
+pub(super) fn seconds(span: &str) -> u64 {
+    span.parse::<Span>().unwrap().duration().as_secs()
+}

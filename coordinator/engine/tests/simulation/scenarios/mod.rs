@@ -1,0 +1,145 @@
+//! Scripted runs of the real engine, with nothing left to chance.
+//!
+//! Each file in `tests/transcripts/` is a script and its expected output in one. Lines that start with `$` are
+//! commands, and those that start with `#` are comments. The indented lines are what an operator, the hosts and
+//! the cluster saw. `NODEROLL_RECORD=1` writes those lines afresh, so that a change shows as a diff.
+
+mod commands;
+mod hosts;
+mod jobs;
+mod operator;
+mod workloads;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use noderoll_engine::rollout::Rollout;
+use noderoll_engine::{NodeName, Span, StepId, imprint};
+
+use self::hosts::Hosts;
+use self::jobs::Progress;
+use self::workloads::Workloads;
+use crate::coordinator::Coordinator;
+use crate::guarantees;
+use crate::model::Model;
+
+/// No task takes this many ticks without time passing, unless the engine goes round in circles.
+const MOST_TICKS_IN_A_SECOND: usize = 200;
+
+#[derive(Default)]
+struct Scenario {
+    model: Model,
+    coordinator: Coordinator,
+    hosts: Hosts,
+    workloads: Workloads,
+    /// The jobs that take time.
+    progress: BTreeMap<StepId, Progress>,
+    gate_is_broken: bool,
+    backup: Vec<Rollout>,
+    /// What was last said of each Node.
+    nodes: BTreeMap<NodeName, &'static str>,
+    output: Vec<String>,
+}
+
+impl Scenario {
+    fn say(&mut self, line: impl Into<String>) {
+        self.output.push(line.into());
+    }
+
+    /// Hooks and pods take time. Whatever else the coordinator wants is done within the second.
+    fn pass_a_second(&mut self) {
+        self.model.now = Span::seconds(1).after(self.model.now);
+        self.model.seconds += 1;
+        self.run_hosts();
+        self.run_controllers();
+        for _ in 0..MOST_TICKS_IN_A_SECOND {
+            self.tick();
+            if !self.work() {
+                return;
+            }
+        }
+        panic!("the engine does not come to rest: {:#?}", self.coordinator.running);
+    }
+
+    fn tick(&mut self) {
+        self.coordinator
+            .tick_and_check(&mut self.model, |_, after, _| guarantees::leases_are_exclusive(after));
+        self.forget_cancelled_jobs();
+    }
+
+    fn node_states(&self) -> BTreeMap<NodeName, &'static str> {
+        let mut states = BTreeMap::new();
+        for node in self.model.snapshot.nodes.values() {
+            let state = match () {
+                () if imprint::is_joining(node) => "registered",
+                () if imprint::is_quarantined(node) && node.unschedulable => "quarantined",
+                () if node.unschedulable => "cordoned",
+                () if imprint::is_fenced(node) => "tainted as retiring",
+                () => "schedulable",
+            };
+            states.insert(node.name.clone(), state);
+        }
+        states
+    }
+
+    fn say_what_became_of_nodes(&mut self) {
+        let now = self.node_states();
+        let before = std::mem::replace(&mut self.nodes, now.clone());
+        for name in before.keys().filter(|name| !now.contains_key(*name)) {
+            self.say(format!("Node {name} is deleted"));
+        }
+        for (name, state) in now.iter().filter(|(name, state)| before.get(*name) != Some(state)) {
+            self.say(format!("Node {name} is {state}"));
+        }
+    }
+}
+
+/// The script, with the output that it gives today.
+fn play(transcript: &str) -> String {
+    let (mut scenario, mut played) = (Scenario::default(), String::new());
+    for line in transcript.lines().filter(|line| !line.starts_with(' ')) {
+        played += &format!("{line}\n");
+        if let Some(command) = line.strip_prefix("$ ") {
+            scenario.obey(command);
+            played.extend(scenario.output.drain(..).map(|line| format!("    {line}\n")));
+        }
+    }
+    played
+}
+
+fn first_difference(recorded: &str, played: &str) -> String {
+    let same = recorded.lines().zip(played.lines()).take_while(|(then, now)| then == now).count();
+    let [then, now] = [recorded, played].map(|text| text.lines().nth(same).unwrap_or("(the end)"));
+    format!("{}\n-{then}\n+{now}", same + 1)
+}
+
+#[test]
+fn every_scenario_goes_as_its_transcript_says() {
+    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/transcripts");
+    let files: Vec<_> = fs::read_dir(directory).unwrap().map(|it| it.unwrap().path()).collect();
+    assert!(!files.is_empty());
+    let mut failures = Vec::new();
+    for file in files {
+        let recorded = fs::read_to_string(&file).unwrap();
+        match std::panic::catch_unwind(|| play(&recorded)) {
+            Ok(played) if played == recorded => {}
+            Ok(played) if std::env::var_os("NODEROLL_RECORD").is_some() => {
+                fs::write(&file, played).unwrap();
+            }
+            Ok(played) => {
+                failures.push(format!(
+                    "{}:{}",
+                    file.display(),
+                    first_difference(&recorded, &played)
+                ));
+            }
+            Err(_) => failures.push(format!("{} panicked", file.display())),
+        }
+    }
+    assert!(
+        failures.is_empty(),
+        "{}\nIf that is meant, run this with NODEROLL_RECORD=1 and read the diff.",
+        failures.join("\n")
+    );
+}
