@@ -128,11 +128,12 @@ impl<'a> Desk<'a> {
         let is_unfenced = rollout.turns.iter().any(lacks_its_fence);
 
         for (place, turn) in queue {
-            let retried = turn.attempt > 0;
+            // A node that is out of service is under way, and gets back only by finishing.
+            let is_out = turn.lease.is_some();
             let wave = match (&pace, turn.wave) {
                 _ if self.unsquared.contains(&rollout.header.cluster()) => Err(Wait::Squaring),
-                _ if rollout.header.control == Control::Paused && !retried => Err(Wait::Paused),
-                _ if halted && !retried && !is_aborted => Err(Wait::Halted),
+                _ if rollout.header.control == Control::Paused && !is_out => Err(Wait::Paused),
+                _ if halted && !is_out && !turn.named && !is_aborted => Err(Wait::Halted),
                 _ if !turn.part.is_paced() => Ok(0),
                 (_, Some(wave)) | (&Pace::Open { wave, .. }, None) => Ok(wave),
                 (Pace::Closed(wait), None) => Err(wait.clone()),

@@ -157,6 +157,7 @@ impl Rollout {
             return Err(Refusal::NothingToRetry(node.into()));
         }
         self.requeue(index, now);
+        self.turns[index].named = true;
         Ok(())
     }
 

@@ -26,6 +26,7 @@ impl Rollout {
             turn.timeline.note(&format!("a retry, since {}", ending.reason));
         }
         turn.attempt += 1;
+        turn.named = false;
         turn.stage = Stage::Queued;
         (turn.ending, turn.ended_at, turn.begun, turn.reached_at) = (None, None, None, now);
     }

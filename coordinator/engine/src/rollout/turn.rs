@@ -57,6 +57,8 @@ pub struct Turn {
     pub unfinished: VecDeque<Task>,
     /// How often a person has said `retry`.
     pub attempt: u32,
+    /// A person asked for this attempt by the node's name, so another node's failure does not hold it back.
+    pub named: bool,
     /// How many tasks it has left behind. With the attempt, this names the current one.
     pub position: u32,
     pub reached_at: Timestamp,
