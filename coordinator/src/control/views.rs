@@ -250,7 +250,8 @@ pub(super) fn node_status(rollout: &Rollout, turn: &Turn, wait: Option<&Wait>) -
                 ending.verdict,
                 Verdict::Failed(_) | Verdict::Quarantined | Verdict::Skipped
             );
-            (ending.reason.clone(), left_out.then(|| format!("noderoll retry {name} {node}")))
+            let can_be_retried = left_out && rollout.may_retry(turn).is_ok();
+            (ending.reason.clone(), can_be_retried.then(|| format!("noderoll retry {name} {node}")))
         }
         (None, None) => (String::new(), None),
     };

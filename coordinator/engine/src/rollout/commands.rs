@@ -23,6 +23,10 @@ pub enum Refusal {
     #[error("{0} has not stopped short, so there is nothing to retry; see `noderoll why {0}`")]
     NothingToRetry(NodeName),
     #[error(
+        "rollout {0} is Aborted, and only a node that failed in it may be finished; to change {1}, start another run with `noderoll apply --again`"
+    )]
+    AbortedBeforeIt(RolloutName, NodeName),
+    #[error(
         "{0} is being changed and cannot be left half done; let it finish or fail, or `noderoll hold {0}` first"
     )]
     BeingChanged(NodeName),
@@ -149,15 +153,23 @@ impl Rollout {
 
     pub fn retry(&mut self, node: &str, now: Timestamp) -> Result<(), Refusal> {
         let index = self.index_of(node)?;
-        let stopped_short = |turn: &Turn| {
-            turn.stage == Stage::Ended
-                && !matches!(turn.verdict(), Some(Verdict::Done | Verdict::Unneeded))
-        };
-        if !self.turns.get(index).is_some_and(stopped_short) {
-            return Err(Refusal::NothingToRetry(node.into()));
-        }
+        self.may_retry(&self.turns[index])?;
         self.requeue(index, now);
         self.turns[index].named = true;
+        Ok(())
+    }
+
+    /// An aborted run starts nothing new. It still finishes what failed, and removes its surge nodes.
+    pub fn may_retry(&self, turn: &Turn) -> Result<(), Refusal> {
+        let node = turn.origin.name.clone();
+        let has_succeeded = matches!(turn.verdict(), Some(Verdict::Done | Verdict::Unneeded));
+        if turn.stage != Stage::Ended || has_succeeded {
+            return Err(Refusal::NothingToRetry(node));
+        }
+        let is_unfinished = turn.has_failed() || turn.lease.is_some() || turn.part == Part::Unsurge;
+        if self.header.control == Control::Aborted && !is_unfinished {
+            return Err(Refusal::AbortedBeforeIt(self.header.name.clone(), node));
+        }
         Ok(())
     }
 
