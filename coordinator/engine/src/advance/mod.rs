@@ -146,6 +146,10 @@ fn hands_off(turn: &Turn, task: Task, world: &World<'_>) -> Option<Wait> {
             return Some(Wait::Cluster(cluster.clone(), trouble));
         }
     }
+    // It acts on workloads, and not on the host.
+    if task == Task::PutBack {
+        return None;
+    }
     let interruptible = turn.begun.is_none() || matches!(task, Task::Drain | Task::Uncordon);
     (interruptible && world.is_marked(&turn.host, Mark::Held)).then_some(Wait::Held)
 }
@@ -298,6 +302,15 @@ fn time_allowed(task: Task, turn: &Turn, cx: &Context<'_>) -> Option<Span> {
 
 fn fail(turn: &mut Turn, task: Task, reason: String, now: Timestamp) {
     if let Some(earlier) = &turn.ending {
+        // A command came while this hook ran. The turn only waited for its end, and goes on its way back.
+        let was_interrupted = match task {
+            Task::Needed | Task::Prepare(_) | Task::BeforeDrain => true,
+            Task::OnFailure => !turn.has_failed(),
+            _ => false,
+        };
+        if was_interrupted {
+            return turn.finish_task(now);
+        }
         let (verdict, reason) = (
             if turn.has_failed() { earlier.verdict } else { Verdict::Failed(Failure::Task) },
             format!("{}; then {reason}", earlier.reason),

@@ -89,7 +89,9 @@ pub(super) fn worded(turn: &Turn, work: Work, what: impl Display, cx: &Context<'
 
 pub(super) fn needed(turn: &mut Turn, cx: &Context<'_>) -> Progress {
     let Some(program) = cx.spec(turn).needed.clone() else { return Progress::Done };
-    if let Some(Report::Failed { exit_code: Some(1), .. }) = cx.report(turn) {
+    if let Some(Report::Failed { exit_code: Some(1), .. }) = cx.report(turn)
+        && turn.ending.is_none()
+    {
         turn.stop_short(
             Verdict::Unneeded,
             format!("{program} says that it needs nothing"),

@@ -159,7 +159,7 @@ pub fn fail(run: &mut Rollout, reason: &str, now: Timestamp) -> Result<(), Refus
             run.header.control = Control::Aborted;
         }
         Standing::Queued | Standing::Draining | Standing::Held => {
-            turn.stop_short(Verdict::Failed(Failure::Task), reason, &[Task::Fence], now)
+            turn.interrupt(Verdict::Failed(Failure::Task), reason, &[Task::Fence], now)
         }
         Standing::Finishing if turn.ending.is_none() => {
             return Err(Refusal::TooLate(request.change.clone()));

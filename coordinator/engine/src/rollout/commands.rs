@@ -192,15 +192,9 @@ impl Rollout {
             return Err(Refusal::BeingChanged(node.into()));
         }
         if held {
-            turn.stop_short(Verdict::Skipped, reason, &[], world.now);
-            turn.end(turn.memory.out, world.now);
+            turn.interrupt(Verdict::Skipped, reason, &[], world.now);
         } else if turn.memory.changed {
-            turn.stop_short(
-                Verdict::Skipped,
-                reason,
-                &[Task::Quarantine, Task::Release],
-                world.now,
-            );
+            turn.interrupt(Verdict::Skipped, reason, &[Task::Quarantine, Task::Release], world.now);
         } else {
             turn.back_out(Verdict::Skipped, reason, world.now);
         }
@@ -275,7 +269,12 @@ pub fn write_off(rollout: &mut Rollout, host: &HostId, now: Timestamp) -> bool {
             && (turn.stage != Stage::Ended || turn.lease.is_some() || turn.has_failed())
     };
     let Some(turn) = rollout.turns.iter_mut().find(open) else { return false };
-    turn.stop_short(Verdict::WrittenOff, "written off by a person", &[], now);
-    turn.end(false, now);
+    // The host is not expected to answer, so nothing that runs on it is waited for.
+    let instead: &[Task] = if turn.may_have_scaled_up() { &[Task::PutBack] } else { &[] };
+    turn.stop_short(Verdict::WrittenOff, "written off by a person", instead, now);
+    turn.lease = None;
+    if instead.is_empty() {
+        turn.end(false, now);
+    }
     true
 }

@@ -144,6 +144,14 @@ impl Task {
         })
     }
 
+    /// Whether it runs one of the operator's programs that is no part of the change itself.
+    pub(crate) fn is_a_hook(self) -> bool {
+        matches!(
+            self,
+            Self::Needed | Self::Prepare(_) | Self::BeforeDrain | Self::AfterJoin | Self::OnFailure
+        )
+    }
+
     /// Once one of these has begun, the host is no longer as we found it.
     pub fn changes_the_host(self) -> bool {
         matches!(

@@ -324,19 +324,52 @@ impl Turn {
         instead: &[Task],
         now: Timestamp,
     ) {
+        self.give_up(verdict, reason.into(), instead);
+        self.move_on(now);
+    }
+
+    fn give_up(&mut self, verdict: Verdict, reason: String, instead: &[Task]) {
         let left = std::mem::replace(&mut self.todo, instead.iter().copied().collect());
         if self.ending.is_none() {
             self.unfinished = left;
         }
-        self.ending = Some(Ending { verdict, reason: reason.into() });
+        self.ending = Some(Ending { verdict, reason });
         (self.stage, self.unsquared) = (Stage::Active, false);
-        self.move_on(now);
+    }
+
+    /// As [`Self::stop_short`], for a command, which may come in the middle of a task.
+    ///
+    /// Nothing can stop a hook, so it is waited for: the next step of its host must not run beside it.
+    /// A drain does stop, and what it scaled up is put back.
+    pub(crate) fn interrupt(
+        &mut self,
+        verdict: Verdict,
+        reason: impl Into<String>,
+        instead: &[Task],
+        now: Timestamp,
+    ) {
+        let mut next = instead.to_vec();
+        if self.may_have_scaled_up() && !next.contains(&Task::PutBack) {
+            next.insert(0, Task::PutBack);
+        }
+        match self.task().filter(|task| self.begun.is_some() && task.is_a_hook()) {
+            Some(hook) => {
+                next.retain(|task| *task != hook);
+                next.insert(0, hook);
+                self.give_up(verdict, reason.into(), &next);
+            }
+            None => self.stop_short(verdict, reason, &next, now),
+        }
+    }
+
+    pub(crate) fn may_have_scaled_up(&self) -> bool {
+        self.task() == Some(Task::Drain) || self.todo.contains(&Task::PutBack)
     }
 
     /// Stops a turn that has not changed its host, and puts the node back in service.
     pub(crate) fn back_out(&mut self, verdict: Verdict, reason: impl Into<String>, now: Timestamp) {
         let instead: &[Task] = if self.memory.disrupted { &Task::BACK_IN_SERVICE } else { &[] };
-        self.stop_short(verdict, reason, self.scrapping().unwrap_or(instead), now);
+        self.interrupt(verdict, reason, self.scrapping().unwrap_or(instead), now);
         if self.todo.is_empty() {
             self.end(false, now);
         }
