@@ -264,17 +264,20 @@ fn manual_step(turn: &Turn, spec: &RolloutSpec) -> Option<String> {
 
 /// Ends every turn of a host that is not expected back, and frees its slot. Says whether there was one.
 pub fn write_off(rollout: &mut Rollout, host: &HostId, now: Timestamp) -> bool {
-    let open = |turn: &&mut Turn| {
+    let is_open = |turn: &&mut Turn| {
         turn.host == *host
             && (turn.stage != Stage::Ended || turn.lease.is_some() || turn.has_failed())
     };
-    let Some(turn) = rollout.turns.iter_mut().find(open) else { return false };
-    // The host is not expected to answer, so nothing that runs on it is waited for.
-    let instead: &[Task] = if turn.may_have_scaled_up() { &[Task::PutBack] } else { &[] };
-    turn.stop_short(Verdict::WrittenOff, "written off by a person", instead, now);
-    turn.lease = None;
-    if instead.is_empty() {
-        turn.end(false, now);
+    let mut had_one = false;
+    for turn in rollout.turns.iter_mut().filter(is_open) {
+        // The host is not expected to answer, so nothing that runs on it is waited for.
+        let instead: &[Task] = if turn.may_have_scaled_up() { &[Task::PutBack] } else { &[] };
+        turn.stop_short(Verdict::WrittenOff, "written off by a person", instead, now);
+        turn.lease = None;
+        if instead.is_empty() {
+            turn.end(false, now);
+        }
+        had_one = true;
     }
-    true
+    had_one
 }
