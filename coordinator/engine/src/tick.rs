@@ -217,6 +217,12 @@ fn grant(rollouts: &mut [Rollout], admission: Admission, world: &World<'_>) {
             ..memory
         };
     }
+    let is_taken_over = admission.from.is_some();
+    let is_quarantined = world
+        .node_of(&turn.host)
+        .is_some_and(|(_, node)| imprint::is_quarantined(node) && node.unschedulable);
+    turn.memory.found_unfit |= is_taken_over || is_quarantined;
+    turn.memory.disrupted |= is_taken_over;
     take_seat(turn, world);
     turn.lease = Some(lease);
     turn.finish_task(world.now);

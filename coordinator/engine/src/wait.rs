@@ -74,6 +74,9 @@ pub enum Wait {
     Taken {
         by: RolloutName,
     },
+    /// This rollout left the host out of service.
+    FailedIn(RolloutName),
+    Quarantined,
     Cluster(ClusterName, Trouble),
     Manual(String),
     /// The caller of a host's request, which is given up at this time.
@@ -100,6 +103,8 @@ impl Wait {
             | Self::Halted
             | Self::Approval { .. }
             | Self::Held
+            | Self::FailedIn(_)
+            | Self::Quarantined
             | Self::Server
             | Self::Repointing(_)
             | Self::Manual(_) => true,
@@ -169,6 +174,18 @@ impl Wait {
             }
             Self::Repointing(_) => "point each at a load balancer in front of the servers".into(),
             Self::Taken { by } => format!("noderoll status {by}"),
+            // `retry` reaches only the newest run of a name, which is the one that waits.
+            Self::FailedIn(by) if by == rollout => {
+                format!(
+                    "apply {rollout} with `method: Rejoin` and --again, or noderoll write-off {node}"
+                )
+            }
+            Self::FailedIn(by) => {
+                format!("noderoll retry {by} {node}, or noderoll skip {rollout} {node}")
+            }
+            Self::Quarantined => {
+                format!("kubectl uncordon {node} once it is fit, or noderoll skip {rollout} {node}")
+            }
             Self::Cluster(cluster, Trouble::Foreign(_)) => format!("noderoll take-over {cluster}"),
             Self::Cluster(..) => "noderoll get clusters".to_owned(),
             Self::Reinstall { .. } => {
@@ -231,6 +248,8 @@ impl fmt::Display for Wait {
             Self::Guard(danger) => write!(f, "the control plane to allow it: {danger}"),
             Self::Repointing(settings) => write!(f, "these to point elsewhere: {}", some_of(settings)),
             Self::Taken { by } => write!(f, "rollout {by} to finish with it"),
+            Self::FailedIn(by) => write!(f, "a person: it failed in rollout {by}, and is still out of service"),
+            Self::Quarantined => f.write_str("a person: it is quarantined"),
             Self::Cluster(cluster, trouble) => write!(f, "cluster {cluster}: {trouble}"),
             Self::Manual(text) => write!(f, "approval of a manual step: {text}"),
             Self::Reinstall { .. } => f.write_str("its fresh OS to enrol"),

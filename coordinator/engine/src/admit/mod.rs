@@ -4,6 +4,7 @@ pub mod budget;
 pub mod order;
 pub mod pace;
 mod queue;
+pub(crate) mod takeover;
 
 use std::collections::BTreeMap;
 
@@ -198,20 +199,11 @@ impl<'a> Desk<'a> {
         let world = self.world;
         let from = match self.claims.get(&turn.host).filter(|claim| claim.slot != slot) {
             Some(claim) if claim.at_work => return Err(self.taken_by(claim.slot)),
-            // Only a turn that has yet to join it, or that removes it, can finish what the other left half done.
-            Some(claim)
-                if turn.method != Method::Remove
-                    && !turn.todo.contains(&Task::Join)
-                    && self.turn(claim.slot).is_some_and(|other| other.memory.out) =>
-            {
-                return Err(self.taken_by(claim.slot));
-            }
-            // A reboot at night must not put a host back in service that failed in something else.
-            Some(claim) if !self.may_take_over(rollout, claim.slot) => {
-                return Err(self.taken_by(claim.slot));
-            }
             claim => claim.map(|claim| claim.slot),
         };
+        let holder =
+            from.and_then(|slot| Some((&self.rollouts.get(slot.0)?.header, self.turn(slot)?)));
+        takeover::check(&rollout.header, turn, holder, world)?;
         if let Some(until) = requests::abandoned_at(&rollout.header, turn, world) {
             return Err(Wait::Caller { until });
         }
@@ -362,14 +354,6 @@ impl<'a> Desk<'a> {
             }
         }
         Ok(())
-    }
-
-    fn may_take_over(&self, heir: &Rollout, (holder, _): Slot) -> bool {
-        let holder = self.rollouts.get(holder).map(|run| &run.header);
-        heir.header
-            .request
-            .as_ref()
-            .is_none_or(|request| holder.is_some_and(|it| it.is_request_for(&request.change)))
     }
 
     fn turn(&self, (rollout, turn): Slot) -> Option<&'a Turn> {

@@ -95,14 +95,13 @@ pub(super) fn drain(turn: &mut Turn, cx: &Context<'_>) -> Progress {
         other => return other,
     };
     let now = cx.world.now;
-    let back_in_service = Task::BACK_IN_SERVICE;
+    let mut way_back = turn.way_back().to_vec();
     match behavior {
-        Undrainable::Skip => turn.stop_short(
-            Verdict::Skipped,
-            reason,
-            &[Task::PutBack, Task::AfterJoin, Task::Uncordon, Task::Settle, Task::Release],
-            now,
-        ),
+        Undrainable::Skip => {
+            // The rollout goes on, so the pods that did leave must recover before the slot is released.
+            way_back.insert(way_back.len() - 1, Task::Settle);
+            turn.stop_short(Verdict::Skipped, reason, &way_back, now);
+        }
         Undrainable::Cordon if cx.quarantined < most_quarantined => {
             turn.stop_short(
                 Verdict::Quarantined,
@@ -115,10 +114,10 @@ pub(super) fn drain(turn: &mut Turn, cx: &Context<'_>) -> Progress {
             let reason = format!(
                 "{reason}; it was not quarantined, since `maxQuarantined` is {most_quarantined}"
             );
-            turn.stop_short(Verdict::Failed(Failure::Drain), reason, &back_in_service, now);
+            turn.stop_short(Verdict::Failed(Failure::Drain), reason, &way_back, now);
         }
         Undrainable::Schedule => {
-            turn.stop_short(Verdict::Failed(Failure::Drain), reason, &back_in_service, now)
+            turn.stop_short(Verdict::Failed(Failure::Drain), reason, &way_back, now)
         }
     }
     Progress::Moved

@@ -12,7 +12,7 @@ pub use servers::QuorumStep;
 use std::collections::HashMap;
 
 use crate::admit::budget::Budget;
-use crate::admit::closed_window;
+use crate::admit::{closed_window, takeover};
 use crate::checks::{Finding, Severity};
 use crate::job::Preflight;
 use crate::pools::supply;
@@ -141,6 +141,7 @@ fn examine(
     going.sort_by_cached_key(|turn| wave_of.get(&turn.origin.name).copied().unwrap_or(usize::MAX));
     plan.quorum = servers::check(&going, spec, world, &mut plan.findings);
     plan.findings.extend(delays(&draft, &Budget::of(&spec.cluster, rollouts, world), world));
+    plan.findings.extend(left_out_of_service(&going, &draft, rollouts, world));
     plan.findings.extend(drains::check(&going, &draft, world));
     if draft.blue_green().is_some()
         && world.clusters.get(&spec.cluster).is_some_and(|view| view.spec.rke.is_some())
@@ -184,6 +185,27 @@ fn delays(rollout: &Rollout, budget: &Budget, world: &World<'_>) -> Vec<Finding>
         warning(check, header.cluster(), format!("the rollout will wait for {wait}"), remedy)
     };
     closed.into_iter().chain(full).map(finding).collect()
+}
+
+/// The selected hosts that the rollout will not take until a person has dealt with them.
+fn left_out_of_service(
+    going: &[Turn],
+    draft: &Rollout,
+    rollouts: &[Rollout],
+    world: &World<'_>,
+) -> Vec<Finding> {
+    let turns = rollouts.iter().flat_map(|run| run.turns.iter().map(|turn| (&run.header, turn)));
+    let holders: HashMap<_, _> = turns
+        .filter(|(_, turn)| turn.stage == Stage::Ended && turn.lease.is_some())
+        .map(|(run, turn)| (&turn.host, (run, turn)))
+        .collect();
+    let finding = |turn: &Turn| {
+        let (node, holder) = (&turn.origin.name, holders.get(&turn.host).copied());
+        let wait = takeover::check(&draft.header, turn, holder, world).err()?;
+        let remedy = wait.remedy(&draft.header.name, node)?;
+        Some(warning("out-of-service", node, format!("{node} will wait for {wait}"), remedy))
+    };
+    going.iter().filter_map(finding).collect()
 }
 
 pub fn refusal(

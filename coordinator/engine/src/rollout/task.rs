@@ -98,9 +98,6 @@ impl fmt::Display for Phase {
 }
 
 impl Task {
-    pub(crate) const BACK_IN_SERVICE: [Self; 4] =
-        [Self::PutBack, Self::AfterJoin, Self::Uncordon, Self::Release];
-
     pub(super) const LEAVING: [Self; 5] =
         [Self::Stop, Self::RemoveMember, Self::Deregister, Self::Uninstall, Self::Clean];
 

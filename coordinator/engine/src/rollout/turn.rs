@@ -186,6 +186,8 @@ pub struct Memory {
     /// The cordon has begun, so a failure leaves the host out of service and counted.
     pub disrupted: bool,
     pub changed: bool,
+    /// The host had failed or was quarantined when the turn took it, so only a change puts it back in service.
+    pub found_unfit: bool,
     /// From the stop of its kubelet until it has joined again.
     pub out: bool,
     /// The cluster that the settings on the host are for.
@@ -366,12 +368,21 @@ impl Turn {
         self.task() == Some(Task::Drain) || self.todo.contains(&Task::PutBack)
     }
 
-    /// Stops a turn that has not changed its host, and puts the node back in service.
+    /// Stops a turn that has not changed its host, and leaves the node as it was found.
     pub(crate) fn back_out(&mut self, verdict: Verdict, reason: impl Into<String>, now: Timestamp) {
-        let instead: &[Task] = if self.memory.disrupted { &Task::BACK_IN_SERVICE } else { &[] };
+        let instead = if self.memory.disrupted { self.way_back() } else { &[] };
         self.interrupt(verdict, reason, self.scrapping().unwrap_or(instead), now);
         if self.todo.is_empty() {
             self.end(false, now);
+        }
+    }
+
+    /// The tasks that let go of a node that was cordoned, and not changed.
+    pub(crate) fn way_back(&self) -> &'static [Task] {
+        if self.memory.found_unfit {
+            &[Task::PutBack, Task::Quarantine, Task::Release]
+        } else {
+            &[Task::PutBack, Task::AfterJoin, Task::Uncordon, Task::Release]
         }
     }
 

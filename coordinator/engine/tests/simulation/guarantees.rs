@@ -26,6 +26,7 @@ fn pairs<'a>(
 
 pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
     leases_are_exclusive(after);
+    no_other_rollout_takes_a_failed_host(before, after, model);
     // Where machines come and go, `pools.rs` counts the nodes in service instead.
     if model.estate.templates.is_empty() {
         the_budget_holds(before, after, model);
@@ -43,6 +44,23 @@ pub fn leases_are_exclusive(after: &[Rollout]) {
     assert!(holders.windows(2).all(|pair| pair[0] != pair[1]), "a host has two leases");
     let servers = after.iter().flat_map(leased).filter(|turn| turn.roles.is_server());
     assert!(servers.count() <= 1, "two servers are out");
+}
+
+fn no_other_rollout_takes_a_failed_host(before: &[Rollout], after: &[Rollout], model: &Model) {
+    for run in before {
+        let is_left_out =
+            |turn: &&Turn| turn.stage == Stage::Ended && !turn.unsquared && !is_mended(turn, model);
+        for failed in leased(run).filter(is_left_out) {
+            let takes_it = |turn: &Turn| turn.host == failed.host && turn.method != Method::Remove;
+            let mut others = after.iter().filter(|other| other.header.name != run.header.name);
+            assert!(
+                !others.any(|other| leased(other).any(takes_it)),
+                "{} failed in {}, and another rollout has taken it",
+                failed.host,
+                run.header.name
+            );
+        }
+    }
 }
 
 fn the_budget_holds(before: &[Rollout], after: &[Rollout], model: &Model) {
