@@ -64,7 +64,13 @@ impl<'a> Capacity<'a> {
                 self.retirements += 1;
                 self.gone += over;
             }
-            Part::Unsurge => self.gone += over,
+            // One that was never verified added no slot, so its going takes none away.
+            Part::Unsurge => {
+                let supply = self.rollout.turns.iter().find(|other| other.host == turn.host);
+                if supply.is_some_and(|supply| supply.verdict() == Some(Verdict::Done)) {
+                    self.gone += over;
+                }
+            }
             Part::Selected | Part::Banish => {}
         }
         if turn.part.is_paced() && turn.after.is_none() {

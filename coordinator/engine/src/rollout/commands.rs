@@ -193,6 +193,9 @@ impl Rollout {
         }
         if held {
             turn.interrupt(Verdict::Skipped, reason, &[], world.now);
+            if turn.todo.is_empty() {
+                turn.end(turn.memory.out, world.now);
+            }
         } else if turn.memory.changed {
             turn.interrupt(Verdict::Skipped, reason, &[Task::Quarantine, Task::Release], world.now);
         } else {
