@@ -21,7 +21,7 @@ use crate::{ClusterName, HostId, Span, Wait, World, imprint, requests};
 /// An older survey admits no server.
 const SURVEY_HOLDS_FOR: Span = Span::seconds(10);
 /// Agents pause between attempts, and are slow to leave a frozen leader, so they come back in any order.
-const AGENTS_RETURN_WITHIN: Span = Span::seconds(15);
+pub(crate) const AGENTS_RETURN_WITHIN: Span = Span::seconds(15);
 
 /// A turn's place: its rollout's index, and its own.
 pub type Slot = (usize, usize);

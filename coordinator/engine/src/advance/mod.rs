@@ -11,6 +11,7 @@ use jiff::Timestamp;
 
 pub(crate) use membership::{preflight, volumes};
 
+use crate::admit::AGENTS_RETURN_WITHIN;
 use crate::cluster::{Node, Snapshot};
 use crate::host::{Host, Mark};
 use crate::job::{Job, Report, Reports, Work};
@@ -109,7 +110,11 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
             return Advance::Stays(Waiting { wait, jobs, deadline: None });
         }
         Progress::Pending(wait, jobs) => {
-            let deadline = allowed.map(|(span, since)| span.after(since.max(cx.world.awake_since)));
+            let awake_since = cx.world.awake_since;
+            let deadline = allowed.map(|(span, since)| {
+                // A short timeout must not run out before the agents have found a new coordinator.
+                span.after(since.max(awake_since)).max(AGENTS_RETURN_WITHIN.after(awake_since))
+            });
             match allowed {
                 Some((span, _)) if deadline <= Some(now) => {
                     fail(turn, task, format!("gave up after {span} of waiting for {wait}"), now)
@@ -276,13 +281,21 @@ fn time_allowed(task: Task, turn: &Turn, cx: &Context<'_>) -> Option<Span> {
     let spec = cx.spec(turn);
     let own = match task {
         Task::HandOver => return Some(cx.header.request.as_ref()?.hold),
-        Task::BeforeDrain | Task::AfterJoin | Task::OnFailure => spec.hooks.of(task)?.timeout(),
-        Task::Prepare(index) => spec.prepare.get(index)?.timeout(),
-        Task::SetUp(index) => turn.machine.as_ref()?.made_as.steps.get(index)?.timeout(),
+        Task::BeforeDrain
+        | Task::AfterJoin
+        | Task::OnFailure
+        | Task::Prepare(_)
+        | Task::SetUp(_)
+        | Task::Step(_)
+        | Task::Undo(_) => {
+            let step = turn.step(spec)?;
+            if !steps::times_itself(step, turn, cx) {
+                return step.timeout();
+            }
+            step.timeout()
+        }
         // A driver has a timeout of its own, and a soak an end.
         Task::Provide | Task::Destroy | Task::Standby => None,
-        Task::Step(index) => spec.steps.get(index)?.timeout(),
-        Task::Undo(index) => spec.undo.get(index)?.timeout(),
         Task::GateBefore(index) | Task::GateCordoned(index) | Task::GateAfter(index) => {
             Some(spec.gates.get(index)?.timeout)
         }

@@ -136,6 +136,16 @@ pub(super) fn step(turn: &mut Turn, step: Option<&Step>, cx: &Context<'_>) -> Pr
     }
 }
 
+/// Whether whoever runs the step also ends it at its timeout. If not, the engine must.
+pub(super) fn times_itself(step: &Step, turn: &Turn, cx: &Context<'_>) -> bool {
+    match step.kind {
+        StepKind::Run { .. } => true,
+        // An agent that is still there says that the host did not go down, and why.
+        StepKind::Reboot(_) => cx.world.is_connected(&turn.host),
+        StepKind::Manual(_) | StepKind::Reinstall(_) => false,
+    }
+}
+
 fn reinstall(
     turn: &mut Turn,
     program: Option<Program>,

@@ -253,15 +253,11 @@ impl Rollout {
 
 /// The step at which the turn waits for a person, or for the host that asked.
 fn manual_step(turn: &Turn, spec: &RolloutSpec) -> Option<String> {
-    let step = match turn.begun.and(turn.task()) {
-        Some(Task::HandOver) => return Some("the end of the change".into()),
-        Some(Task::SetUp(index)) => {
-            turn.machine.as_ref().and_then(|machine| machine.made_as.steps.get(index))
-        }
-        Some(Task::Step(index)) => spec.steps.get(index),
-        Some(Task::Undo(index)) => spec.undo.get(index),
-        _ => None,
-    };
+    turn.begun?;
+    if turn.task() == Some(Task::HandOver) {
+        return Some("the end of the change".into());
+    }
+    let step = turn.step(spec);
     step.filter(|step| matches!(step.kind, StepKind::Manual(_))).map(Step::to_string)
 }
 

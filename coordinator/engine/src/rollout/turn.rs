@@ -13,7 +13,7 @@ use crate::imprint::Carried;
 use crate::pools::Machine;
 use crate::recovery::Baseline;
 use crate::servers::{EtcdId, MemberId, Roles};
-use crate::spec::{Method, NewAddress, RolloutSpec};
+use crate::spec::{Method, NewAddress, RolloutSpec, Step};
 use crate::{ClusterName, HostId, NodeName, Uid};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -286,6 +286,17 @@ impl Turn {
 
     pub fn task(&self) -> Option<Task> {
         self.todo.front().copied()
+    }
+
+    /// The step of the rollout or the template that the current task runs, if it runs one.
+    pub fn step<'a>(&'a self, spec: &'a RolloutSpec) -> Option<&'a Step> {
+        match self.task()? {
+            Task::Prepare(index) => spec.prepare.get(index),
+            Task::SetUp(index) => self.machine.as_ref()?.made_as.steps.get(index),
+            Task::Step(index) => spec.steps.get(index),
+            Task::Undo(index) => spec.undo.get(index),
+            other => spec.hooks.of(other),
+        }
     }
 
     pub fn started_at(&self) -> Option<Timestamp> {
