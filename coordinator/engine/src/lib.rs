@@ -6,6 +6,7 @@ pub mod admit;
 pub mod advance;
 pub mod binding;
 pub mod checks;
+pub mod clock;
 pub mod cluster;
 pub mod draft;
 pub mod drain;

@@ -12,6 +12,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{EvictParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
+use noderoll_engine::clock::Clock;
 use noderoll_engine::cluster::{ObjectName, Topic};
 use noderoll_engine::drain::{self, Blocker, Drain, Policy, Refusal, Request};
 use noderoll_engine::{NodeName, Uid, some_of};
@@ -38,15 +39,16 @@ pub async fn run(
     policy: &Policy,
     mut tell: impl FnMut(News<'_>),
 ) -> Result<()> {
-    let deadline = Instant::now() + policy.timeout.duration();
+    let (began, clock) = (Instant::now(), Clock::starting_at(Timestamp::now()));
+    let deadline = began + policy.timeout.duration();
+    // A wall clock that is set back must not put off the next attempt at an eviction.
+    let now = || clock.at(began.elapsed());
     let mut drain = Drain::new(node.clone(), policy.clone());
     let (changed, mut in_flight) = (Arc::new(Notify::new()), FuturesUnordered::new());
     loop {
         let round = {
             let view = cluster.view();
-            let round = view
-                .trouble()
-                .map_or_else(|| Ok(drain.round(&view.snapshot, Timestamp::now())), Err);
+            let round = view.trouble().map_or_else(|| Ok(drain.round(&view.snapshot, now())), Err);
             let awaits =
                 round.as_ref().map_or(vec![Topic::Node(node.clone())], |it| it.awaits.clone());
             cluster.listeners.add(awaits, &changed);
@@ -70,9 +72,7 @@ pub async fn run(
                 tell(News::Waiting(&round.blockers));
                 (
                     with_remedies(&round.blockers),
-                    round.wake_at.map(|at| {
-                        Timestamp::now().duration_until(at).try_into().unwrap_or_default()
-                    }),
+                    round.wake_at.map(|at| now().duration_until(at).try_into().unwrap_or_default()),
                 )
             }
         };
@@ -80,7 +80,7 @@ pub async fn run(
             () = changed.notified() => {}
             Some((answer, request)) = in_flight.next() => match answer {
                 Ok(()) => tell(News::Granted(&request)),
-                Err(refusal) => drain.refused(&request, refusal, Timestamp::now()),
+                Err(refusal) => drain.refused(&request, refusal, now()),
             },
             () = sleep(wake_in.unwrap_or_default()), if wake_in.is_some() => {}
             () = sleep_until(deadline) => bail!("{node} was not drained within {}, because of {obstacle}", policy.timeout),

@@ -35,6 +35,10 @@ impl Attendance {
             .retain(|(whose, change), (calls, _)| whose != host || *calls > 0 || is_open(change));
     }
 
+    pub fn restart_absences(&self, now: Timestamp) {
+        self.0.lock().values_mut().for_each(|(_, left_at)| *left_at = now);
+    }
+
     pub fn callers(&self) -> Callers {
         let caller = |(calls, left_at): (usize, Timestamp)| {
             if calls > 0 { Caller::Present } else { Caller::LeftAt(left_at) }

@@ -25,10 +25,12 @@ mod why;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use noderoll_engine::admit::Slot;
+use noderoll_engine::clock::{Clock, Jump};
 use noderoll_engine::host::{Host, Marks};
 use noderoll_engine::job::Reports;
 use noderoll_engine::pools::Estate;
@@ -112,6 +114,8 @@ struct State {
 
 /// All that a [`World`] is made from.
 struct Fleet {
+    started: Instant,
+    clock: Clock,
     awake_since: Timestamp,
     hosts: BTreeMap<HostId, Host>,
     keys: BTreeMap<HostId, KeyFingerprint>,
@@ -164,8 +168,11 @@ impl Control {
         }
         let users = Users::default();
         stored.users.into_iter().for_each(|(key, user)| users.add(key, user));
+        let now = Timestamp::now();
         let fleet = Fleet {
-            awake_since: Timestamp::now(),
+            started: Instant::now(),
+            clock: Clock::starting_at(now),
+            awake_since: now,
             keys: stored.hosts.iter().map(|(host, key)| (host.id.clone(), key.clone())).collect(),
             hosts: stored.hosts.into_iter().map(|(host, _)| (host.id.clone(), host)).collect(),
             marks: stored.marks,
@@ -242,6 +249,26 @@ impl Control {
 }
 
 impl Fleet {
+    /// The engine's time. It follows a change of the wall clock only at a tick, together with every deadline.
+    fn now(&self) -> Timestamp {
+        self.clock.at(self.started.elapsed())
+    }
+
+    /// Follows the wall clock. If that was set, the caller must move the runs' times too.
+    fn read_clock(&mut self) -> Option<Jump> {
+        let jump = self.clock.read(Timestamp::now(), self.started.elapsed())?;
+        tracing::warn!(
+            "the clock was set by {:#}; timeouts keep the time that they had left",
+            jump.0
+        );
+        jump.shift(&mut self.awake_since);
+        jump.shift(&mut self.survey.began_at);
+        // These count from times that were not read from our clock, so they start afresh.
+        self.calm_since.clear();
+        self.attendance.restart_absences(self.now());
+        Some(jump)
+    }
+
     fn look<T>(&self, decide: impl FnOnce(&World<'_>) -> T) -> T {
         self.look_with(&self.clusters, decide)
     }
@@ -259,7 +286,7 @@ impl Fleet {
             )
         });
         let world = World::new(
-            Timestamp::now(),
+            self.now(),
             self.awake_since,
             &self.hosts,
             &self.marks,

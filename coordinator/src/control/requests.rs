@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use jiff::Timestamp;
 use noderoll_engine::pools::Actor;
 use noderoll_engine::requests::{self, Asking, Decision, Refusal, Standing};
 use noderoll_engine::rollout::Rollout;
@@ -197,14 +196,14 @@ impl State {
                 let deed =
                     if request.reboot { "asked to reboot and finish" } else { "asked to finish" };
                 (
-                    amend(&|run| requests::finish(run, request.reboot, Timestamp::now()))?,
+                    amend(&|run| requests::finish(run, request.reboot, self.fleet.now()))?,
                     deed.into(),
                 )
             }
             Verb::Fail => {
                 let reason = format!("{:.LONGEST_REASON$}", request.reason);
                 (
-                    amend(&|run| requests::fail(run, &reason, Timestamp::now()))?,
+                    amend(&|run| requests::fail(run, &reason, self.fleet.now()))?,
                     format!("gave up: {reason}"),
                 )
             }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
-use jiff::Timestamp;
 use noderoll_engine::HostId;
 use noderoll_engine::servers::{Datastore, Member, Plane, Survey, Testimony};
 use noderoll_proto::v1::{self, answer::Answer, question::About};
@@ -23,7 +22,8 @@ impl Control {
     }
 
     pub(super) async fn survey_of(&self, clusters: &Clusters) {
-        let (state, began_at) = (self.state.lock().await, Timestamp::now());
+        let state = self.state.lock().await;
+        let began_at = state.fleet.now();
         let hosts = state
             .fleet
             .hosts
@@ -41,8 +41,10 @@ impl Control {
             .map(async |(name, it)| (name.clone(), it.cluster().survey().await.map_err(in_words)));
         let (etcd, clusters) = tokio::join!(join_all(members), join_all(apis));
 
-        let last = &mut self.state.lock().await.fleet.survey;
-        if last.began_at <= began_at || last.began_at > Timestamp::now() {
+        let fleet = &mut self.state.lock().await.fleet;
+        let (now, last) = (fleet.now(), &mut fleet.survey);
+        // One that began before the clock was set back would pass for fresh until that time comes again.
+        if last.began_at <= began_at && began_at <= now {
             *last = Survey {
                 began_at,
                 stopped: etcd

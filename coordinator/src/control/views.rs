@@ -178,7 +178,7 @@ impl State {
             _ => None,
         });
         let exit = exit(rollout, turns());
-        let left = rollout.time_left(slots, Timestamp::now()).filter(|_| exit.is_none());
+        let left = rollout.time_left(slots, self.fleet.now()).filter(|_| exit.is_none());
         v1::RolloutStatus {
             name: header.name.to_string(),
             run: header.run,

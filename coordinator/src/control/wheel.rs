@@ -5,8 +5,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
-
 use noderoll_engine::StepId;
 use noderoll_engine::host::Mark;
 use noderoll_engine::job::{Job, Report};
@@ -21,7 +19,7 @@ use crate::jobs;
 use crate::store::Write;
 
 const STORE_RETRY: Duration = Duration::from_secs(2);
-/// Deadlines are by the wall clock, which may jump while we sleep.
+/// Windows go by the wall clock, which may be set while we sleep.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// A large cluster is never without an event, and ticks with no rest between them would take a core.
 const LONGEST_REST: Duration = Duration::from_millis(20);
@@ -67,10 +65,12 @@ impl Control {
     async fn turn_wheel(self: &Arc<Self>, state: &mut State) {
         let State { fleet, rollouts, waits, wheel } = state;
         self.forget_old_runs(rollouts, wheel).await;
+        let shifted = fleet.read_clock().map(|jump| jump.shift_runs(rollouts)).unwrap_or_default();
         let began = Instant::now();
         let mut tick = fleet.look(|world| tick(rollouts, world, &self.reports.lock()));
         wheel.rest = LONGEST_REST.min(began.elapsed() * 2);
         fleet.calm_since = std::mem::take(&mut tick.calm_since);
+        tick.rewritten.extend(shifted);
         if wheel.unsaved {
             tick.rewritten.extend(0..rollouts.len());
         }
@@ -103,8 +103,7 @@ impl Control {
         if all_are_back {
             self.vault.empty().unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
         }
-        let until =
-            |at| Duration::try_from(Timestamp::now().duration_until(at)).unwrap_or_default();
+        let until = |at| Duration::try_from(fleet.now().duration_until(at)).unwrap_or_default();
         wheel.sleep = tick.wake_at.map_or(LONGEST_SLEEP, until).min(LONGEST_SLEEP);
         self.ticked.send_replace(());
     }

@@ -13,7 +13,9 @@ mod workloads;
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
+use noderoll_engine::clock::Clock;
 use noderoll_engine::rollout::Rollout;
 use noderoll_engine::{NodeName, Span, StepId, imprint};
 
@@ -31,6 +33,7 @@ const MOST_TICKS_IN_A_SECOND: usize = 200;
 struct Scenario {
     model: Model,
     coordinator: Coordinator,
+    clock: Clock,
     hosts: Hosts,
     workloads: Workloads,
     /// The jobs that take time.
@@ -63,6 +66,14 @@ impl Scenario {
     }
 
     fn tick(&mut self) {
+        if let Some(jump) = self.clock.read(self.model.now, Duration::from_secs(self.model.seconds))
+        {
+            jump.shift(&mut self.model.awake_since);
+            self.model.calm_since.clear();
+            for place in jump.shift_runs(&mut self.coordinator.rollouts) {
+                self.coordinator.adopt(place, self.coordinator.rollouts[place].clone());
+            }
+        }
         self.coordinator
             .tick_and_check(&mut self.model, |_, after, _| guarantees::leases_are_exclusive(after));
         self.forget_cancelled_jobs();
