@@ -78,13 +78,13 @@ fn machine(
         (machine.standing == Standing::Revoked, "Revoked"),
     ];
     let pool = machine.pool.as_ref().and_then(|pool| world.estate.pools.get(pool));
-    let detail = match pool
-        .and_then(|pool| auto_replace::countdown(host, &pool.spec.auto_replace, rollouts, world))
-    {
-        Some(Ok(at)) => format!("unreachable, and to be replaced at {}", time(at)),
-        Some(Err(spared)) => format!("unreachable, and spared: {spared}"),
-        None => String::new(),
-    };
+    let trouble = if node.is_some() { "unreachable" } else { "without a Node" };
+    let detail =
+        match pool.and_then(|pool| auto_replace::countdown(host, &pool.spec, rollouts, world)) {
+            Some(Ok(at)) => format!("{trouble}, and to be replaced at {}", time(at)),
+            Some(Err(spared)) => format!("{trouble}, and spared: {spared}"),
+            None => String::new(),
+        };
     v1::MachineStatus {
         name: node.map_or(&machine.name, |node| &node.name).to_string(),
         host: host.to_string(),

@@ -3,6 +3,7 @@
 use super::steps::worded;
 use super::{Context, Progress};
 use crate::Wait;
+use crate::cluster::Node;
 use crate::job::Work;
 use crate::pools::auto_replace::countdown;
 use crate::rollout::{Memory, Part, Seat, Turn, Verdict};
@@ -15,25 +16,31 @@ pub(super) fn provide(turn: &Turn, cx: &Context<'_>) -> Progress {
 
 /// A node that was given up for dead, and is heard from in time, stays.
 pub(super) fn still_dead(turn: &mut Turn, cx: &Context<'_>) -> Progress {
-    let Some(seat) = turn.memory.seat.clone().filter(|_| !turn.memory.changed) else {
+    if turn.memory.changed {
         return Progress::Done;
-    };
+    }
     let is_automatic = cx.header.pool.is_some_and(|pool| pool.automatic);
     // It may have queued for hours, as for a window. The only rollout that has it now is this one.
     let is_still_due = cx.world.estate.pools.get(cx.header.name.as_str()).is_some_and(|pool| {
-        matches!(countdown(&turn.host, &pool.spec.auto_replace, &[], cx.world), Some(Ok(at)) if at <= cx.world.now)
+        matches!(countdown(&turn.host, &pool.spec, &[], cx.world), Some(Ok(at)) if at <= cx.world.now)
     });
-    cx.observe(&seat, |_, node| match node {
-        Some(node) if node.ready || is_automatic && !is_still_due => {
-            turn.back_out(
-                if is_automatic { Verdict::Unneeded } else { Verdict::Skipped },
-                "it came back, or was spared, before it was deleted",
-                cx.world.now,
-            );
-            Progress::Moved
+    let seat = turn.memory.seat.clone();
+    let mut decide = |node: Option<&Node>| {
+        let stays = node.is_some_and(|node| node.ready) || is_automatic && !is_still_due;
+        if !stays {
+            return Progress::Done;
         }
-        _ => Progress::Done,
-    })
+        turn.back_out(
+            if is_automatic { Verdict::Unneeded } else { Verdict::Skipped },
+            "it came back, or was spared, before it was deleted",
+            cx.world.now,
+        );
+        Progress::Moved
+    };
+    match seat {
+        Some(seat) => cx.observe(&seat, |_, node| decide(node)),
+        None => decide(None),
+    }
 }
 
 pub(super) fn destroy(turn: &Turn, cx: &Context<'_>) -> Progress {

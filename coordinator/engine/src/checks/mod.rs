@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use volumes::is_system_directory;
 pub use volumes::{LocalVolume, local_volumes};
+pub(crate) use volumes::{is_system_directory, local_volumes_of};
 
 use crate::NodeName;
 use crate::cluster::{Kind, Pod, Snapshot};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::NodeName;
-use crate::cluster::{NodeTerm, Snapshot};
+use crate::cluster::{Node, NodeTerm, Snapshot};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LocalVolume {
@@ -18,7 +18,12 @@ pub struct LocalVolume {
 }
 
 pub fn local_volumes(snapshot: &Snapshot, name: &NodeName) -> Vec<LocalVolume> {
-    let Some(node) = snapshot.nodes.get(name) else { return Vec::new() };
+    snapshot.nodes.get(name).map(|node| local_volumes_of(snapshot, node)).unwrap_or_default()
+}
+
+/// The Node need not be in the snapshot any more.
+pub(crate) fn local_volumes_of(snapshot: &Snapshot, node: &Node) -> Vec<LocalVolume> {
+    let name = &node.name;
     let pods = || snapshot.pods.on(name).filter(|pod| !pod.is_daemon() && !pod.mirror);
     let mut by_path = BTreeMap::new();
     let mut add = |name: &str, path: &str, pinned_to_name, in_use| {

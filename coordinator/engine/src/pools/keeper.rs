@@ -50,7 +50,7 @@ pub fn need(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_
         return automatic(filling.run);
     }
     let due = world.estate.machines_of(name).filter_map(|(host, machine)| {
-        Some((countdown(host, &spec.auto_replace, rollouts, world)?.ok()?, host, machine))
+        Some((countdown(host, spec, rollouts, world)?.ok()?, host, machine))
     });
     match (due.min_by_key(|(at, ..)| *at), filling.shortage) {
         // Giving up more nodes would not mend that, and they may yet come back.

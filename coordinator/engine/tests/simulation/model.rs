@@ -354,7 +354,7 @@ impl Model {
         });
     }
 
-    fn register(&mut self, name: &str, taints: Vec<Taint>) {
+    pub fn register(&mut self, name: &str, taints: Vec<Taint>) {
         self.versions += 1;
         let version = self.versions.to_string();
         let node = Node {

@@ -48,6 +48,7 @@ impl Scenario {
                 self.coordinator.crash(&mut self.model);
                 self.progress.clear();
             }
+            ["on", host, "restart", "the", "kubelet"] => self.register_again(host),
             ["kubectl", "uncordon", node] => self.model.edit(node, |it| it.unschedulable = false),
             ["kubectl", "delete", "node", node] => _ = self.model.snapshot.nodes.remove(node),
 

@@ -132,6 +132,13 @@ impl Scenario {
         }
     }
 
+    /// A kubelet that starts registers its Node, with the labels that it was set up with.
+    pub(super) fn register_again(&mut self, host: &str) {
+        let labels = self.model.estate.machines[host].made_as.labels.clone();
+        self.model.register(host, Vec::new());
+        self.model.edit(host, |node| node.labels = labels);
+    }
+
     /// Ends the steps that are due, and has each agent and kubelet report.
     pub(super) fn run_hosts(&mut self) {
         let second = self.model.seconds;

@@ -178,8 +178,8 @@ impl Scenario {
         let (world, mut lines) = (self.model.world(), Vec::new());
         for (name, pool) in &world.estate.pools {
             for (host, machine) in world.estate.machines_of(name) {
-                let (settings, runs) = (&pool.spec.auto_replace, &self.coordinator.rollouts);
-                let countdown = match auto_replace::countdown(host, settings, runs, &world) {
+                let runs = &self.coordinator.rollouts;
+                let countdown = match auto_replace::countdown(host, &pool.spec, runs, &world) {
                     Some(Ok(at)) => format!(", to be replaced in {}", Span::between(world.now, at)),
                     Some(Err(spared)) => format!(", spared: {spared}"),
                     None => String::new(),
