@@ -229,6 +229,16 @@ pub fn uncordon(node: &Node) -> Option<NodePatch> {
     edit(node, give_back)
 }
 
+/// The Node without our retiring taint and, with `uncordons`, without our cordon.
+pub(crate) fn imagine_given_back(node: &Node, uncordons: bool) -> Node {
+    let mut node = node.clone();
+    set_taint(&mut node, FENCE, None);
+    if uncordons {
+        give_back(&mut node);
+    }
+    node
+}
+
 /// Labels a node that stays cordoned. One that a person has uncordoned is theirs again.
 pub fn quarantine(node: &Node) -> Option<NodePatch> {
     edit(node, |node| {

@@ -1,7 +1,6 @@
 //! A NodePool document, or a command about a pool, changes the estate and starts the run that follows from it.
 
 use super::{Action, Draft, Proposal, Refusal, applied_already, nodes};
-use crate::checks::Check;
 use crate::plan;
 use crate::pools::keeper::CLEANING;
 use crate::pools::{self, Change, Reach};
@@ -61,14 +60,9 @@ impl Draft {
             spec.rollout.waive.extend(waivers.iter().cloned());
             spec.blue_green = None;
         }
-        let mut proposal = self.bring_about(name, &spec, &reach, action, world);
+        let proposal = self.bring_about(name, &spec, &reach, action, world);
         if let (Order::RollBack, Some(place)) = (order, proposal.run) {
             self.rollouts[place].header.direction = Direction::Back { automatic: false };
-            // The pods go back to the nodes that they came from, which are still fenced at this moment.
-            proposal
-                .plan
-                .findings
-                .retain(|finding| finding.check != Check::FitsNowhere.to_string());
         }
         self.estate.drop_deleted_pools();
         Ok(proposal)

@@ -1,14 +1,21 @@
-//! What would stand in the way of the plan's drains, with the nodes that it adds imagined in place.
+//! What would stand in the way of the plan's drains, with the nodes that it adds or gives back imagined in place.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 
 use crate::checks::{self, Check, Finding, Severity};
+use crate::cluster::Node;
 use crate::drain::Undrainable;
-use crate::rollout::{Part, Rollout, Turn};
+use crate::rollout::{Part, Rollout, Task, Turn, Verdict};
 use crate::spec::Method;
-use crate::{NodeName, World};
+use crate::{ClusterName, NodeName, World, imprint};
 
-pub(super) fn check(going: &[Turn], draft: &Rollout, world: &World<'_>) -> Vec<Finding> {
+pub(super) fn check(
+    going: &[Turn],
+    draft: &Rollout,
+    rollouts: &[Rollout],
+    world: &World<'_>,
+) -> Vec<Finding> {
     let spec = &draft.header.spec;
     let Some(view) = world.clusters.get(&spec.cluster).filter(|_| spec.method != Method::Add)
     else {
@@ -37,6 +44,9 @@ pub(super) fn check(going: &[Turn], draft: &Rollout, world: &World<'_>) -> Vec<F
             .map(|given| (turn.goal.name.clone(), given.imagine(&turn.goal.name, model)));
         snapshot.to_mut().nodes.extend(imagined);
     }
+    for node in given_back(&spec.cluster, rollouts, world) {
+        snapshot.to_mut().nodes.insert(node.name.clone(), node);
+    }
     let policy = spec.drain_policy();
     let mut findings = checks::findings(
         &snapshot,
@@ -58,4 +68,23 @@ pub(super) fn check(going: &[Turn], draft: &Rollout, world: &World<'_>) -> Vec<F
             .for_each(|finding| finding.severity = Severity::Warning);
     }
     findings
+}
+
+/// The nodes that an aborted run has cordoned or tainted, and not changed, as they are about to be again.
+fn given_back(cluster: &ClusterName, rollouts: &[Rollout], world: &World<'_>) -> Vec<Node> {
+    // A later run has the last word on a host.
+    let turns = rollouts.iter().flat_map(|run| &run.turns);
+    let newest: HashMap<_, _> = turns.map(|turn| (&turn.host, turn)).collect();
+    let cancelled = newest.into_values().filter(|turn| turn.verdict() == Some(Verdict::Cancelled));
+    let mut nodes = Vec::new();
+    for turn in cancelled {
+        let Some((_, node)) = world.node_of(&turn.host).filter(|(its, _)| *its == cluster) else {
+            continue;
+        };
+        let uncordons = turn.todo.contains(&Task::Uncordon);
+        if uncordons || imprint::is_fenced(node) {
+            nodes.push(imprint::imagine_given_back(node, uncordons));
+        }
+    }
+    nodes
 }

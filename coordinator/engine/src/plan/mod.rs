@@ -142,7 +142,7 @@ fn examine(
     plan.quorum = servers::check(&going, spec, world, &mut plan.findings);
     plan.findings.extend(delays(&draft, &Budget::of(&spec.cluster, rollouts, world), world));
     plan.findings.extend(left_out_of_service(&going, &draft, rollouts, world));
-    plan.findings.extend(drains::check(&going, &draft, world));
+    plan.findings.extend(drains::check(&going, &draft, rollouts, world));
     if draft.blue_green().is_some()
         && world.clusters.get(&spec.cluster).is_some_and(|view| view.spec.rke.is_some())
     {
