@@ -28,11 +28,13 @@ impl Draft {
         world: &World<'_>,
     ) -> Result<Proposal, Refusal> {
         let (mut reach, mut action) = (Reach::Whole, Action::Update);
+        let mut waivers = Vec::new();
         match order {
             Order::Declare(spec) => return self.declare_pool(name, spec, world),
             Order::Scale(count) => self.estate.scale(name, *count)?,
             Order::Refresh => self.estate.refresh(name)?,
-            Order::DeleteMachines(names, _) => {
+            Order::DeleteMachines(names, given) => {
+                waivers.clone_from(given);
                 let hosts = names
                     .iter()
                     .map(|machine| pools::machine_named(name, machine, &world.with(&self.estate)));
@@ -45,7 +47,8 @@ impl Draft {
                 action = Action::Delete;
             }
             Order::RollBack => {
-                self.estate.pool(name)?;
+                // The old settings come back, but a person can add a waiver only to the present ones.
+                waivers.clone_from(&self.estate.pool(name)?.spec.rollout.waive);
                 let nothing = crate::rollout::Refusal::NothingChanged(name.rollout());
                 let (place, _) = self.latest(&name.rollout()).ok_or(nothing)?;
                 reach =
@@ -56,8 +59,9 @@ impl Draft {
         }
         self.make_way(&name.rollout(), world)?;
         let mut spec = self.estate.pool(name)?.spec.clone();
-        if let Order::DeleteMachines(_, waivers) = order {
-            spec.rollout.waive.extend(waivers.iter().cloned());
+        waivers.retain(|waiver| !spec.rollout.waive.contains(waiver));
+        spec.rollout.waive.extend(waivers);
+        if let Order::DeleteMachines(..) = order {
             spec.blue_green = None;
         }
         let proposal = self.bring_about(name, &spec, &reach, action, world);
