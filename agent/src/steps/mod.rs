@@ -196,6 +196,7 @@ async fn perform(
         Action::Reboot(reboot) => {
             reboot::run(entry, reboot, began_in, allowed).await.map(|()| Ending::Succeeded)
         }
+        Action::Note(_) => Ok(Ending::Succeeded),
         Action::KeepChanges(_) => agent.steps.reverts.disarm().map(|()| Ending::Succeeded),
         Action::Stop(stop) if stop.leave_hook.is_empty() => match stop.elsewhere() {
             Elsewhere::Nothing => built_in(Box::pin(leave::stop(stop, &log))).await,

@@ -30,6 +30,8 @@ pub enum Work {
     Survey,
     /// Asks the host how far it got in each restored run, and squares them with that.
     Recall,
+    /// Has the host's journal keep where its turn stands, if its agent is there. It never fails.
+    Note,
     /// A hook on the coordinator's own host.
     LocalHook {
         hook: HookName,

@@ -1,16 +1,19 @@
 //! A step on a host, followed across any number of lost streams.
 
 use anyhow::Result;
-use noderoll_engine::job::{Order, Report};
-use noderoll_engine::{HostId, StepId, Wait};
+use noderoll_engine::job::{Env, Order, Report};
+use noderoll_engine::{HostId, Span, StepId, Wait};
 use noderoll_proto::v1::outcome::Status;
 use noderoll_proto::v1::program::Program;
-use noderoll_proto::v1::{Command, Outcome, command::Action};
+use noderoll_proto::v1::{Command, Nothing, Outcome, command::Action};
 use tokio::sync::mpsc::Receiver;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::{PAUSE, Worker};
 use crate::hub::Progress;
+
+/// A round trip and a synced write, on a host that may be busy.
+const NOTE_DEADLINE: Span = Span::seconds(10);
 
 impl Worker {
     pub(super) async fn on_agent(
@@ -20,6 +23,28 @@ impl Worker {
         action: Action,
     ) -> Result<Report> {
         self.on_agent_of(&self.host, step, order, action).await
+    }
+
+    /// Tells the host's journal where its turn stands, for a coordinator that is restored from a backup.
+    ///
+    /// Without the note, that coordinator knows less and asks a person. So no node is held up for it.
+    pub(super) async fn leave_note(&self, step: &StepId) {
+        let Some(session) = self.control.hub.session(&self.host) else { return };
+        let order = Order {
+            lease: None,
+            enrolment: session.enrolment,
+            timeout: NOTE_DEADLINE,
+            env: Env::new(),
+        };
+        // The journal has the note once the step has begun, whatever its outcome.
+        let noted = self.on_agent(step, &order, Action::Note(Nothing {}));
+        if !matches!(timeout(NOTE_DEADLINE.duration(), noted).await, Ok(Ok(_))) {
+            tracing::warn!(
+                "the journal of host {} did not take the note of step {step}",
+                self.host
+            );
+        }
+        self.under_way();
     }
 
     /// The output goes to the log of this job's host, whichever runs the step.
@@ -112,6 +137,7 @@ fn title(action: &Action) -> String {
         },
         Action::Reboot(_) => "reboot",
         Action::KeepChanges(_) => "revert",
+        Action::Note(_) => "note",
         Action::Stop(_) => "stop",
         Action::Uninstall(_) => "uninstall",
         Action::Clean(_) => "clean",

@@ -60,6 +60,7 @@ impl Worker {
             Work::Errand(host, order, work) => {
                 return self.on_agent_of(&host, &self.id, &order, wire::action(work)).await;
             }
+            Work::Note => self.leave_note(&self.id).await,
             Work::Recall => self.persist(|| control.square(&self.host)).await,
             Work::Survey => loop {
                 control.survey().await;
