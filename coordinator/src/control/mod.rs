@@ -39,8 +39,8 @@ use noderoll_engine::rollout::Rollout;
 use noderoll_engine::servers::Survey;
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::world::ClusterView;
-use noderoll_engine::{ClusterName, HostId, Span, Wait, World};
-use noderoll_proto::{Exit, random};
+use noderoll_engine::{ClusterName, HostId, Span, StepId, Wait, World};
+use noderoll_proto::{Exit, random, sha256};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::task::block_in_place;
 
@@ -88,6 +88,11 @@ impl Paths {
             record::write(&file, &id)?;
         }
         Ok(Self { data, hooks, id })
+    }
+
+    /// Where a step that runs on the coordinator leaves its output and status.
+    pub fn of_step(&self, step: &StepId) -> PathBuf {
+        self.data.join("steps").join(sha256(step.as_str().as_bytes()))
     }
 
     pub fn of_cluster(&self, name: &ClusterName) -> PathBuf {

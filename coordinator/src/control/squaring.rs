@@ -8,6 +8,10 @@ use noderoll_proto::v1::{answer::Answer, question::About};
 
 use super::commands::by;
 use super::{Control, views};
+use crate::store::Write;
+
+/// In place of the id of the data directory in which a hook began, where the backup is too old to have it.
+const LOST_DIRECTORY: &str = "lost";
 
 impl Control {
     pub async fn square(&self, host: &HostId) -> Result<()> {
@@ -42,10 +46,9 @@ impl Control {
         let unsure = state.rollouts.iter().enumerate().filter(|(_, run)| run.is_unsure_of(host));
         let (places, mut runs): (Vec<_>, Vec<_>) =
             unsure.map(|(place, run)| (place, run.clone())).unzip();
-        state.fleet.look(|world| {
+        let begun_hooks = state.fleet.look(|world| {
             runs.iter().try_for_each(|run| world.cluster(run.header.cluster()).map(drop))?;
-            rollout::square(&mut runs, host, &recollection, world);
-            anyhow::Ok(())
+            anyhow::Ok(rollout::square(&mut runs, host, &recollection, world))
         })?;
         let deeds = runs.iter().flat_map(|run| {
             run.turns.iter().filter(|turn| turn.host == *host).map(|turn| {
@@ -53,8 +56,14 @@ impl Control {
                 by(&Actor::default(), run.header.name.as_str(), turn.origin.name.as_str(), message)
             })
         });
-        let deeds = deeds.collect();
-        self.adopt(&mut state, places.into_iter().zip(runs).collect(), deeds).await?;
+        let mut writes: Vec<_> = deeds.collect();
+        for step in begun_hooks {
+            let began_here = self.paths.of_step(&step).try_exists()?;
+            if !began_here && self.store.directory_of(&step).await?.is_none() {
+                writes.push(Write::LocalStep(step, LOST_DIRECTORY.into()));
+            }
+        }
+        self.adopt(&mut state, places.into_iter().zip(runs).collect(), writes).await?;
         self.wake.notify_one();
         Ok(())
     }

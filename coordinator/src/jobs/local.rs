@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use noderoll_engine::job::{Env, Report};
 use noderoll_engine::spec::HookName;
 use noderoll_engine::{Span, StepId};
-use noderoll_proto::{MOST_OUTPUT, sha256};
+use noderoll_proto::MOST_OUTPUT;
 use tokio::time::sleep;
 
 use super::Worker;
@@ -115,6 +115,6 @@ impl Worker {
     }
 
     pub(super) fn step_directory(&self, step: &StepId) -> PathBuf {
-        self.control.paths.data.join("steps").join(sha256(step.as_str().as_bytes()))
+        self.control.paths.of_step(step)
     }
 }

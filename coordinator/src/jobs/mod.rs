@@ -67,6 +67,9 @@ impl Worker {
                 sleep(PAUSE).await;
             },
             Work::LocalHook { hook, env, timeout, rerunnable } => {
+                if self.turn.is_some() {
+                    self.leave_note(&format!("{}.note", self.id).into()).await;
+                }
                 return self.local_hook(&self.id, &hook, &env, timeout, rerunnable).await;
             }
             Work::Join(order, joining) => return self.join(&order, &joining).await,

@@ -249,7 +249,8 @@ fn carry_on(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
         Task::Settle => node::settle(turn, cx),
         Task::Uncordon => node::imprint(turn, crate::imprint::uncordon, cx),
         Task::Quarantine => node::imprint(turn, crate::imprint::quarantine, cx),
-        Task::Release => node::imprint(turn, crate::imprint::release, cx),
+        Task::Release => steps::note_success(turn, cx)
+            .and_then(|| node::imprint(turn, crate::imprint::release, cx)),
         Task::Preflight => membership::check(turn, cx),
         Task::SaveSettings => membership::save_settings(turn, cx),
         Task::Stop => membership::stop(turn, cx),

@@ -189,6 +189,14 @@ pub(super) fn is_a_hook_to_pass_over(task: Task, turn: &Turn, cx: &Context<'_>) 
     }
 }
 
+/// Without this note, a restored coordinator could not tell a success from a failure that was put back in service.
+pub(super) fn note_success(turn: &Turn, cx: &Context<'_>) -> Progress {
+    if !turn.has_succeeded() {
+        return Progress::Done;
+    }
+    cx.run(turn, Work::Note, "its agent to record the success")
+}
+
 pub(super) fn keep_changes(turn: &mut Turn, cx: &Context<'_>) -> Progress {
     on_the_host(turn, AgentWork::KeepChanges, BUILT_IN, "the disarming of its reverts", cx)
 }

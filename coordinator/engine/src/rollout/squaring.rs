@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{Control, Failure, Refusal, Rollout, Stage, Task, Turn, Verdict};
-use crate::{HostId, RunId, World, imprint};
+use crate::spec::{Place, Step, StepKind};
+use crate::{HostId, RunId, StepId, World, imprint};
 
 /// For each run, the turn as it stood when the host began its last step of it.
 pub type Recollection = BTreeMap<RunId, Turn>;
@@ -34,12 +35,16 @@ impl Rollout {
 }
 
 /// Squares all of a host's turns at once, since only the last to have had it can have it still.
+///
+/// Gives the hooks that may have begun on the lost coordinator. The caller must keep them from beginning again.
+#[must_use]
 pub fn square(
     rollouts: &mut [Rollout],
     host: &HostId,
     recollection: &Recollection,
     world: &World<'_>,
-) {
+) -> Vec<StepId> {
+    let mut begun_hooks = Vec::new();
     let node = world.node_of(host).map(|(_, node)| node);
     let last_leased =
         recollection.values().filter(|turn| turn.lease.is_some()).map(|turn| turn.reached_at).max();
@@ -58,31 +63,34 @@ pub fn square(
             // A Node that has just joined shows no lease yet, and neither does one that is about to be cordoned.
             let is_let_go = is_shown_as_ours == Some(false)
                 && node.is_some_and(|node| !imprint::is_joining(node));
-            let is_past = last_leased > Some(turn.reached_at) || is_let_go && turn.memory.changed;
+            let was_cordoned =
+                turn.memory.changed || matches!(turn.task(), Some(Task::BeforeDrain | Task::Drain));
+            let is_past = last_leased > Some(turn.reached_at) || is_let_go && was_cordoned;
             let knows_its_file = turn.revision <= run.header.earlier.len();
             if turn.lease.is_some() && (is_past || !knows_its_file) {
                 conclude(turn, is_past, world);
             }
+            let is_on_the_coordinator =
+                |step: &Step| matches!(step.kind, StepKind::Run { place: Place::Coordinator, .. });
+            if turn.begun.is_some()
+                && turn.step(run.header.spec_of(turn)).is_some_and(is_on_the_coordinator)
+            {
+                begun_hooks.push(run.header.step_id(turn));
+            }
         }
     }
+    begun_hooks
 }
 
 /// Any other turn goes on: its step's outcome is in the journal, and what follows that is safe to repeat.
+///
+/// A node is back in service after a rollback or a person's uncordon too, so that proves no success.
 fn conclude(turn: &mut Turn, is_past: bool, world: &World<'_>) {
-    let was_last_change =
-        turn.memory.changed && !turn.todo.iter().skip(1).any(|task| task.changes_the_host());
     turn.memory.out &= !is_past;
-    let was_given_up =
-        world.node_of(&turn.host).is_some_and(|(_, node)| imprint::is_quarantined(node));
-    if is_past
-        && was_last_change
-        && !was_given_up
-        && turn.ending.is_none()
-        && turn.task() != Some(Task::BeforeDrain)
-    {
+    if is_past && turn.has_succeeded() {
         turn.todo.clear();
     } else {
-        let reason = "the backup is too old to say what is left to do; check the host, then retry or skip it";
+        let reason = "neither the backup nor the host's journal shows that it succeeded; check the host, then retry or skip it";
         turn.stop_short(Verdict::Failed(Failure::Task), reason, &[], world.now);
     }
     turn.end(!is_past, world.now);

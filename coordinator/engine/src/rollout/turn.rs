@@ -229,6 +229,11 @@ impl Turn {
         matches!(self.verdict(), Some(Verdict::Failed(_)))
     }
 
+    /// It has passed every step and check, and has only its lease to give back.
+    pub(crate) fn has_succeeded(&self) -> bool {
+        self.ending.is_none() && self.task() == Some(Task::Release)
+    }
+
     /// Nothing has run for it, so an edit of the rollout reaches it.
     pub fn is_untouched(&self) -> bool {
         self.part == Part::Selected

@@ -201,7 +201,8 @@ impl Coordinator {
                 Work::Survey => model.take_survey(),
                 _ if self.reports.contains_key(&job.id) || model.random.bool() => {}
                 Work::Recall => {
-                    square(
+                    // These runs have no hook on the coordinator.
+                    let _ = square(
                         &mut self.rollouts,
                         &job.host,
                         &model.memos.get(&job.host).cloned().unwrap_or_default(),

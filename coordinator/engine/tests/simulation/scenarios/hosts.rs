@@ -28,7 +28,7 @@ pub(super) struct Hosts {
     behaviors: BTreeMap<(String, Option<HostId>), Behavior>,
     running: BTreeMap<StepId, Running>,
     /// How the coordinator's hooks ended, as its data directory has it.
-    pub local_outcomes: BTreeMap<StepId, Report>,
+    local_outcomes: BTreeMap<StepId, Report>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,6 +49,20 @@ struct Running {
 }
 
 impl Hosts {
+    /// The coordinator's machine is gone, with the hooks that ran on it and how they ended.
+    pub fn lose_the_coordinator(&mut self) {
+        self.local_outcomes.clear();
+        self.running.retain(|_, step| step.place == Place::Host);
+    }
+
+    /// Unless this data directory knows the hook, its outcome is unknown.
+    pub fn lose_track_of(&mut self, hook: StepId) {
+        if !self.running.contains_key(&hook) {
+            let unknown = Report::Unknown("another coordinator began it".into());
+            self.local_outcomes.entry(hook).or_insert(unknown);
+        }
+    }
+
     pub fn script(&mut self, name: &str, host: Option<&str>, how: &[&str]) {
         let usual = Behavior::default();
         let behavior = match how {
@@ -114,7 +128,7 @@ impl Scenario {
             line += &format!(", WHILE {} IS STILL RUNNING", other.name);
         }
         self.say(line);
-        if place == Place::Host {
+        if self.model.hosts[&job.host].connected {
             self.keep_note(job);
         }
         let (host, ends_at) = (job.host.clone(), self.model.seconds + takes);

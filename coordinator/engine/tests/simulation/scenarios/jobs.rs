@@ -140,7 +140,9 @@ impl Scenario {
         }
         let mut runs = self.coordinator.rollouts.clone();
         let notes = self.model.memos.get(&job.host).cloned().unwrap_or_default();
-        square(&mut runs, &job.host, &notes, &self.model.world());
+        for hook in square(&mut runs, &job.host, &notes, &self.model.world()) {
+            self.hosts.lose_track_of(hook);
+        }
         runs.into_iter().enumerate().for_each(|(place, run)| self.coordinator.adopt(place, run));
         Some(Report::Succeeded)
     }

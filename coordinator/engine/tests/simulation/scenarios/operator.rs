@@ -117,7 +117,7 @@ impl Scenario {
         self.coordinator.restore(self.backup.clone(), &mut self.model);
         self.progress.clear();
         if has_flag(flags, "--into-a-new-directory") {
-            self.hosts.local_outcomes.clear();
+            self.hosts.lose_the_coordinator();
         }
     }
 
