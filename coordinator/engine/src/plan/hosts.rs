@@ -160,7 +160,12 @@ fn way_out(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> O
     ))
 }
 
-fn programs(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> Vec<Finding> {
+pub(super) fn programs(
+    host: &Host,
+    turn: &Turn,
+    spec: &RolloutSpec,
+    world: &World<'_>,
+) -> Vec<Finding> {
     let name = &turn.origin.name;
     let custom = |cluster| {
         world.clusters.get(cluster)?.spec.custom.as_ref().filter(|it| it.run_on == Place::Host)
