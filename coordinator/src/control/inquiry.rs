@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use noderoll_engine::HostId;
 use noderoll_engine::checks::Finding;
-use noderoll_engine::draft::{Draft, Proposal};
+use noderoll_engine::draft::{Action, Draft, Proposal};
 use noderoll_engine::plan::{self, PlannedVolume};
 use noderoll_engine::pools::Estate;
 use noderoll_engine::rollout::{Part, Turn};
@@ -36,7 +36,9 @@ impl Control {
     ) -> v1::Planned {
         let Proposal { kind, name, action, summary, mut plan, run } = proposal;
         let header = run.and_then(|place| draft.rollouts.get(place)).map(|run| &run.header);
-        if let Some(header) = header.filter(|_| !plan.turns.is_empty()) {
+        // An edit may reach only nodes that have failed, which are not among its turns.
+        if let Some(header) = header.filter(|_| !plan.turns.is_empty() || action == Action::Update)
+        {
             plan.findings.extend(self.missing_hooks(&header.spec, &plan.turns, clusters));
             plan.findings.extend(self.driver_faults(&plan.turns, &draft.estate, clusters).await);
         }

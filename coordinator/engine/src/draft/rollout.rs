@@ -43,7 +43,7 @@ impl Draft {
         let edited = latest.filter(|(_, run)| {
             !self.again && run.is_unfinished() && run.header.direction == Direction::Forward
         });
-        let plan = plan::plan(
+        let mut plan = plan::plan(
             name,
             spec,
             edited.map(|(_, run)| run),
@@ -55,6 +55,7 @@ impl Draft {
         if let Some((place, _)) = edited {
             self.rollouts[place].edit(spec.clone(), plan.turns.clone())?;
             self.changed.insert(place);
+            plan.findings.extend(plan::after_an_edit(&self.rollouts[place], world));
             return Ok(proposal(
                 Action::Update,
                 format!("the edit reaches the {nodes} that run {last} has not begun"),

@@ -3,10 +3,12 @@
 mod drains;
 mod hosts;
 mod identity;
+mod retries;
 mod select;
 mod servers;
 mod waves;
 
+pub(crate) use retries::after_an_edit;
 pub use servers::QuorumStep;
 
 use std::collections::HashMap;

@@ -205,6 +205,7 @@ impl Rollout {
     }
 
     /// Takes an edited file. `turns` is what that file would start with; it replaces only those not yet begun.
+    /// One that has stopped short follows the edit once it is retried.
     pub fn edit(&mut self, spec: RolloutSpec, turns: Vec<Turn>) -> Result<(), Refusal> {
         if spec.cluster != self.header.spec.cluster {
             return Err(Refusal::OtherCluster(self.header.name.clone()));

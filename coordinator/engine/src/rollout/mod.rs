@@ -6,6 +6,7 @@ mod estimate;
 mod history;
 mod itinerary;
 mod requeue;
+mod revision;
 mod rollback;
 mod squaring;
 mod task;

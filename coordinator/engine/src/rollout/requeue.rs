@@ -4,18 +4,31 @@ use std::collections::VecDeque;
 
 use jiff::Timestamp;
 
-use super::{Direction, Failure, Memory, Phase, Rollout, Stage, Task, Turn, Verdict, itinerary};
+use super::{
+    Direction, Failure, Memory, Phase, Rollout, Stage, Task, Turn, Verdict, itinerary, revision,
+};
 use crate::spec::RolloutSpec;
 
 impl Rollout {
     pub(crate) fn requeue(&mut self, index: usize, now: Timestamp) {
         let Some(turn) = self.turns.get_mut(index) else { return };
-        if !turn.memory.changed {
-            // Nothing was done under the old revision, so it starts over under the newest.
-            let same_method = self.header.spec_of(turn).method == self.header.spec.method;
-            turn.revision = if same_method { self.header.earlier.len() } else { turn.revision };
+        let (old, new) = (self.header.spec_of(turn), &self.header.spec);
+        let (newest, direction) = (self.header.earlier.len(), self.header.direction);
+        // A rollback undoes each node by the file that changed it.
+        let keeps_its_file = turn.memory.changed && direction != Direction::Forward;
+        if turn.revision == newest || keeps_its_file || !revision::can_follow(turn, old, new) {
+            turn.todo = resumption(turn, old, direction);
+        } else {
+            turn.todo = if turn.memory.changed {
+                revision::revise(&resumption(turn, old, direction), turn, old, new)
+            } else {
+                resumption(turn, new, direction)
+            };
+            turn.revision = newest;
+            if let Some(edited) = new.overrides.get(&turn.origin.name) {
+                turn.env.clone_from(&edited.env);
+            }
         }
-        turn.todo = resumption(turn, self.header.spec_of(turn), self.header.direction);
         if !turn.memory.changed && (turn.lease.is_none() || turn.scrapping().is_some()) {
             turn.memory = Memory { carried: turn.memory.carried.take(), ..Memory::default() };
         }
