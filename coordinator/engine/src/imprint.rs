@@ -110,6 +110,10 @@ impl Carried {
         }
     }
 
+    pub(crate) fn labels(&self) -> &BTreeMap<String, String> {
+        &self.labels
+    }
+
     /// What a replacement takes over from `node`.
     pub fn handed_down(cluster: &ClusterName, node: &Node) -> Self {
         Self { annotations: BTreeMap::new(), cordoned: false, ..Self::of(cluster, node) }

@@ -63,7 +63,8 @@ pub fn plan(
     if plan.is_refused() {
         return plan;
     }
-    let mut turns = select::turns(spec, edited, world, &mut plan.findings);
+    let taken_out = taken_out(name, rollouts);
+    let mut turns = select::turns(spec, edited, &taken_out, world, &mut plan.findings);
     if edited.is_none() {
         match supply::surge(name, spec, turns.len(), rollouts, world) {
             Ok((added, removed)) => turns = [added, turns, removed].concat(),
@@ -88,6 +89,19 @@ pub fn of_run(run: Rollout, rollouts: &[Rollout], world: &World<'_>) -> Plan {
         ..Plan::default()
     };
     if plan.is_refused() { plan } else { examine(plan, run, true, rollouts, world) }
+}
+
+/// The turns that have a host outside its cluster, as far as rollout `name` can go by what that host was.
+fn taken_out<'a>(name: &RolloutName, rollouts: &'a [Rollout]) -> Vec<&'a Turn> {
+    let mut turns = Vec::new();
+    for run in rollouts {
+        let comes_back_the_same = |turn: &Turn| {
+            (&turn.goal.cluster, &turn.goal.name) == (&turn.origin.cluster, &turn.origin.name)
+        };
+        let out = run.turns.iter().filter(|turn| turn.lease.is_some() && turn.memory.out);
+        turns.extend(out.filter(|turn| run.header.name == *name || comes_back_the_same(turn)));
+    }
+    turns
 }
 
 fn out_of_reach(name: &RolloutName, spec: &RolloutSpec, world: &World<'_>) -> Vec<Finding> {
@@ -134,7 +148,13 @@ fn examine(
         .filter(|turn| turn.stage == Stage::Queued && turn.part != Part::Unsurge)
         .cloned()
         .collect();
-    going.iter_mut().for_each(|turn| crate::tick::take_seat(turn, world));
+    let taken_out = taken_out(&draft.header.name, rollouts);
+    for turn in &mut going {
+        if let Some(other) = taken_out.iter().find(|other| other.host == turn.host) {
+            turn.memory.clone_from(&other.memory);
+        }
+        crate::tick::take_seat(turn, world);
+    }
     plan.volumes = identity::check(&going, spec, is_partial, world, &mut plan.findings);
     let waves = waves::of(draft.clone(), rollouts, world);
     let numbered = waves.iter().enumerate().rev();

@@ -21,6 +21,8 @@ struct Candidate<'a> {
     address: Option<&'a String>,
     /// False for a host that only its name can pick.
     eligible: bool,
+    /// The turn that has taken it out of its cluster, and knows what it was there.
+    taken_out_by: Option<&'a Turn>,
 }
 
 impl Candidate<'_> {
@@ -33,11 +35,15 @@ impl Candidate<'_> {
 pub(super) fn turns(
     spec: &RolloutSpec,
     edited: Option<&Rollout>,
+    taken_out: &[&Turn],
     world: &World<'_>,
     findings: &mut Vec<Finding>,
 ) -> Vec<Turn> {
     let plane = Plane::of(&spec.cluster, world);
-    let candidates = candidates(spec, &plane, world);
+    let mut candidates = candidates(spec, &plane, world);
+    if spec.method != Method::Add {
+        candidates.extend(taken_out.iter().filter_map(|turn| between_nodes(turn, spec, world)));
+    }
     let earlier = edited.map_or(&[][..], |rollout| &rollout.turns);
     let begun = |is_it: &dyn Fn(&Turn) -> bool| {
         edited.is_some_and(|rollout| {
@@ -172,13 +178,16 @@ fn change_for(spec: &RolloutSpec, is_named: impl Fn(&NodeName) -> bool) -> Optio
 fn turn(candidate: &Candidate<'_>, spec: &RolloutSpec, plane: &Plane, world: &World<'_>) -> Turn {
     let change = change_for(spec, |name| candidate.is_named(name)).cloned().unwrap_or_default();
     let address = candidate.address.and_then(|address| address.parse().ok()).map(NewAddress::Fixed);
-    let mut roles = world.roles(&candidate.host, candidate.node);
+    let mut roles = match candidate.taken_out_by {
+        Some(other) => other.roles,
+        None => world.roles(&candidate.host, candidate.node),
+    };
     roles.etcd |= plane.member_on(&candidate.host).is_some();
     let mut turn = Turn {
         host: candidate.host.clone(),
         method: spec.method,
         roles,
-        nodeless: candidate.node.is_none(),
+        nodeless: candidate.node.is_none() && candidate.taken_out_by.is_none(),
         machine: world.estate.machines.get(&candidate.host).cloned(),
         hosts_coordinator: world
             .hosts
@@ -286,6 +295,29 @@ fn hosts<'a>(world: &World<'a>) -> impl Iterator<Item = Candidate<'a>> {
         labels: &host.labels,
         address: host.facts.addresses.first(),
         eligible: host.is_spare() && world.node_of(&host.id).is_none(),
+        taken_out_by: None,
+    })
+}
+
+/// A node in the middle of a `Rejoin` has no Node, and is picked by the labels that were saved from it.
+fn between_nodes<'a>(
+    turn: &'a Turn,
+    spec: &RolloutSpec,
+    world: &World<'a>,
+) -> Option<Candidate<'a>> {
+    let has_a_node = world.node_of(&turn.host).is_some()
+        || [&turn.origin, &turn.goal].iter().any(|it| world.node(&it.cluster, &it.name).is_some());
+    if turn.method != Method::Rejoin || turn.origin.cluster != spec.cluster || has_a_node {
+        return None;
+    }
+    Some(Candidate {
+        host: turn.host.clone(),
+        name: turn.origin.name.clone(),
+        node: None,
+        labels: turn.memory.carried.as_ref()?.labels(),
+        address: world.hosts.get(&turn.host)?.facts.addresses.first(),
+        eligible: true,
+        taken_out_by: Some(turn),
     })
 }
 
@@ -300,6 +332,7 @@ fn candidates<'a>(spec: &RolloutSpec, plane: &Plane, world: &World<'a>) -> Vec<C
         labels: &node.labels,
         address: node.addresses.iter().find(|address| address.parse::<std::net::IpAddr>().is_ok()),
         eligible: true,
+        taken_out_by: None,
     };
     let nodes =
         world.clusters.get(&spec.cluster).into_iter().flat_map(|view| view.snapshot.nodes.values());
