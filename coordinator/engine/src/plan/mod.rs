@@ -135,8 +135,14 @@ fn examine(
         .iter()
         .flat_map(|run| run.active_turns().map(|turn| (&turn.host, &run.header.name)))
         .collect();
+    let taken_out = taken_out(&draft.header.name, rollouts);
     for turn in draft.turns.iter_mut().filter(|turn| turn.stage == Stage::Queued && is_there(turn))
     {
+        // It may be rebooting, or down since it failed. Its turn waits, and the others need not.
+        if !world.is_connected(&turn.host) && taken_out.iter().any(|other| other.host == turn.host)
+        {
+            continue;
+        }
         let taken_by = taken.get(&turn.host).copied();
         hosts::check(turn, spec, taken_by, world, &mut plan.findings);
     }
@@ -148,7 +154,6 @@ fn examine(
         .filter(|turn| turn.stage == Stage::Queued && turn.part != Part::Unsurge)
         .cloned()
         .collect();
-    let taken_out = taken_out(&draft.header.name, rollouts);
     for turn in &mut going {
         if let Some(other) = taken_out.iter().find(|other| other.host == turn.host) {
             turn.memory.clone_from(&other.memory);
