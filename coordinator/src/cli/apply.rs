@@ -139,7 +139,9 @@ impl Consent {
         let mut exits = Vec::new();
         for run in runs {
             if self.wait {
-                exits.push(watch::follow(coordinator, &run.name, output).await?);
+                exits.push(
+                    watch::follow(coordinator, &run.name, watch::Awaited::Change, output).await?,
+                );
             } else if starts_a_run(run) {
                 remark(format!("Follow it with `noderoll watch {}`.", run.name));
             }

@@ -286,7 +286,8 @@ impl Cli {
                 return watch::status(&coordinator, &rollout, output).await;
             }
             Command::Watch { rollout, output } => {
-                return watch::follow(&coordinator, &rollout, output).await;
+                return watch::follow(&coordinator, &rollout, watch::Awaited::NewestRun, output)
+                    .await;
             }
             Command::Why { node, output } => return why::explain(&coordinator, node, output).await,
             Command::Logs { node, follow, output } => {
@@ -368,7 +369,8 @@ impl Steer {
         let request = v1::SteerRequest { verb: verb.into(), rollout: self.rollout.clone(), node };
         say(answer(coordinator.connect().await?.steer(request).await)?.message);
         if self.wait {
-            watch::follow(coordinator, &self.rollout, Output::default()).await
+            watch::follow(coordinator, &self.rollout, watch::Awaited::NewestRun, Output::default())
+                .await
         } else {
             Ok(Exit::Done)
         }

@@ -39,8 +39,29 @@ pub async fn status(coordinator: &Coordinator, name: &str, output: Output) -> Re
     Ok(Exit::Done)
 }
 
-pub async fn follow(coordinator: &Coordinator, name: &str, output: Output) -> Result<Exit> {
+/// What the caller of [`follow`] wants to see succeed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Awaited {
+    /// The change that a file asks for.
+    Change,
+    /// The run that is the newest now, which may be a rollback.
+    NewestRun,
+}
+
+/// A rollback takes the place of the run that it reverses. However well it goes, that run's change has failed.
+fn exit_of(rollout: &v1::RolloutStatus, awaits_a_rollback: bool) -> Option<Exit> {
+    let exit = Exit::from_number(rollout.exit?);
+    Some(if rollout.rollback && !awaits_a_rollback { Exit::Failed } else { exit })
+}
+
+pub async fn follow(
+    coordinator: &Coordinator,
+    name: &str,
+    awaited: Awaited,
+    output: Output,
+) -> Result<Exit> {
     let (mut rollout, mut updates) = open(coordinator, name).await?;
+    let awaits_a_rollback = awaited == Awaited::NewestRun && rollout.rollback;
     let mut screen = match (
         output.is_json(),
         stdout().is_terminal() && !ProgressDrawTarget::stdout().is_hidden(),
@@ -53,8 +74,9 @@ pub async fn follow(coordinator: &Coordinator, name: &str, output: Output) -> Re
     };
     let exit = loop {
         screen.draw(&rollout)?;
-        if let Some(exit) = rollout.exit {
-            break Exit::from_number(exit);
+        if let Some(exit) = exit_of(&rollout, awaits_a_rollback) {
+            rollout.exit = Some(exit as u32);
+            break exit;
         }
         match timeout(SECOND, updates.message()).await {
             Ok(Ok(Some(newer))) => rollout = newer,
@@ -149,5 +171,25 @@ impl Screen {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rollback_that_ends_well_is_a_success_only_for_whoever_awaits_it() {
+        let ended = |rollback, exit: Option<Exit>| v1::RolloutStatus {
+            rollback,
+            exit: exit.map(|exit| exit as u32),
+            ..Default::default()
+        };
+        for exit in [Exit::Done, Exit::Incomplete, Exit::Waiting] {
+            assert_eq!(exit_of(&ended(true, Some(exit)), false), Some(Exit::Failed));
+            assert_eq!(exit_of(&ended(true, Some(exit)), true), Some(exit));
+            assert_eq!(exit_of(&ended(false, Some(exit)), false), Some(exit));
+        }
+        assert_eq!(exit_of(&ended(true, None), false), None);
     }
 }

@@ -42,6 +42,7 @@ fn rollback_by_command_takes_the_failed_node_first() -> Result<()> {
         let outages = watch.stop()?;
         assert_eq!((outages.most_at_once, outages.order), (1, vec!["w3".into(), "w1".into()]));
         assert_eq!(fleet.runs("undo")?, [1, 0, 1]);
+        coordinator.apply(&rollout("back", &spec))?.exited(1)?.mentions("RolledBack")?;
         fleet.cluster.require_no_traces()
     })
 }
