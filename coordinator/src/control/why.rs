@@ -1,10 +1,13 @@
 //! `noderoll why`: what blocks a node, whose that is, whether waiting helps, and the next command.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
+use noderoll_engine::admit::Slot;
 use noderoll_engine::checks::{self, Scope, Severity};
 use noderoll_engine::drain::{Blocker, Policy};
 use noderoll_engine::host::Mark;
-use noderoll_engine::rollout::{Rollout, Stage, Turn, Verdict};
+use noderoll_engine::rollout::{Part, Rollout, Stage, Turn, Verdict};
 use noderoll_engine::{HostId, Wait, World};
 use noderoll_proto::v1::{Explanation, Reason};
 
@@ -15,46 +18,56 @@ impl Control {
         let state = self.state.lock().await;
         state.fleet.look(|world| {
             let host = names::host(&state.rollouts, world, name)?;
-            let of_host = |(index, rollout): (usize, &'_ Rollout)| {
-                let (place, _) =
-                    rollout.turns.iter().enumerate().find(|(_, turn)| turn.host == host)?;
-                Some((index, place))
-            };
-            let turns: Vec<_> =
-                state.rollouts.iter().enumerate().rev().filter_map(of_host).collect();
-            let at = |&(index, place): &(usize, usize)| {
-                (
-                    &state.rollouts[index],
-                    &state.rollouts[index].turns[place],
-                    state.waits.get(&(index, place)),
-                )
-            };
-            let open = turns
-                .iter()
-                .map(at)
-                .filter(|(_, turn, _)| turn.stage != Stage::Ended || turn.lease.is_some());
-            let current = open
-                .min_by_key(|(_, turn, _)| turn.stage != Stage::Active)
-                .or(turns.first().map(at));
-
-            let mut reasons = current
-                .map(|(rollout, turn, wait)| in_rollout(rollout, turn, wait))
-                .unwrap_or_default();
-            if current.is_none_or(|(_, turn, _)| turn.stage != Stage::Active) {
-                let policy = current
-                    .map(|(rollout, turn, _)| rollout.header.spec_of(turn).drain_policy())
-                    .unwrap_or_default();
-                reasons.extend(at_rest(&host, name, &policy, world));
-            }
-            let summary = match current {
-                Some((rollout, turn, _)) => {
-                    format!("{name}: {} in rollout {}", views::phase(turn), rollout.header.name)
-                }
-                None => format!("{name} is in no rollout"),
-            };
-            Ok(Explanation { node: name.to_owned(), summary, reasons })
+            Ok(explain(&host, name, &state.rollouts, &state.waits, world))
         })
     }
+}
+
+/// Tells of every turn that is not done with the host, the one at work first; failing that, of its last.
+fn explain(
+    host: &HostId,
+    name: &str,
+    rollouts: &[Rollout],
+    waits: &BTreeMap<Slot, Wait>,
+    world: &World<'_>,
+) -> Explanation {
+    let mut turns = Vec::new();
+    for (index, rollout) in rollouts.iter().enumerate().rev() {
+        let own = rollout.turns.iter().enumerate().filter(|(_, turn)| turn.host == *host);
+        turns.extend(own.map(|(place, turn)| (rollout, turn, waits.get(&(index, place)))));
+    }
+    let is_open = |rollout: &Rollout, turn: &Turn| {
+        turn.stage != Stage::Ended
+            || turn.lease.is_some()
+            || turn.has_failed() && rollout.is_unfinished()
+    };
+    if turns.iter().any(|(rollout, turn, _)| is_open(rollout, turn)) {
+        turns.retain(|(rollout, turn, _)| is_open(rollout, turn));
+        turns.sort_by_key(|(_, turn, _)| (turn.stage != Stage::Active, turn.lease.is_none()));
+    } else if let Some(newest) = turns.first().map(|(rollout, ..)| rollout.header.id()) {
+        turns.retain(|(rollout, ..)| rollout.header.id() == newest);
+    }
+
+    let mut reasons: Vec<_> =
+        turns.iter().flat_map(|(rollout, turn, wait)| in_rollout(rollout, turn, *wait)).collect();
+    if turns.first().is_none_or(|(_, turn, _)| turn.stage != Stage::Active) {
+        let policy =
+            turns.first().map(|(rollout, turn, _)| rollout.header.spec_of(turn).drain_policy());
+        reasons.extend(at_rest(host, name, &policy.unwrap_or_default(), world));
+    }
+    let standings: Vec<_> =
+        turns.iter().map(|(rollout, turn, _)| standing(rollout, turn)).collect();
+    let summary = if standings.is_empty() {
+        format!("{name} is in no rollout")
+    } else {
+        format!("{name}: {}", standings.join("; "))
+    };
+    Explanation { node: name.to_owned(), summary, reasons }
+}
+
+fn standing(rollout: &Rollout, turn: &Turn) -> String {
+    let purpose = if turn.part == Part::Unsurge { ", for its removal as a surge node" } else { "" };
+    format!("{} in rollout {}{purpose}", views::phase(turn), rollout.header.name)
 }
 
 fn in_rollout(rollout: &Rollout, turn: &Turn, wait: Option<&Wait>) -> Vec<Reason> {
@@ -126,4 +139,38 @@ fn at_rest(host: &HostId, name: &str, policy: &Policy, world: &World<'_>) -> Vec
         );
     }
     reasons
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+    use noderoll_engine::rollout::{Ending, Identity};
+
+    use super::*;
+
+    #[test]
+    fn a_surge_node_is_explained_by_its_removal_once_it_has_been_added() {
+        let origin = Identity { name: "s1".into(), ..Identity::default() };
+        let turn =
+            |part| Turn { host: "h".into(), part, origin: origin.clone(), ..Turn::default() };
+        let (now, turns) = (Timestamp::UNIX_EPOCH, vec![turn(Part::Supply), turn(Part::Unsurge)]);
+        let mut runs = [Rollout::new("a".into(), 1, Default::default(), turns, "admin", now)];
+        let (hosts, marks, survey, estate) = Default::default();
+        let world = World::new(now, now, &hosts, &marks, BTreeMap::new(), &survey, &estate);
+        let mut waits = BTreeMap::from([((0, 0), Wait::Paused), ((0, 1), Wait::Held)]);
+
+        let both = explain(&"h".into(), "s1", &runs, &waits, &world);
+        let commands: Vec<_> = both.reasons.iter().map(|it| it.next_command.as_str()).collect();
+        assert_eq!(
+            commands[..2],
+            ["noderoll resume a", "noderoll release s1, or noderoll skip a s1"]
+        );
+
+        runs[0].turns[0].stage = Stage::Ended;
+        runs[0].turns[0].ending = Some(Ending { verdict: Verdict::Done, reason: String::new() });
+        waits.remove(&(0, 0));
+        let removal = explain(&"h".into(), "s1", &runs, &waits, &world);
+        assert_eq!(removal.summary, "s1: Queued in rollout a, for its removal as a surge node");
+        assert_eq!(removal.reasons[0].what, "waits for its hold to be released");
+    }
 }
