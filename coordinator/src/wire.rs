@@ -1,9 +1,9 @@
 //! The engine's values as protobuf messages, and the other way round.
 
-use noderoll_engine::checks::Finding;
+use noderoll_engine::checks::{Finding, Severity};
 use noderoll_engine::host::{Distribution, Facts, Installation, Storage};
 use noderoll_engine::job::{AgentWork, Stopper, Stopping, Uninstalling, Volumes};
-use noderoll_engine::servers::{EtcdId, Listing, MemberId, Tally, Testimony};
+use noderoll_engine::servers::{EtcdId, Listing, MemberId, Role, Tally, Testimony};
 use noderoll_engine::spec::{Program, Reboot};
 use noderoll_proto::v1::{self, command::Action, stop::Elsewhere};
 
@@ -140,6 +140,18 @@ pub fn testimony(said: v1::Testimony) -> Testimony {
     }
 }
 
+pub fn role(role: Role) -> &'static str {
+    match role {
+        Role::Controlplane => "controlplane",
+        Role::Etcd => "etcd",
+        Role::Worker => "worker",
+    }
+}
+
+pub fn is_blocker(finding: &v1::Finding) -> bool {
+    finding.severity == Severity::Blocker.to_string()
+}
+
 pub fn quorum(Tally { voters, healthy, failures_tolerated }: Tally) -> v1::Quorum {
     let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
     v1::Quorum {
@@ -154,7 +166,7 @@ pub fn finding(
 ) -> v1::Finding {
     v1::Finding {
         check,
-        severity: format!("{severity:?}"),
+        severity: severity.to_string(),
         object,
         nodes: nodes.iter().map(ToString::to_string).collect(),
         message,

@@ -290,7 +290,7 @@ fn set_taint(node: &mut Node, key: &str, effect: Option<Effect>) {
         Some(_) if bears(node, key) => {}
         Some(effect) => node.taints.push(Taint {
             key: key.into(),
-            effect: format!("{effect:?}"),
+            effect: effect.to_string(),
             ..Taint::default()
         }),
         None => node.taints.retain(|taint| taint.key != key),

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use noderoll_engine::checks::Severity;
 use noderoll_engine::draft::{Action, Draft, Intent, Order, Proposal};
 use noderoll_engine::pools::Actor;
 use noderoll_engine::rollout::Rollout;
@@ -250,8 +249,7 @@ impl Control {
 }
 
 fn require_no_blocker<'a>(findings: impl IntoIterator<Item = &'a v1::Finding>) -> Result<()> {
-    let blocker =
-        findings.into_iter().find(|finding| finding.severity == format!("{:?}", Severity::Blocker));
+    let blocker = findings.into_iter().find(|finding| wire::is_blocker(finding));
     blocker.map_or(Ok(()), |it| {
         Err(Exit::Refused.because(format!("{}: {}; {}", it.object, it.message, it.remedy)))
     })

@@ -11,6 +11,7 @@ use noderoll_proto::v1;
 use super::Control;
 use super::views::time;
 use crate::drivers::secrets::secret_name;
+use crate::wire;
 
 impl Control {
     pub async fn estate(&self, actor: &Actor) -> v1::Estate {
@@ -46,7 +47,7 @@ fn pool(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_>) -
         name: name.to_string(),
         cluster: pool.spec.cluster.to_string(),
         template: pool.spec.template.to_string(),
-        roles: pool.spec.roles.iter().map(|role| format!("{role:?}").to_lowercase()).collect(),
+        roles: pool.spec.roles.iter().map(|role| wire::role(*role).to_owned()).collect(),
         count: number(pool.spec.count),
         machines: number(machines().count()),
         ready: number(
@@ -58,7 +59,7 @@ fn pool(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_>) -
         outdated: number(
             machines().filter(|(_, machine)| world.estate.is_outdated(machine)).count(),
         ),
-        state: format!("{health:?}"),
+        state: health.to_string(),
         detail,
     }
 }

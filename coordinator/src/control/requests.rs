@@ -245,7 +245,7 @@ impl State {
         };
         ChangeStatus {
             revision: revision(run),
-            state: format!("{standing:?}"),
+            state: standing.to_string(),
             node: node.node,
             rollout: run.header.name.to_string(),
             lease: turn

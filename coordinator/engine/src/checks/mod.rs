@@ -65,6 +65,15 @@ pub enum Severity {
     Warning,
 }
 
+impl fmt::Display for Severity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Blocker => "Blocker",
+            Self::Warning => "Warning",
+        })
+    }
+}
+
 pub struct Scope<'a> {
     pub nodes: &'a [NodeName],
     pub policy: &'a Policy,

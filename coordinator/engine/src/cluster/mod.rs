@@ -204,9 +204,14 @@ impl fmt::Display for ObjectName {
 
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.kind {
-            Kind::Other(kind) => write!(f, "{kind} {}", self.name),
-            kind => write!(f, "{kind:?} {}", self.name),
-        }
+        let kind = match &self.kind {
+            Kind::DaemonSet => "DaemonSet",
+            Kind::Deployment => "Deployment",
+            Kind::ReplicaSet => "ReplicaSet",
+            Kind::StatefulSet => "StatefulSet",
+            Kind::Job => "Job",
+            Kind::Other(kind) => kind,
+        };
+        write!(f, "{kind} {}", self.name)
     }
 }

@@ -1,5 +1,7 @@
 //! How a pool stands, in a word and with the reason.
 
+use std::fmt;
+
 use super::Pool;
 use super::keeper::{Need, need};
 use crate::rollout::{Rollout, State};
@@ -11,6 +13,17 @@ pub enum Health {
     Changing,
     Degraded,
     Deleting,
+}
+
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ready => "Ready",
+            Self::Changing => "Changing",
+            Self::Degraded => "Degraded",
+            Self::Deleting => "Deleting",
+        })
+    }
 }
 
 pub fn health(

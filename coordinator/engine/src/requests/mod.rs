@@ -3,6 +3,7 @@
 mod begin;
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,21 @@ pub enum Standing {
     /// Skipped, quarantined or written off.
     LeftOut,
     Withdrawn,
+}
+
+impl fmt::Display for Standing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Queued => "Queued",
+            Self::Draining => "Draining",
+            Self::Held => "Held",
+            Self::Finishing => "Finishing",
+            Self::Finished => "Finished",
+            Self::Failed => "Failed",
+            Self::LeftOut => "LeftOut",
+            Self::Withdrawn => "Withdrawn",
+        })
+    }
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]

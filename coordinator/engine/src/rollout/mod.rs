@@ -98,7 +98,15 @@ pub enum State {
 
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+        f.write_str(match self {
+            Self::Running => "Running",
+            Self::Paused => "Paused",
+            Self::Halted => "Halted",
+            Self::Aborted => "Aborted",
+            Self::Succeeded => "Succeeded",
+            Self::Incomplete => "Incomplete",
+            Self::RolledBack => "RolledBack",
+        })
     }
 }
 

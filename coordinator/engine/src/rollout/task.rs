@@ -93,7 +93,24 @@ pub enum Phase {
 
 impl fmt::Display for Phase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+        f.write_str(match self {
+            Self::Queued => "Queued",
+            Self::Prepare => "Prepare",
+            Self::Create => "Create",
+            Self::Gate => "Gate",
+            Self::Snapshot => "Snapshot",
+            Self::Cordon => "Cordon",
+            Self::Drain => "Drain",
+            Self::Leave => "Leave",
+            Self::Clean => "Clean",
+            Self::Steps => "Steps",
+            Self::Join => "Join",
+            Self::Verify => "Verify",
+            Self::Uncordon => "Uncordon",
+            Self::Settle => "Settle",
+            Self::Soak => "Soak",
+            Self::Delete => "Delete",
+        })
     }
 }
 

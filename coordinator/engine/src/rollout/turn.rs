@@ -139,10 +139,15 @@ pub enum Failure {
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Failed(_) => f.write_str("Failed"),
-            other => fmt::Debug::fmt(other, f),
-        }
+        f.write_str(match self {
+            Self::Done => "Done",
+            Self::Unneeded => "Unneeded",
+            Self::Failed(_) => "Failed",
+            Self::Quarantined => "Quarantined",
+            Self::Skipped => "Skipped",
+            Self::WrittenOff => "WrittenOff",
+            Self::Cancelled => "Cancelled",
+        })
     }
 }
 

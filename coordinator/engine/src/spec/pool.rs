@@ -1,6 +1,7 @@
 //! `kind: NodeDriver`, `NodeTemplate` and `NodePool`: what makes machines, how they are set up, and how many there are.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -117,12 +118,22 @@ pub enum Effect {
     NoExecute,
 }
 
+impl fmt::Display for Effect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NoSchedule => "NoSchedule",
+            Self::PreferNoSchedule => "PreferNoSchedule",
+            Self::NoExecute => "NoExecute",
+        })
+    }
+}
+
 impl From<&GivenTaint> for Taint {
     fn from(GivenTaint { key, value, effect }: &GivenTaint) -> Self {
         Self {
             key: key.clone(),
             value: value.clone(),
-            effect: format!("{effect:?}"),
+            effect: effect.to_string(),
             time_added: None,
         }
     }

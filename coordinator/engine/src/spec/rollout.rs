@@ -235,7 +235,13 @@ impl Method {
 
 impl fmt::Display for Method {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+        f.write_str(match self {
+            Self::InPlace => "InPlace",
+            Self::Rejoin => "Rejoin",
+            Self::Add => "Add",
+            Self::Remove => "Remove",
+            Self::Replace => "Replace",
+        })
     }
 }
 
