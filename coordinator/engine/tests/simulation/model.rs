@@ -166,11 +166,10 @@ impl Model {
             Work::Agent(order, _) | Work::Join(order, _) => {
                 return self.on_agent(job, order, leases);
             }
-            Work::Note => {
-                if self.hosts.get(&job.host).is_some_and(|host| host.connected) {
-                    self.journals.insert(job.id.clone(), Report::Succeeded);
-                }
+            Work::Note if self.hosts.get(&job.host).is_some_and(|host| host.connected) => {
+                self.journals.insert(job.id.clone(), Report::Succeeded);
             }
+            Work::Note => {}
             Work::Errand(by, ..) if !self.hosts[by].connected => return None,
             Work::Errand(_, _, AgentWork::RemoveMember(id)) => {
                 self.etcd.members.retain(|_, member| member != id)
