@@ -63,6 +63,10 @@ fn only_a_new_boot_proves_a_reboot_and_it_happens_once() -> Result<()> {
         coordinator.apply(&rollout("reboot", &spec))?.exited(1)?.mentions("told to reboot, and did not")?;
         assert!(w3.runs("after")? == 0 && fleet.cluster.is_cordoned("w3")?);
 
+        // A real one takes longer, and the edit reaches the step that failed.
+        let patient = [spec[0], &spec[1].replace("3s", "5m")];
+        coordinator.apply(&rollout("reboot", &patient))?.exited(1)?.mentions("from step 1 on")?;
+
         // The coordinator is away for the whole of the real one.
         let first_boot = w3.boot_id()?;
         w3.write("/root/really", "")?;
