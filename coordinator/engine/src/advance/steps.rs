@@ -10,6 +10,8 @@ use crate::{Span, Wait};
 
 /// For what the agent does by itself. Stopping pods and unmounting a slow volume can take minutes.
 pub(super) const BUILT_IN: Span = Span::minutes(10);
+/// Long enough for a restart of the coordinator, and well within the deadline of the task that leaves the note.
+const NOTE_PATIENCE: Span = Span::minutes(1);
 
 pub(super) fn environment(turn: &Turn, cx: &Context<'_>) -> Env {
     let heading = turn.heading();
@@ -191,7 +193,9 @@ pub(super) fn is_a_hook_to_pass_over(task: Task, turn: &Turn, cx: &Context<'_>) 
 
 /// Without this note, a restored coordinator could not tell a success from a failure that was put back in service.
 pub(super) fn note_success(turn: &Turn, cx: &Context<'_>) -> Progress {
-    if !turn.has_succeeded() {
+    // The node has succeeded with or without it, so it must not fail for the note's sake.
+    let is_overdue = turn.begun.is_some_and(|begun| NOTE_PATIENCE.after(begun.at) <= cx.world.now);
+    if !turn.has_succeeded() || !cx.world.is_connected(&turn.host) || is_overdue {
         return Progress::Done;
     }
     cx.run(turn, Work::Note, "its agent to record the success")
