@@ -110,6 +110,10 @@ impl Carried {
         }
     }
 
+    pub(crate) fn labels(&self) -> &BTreeMap<String, String> {
+        &self.labels
+    }
+
     /// What a replacement takes over from `node`.
     pub fn handed_down(cluster: &ClusterName, node: &Node) -> Self {
         Self { annotations: BTreeMap::new(), cordoned: false, ..Self::of(cluster, node) }
@@ -229,6 +233,16 @@ pub fn uncordon(node: &Node) -> Option<NodePatch> {
     edit(node, give_back)
 }
 
+/// The Node without our retiring taint and, with `uncordons`, without our cordon.
+pub(crate) fn imagine_given_back(node: &Node, uncordons: bool) -> Node {
+    let mut node = node.clone();
+    set_taint(&mut node, FENCE, None);
+    if uncordons {
+        give_back(&mut node);
+    }
+    node
+}
+
 /// Labels a node that stays cordoned. One that a person has uncordoned is theirs again.
 pub fn quarantine(node: &Node) -> Option<NodePatch> {
     edit(node, |node| {
@@ -276,7 +290,7 @@ fn set_taint(node: &mut Node, key: &str, effect: Option<Effect>) {
         Some(_) if bears(node, key) => {}
         Some(effect) => node.taints.push(Taint {
             key: key.into(),
-            effect: format!("{effect:?}"),
+            effect: effect.to_string(),
             ..Taint::default()
         }),
         None => node.taints.retain(|taint| taint.key != key),

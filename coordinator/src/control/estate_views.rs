@@ -11,6 +11,7 @@ use noderoll_proto::v1;
 use super::Control;
 use super::views::time;
 use crate::drivers::secrets::secret_name;
+use crate::wire;
 
 impl Control {
     pub async fn estate(&self, actor: &Actor) -> v1::Estate {
@@ -46,7 +47,7 @@ fn pool(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_>) -
         name: name.to_string(),
         cluster: pool.spec.cluster.to_string(),
         template: pool.spec.template.to_string(),
-        roles: pool.spec.roles.iter().map(|role| format!("{role:?}").to_lowercase()).collect(),
+        roles: pool.spec.roles.iter().map(|role| wire::role(*role).to_owned()).collect(),
         count: number(pool.spec.count),
         machines: number(machines().count()),
         ready: number(
@@ -58,7 +59,7 @@ fn pool(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_>) -
         outdated: number(
             machines().filter(|(_, machine)| world.estate.is_outdated(machine)).count(),
         ),
-        state: format!("{health:?}"),
+        state: health.to_string(),
         detail,
     }
 }
@@ -78,13 +79,13 @@ fn machine(
         (machine.standing == Standing::Revoked, "Revoked"),
     ];
     let pool = machine.pool.as_ref().and_then(|pool| world.estate.pools.get(pool));
-    let detail = match pool
-        .and_then(|pool| auto_replace::countdown(host, &pool.spec.auto_replace, rollouts, world))
-    {
-        Some(Ok(at)) => format!("unreachable, and to be replaced at {}", time(at)),
-        Some(Err(spared)) => format!("unreachable, and spared: {spared}"),
-        None => String::new(),
-    };
+    let trouble = if node.is_some() { "unreachable" } else { "without a Node" };
+    let detail =
+        match pool.and_then(|pool| auto_replace::countdown(host, &pool.spec, rollouts, world)) {
+            Some(Ok(at)) => format!("{trouble}, and to be replaced at {}", time(at)),
+            Some(Err(spared)) => format!("{trouble}, and spared: {spared}"),
+            None => String::new(),
+        };
     v1::MachineStatus {
         name: node.map_or(&machine.name, |node| &node.name).to_string(),
         host: host.to_string(),

@@ -178,7 +178,7 @@ impl State {
             _ => None,
         });
         let exit = exit(rollout, turns());
-        let left = rollout.time_left(slots, Timestamp::now()).filter(|_| exit.is_none());
+        let left = rollout.time_left(slots, self.fleet.now()).filter(|_| exit.is_none());
         v1::RolloutStatus {
             name: header.name.to_string(),
             run: header.run,
@@ -250,7 +250,8 @@ pub(super) fn node_status(rollout: &Rollout, turn: &Turn, wait: Option<&Wait>) -
                 ending.verdict,
                 Verdict::Failed(_) | Verdict::Quarantined | Verdict::Skipped
             );
-            (ending.reason.clone(), left_out.then(|| format!("noderoll retry {name} {node}")))
+            let can_be_retried = left_out && rollout.may_retry(turn).is_ok();
+            (ending.reason.clone(), can_be_retried.then(|| format!("noderoll retry {name} {node}")))
         }
         (None, None) => (String::new(), None),
     };

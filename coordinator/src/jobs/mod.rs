@@ -60,12 +60,16 @@ impl Worker {
             Work::Errand(host, order, work) => {
                 return self.on_agent_of(&host, &self.id, &order, wire::action(work)).await;
             }
+            Work::Note => self.leave_note(&self.id).await,
             Work::Recall => self.persist(|| control.square(&self.host)).await,
             Work::Survey => loop {
                 control.survey().await;
                 sleep(PAUSE).await;
             },
             Work::LocalHook { hook, env, timeout, rerunnable } => {
+                if self.turn.is_some() {
+                    self.leave_note(&format!("{}.note", self.id).into()).await;
+                }
                 return self.local_hook(&self.id, &hook, &env, timeout, rerunnable).await;
             }
             Work::Join(order, joining) => return self.join(&order, &joining).await,

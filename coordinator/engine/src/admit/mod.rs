@@ -4,6 +4,7 @@ pub mod budget;
 pub mod order;
 pub mod pace;
 mod queue;
+pub(crate) mod takeover;
 
 use std::collections::BTreeMap;
 
@@ -20,7 +21,7 @@ use crate::{ClusterName, HostId, Span, Wait, World, imprint, requests};
 /// An older survey admits no server.
 const SURVEY_HOLDS_FOR: Span = Span::seconds(10);
 /// Agents pause between attempts, and are slow to leave a frozen leader, so they come back in any order.
-const AGENTS_RETURN_WITHIN: Span = Span::seconds(15);
+pub(crate) const AGENTS_RETURN_WITHIN: Span = Span::seconds(15);
 
 /// A turn's place: its rollout's index, and its own.
 pub type Slot = (usize, usize);
@@ -128,11 +129,12 @@ impl<'a> Desk<'a> {
         let is_unfenced = rollout.turns.iter().any(lacks_its_fence);
 
         for (place, turn) in queue {
-            let retried = turn.attempt > 0;
+            // A node that is out of service is under way, and gets back only by finishing.
+            let is_out = turn.lease.is_some();
             let wave = match (&pace, turn.wave) {
                 _ if self.unsquared.contains(&rollout.header.cluster()) => Err(Wait::Squaring),
-                _ if rollout.header.control == Control::Paused && !retried => Err(Wait::Paused),
-                _ if halted && !retried && !is_aborted => Err(Wait::Halted),
+                _ if rollout.header.control == Control::Paused && !is_out => Err(Wait::Paused),
+                _ if halted && !is_out && !turn.named && !is_aborted => Err(Wait::Halted),
                 _ if !turn.part.is_paced() => Ok(0),
                 (_, Some(wave)) | (&Pace::Open { wave, .. }, None) => Ok(wave),
                 (Pace::Closed(wait), None) => Err(wait.clone()),
@@ -197,20 +199,11 @@ impl<'a> Desk<'a> {
         let world = self.world;
         let from = match self.claims.get(&turn.host).filter(|claim| claim.slot != slot) {
             Some(claim) if claim.at_work => return Err(self.taken_by(claim.slot)),
-            // Only a turn that has yet to join it, or that removes it, can finish what the other left half done.
-            Some(claim)
-                if turn.method != Method::Remove
-                    && !turn.todo.contains(&Task::Join)
-                    && self.turn(claim.slot).is_some_and(|other| other.memory.out) =>
-            {
-                return Err(self.taken_by(claim.slot));
-            }
-            // A reboot at night must not put a host back in service that failed in something else.
-            Some(claim) if !self.may_take_over(rollout, claim.slot) => {
-                return Err(self.taken_by(claim.slot));
-            }
             claim => claim.map(|claim| claim.slot),
         };
+        let holder =
+            from.and_then(|slot| Some((&self.rollouts.get(slot.0)?.header, self.turn(slot)?)));
+        takeover::check(&rollout.header, turn, holder, world)?;
         if let Some(until) = requests::abandoned_at(&rollout.header, turn, world) {
             return Err(Wait::Caller { until });
         }
@@ -361,14 +354,6 @@ impl<'a> Desk<'a> {
             }
         }
         Ok(())
-    }
-
-    fn may_take_over(&self, heir: &Rollout, (holder, _): Slot) -> bool {
-        let holder = self.rollouts.get(holder).map(|run| &run.header);
-        heir.header
-            .request
-            .as_ref()
-            .is_none_or(|request| holder.is_some_and(|it| it.is_request_for(&request.change)))
     }
 
     fn turn(&self, (rollout, turn): Slot) -> Option<&'a Turn> {

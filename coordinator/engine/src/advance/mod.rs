@@ -11,6 +11,7 @@ use jiff::Timestamp;
 
 pub(crate) use membership::{preflight, volumes};
 
+use crate::admit::AGENTS_RETURN_WITHIN;
 use crate::cluster::{Node, Snapshot};
 use crate::host::{Host, Mark};
 use crate::job::{Job, Report, Reports, Work};
@@ -109,7 +110,11 @@ pub fn advance(turn: &mut Turn, cx: &Context<'_>) -> Advance {
             return Advance::Stays(Waiting { wait, jobs, deadline: None });
         }
         Progress::Pending(wait, jobs) => {
-            let deadline = allowed.map(|(span, since)| span.after(since.max(cx.world.awake_since)));
+            let awake_since = cx.world.awake_since;
+            let deadline = allowed.map(|(span, since)| {
+                // A short timeout must not run out before the agents have found a new coordinator.
+                span.after(since.max(awake_since)).max(AGENTS_RETURN_WITHIN.after(awake_since))
+            });
             match allowed {
                 Some((span, _)) if deadline <= Some(now) => {
                     fail(turn, task, format!("gave up after {span} of waiting for {wait}"), now)
@@ -145,6 +150,10 @@ fn hands_off(turn: &Turn, task: Task, world: &World<'_>) -> Option<Wait> {
         if let Err(trouble @ Trouble::Foreign(_)) = world.cluster(cluster) {
             return Some(Wait::Cluster(cluster.clone(), trouble));
         }
+    }
+    // It acts on workloads, and not on the host.
+    if task == Task::PutBack {
+        return None;
     }
     let interruptible = turn.begun.is_none() || matches!(task, Task::Drain | Task::Uncordon);
     (interruptible && world.is_marked(&turn.host, Mark::Held)).then_some(Wait::Held)
@@ -240,7 +249,8 @@ fn carry_on(turn: &mut Turn, task: Task, cx: &Context<'_>) -> Progress {
         Task::Settle => node::settle(turn, cx),
         Task::Uncordon => node::imprint(turn, crate::imprint::uncordon, cx),
         Task::Quarantine => node::imprint(turn, crate::imprint::quarantine, cx),
-        Task::Release => node::imprint(turn, crate::imprint::release, cx),
+        Task::Release => steps::note_success(turn, cx)
+            .and_then(|| node::imprint(turn, crate::imprint::release, cx)),
         Task::Preflight => membership::check(turn, cx),
         Task::SaveSettings => membership::save_settings(turn, cx),
         Task::Stop => membership::stop(turn, cx),
@@ -272,13 +282,21 @@ fn time_allowed(task: Task, turn: &Turn, cx: &Context<'_>) -> Option<Span> {
     let spec = cx.spec(turn);
     let own = match task {
         Task::HandOver => return Some(cx.header.request.as_ref()?.hold),
-        Task::BeforeDrain | Task::AfterJoin | Task::OnFailure => spec.hooks.of(task)?.timeout(),
-        Task::Prepare(index) => spec.prepare.get(index)?.timeout(),
-        Task::SetUp(index) => turn.machine.as_ref()?.made_as.steps.get(index)?.timeout(),
+        Task::BeforeDrain
+        | Task::AfterJoin
+        | Task::OnFailure
+        | Task::Prepare(_)
+        | Task::SetUp(_)
+        | Task::Step(_)
+        | Task::Undo(_) => {
+            let step = turn.step(spec)?;
+            if !steps::times_itself(step, turn, cx) {
+                return step.timeout();
+            }
+            step.timeout()
+        }
         // A driver has a timeout of its own, and a soak an end.
         Task::Provide | Task::Destroy | Task::Standby => None,
-        Task::Step(index) => spec.steps.get(index)?.timeout(),
-        Task::Undo(index) => spec.undo.get(index)?.timeout(),
         Task::GateBefore(index) | Task::GateCordoned(index) | Task::GateAfter(index) => {
             Some(spec.gates.get(index)?.timeout)
         }
@@ -298,6 +316,15 @@ fn time_allowed(task: Task, turn: &Turn, cx: &Context<'_>) -> Option<Span> {
 
 fn fail(turn: &mut Turn, task: Task, reason: String, now: Timestamp) {
     if let Some(earlier) = &turn.ending {
+        // A command came while this hook ran. The turn only waited for its end, and goes on its way back.
+        let was_interrupted = match task {
+            Task::Needed | Task::Prepare(_) | Task::BeforeDrain => true,
+            Task::OnFailure => !turn.has_failed(),
+            _ => false,
+        };
+        if was_interrupted {
+            return turn.finish_task(now);
+        }
         let (verdict, reason) = (
             if turn.has_failed() { earlier.verdict } else { Verdict::Failed(Failure::Task) },
             format!("{}; then {reason}", earlier.reason),

@@ -10,6 +10,8 @@ use crate::{Span, Wait};
 
 /// For what the agent does by itself. Stopping pods and unmounting a slow volume can take minutes.
 pub(super) const BUILT_IN: Span = Span::minutes(10);
+/// Long enough for a restart of the coordinator, and well within the deadline of the task that leaves the note.
+const NOTE_PATIENCE: Span = Span::minutes(1);
 
 pub(super) fn environment(turn: &Turn, cx: &Context<'_>) -> Env {
     let heading = turn.heading();
@@ -89,7 +91,9 @@ pub(super) fn worded(turn: &Turn, work: Work, what: impl Display, cx: &Context<'
 
 pub(super) fn needed(turn: &mut Turn, cx: &Context<'_>) -> Progress {
     let Some(program) = cx.spec(turn).needed.clone() else { return Progress::Done };
-    if let Some(Report::Failed { exit_code: Some(1), .. }) = cx.report(turn) {
+    if let Some(Report::Failed { exit_code: Some(1), .. }) = cx.report(turn)
+        && turn.ending.is_none()
+    {
         turn.stop_short(
             Verdict::Unneeded,
             format!("{program} says that it needs nothing"),
@@ -134,6 +138,16 @@ pub(super) fn step(turn: &mut Turn, step: Option<&Step>, cx: &Context<'_>) -> Pr
     }
 }
 
+/// Whether whoever runs the step also ends it at its timeout. If not, the engine must.
+pub(super) fn times_itself(step: &Step, turn: &Turn, cx: &Context<'_>) -> bool {
+    match step.kind {
+        StepKind::Run { .. } => true,
+        // An agent that is still there says that the host did not go down, and why.
+        StepKind::Reboot(_) => cx.world.is_connected(&turn.host),
+        StepKind::Manual(_) | StepKind::Reinstall(_) => false,
+    }
+}
+
 fn reinstall(
     turn: &mut Turn,
     program: Option<Program>,
@@ -175,6 +189,16 @@ pub(super) fn is_a_hook_to_pass_over(task: Task, turn: &Turn, cx: &Context<'_>) 
         }
         _ => false,
     }
+}
+
+/// Without this note, a restored coordinator could not tell a success from a failure that was put back in service.
+pub(super) fn note_success(turn: &Turn, cx: &Context<'_>) -> Progress {
+    // The node has succeeded with or without it, so it must not fail for the note's sake.
+    let is_overdue = turn.begun.is_some_and(|begun| NOTE_PATIENCE.after(begun.at) <= cx.world.now);
+    if !turn.has_succeeded() || !cx.world.is_connected(&turn.host) || is_overdue {
+        return Progress::Done;
+    }
+    cx.run(turn, Work::Note, "its agent to record the success")
 }
 
 pub(super) fn keep_changes(turn: &mut Turn, cx: &Context<'_>) -> Progress {

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use volumes::is_system_directory;
 pub use volumes::{LocalVolume, local_volumes};
+pub(crate) use volumes::{is_system_directory, local_volumes_of};
 
 use crate::NodeName;
 use crate::cluster::{Kind, Pod, Snapshot};
@@ -63,6 +63,15 @@ pub enum Severity {
     /// Certain to stop the work.
     Blocker,
     Warning,
+}
+
+impl fmt::Display for Severity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Blocker => "Blocker",
+            Self::Warning => "Warning",
+        })
+    }
 }
 
 pub struct Scope<'a> {

@@ -1,7 +1,6 @@
 //! A NodePool document, or a command about a pool, changes the estate and starts the run that follows from it.
 
 use super::{Action, Draft, Proposal, Refusal, applied_already, nodes};
-use crate::checks::Check;
 use crate::plan;
 use crate::pools::keeper::CLEANING;
 use crate::pools::{self, Change, Reach};
@@ -29,11 +28,13 @@ impl Draft {
         world: &World<'_>,
     ) -> Result<Proposal, Refusal> {
         let (mut reach, mut action) = (Reach::Whole, Action::Update);
+        let mut waivers = Vec::new();
         match order {
             Order::Declare(spec) => return self.declare_pool(name, spec, world),
             Order::Scale(count) => self.estate.scale(name, *count)?,
             Order::Refresh => self.estate.refresh(name)?,
-            Order::DeleteMachines(names, _) => {
+            Order::DeleteMachines(names, given) => {
+                waivers.clone_from(given);
                 let hosts = names
                     .iter()
                     .map(|machine| pools::machine_named(name, machine, &world.with(&self.estate)));
@@ -46,7 +47,8 @@ impl Draft {
                 action = Action::Delete;
             }
             Order::RollBack => {
-                self.estate.pool(name)?;
+                // The old settings come back, but a person can add a waiver only to the present ones.
+                waivers.clone_from(&self.estate.pool(name)?.spec.rollout.waive);
                 let nothing = crate::rollout::Refusal::NothingChanged(name.rollout());
                 let (place, _) = self.latest(&name.rollout()).ok_or(nothing)?;
                 reach =
@@ -57,18 +59,14 @@ impl Draft {
         }
         self.make_way(&name.rollout(), world)?;
         let mut spec = self.estate.pool(name)?.spec.clone();
-        if let Order::DeleteMachines(_, waivers) = order {
-            spec.rollout.waive.extend(waivers.iter().cloned());
+        waivers.retain(|waiver| !spec.rollout.waive.contains(waiver));
+        spec.rollout.waive.extend(waivers);
+        if let Order::DeleteMachines(..) = order {
             spec.blue_green = None;
         }
-        let mut proposal = self.bring_about(name, &spec, &reach, action, world);
+        let proposal = self.bring_about(name, &spec, &reach, action, world);
         if let (Order::RollBack, Some(place)) = (order, proposal.run) {
             self.rollouts[place].header.direction = Direction::Back { automatic: false };
-            // The pods go back to the nodes that they came from, which are still fenced at this moment.
-            proposal
-                .plan
-                .findings
-                .retain(|finding| finding.check != Check::FitsNowhere.to_string());
         }
         self.estate.drop_deleted_pools();
         Ok(proposal)

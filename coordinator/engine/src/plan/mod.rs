@@ -3,16 +3,18 @@
 mod drains;
 mod hosts;
 mod identity;
+mod retries;
 mod select;
 mod servers;
 mod waves;
 
+pub(crate) use retries::after_an_edit;
 pub use servers::QuorumStep;
 
 use std::collections::HashMap;
 
 use crate::admit::budget::Budget;
-use crate::admit::closed_window;
+use crate::admit::{closed_window, takeover};
 use crate::checks::{Finding, Severity};
 use crate::job::Preflight;
 use crate::pools::supply;
@@ -61,7 +63,8 @@ pub fn plan(
     if plan.is_refused() {
         return plan;
     }
-    let mut turns = select::turns(spec, edited, world, &mut plan.findings);
+    let taken_out = taken_out(name, rollouts);
+    let mut turns = select::turns(spec, edited, &taken_out, world, &mut plan.findings);
     if edited.is_none() {
         match supply::surge(name, spec, turns.len(), rollouts, world) {
             Ok((added, removed)) => turns = [added, turns, removed].concat(),
@@ -86,6 +89,19 @@ pub fn of_run(run: Rollout, rollouts: &[Rollout], world: &World<'_>) -> Plan {
         ..Plan::default()
     };
     if plan.is_refused() { plan } else { examine(plan, run, true, rollouts, world) }
+}
+
+/// The turns that have a host outside its cluster, as far as rollout `name` can go by what that host was.
+fn taken_out<'a>(name: &RolloutName, rollouts: &'a [Rollout]) -> Vec<&'a Turn> {
+    let mut turns = Vec::new();
+    for run in rollouts {
+        let comes_back_the_same = |turn: &Turn| {
+            (&turn.goal.cluster, &turn.goal.name) == (&turn.origin.cluster, &turn.origin.name)
+        };
+        let out = run.turns.iter().filter(|turn| turn.lease.is_some() && turn.memory.out);
+        turns.extend(out.filter(|turn| run.header.name == *name || comes_back_the_same(turn)));
+    }
+    turns
 }
 
 fn out_of_reach(name: &RolloutName, spec: &RolloutSpec, world: &World<'_>) -> Vec<Finding> {
@@ -119,8 +135,14 @@ fn examine(
         .iter()
         .flat_map(|run| run.active_turns().map(|turn| (&turn.host, &run.header.name)))
         .collect();
+    let taken_out = taken_out(&draft.header.name, rollouts);
     for turn in draft.turns.iter_mut().filter(|turn| turn.stage == Stage::Queued && is_there(turn))
     {
+        // It may be rebooting, or down since it failed. Its turn waits, and the others need not.
+        if !world.is_connected(&turn.host) && taken_out.iter().any(|other| other.host == turn.host)
+        {
+            continue;
+        }
         let taken_by = taken.get(&turn.host).copied();
         hosts::check(turn, spec, taken_by, world, &mut plan.findings);
     }
@@ -132,7 +154,12 @@ fn examine(
         .filter(|turn| turn.stage == Stage::Queued && turn.part != Part::Unsurge)
         .cloned()
         .collect();
-    going.iter_mut().for_each(|turn| crate::tick::take_seat(turn, world));
+    for turn in &mut going {
+        if let Some(other) = taken_out.iter().find(|other| other.host == turn.host) {
+            turn.memory.clone_from(&other.memory);
+        }
+        crate::tick::take_seat(turn, world);
+    }
     plan.volumes = identity::check(&going, spec, is_partial, world, &mut plan.findings);
     let waves = waves::of(draft.clone(), rollouts, world);
     let numbered = waves.iter().enumerate().rev();
@@ -141,7 +168,8 @@ fn examine(
     going.sort_by_cached_key(|turn| wave_of.get(&turn.origin.name).copied().unwrap_or(usize::MAX));
     plan.quorum = servers::check(&going, spec, world, &mut plan.findings);
     plan.findings.extend(delays(&draft, &Budget::of(&spec.cluster, rollouts, world), world));
-    plan.findings.extend(drains::check(&going, &draft, world));
+    plan.findings.extend(left_out_of_service(&going, &draft, rollouts, world));
+    plan.findings.extend(drains::check(&going, &draft, rollouts, world));
     if draft.blue_green().is_some()
         && world.clusters.get(&spec.cluster).is_some_and(|view| view.spec.rke.is_some())
     {
@@ -184,6 +212,27 @@ fn delays(rollout: &Rollout, budget: &Budget, world: &World<'_>) -> Vec<Finding>
         warning(check, header.cluster(), format!("the rollout will wait for {wait}"), remedy)
     };
     closed.into_iter().chain(full).map(finding).collect()
+}
+
+/// The selected hosts that the rollout will not take until a person has dealt with them.
+fn left_out_of_service(
+    going: &[Turn],
+    draft: &Rollout,
+    rollouts: &[Rollout],
+    world: &World<'_>,
+) -> Vec<Finding> {
+    let turns = rollouts.iter().flat_map(|run| run.turns.iter().map(|turn| (&run.header, turn)));
+    let holders: HashMap<_, _> = turns
+        .filter(|(_, turn)| turn.stage == Stage::Ended && turn.lease.is_some())
+        .map(|(run, turn)| (&turn.host, (run, turn)))
+        .collect();
+    let finding = |turn: &Turn| {
+        let (node, holder) = (&turn.origin.name, holders.get(&turn.host).copied());
+        let wait = takeover::check(&draft.header, turn, holder, world).err()?;
+        let remedy = wait.remedy(&draft.header.name, node)?;
+        Some(warning("out-of-service", node, format!("{node} will wait for {wait}"), remedy))
+    };
+    going.iter().filter_map(finding).collect()
 }
 
 pub fn refusal(

@@ -3,6 +3,7 @@
 mod begin;
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,21 @@ pub enum Standing {
     /// Skipped, quarantined or written off.
     LeftOut,
     Withdrawn,
+}
+
+impl fmt::Display for Standing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Queued => "Queued",
+            Self::Draining => "Draining",
+            Self::Held => "Held",
+            Self::Finishing => "Finishing",
+            Self::Finished => "Finished",
+            Self::Failed => "Failed",
+            Self::LeftOut => "LeftOut",
+            Self::Withdrawn => "Withdrawn",
+        })
+    }
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -159,7 +175,7 @@ pub fn fail(run: &mut Rollout, reason: &str, now: Timestamp) -> Result<(), Refus
             run.header.control = Control::Aborted;
         }
         Standing::Queued | Standing::Draining | Standing::Held => {
-            turn.stop_short(Verdict::Failed(Failure::Task), reason, &[Task::Fence], now)
+            turn.interrupt(Verdict::Failed(Failure::Task), reason, &[Task::Fence], now)
         }
         Standing::Finishing if turn.ending.is_none() => {
             return Err(Refusal::TooLate(request.change.clone()));

@@ -23,6 +23,10 @@ pub enum Refusal {
     #[error("{0} has not stopped short, so there is nothing to retry; see `noderoll why {0}`")]
     NothingToRetry(NodeName),
     #[error(
+        "rollout {0} is Aborted, and only a node that failed in it may be finished; to change {1}, start another run with `noderoll apply --again`"
+    )]
+    AbortedBeforeIt(RolloutName, NodeName),
+    #[error(
         "{0} is being changed and cannot be left half done; let it finish or fail, or `noderoll hold {0}` first"
     )]
     BeingChanged(NodeName),
@@ -149,14 +153,23 @@ impl Rollout {
 
     pub fn retry(&mut self, node: &str, now: Timestamp) -> Result<(), Refusal> {
         let index = self.index_of(node)?;
-        let stopped_short = |turn: &Turn| {
-            turn.stage == Stage::Ended
-                && !matches!(turn.verdict(), Some(Verdict::Done | Verdict::Unneeded))
-        };
-        if !self.turns.get(index).is_some_and(stopped_short) {
-            return Err(Refusal::NothingToRetry(node.into()));
-        }
+        self.may_retry(&self.turns[index])?;
         self.requeue(index, now);
+        self.turns[index].named = true;
+        Ok(())
+    }
+
+    /// An aborted run starts nothing new. It still finishes what failed, and removes its surge nodes.
+    pub fn may_retry(&self, turn: &Turn) -> Result<(), Refusal> {
+        let node = turn.origin.name.clone();
+        let has_succeeded = matches!(turn.verdict(), Some(Verdict::Done | Verdict::Unneeded));
+        if turn.stage != Stage::Ended || has_succeeded {
+            return Err(Refusal::NothingToRetry(node));
+        }
+        let is_unfinished = turn.has_failed() || turn.lease.is_some() || turn.part == Part::Unsurge;
+        if self.header.control == Control::Aborted && !is_unfinished {
+            return Err(Refusal::AbortedBeforeIt(self.header.name.clone(), node));
+        }
         Ok(())
     }
 
@@ -179,15 +192,12 @@ impl Rollout {
             return Err(Refusal::BeingChanged(node.into()));
         }
         if held {
-            turn.stop_short(Verdict::Skipped, reason, &[], world.now);
-            turn.end(turn.memory.out, world.now);
+            turn.interrupt(Verdict::Skipped, reason, &[], world.now);
+            if turn.todo.is_empty() {
+                turn.end(turn.memory.out, world.now);
+            }
         } else if turn.memory.changed {
-            turn.stop_short(
-                Verdict::Skipped,
-                reason,
-                &[Task::Quarantine, Task::Release],
-                world.now,
-            );
+            turn.interrupt(Verdict::Skipped, reason, &[Task::Quarantine, Task::Release], world.now);
         } else {
             turn.back_out(Verdict::Skipped, reason, world.now);
         }
@@ -195,6 +205,7 @@ impl Rollout {
     }
 
     /// Takes an edited file. `turns` is what that file would start with; it replaces only those not yet begun.
+    /// One that has stopped short follows the edit once it is retried.
     pub fn edit(&mut self, spec: RolloutSpec, turns: Vec<Turn>) -> Result<(), Refusal> {
         if spec.cluster != self.header.spec.cluster {
             return Err(Refusal::OtherCluster(self.header.name.clone()));
@@ -243,26 +254,30 @@ impl Rollout {
 
 /// The step at which the turn waits for a person, or for the host that asked.
 fn manual_step(turn: &Turn, spec: &RolloutSpec) -> Option<String> {
-    let step = match turn.begun.and(turn.task()) {
-        Some(Task::HandOver) => return Some("the end of the change".into()),
-        Some(Task::SetUp(index)) => {
-            turn.machine.as_ref().and_then(|machine| machine.made_as.steps.get(index))
-        }
-        Some(Task::Step(index)) => spec.steps.get(index),
-        Some(Task::Undo(index)) => spec.undo.get(index),
-        _ => None,
-    };
+    turn.begun?;
+    if turn.task() == Some(Task::HandOver) {
+        return Some("the end of the change".into());
+    }
+    let step = turn.step(spec);
     step.filter(|step| matches!(step.kind, StepKind::Manual(_))).map(Step::to_string)
 }
 
 /// Ends every turn of a host that is not expected back, and frees its slot. Says whether there was one.
 pub fn write_off(rollout: &mut Rollout, host: &HostId, now: Timestamp) -> bool {
-    let open = |turn: &&mut Turn| {
+    let is_open = |turn: &&mut Turn| {
         turn.host == *host
             && (turn.stage != Stage::Ended || turn.lease.is_some() || turn.has_failed())
     };
-    let Some(turn) = rollout.turns.iter_mut().find(open) else { return false };
-    turn.stop_short(Verdict::WrittenOff, "written off by a person", &[], now);
-    turn.end(false, now);
-    true
+    let mut had_one = false;
+    for turn in rollout.turns.iter_mut().filter(is_open) {
+        // The host is not expected to answer, so nothing that runs on it is waited for.
+        let instead: &[Task] = if turn.may_have_scaled_up() { &[Task::PutBack] } else { &[] };
+        turn.stop_short(Verdict::WrittenOff, "written off by a person", instead, now);
+        turn.lease = None;
+        if instead.is_empty() {
+            turn.end(false, now);
+        }
+        had_one = true;
+    }
+    had_one
 }

@@ -93,14 +93,28 @@ pub enum Phase {
 
 impl fmt::Display for Phase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+        f.write_str(match self {
+            Self::Queued => "Queued",
+            Self::Prepare => "Prepare",
+            Self::Create => "Create",
+            Self::Gate => "Gate",
+            Self::Snapshot => "Snapshot",
+            Self::Cordon => "Cordon",
+            Self::Drain => "Drain",
+            Self::Leave => "Leave",
+            Self::Clean => "Clean",
+            Self::Steps => "Steps",
+            Self::Join => "Join",
+            Self::Verify => "Verify",
+            Self::Uncordon => "Uncordon",
+            Self::Settle => "Settle",
+            Self::Soak => "Soak",
+            Self::Delete => "Delete",
+        })
     }
 }
 
 impl Task {
-    pub(crate) const BACK_IN_SERVICE: [Self; 4] =
-        [Self::PutBack, Self::AfterJoin, Self::Uncordon, Self::Release];
-
     pub(super) const LEAVING: [Self; 5] =
         [Self::Stop, Self::RemoveMember, Self::Deregister, Self::Uninstall, Self::Clean];
 
@@ -142,6 +156,14 @@ impl Task {
             | Self::Quarantine
             | Self::Release => return None,
         })
+    }
+
+    /// Whether it runs one of the operator's programs that is no part of the change itself.
+    pub(crate) fn is_a_hook(self) -> bool {
+        matches!(
+            self,
+            Self::Needed | Self::Prepare(_) | Self::BeforeDrain | Self::AfterJoin | Self::OnFailure
+        )
     }
 
     /// Once one of these has begun, the host is no longer as we found it.

@@ -13,7 +13,7 @@ use crate::imprint::Carried;
 use crate::pools::Machine;
 use crate::recovery::Baseline;
 use crate::servers::{EtcdId, MemberId, Roles};
-use crate::spec::{Method, NewAddress, RolloutSpec};
+use crate::spec::{Method, NewAddress, RolloutSpec, Step};
 use crate::{ClusterName, HostId, NodeName, Uid};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -57,6 +57,8 @@ pub struct Turn {
     pub unfinished: VecDeque<Task>,
     /// How often a person has said `retry`.
     pub attempt: u32,
+    /// A person asked for this attempt by the node's name, so another node's failure does not hold it back.
+    pub named: bool,
     /// How many tasks it has left behind. With the attempt, this names the current one.
     pub position: u32,
     pub reached_at: Timestamp,
@@ -137,10 +139,15 @@ pub enum Failure {
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Failed(_) => f.write_str("Failed"),
-            other => fmt::Debug::fmt(other, f),
-        }
+        f.write_str(match self {
+            Self::Done => "Done",
+            Self::Unneeded => "Unneeded",
+            Self::Failed(_) => "Failed",
+            Self::Quarantined => "Quarantined",
+            Self::Skipped => "Skipped",
+            Self::WrittenOff => "WrittenOff",
+            Self::Cancelled => "Cancelled",
+        })
     }
 }
 
@@ -184,6 +191,8 @@ pub struct Memory {
     /// The cordon has begun, so a failure leaves the host out of service and counted.
     pub disrupted: bool,
     pub changed: bool,
+    /// The host had failed or was quarantined when the turn took it, so only a change puts it back in service.
+    pub found_unfit: bool,
     /// From the stop of its kubelet until it has joined again.
     pub out: bool,
     /// The cluster that the settings on the host are for.
@@ -223,6 +232,11 @@ impl Turn {
 
     pub fn has_failed(&self) -> bool {
         matches!(self.verdict(), Some(Verdict::Failed(_)))
+    }
+
+    /// It has passed every step and check, and has only its lease to give back.
+    pub(crate) fn has_succeeded(&self) -> bool {
+        self.ending.is_none() && self.task() == Some(Task::Release)
     }
 
     /// Nothing has run for it, so an edit of the rollout reaches it.
@@ -284,6 +298,17 @@ impl Turn {
         self.todo.front().copied()
     }
 
+    /// The step of the rollout or the template that the current task runs, if it runs one.
+    pub fn step<'a>(&'a self, spec: &'a RolloutSpec) -> Option<&'a Step> {
+        match self.task()? {
+            Task::Prepare(index) => spec.prepare.get(index),
+            Task::SetUp(index) => self.machine.as_ref()?.made_as.steps.get(index),
+            Task::Step(index) => spec.steps.get(index),
+            Task::Undo(index) => spec.undo.get(index),
+            other => spec.hooks.of(other),
+        }
+    }
+
     pub fn started_at(&self) -> Option<Timestamp> {
         self.timeline.stints.first().map(|stint| stint.since)
     }
@@ -322,21 +347,63 @@ impl Turn {
         instead: &[Task],
         now: Timestamp,
     ) {
+        self.give_up(verdict, reason.into(), instead);
+        self.move_on(now);
+    }
+
+    fn give_up(&mut self, verdict: Verdict, reason: String, instead: &[Task]) {
         let left = std::mem::replace(&mut self.todo, instead.iter().copied().collect());
         if self.ending.is_none() {
             self.unfinished = left;
         }
-        self.ending = Some(Ending { verdict, reason: reason.into() });
+        self.ending = Some(Ending { verdict, reason });
         (self.stage, self.unsquared) = (Stage::Active, false);
-        self.move_on(now);
     }
 
-    /// Stops a turn that has not changed its host, and puts the node back in service.
+    /// As [`Self::stop_short`], for a command, which may come in the middle of a task.
+    ///
+    /// Nothing can stop a hook, so it is waited for: the next step of its host must not run beside it.
+    /// A drain does stop, and what it scaled up is put back.
+    pub(crate) fn interrupt(
+        &mut self,
+        verdict: Verdict,
+        reason: impl Into<String>,
+        instead: &[Task],
+        now: Timestamp,
+    ) {
+        let mut next = instead.to_vec();
+        if self.may_have_scaled_up() && !next.contains(&Task::PutBack) {
+            next.insert(0, Task::PutBack);
+        }
+        match self.task().filter(|task| self.begun.is_some() && task.is_a_hook()) {
+            Some(hook) => {
+                next.retain(|task| *task != hook);
+                next.insert(0, hook);
+                self.give_up(verdict, reason.into(), &next);
+            }
+            None => self.stop_short(verdict, reason, &next, now),
+        }
+    }
+
+    pub(crate) fn may_have_scaled_up(&self) -> bool {
+        self.task() == Some(Task::Drain) || self.todo.contains(&Task::PutBack)
+    }
+
+    /// Stops a turn that has not changed its host, and leaves the node as it was found.
     pub(crate) fn back_out(&mut self, verdict: Verdict, reason: impl Into<String>, now: Timestamp) {
-        let instead: &[Task] = if self.memory.disrupted { &Task::BACK_IN_SERVICE } else { &[] };
-        self.stop_short(verdict, reason, self.scrapping().unwrap_or(instead), now);
+        let instead = if self.memory.disrupted { self.way_back() } else { &[] };
+        self.interrupt(verdict, reason, self.scrapping().unwrap_or(instead), now);
         if self.todo.is_empty() {
             self.end(false, now);
+        }
+    }
+
+    /// The tasks that let go of a node that was cordoned, and not changed.
+    pub(crate) fn way_back(&self) -> &'static [Task] {
+        if self.memory.found_unfit {
+            &[Task::PutBack, Task::Quarantine, Task::Release]
+        } else {
+            &[Task::PutBack, Task::AfterJoin, Task::Uncordon, Task::Release]
         }
     }
 

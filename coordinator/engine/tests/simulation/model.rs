@@ -166,6 +166,10 @@ impl Model {
             Work::Agent(order, _) | Work::Join(order, _) => {
                 return self.on_agent(job, order, leases);
             }
+            Work::Note if self.hosts.get(&job.host).is_some_and(|host| host.connected) => {
+                self.journals.insert(job.id.clone(), Report::Succeeded);
+            }
+            Work::Note => {}
             Work::Errand(by, ..) if !self.hosts[by].connected => return None,
             Work::Errand(_, _, AgentWork::RemoveMember(id)) => {
                 self.etcd.members.retain(|_, member| member != id)
@@ -354,7 +358,7 @@ impl Model {
         });
     }
 
-    fn register(&mut self, name: &str, taints: Vec<Taint>) {
+    pub fn register(&mut self, name: &str, taints: Vec<Taint>) {
         self.versions += 1;
         let version = self.versions.to_string();
         let node = Node {
@@ -368,7 +372,7 @@ impl Model {
         self.snapshot.nodes.entry(name.into()).or_insert(node);
     }
 
-    fn edit(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
+    pub fn edit(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
         let Some(node) = self.snapshot.nodes.get_mut(name) else { return };
         let before = node.clone();
         change(node);
