@@ -12,7 +12,7 @@ pub const NAME: &str = "admin.yaml";
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AdminFile {
-    /// Tried in turn.
+    /// The CLI tries these addresses in order.
     pub coordinators: Vec<String>,
     pub authority: String,
     pub certificate: String,

@@ -7,10 +7,10 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use noderoll_engine::spec::Credential;
 
-/// Where a Secret is looked for when the credential names no namespace.
+/// A Secret is looked for here if the credential names no namespace.
 pub const NAMESPACE: &str = "kube-system";
 
-/// The key that is read from a Secret that has several.
+/// This key is read from a Secret that has several.
 const KEY: &str = "token";
 
 /// A credential's value. Only [`Sensitive::expose`] shows it.
@@ -21,7 +21,7 @@ impl Sensitive {
         &self.0
     }
 
-    /// Editors and `echo` add marks and line ends that are no part of it.
+    /// Strips the byte order mark and the line ends that editors and `echo` add.
     fn from_saved(bytes: Vec<u8>) -> Result<Self> {
         let text = String::from_utf8(bytes).ok().context("it is not UTF-8 text")?;
         let value = text.trim_start_matches('\u{feff}').trim();

@@ -1,22 +1,35 @@
 //! The coordinator and the operator's command line.
+//!
+//! The modules are listed in layers. Each imports only from its own layer and those before it.
 
+// Files, processes, identities and messages.
 mod admin_file;
-mod api;
-mod child;
-pub mod cli;
-mod cluster;
-mod control;
 mod credential;
-mod drivers;
-mod herald;
-mod hub;
-mod jobs;
-mod membership;
-mod metrics;
+mod json_file;
+mod paths;
 mod pki;
-mod record;
-pub mod report;
-mod store;
+mod process;
+mod sealing;
 mod users;
-mod vault;
 mod wire;
+
+// The outside world: the database, clusters, agents and vendors' tools.
+mod agents;
+mod distribution;
+mod drivers;
+mod kubernetes;
+mod notify;
+mod store;
+
+// What the leader knows, and the work that it does by itself.
+mod jobs;
+mod reconciler;
+mod state;
+mod status;
+
+// What people and hosts ask of it.
+mod api;
+pub mod cli;
+mod metrics;
+pub mod report;
+mod service;

@@ -4,7 +4,7 @@ use clap::Parser;
 use noderoll::cli::Cli;
 use noderoll_proto::Exit;
 
-// With the C library's, a large rollout spends a fifth of its time on allocating.
+// With the C library's allocator, a large rollout spends a fifth of its time on allocating.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -1,5 +1,6 @@
 //! Prometheus metrics. They are worked out at each scrape, so none outlives what it describes.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
@@ -8,123 +9,84 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use jiff::Timestamp;
-use noderoll_proto::{Exit, v1};
+use noderoll_proto::Exit;
 use prometheus::{IntCounter, IntGaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
 
-use crate::control::Control;
+use crate::service::Coordinator;
+use crate::status;
 
-/// Empty on a standby.
-pub type Leader = Arc<OnceLock<Arc<Control>>>;
-
-pub struct Sample {
-    pub epoch: u64,
-    pub is_stored: bool,
-    pub webhook_failures: u64,
-    pub hosts: Vec<v1::HostStatus>,
-    pub clusters: Vec<v1::ClusterStatus>,
-    /// The newest run of each.
-    pub rollouts: Vec<v1::RolloutStatus>,
-    pub at_work: Vec<NodeSample>,
-}
-
-pub struct NodeSample {
-    pub rollout: String,
-    pub node: String,
-    pub phase: String,
-    pub since: Timestamp,
-}
+/// This is empty on a standby.
+pub type Leader = Arc<OnceLock<Arc<Coordinator>>>;
 
 pub fn router(leader: Leader) -> Router {
     Router::new().route("/metrics", get(scrape)).with_state(leader)
 }
 
 async fn scrape(State(leader): State<Leader>) -> Result<impl IntoResponse, (StatusCode, String)> {
-    let sample = match leader.get() {
-        Some(control) => Some(control.sample().await),
-        None => None,
-    };
-    let text = render(sample)
-        .map_err(|cause| (StatusCode::INTERNAL_SERVER_ERROR, format!("{cause:#}")))?;
+    let text = render(leader.get()).await;
+    let text = text.map_err(|cause| (StatusCode::INTERNAL_SERVER_ERROR, format!("{cause:#}")))?;
     Ok(([(header::CONTENT_TYPE, TEXT_FORMAT)], text))
 }
 
-fn render(sample: Option<Sample>) -> Result<String> {
+async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
     let registry = Registry::new();
-    let gauge = |name: &str, help: &str, labels: &[&str]| {
+    let gauge = |name: &str, labels: &[&str], help: &str| {
         let gauge = IntGaugeVec::new(Opts::new(format!("noderoll_{name}"), help), labels)?;
         registry.register(Box::new(gauge.clone()))?;
-        anyhow::Ok(move |values: &[&String], value: i64| gauge.with_label_values(values).add(value))
+        anyhow::Ok(move |values: &[&str], value: i64| gauge.with_label_values(values).add(value))
     };
-    gauge("leader", "1 on the coordinator that leads, and 0 on a standby", &[])?(
-        &[],
-        sample.is_some().into(),
-    );
-    if let Some(sample) = sample {
-        gauge("leader_epoch", "Goes up whenever a coordinator takes the lead", &[])?(
-            &[],
-            sample.epoch.cast_signed(),
-        );
-        gauge(
-            "store_writable",
-            "0 while the store refuses writes, and so nothing new starts",
-            &[],
-        )?(&[], sample.is_stored.into());
-        let failures =
-            IntCounter::new("noderoll_webhook_failures_total", "Posts to the webhook that failed")?;
-        failures.inc_by(sample.webhook_failures);
-        registry.register(Box::new(failures))?;
+    let encode = || Ok(TextEncoder::new().encode_to_string(&registry.gather())?);
 
-        let connected = gauge(
-            "agent_connected",
-            "Whether a host's agent has a stream open",
-            &["host", "hostname"],
-        )?;
-        sample
-            .hosts
-            .iter()
-            .filter(|it| !it.id.is_empty())
-            .for_each(|it| connected(&[&it.id, &it.hostname], it.connected.into()));
+    let leads = gauge("leader", &[], "1 on the coordinator that leads, and 0 on a standby")?;
+    leads(&[], leader.is_some().into());
+    let Some(coordinator) = leader else { return encode() };
 
-        let up = gauge(
-            "cluster_up",
-            "Whether the cluster is in sight, and is this installation's",
-            &["cluster"],
-        )?;
-        let unavailable = gauge(
-            "cluster_unavailable_nodes",
-            "Nodes that count against the cluster's budget",
-            &["cluster"],
-        )?;
-        for cluster in &sample.clusters {
-            up(&[&cluster.name], cluster.trouble.is_none().into());
-            unavailable(&[&cluster.name], cluster.unavailable.len().try_into()?);
-        }
+    let epoch = gauge("leader_epoch", &[], "Goes up whenever a coordinator takes the lead")?;
+    epoch(&[], coordinator.store.epoch.cast_signed());
+    let failures =
+        IntCounter::new("noderoll_webhook_failures_total", "Posts to the webhook that failed")?;
+    failures.inc_by(coordinator.reconciler.notifier.webhook_failures());
+    registry.register(Box::new(failures))?;
 
-        let state = gauge(
-            "rollout_state",
-            "1 for the state of a rollout's newest run",
-            &["rollout", "cluster", "state"],
-        )?;
-        let waiting =
-            gauge("rollout_needs_a_person", "Whether only a person can move it on", &["rollout"])?;
-        let nodes =
-            gauge("rollout_nodes", "A rollout's nodes in each phase", &["rollout", "phase"])?;
-        for run in &sample.rollouts {
-            state(&[&run.name, &run.cluster, &run.state], 1);
-            waiting(&[&run.name], (run.exit == Some(Exit::Waiting as u32)).into());
-            run.nodes.iter().for_each(|node| nodes(&[&run.name, &node.phase], 1));
-        }
-
-        let since = gauge(
-            "node_phase_start_time_seconds",
-            "When a node that is under way entered its phase",
-            &["rollout", "node", "phase"],
-        )?;
-        sample
-            .at_work
-            .iter()
-            .for_each(|it| since(&[&it.rollout, &it.node, &it.phase], it.since.as_second()));
+    let help = "Whether a host's agent has a stream open";
+    let connected = gauge("agent_connected", &["host", "hostname"], help)?;
+    for host in coordinator.hosts().await.iter().filter(|host| !host.id.is_empty()) {
+        connected(&[&host.id, &host.hostname], host.connected.into());
     }
-    Ok(TextEncoder::new().encode_to_string(&registry.gather())?)
+
+    let help = "Whether the cluster is in sight, and is this installation's";
+    let up = gauge("cluster_up", &["cluster"], help)?;
+    let help = "Nodes that count against the cluster's budget";
+    let unavailable = gauge("cluster_unavailable_nodes", &["cluster"], help)?;
+    for cluster in coordinator.clusters().await {
+        up(&[&cluster.name], cluster.trouble.is_none().into());
+        unavailable(&[&cluster.name], cluster.unavailable.len().try_into()?);
+    }
+
+    let help = "0 while the store refuses writes, and so nothing new starts";
+    let writable = gauge("store_writable", &[], help)?;
+    let help = "1 for the state of a rollout's newest run";
+    let state = gauge("rollout_state", &["rollout", "cluster", "state"], help)?;
+    let help = "Whether only a person can move it on";
+    let waiting = gauge("rollout_needs_a_person", &["rollout"], help)?;
+    let nodes = gauge("rollout_nodes", &["rollout", "phase"], "A rollout's nodes in each phase")?;
+    let help = "When a node that is under way entered its phase";
+    let since = gauge("node_phase_start_time_seconds", &["rollout", "node", "phase"], help)?;
+
+    let cache = coordinator.state.lock().await;
+    writable(&[], (!cache.unsaved).into());
+    let newest: BTreeMap<_, _> =
+        cache.rollouts.iter().map(|run| &run.header.name).zip(0..).collect();
+    for index in newest.into_values() {
+        let run = status::rollout_status(&cache, index);
+        state(&[&run.name, &run.cluster, &run.state], 1);
+        waiting(&[&run.name], (run.exit == Some(Exit::Waiting as u32)).into());
+        run.nodes.iter().for_each(|node| nodes(&[&run.name, &node.phase], 1));
+        for turn in cache.rollouts[index].active_turns() {
+            let start = turn.timeline.stints.last().map_or(turn.reached_at, |stint| stint.since);
+            since(&[&run.name, turn.origin.name.as_str(), &status::phase(turn)], start.as_second());
+        }
+    }
+    drop(cache);
+    encode()
 }

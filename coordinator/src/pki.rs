@@ -15,34 +15,34 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 const YEAR: u64 = 365 * 24 * 3600;
-/// Of the server's certificate too, whose key is made at each start and never stored.
+/// The server's certificate lasts as long, since its key is made at each start and never stored.
 const AUTHORITY_LIFETIME: Span = Span::seconds(30 * YEAR);
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pub certificate: String,
-    /// What a token pins.
+    /// Enrollment tokens pin this.
     pub fingerprint: String,
-    /// Of the certificates of agents and users.
+    /// The certificates of agents and users last this long.
     lifetime: Span,
 }
 
 /// A certificate and its private key, as PEM.
 #[derive(Serialize, Deserialize)]
-pub struct Credentials {
+pub struct PemPair {
     pub certificate: String,
     pub key: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Holder {
+pub enum PeerKind {
     Agent,
     User,
 }
 
-/// What a verified client certificate says. Whether its key still counts is for the store to say.
-pub struct Identity {
-    pub holder: Holder,
+/// What a verified client certificate says. The caller must still check that its key has not been revoked.
+pub struct PeerIdentity {
+    pub kind: PeerKind,
     pub name: String,
     pub key: PublicKey,
     expires_at: Timestamp,
@@ -59,7 +59,7 @@ impl PublicKey {
         Ok(Self(SubjectPublicKeyInfo::from_der(&key.subject_public_key_info())?))
     }
 
-    /// The one thing that is taken from a signing request. All else in it is the requester's say-so.
+    /// Takes only the key from a signing request, since nothing else in it can be trusted.
     pub fn requested_by(request: &str) -> Result<Self> {
         let key = CertificateSigningRequestParams::from_pem(request)
             .map_err(Into::into)
@@ -73,13 +73,13 @@ impl PublicKey {
 }
 
 impl Authority {
-    /// A new one, as the store keeps it.
+    /// Returns a new CA, in the form that the store keeps.
     pub fn generate() -> Result<String> {
         let (key, mut params) =
             (KeyPair::generate()?, params("noderoll", "noderoll CA", AUTHORITY_LIFETIME)?);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        Ok(serde_json::to_string(&Credentials {
+        Ok(serde_json::to_string(&PemPair {
             certificate: params.self_signed(&key)?.pem(),
             key: key.serialize_pem(),
         })?)
@@ -87,7 +87,7 @@ impl Authority {
 
     pub fn read(stored: &str, lifetime: Span) -> Result<Self> {
         let read = || {
-            let Credentials { certificate, key } = serde_json::from_str(stored).ok()?;
+            let PemPair { certificate, key } = serde_json::from_str(stored).ok()?;
             let issuer =
                 Issuer::from_ca_cert_pem(&certificate, KeyPair::from_pem(&key).ok()?).ok()?;
             let fingerprint = sha256(&CertificateDer::from_pem_slice(certificate.as_bytes()).ok()?);
@@ -96,28 +96,28 @@ impl Authority {
         read().context("the CA in the database is damaged; see `noderoll restore`")
     }
 
-    /// Its chain ends with the CA, so that a host with only a token can check the pin.
-    pub fn server(&self, advertised: &[String]) -> Result<Credentials> {
+    /// Issues the server's certificate. The chain ends with the CA, so that a host with only a token can check the pin.
+    pub fn server(&self, advertised: &[String]) -> Result<PemPair> {
         let mut params = params("noderoll", tls::SERVER_NAME, AUTHORITY_LIFETIME)?;
         params.subject_alt_names =
             CertificateParams::new([&[tls::SERVER_NAME.to_owned()], advertised].concat())?
                 .subject_alt_names;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate()?;
-        Ok(Credentials {
+        Ok(PemPair {
             certificate: params.signed_by(&key, &self.issuer)?.pem() + &self.certificate,
             key: key.serialize_pem(),
         })
     }
 
-    pub fn sign(&self, holder: Holder, name: &str, key: &PublicKey) -> Result<String> {
-        let mut params = params(holder.organization(), name, self.lifetime)?;
+    pub fn sign(&self, kind: PeerKind, name: &str, key: &PublicKey) -> Result<String> {
+        let mut params = params(kind.organization(), name, self.lifetime)?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         Ok(params.signed_by(&key.0, &self.issuer)?.pem())
     }
 
-    /// Another certificate, once this one has passed half its life.
-    pub fn renew(&self, identity: &mut Identity) -> Result<Option<String>> {
+    /// Returns a new certificate if this one has passed half its life.
+    pub fn renew(&self, identity: &mut PeerIdentity) -> Result<Option<String>> {
         let now = Timestamp::now();
         if now.duration_until(identity.expires_at).as_secs_f64()
             > self.lifetime.duration().as_secs_f64() / 2.0
@@ -125,7 +125,7 @@ impl Authority {
             return Ok(None);
         }
         identity.expires_at = self.lifetime.after(now);
-        self.sign(identity.holder, &identity.name, &identity.key).map(Some)
+        self.sign(identity.kind, &identity.name, &identity.key).map(Some)
     }
 }
 
@@ -134,13 +134,13 @@ fn params(organization: &str, name: &str, lifetime: Span) -> Result<CertificateP
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::OrganizationName, organization);
     params.distinguished_name.push(DnType::CommonName, name);
-    // Far enough back for a freshly installed host whose clock has not been set.
+    // A freshly installed host's clock may be far behind.
     params.not_before = OffsetDateTime::from_unix_timestamp(now.as_second() - YEAR.cast_signed())?;
     params.not_after = OffsetDateTime::from_unix_timestamp(lifetime.after(now).as_second())?;
     Ok(params)
 }
 
-impl Holder {
+impl PeerKind {
     fn organization(self) -> &'static str {
         match self {
             Self::Agent => "noderoll-agent",
@@ -149,13 +149,13 @@ impl Holder {
     }
 }
 
-impl Identity {
+impl PeerIdentity {
     /// TLS has checked the chain already.
     pub fn of(certificate: &[u8]) -> Option<Self> {
         let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
         let organization = certificate.subject().iter_organization().next()?.as_str().ok()?;
         Some(Self {
-            holder: [Holder::Agent, Holder::User]
+            kind: [PeerKind::Agent, PeerKind::User]
                 .into_iter()
                 .find(|it| it.organization() == organization)?,
             name: certificate.subject().iter_common_name().next()?.as_str().ok()?.to_owned(),
@@ -165,7 +165,7 @@ impl Identity {
         })
     }
 
-    /// TLS looks only when a connection is made.
+    /// TLS checks expiry only when a connection is made, and a connection can outlast its certificate.
     pub fn has_expired(&self) -> bool {
         self.expires_at < Timestamp::now()
     }
@@ -181,7 +181,7 @@ mod tests {
 
     #[test]
     fn a_request_to_be_a_user_and_a_ca_gets_an_agents_certificate() {
-        let mut asked = params(Holder::User.organization(), "admin", AUTHORITY_LIFETIME).unwrap();
+        let mut asked = params(PeerKind::User.organization(), "admin", AUTHORITY_LIFETIME).unwrap();
         asked.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         asked.subject_alt_names =
             CertificateParams::new([tls::SERVER_NAME.to_owned()]).unwrap().subject_alt_names;
@@ -191,12 +191,12 @@ mod tests {
 
         let authority =
             Authority::read(&Authority::generate().unwrap(), Span::minutes(60)).unwrap();
-        let signed = parsed(&authority.sign(Holder::Agent, "h1", &requested).unwrap());
+        let signed = parsed(&authority.sign(PeerKind::Agent, "h1", &requested).unwrap());
 
-        let identity = Identity::of(&signed).unwrap();
+        let identity = PeerIdentity::of(&signed).unwrap();
         assert_eq!(
-            (identity.holder, &*identity.name, identity.key.fingerprint()),
-            (Holder::Agent, "h1", requested.fingerprint())
+            (identity.kind, &*identity.name, identity.key.fingerprint()),
+            (PeerKind::Agent, "h1", requested.fingerprint())
         );
         let (_, parsed) = x509_parser::parse_x509_certificate(&signed).unwrap();
         assert!(!parsed.is_ca() && parsed.subject_alternative_name().unwrap().is_none());
@@ -208,12 +208,14 @@ mod tests {
         let lasting = |minutes| Authority::read(&stored, Span::minutes(minutes)).unwrap();
         let key = PublicKey::of(&KeyPair::generate().unwrap()).unwrap();
         let mut identity =
-            Identity::of(&parsed(&lasting(60).sign(Holder::User, "ops", &key).unwrap())).unwrap();
+            PeerIdentity::of(&parsed(&lasting(60).sign(PeerKind::User, "ops", &key).unwrap()))
+                .unwrap();
 
         assert_eq!(lasting(110).renew(&mut identity).unwrap(), None);
         let renewed =
-            Identity::of(&parsed(&lasting(130).renew(&mut identity).unwrap().unwrap())).unwrap();
-        assert_eq!((renewed.holder, renewed.key.fingerprint()), (Holder::User, key.fingerprint()));
+            PeerIdentity::of(&parsed(&lasting(130).renew(&mut identity).unwrap().unwrap()))
+                .unwrap();
+        assert_eq!((renewed.kind, renewed.key.fingerprint()), (PeerKind::User, key.fingerprint()));
         assert_eq!(lasting(130).renew(&mut identity).unwrap(), None);
     }
 }

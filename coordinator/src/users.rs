@@ -1,4 +1,4 @@
-//! The people who may call the coordinator. A certificate names a key, and these say what that key may do.
+//! The people who may call the coordinator. A certificate names a key, and a user says what that key may do.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,14 +13,14 @@ use tokio_util::sync::CancellationToken;
 
 use crate::pki::KeyFingerprint;
 
-/// Each may do all that those before it may.
+/// Each role may do all that those before it may.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
 pub enum Role {
-    /// Only reads
+    /// Can only read
     Viewer,
-    /// Also starts and steers rollouts, and lets hosts enrol
+    /// Can also start and control rollouts, and enroll hosts
     Operator,
-    /// Also manages clusters, drivers, users, backups, and what others own
+    /// Can also manage clusters, drivers, users, backups, and other users' objects
     Admin,
 }
 
@@ -48,11 +48,16 @@ impl User {
     }
 }
 
-/// Each with the token that its revocation cancels.
+/// The users by their keys. Revoking a key cancels its token, which ends its open calls.
 #[derive(Default)]
 pub struct Users(Mutex<BTreeMap<KeyFingerprint, (User, CancellationToken)>>);
 
 impl Users {
+    pub fn new(users: BTreeMap<KeyFingerprint, User>) -> Self {
+        let users = users.into_iter().map(|(key, user)| (key, (user, CancellationToken::new())));
+        Self(Mutex::new(users.collect()))
+    }
+
     pub fn add(&self, key: KeyFingerprint, user: User) {
         self.0.lock().insert(key, (user, CancellationToken::new()));
     }

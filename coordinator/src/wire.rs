@@ -1,6 +1,7 @@
 //! The engine's values as protobuf messages, and the other way round.
 
 use noderoll_engine::checks::{Finding, Severity};
+use noderoll_engine::draft;
 use noderoll_engine::host::{Distribution, Facts, Installation, Storage};
 use noderoll_engine::job::{AgentWork, Stopper, Stopping, Uninstalling, Volumes};
 use noderoll_engine::servers::{EtcdId, Listing, MemberId, Role, Tally, Testimony};
@@ -152,8 +153,41 @@ pub fn is_blocker(finding: &v1::Finding) -> bool {
     finding.severity == Severity::Blocker.to_string()
 }
 
+pub fn is_unchanged(planned: &v1::Planned) -> bool {
+    planned.action == draft::Action::Unchanged.to_string()
+}
+
+/// What a client needs to know of a node's phase, which travels by name.
+#[derive(Clone, Copy, PartialEq)]
+pub enum PhaseKind {
+    Queued,
+    Done,
+    /// The node failed, or the rollout went on without it.
+    LeftOut,
+    Other,
+}
+
+impl PhaseKind {
+    pub fn of(phase: &str) -> Self {
+        match phase {
+            "Queued" => Self::Queued,
+            "Done" | "Unneeded" => Self::Done,
+            "Failed" | "Quarantined" | "Skipped" | "WrittenOff" => Self::LeftOut,
+            _ => Self::Other,
+        }
+    }
+}
+
+pub fn count(count: usize) -> u32 {
+    count.try_into().unwrap_or(u32::MAX)
+}
+
+/// Returns the names of the flags that are set.
+pub fn flags<const N: usize>(flags: [(bool, &str); N]) -> Vec<String> {
+    flags.into_iter().filter(|(is_set, _)| *is_set).map(|(_, name)| name.to_owned()).collect()
+}
+
 pub fn quorum(Tally { voters, healthy, failures_tolerated }: Tally) -> v1::Quorum {
-    let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
     v1::Quorum {
         voters: count(voters),
         healthy: count(healthy),

@@ -1,7 +1,7 @@
 //! The coordinator's one port. Each service decides for itself whom it serves.
 
 mod agents;
-mod enrolment;
+mod enrollment;
 mod operator;
 
 use std::sync::Arc;
@@ -22,26 +22,30 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{self, Certificate, Server, ServerTlsConfig};
 use tonic::{Code, Request, Response, Status};
 
-use crate::control::Control;
-use crate::pki::{Holder, Identity};
+use crate::pki::{PeerIdentity, PeerKind};
+use crate::service::Coordinator;
 use crate::users::Role;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const CALLS_PER_CONNECTION: u32 = 64;
 
 #[derive(Clone)]
-struct Api(Arc<Control>);
+struct Api(Arc<Coordinator>);
 
-/// `names` are those by which other machines reach this one.
-pub async fn serve(control: Arc<Control>, incoming: TcpIncoming, names: &[String]) -> Result<()> {
-    let own = control.authority.server(names)?;
+/// `names` go into the server's certificate.
+pub async fn serve(
+    coordinator: Arc<Coordinator>,
+    incoming: TcpIncoming,
+    names: &[String],
+) -> Result<()> {
+    let own = coordinator.authority.server(names)?;
     let tls = ServerTlsConfig::new()
         .identity(transport::Identity::from_pem(own.certificate, own.key))
-        .client_ca_root(Certificate::from_pem(&control.authority.certificate))
-        // A host that enrols has no certificate yet, and nor has a load balancer that asks for our health.
+        .client_ca_root(Certificate::from_pem(&coordinator.authority.certificate))
+        // A host that enrolls has no certificate yet, and neither has a load balancer's health check.
         .client_auth_optional(true)
         .timeout(HANDSHAKE_DEADLINE);
-    let api = Api(control);
+    let api = Api(coordinator);
     let (_, health) = tonic_health::server::health_reporter();
     let reflection = || {
         tonic_reflection::server::Builder::configure()
@@ -60,13 +64,13 @@ pub async fn serve(control: Arc<Control>, incoming: TcpIncoming, names: &[String
         .add_service(InterceptedService::new(reflection().build_v1()?, for_users.clone()))
         .add_service(InterceptedService::new(reflection().build_v1alpha()?, for_users.clone()))
         .add_service(
-            EnrolmentServer::new(enrolment::Door::new(api.clone()))
-                .max_decoding_message_size(enrolment::LARGEST_REQUEST),
+            EnrolmentServer::new(enrollment::EnrollmentLimiter::new(api.clone()))
+                .max_decoding_message_size(enrollment::LARGEST_REQUEST),
         )
-        // The interceptors turn a stranger away before its message is read.
+        // The interceptors refuse an unknown caller before its message is read.
         .add_service(InterceptedService::new(
             AgentsServer::new(api.clone()).max_decoding_message_size(LARGEST_MESSAGE),
-            |request: Request<()>| identity(&request, Holder::Agent).map(|_| request),
+            |request: Request<()>| identity(&request, PeerKind::Agent).map(|_| request),
         ))
         .add_service(InterceptedService::new(
             OperatorServer::new(api).max_decoding_message_size(LARGEST_MESSAGE),
@@ -75,14 +79,14 @@ pub async fn serve(control: Arc<Control>, incoming: TcpIncoming, names: &[String
     Ok(server.serve_with_incoming(incoming).await?)
 }
 
-fn identity<T>(request: &Request<T>, wanted: Holder) -> Result<Identity, Status> {
-    let shown = request.peer_certs().and_then(|chain| Identity::of(chain.first()?));
+fn identity<T>(request: &Request<T>, wanted: PeerKind) -> Result<PeerIdentity, Status> {
+    let shown = request.peer_certs().and_then(|chain| PeerIdentity::of(chain.first()?));
     match shown.filter(|it| !it.has_expired()) {
         None => {
             Err(Status::unauthenticated("this call needs a certificate from the coordinator's CA"))
         }
-        Some(identity) if identity.holder == wanted => Ok(identity),
-        Some(_) if wanted == Holder::Agent => {
+        Some(identity) if identity.kind == wanted => Ok(identity),
+        Some(_) if wanted == PeerKind::Agent => {
             Err(Status::permission_denied("this call needs an agent's certificate"))
         }
         Some(_) => {
@@ -102,7 +106,7 @@ fn status(error: anyhow::Error) -> Status {
 }
 
 impl Api {
-    /// Runs `work` to its end even if the caller hangs up, since it may be between a write to the store and one to memory.
+    /// Runs `work` to its end even if the caller hangs up, since it may have written to the store and not yet to the cache.
     fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
@@ -111,7 +115,7 @@ impl Api {
         tokio::spawn(async move { store.while_leading(work).await })
     }
 
-    async fn whole<T: Send + 'static>(
+    async fn complete<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<Response<T>, Status> {
@@ -119,7 +123,7 @@ impl Api {
     }
 }
 
-/// A file, in pieces that fit a message.
+/// Streams a file in pieces that fit a message.
 fn chunks(file: tokio::fs::File) -> impl Stream<Item = Result<Chunk, Status>> {
     ReaderStream::with_capacity(file, 1 << 20).map_ok(|data| Chunk { data: data.into() }).err_into()
 }

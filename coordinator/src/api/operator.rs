@@ -12,14 +12,14 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
 use super::{Api, chunks, identity, status};
-use crate::control::{Control, by};
-use crate::pki::{Holder, Identity};
-use crate::store::Backup;
+use crate::pki::{PeerIdentity, PeerKind};
+use crate::service::Coordinator;
+use crate::store::{Backup, audit};
 use crate::users::Role;
 
-/// Quick enough to look live, and no faster than a terminal can show.
+/// This is quick enough to look live, and no faster than a terminal can show.
 const REFRESH: Duration = Duration::from_millis(50);
-/// The status of 5,000 nodes is worked out once a second.
+/// At this rate, the status of 5,000 nodes is worked out once a second.
 const REFRESH_PER_NODE: Duration = Duration::from_micros(200);
 const LOG_POLL: Duration = Duration::from_millis(250);
 const EVENTS_LISTED: i64 = 1000;
@@ -28,13 +28,13 @@ type Answer<T> = Result<Response<T>, Status>;
 
 pub(super) struct Caller {
     actor: Actor,
-    identity: Identity,
+    identity: PeerIdentity,
     revoked: CancellationToken,
 }
 
 impl Api {
     pub(super) fn caller<T>(&self, request: &Request<T>, needed: Role) -> Result<Caller, Status> {
-        let identity = identity(request, Holder::User)?;
+        let identity = identity(request, PeerKind::User)?;
         let (user, revoked) =
             self.0.users.with_key(&identity.key.fingerprint()).ok_or_else(revocation)?;
         if user.role < needed {
@@ -47,12 +47,12 @@ impl Api {
         Ok(Caller { actor: user.actor(), identity, revoked })
     }
 
-    /// The only way to the coordinator from here, so that no call can forget the check.
+    /// Checks the caller's role. Every call reaches the coordinator through this, so none can forget the check.
     fn admit<T>(
         &self,
         request: Request<T>,
         needed: Role,
-    ) -> Result<(Arc<Control>, Caller, T), Status> {
+    ) -> Result<(Arc<Coordinator>, Caller, T), Status> {
         Ok((Arc::clone(&self.0), self.caller(&request, needed)?, request.into_inner()))
     }
 
@@ -60,7 +60,7 @@ impl Api {
         &self,
         work: impl Future<Output = anyhow::Result<String>> + Send + 'static,
     ) -> Answer<Reply> {
-        Ok(self.whole(work).await?.map(|message| Reply { message }))
+        Ok(self.complete(work).await?.map(|message| Reply { message }))
     }
 }
 
@@ -69,7 +69,7 @@ fn revocation() -> Status {
 }
 
 impl Caller {
-    /// A revocation ends it.
+    /// Returns a stream that ends with an error if the caller's key is revoked.
     fn stream<T: Send + 'static>(
         self,
         items: impl Stream<Item = Result<T, Status>> + Send + 'static,
@@ -89,93 +89,83 @@ impl Operator for Api {
     type LogsStream = BoxStream<'static, Result<v1::LogEntry, Status>>;
 
     async fn create_token(&self, request: Request<v1::TokenRequest>) -> Answer<v1::NewToken> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
-        self.whole(async move {
-            Ok(v1::NewToken { token: control.create_token(&actor, request).await? })
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.complete(async move {
+            Ok(v1::NewToken { token: coordinator.create_token(&actor, request).await? })
         })
         .await
     }
 
     async fn apply(&self, request: Request<v1::ApplyRequest>) -> Answer<v1::Applied> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
-        self.whole(async move { control.apply(&actor, request).await }).await
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.complete(async move { coordinator.apply(&actor, request).await }).await
     }
 
     async fn delete(&self, request: Request<v1::DeleteRequest>) -> Answer<Reply> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
-        self.reply(async move { control.delete(&actor, request).await }).await
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { coordinator.delete(&actor, request).await }).await
     }
 
     async fn list_hosts(&self, request: Request<Nothing>) -> Answer<v1::HostList> {
-        Ok(Response::new(v1::HostList {
-            hosts: self.admit(request, Role::Viewer)?.0.hosts().await,
-        }))
+        let hosts = self.admit(request, Role::Viewer)?.0.hosts().await;
+        Ok(Response::new(v1::HostList { hosts }))
     }
 
     async fn list_rollouts(&self, request: Request<Nothing>) -> Answer<v1::RolloutList> {
-        Ok(Response::new(v1::RolloutList {
-            rollouts: self.admit(request, Role::Viewer)?.0.rollouts().await,
-        }))
+        let rollouts = self.admit(request, Role::Viewer)?.0.rollouts().await;
+        Ok(Response::new(v1::RolloutList { rollouts }))
     }
 
     async fn list_clusters(&self, request: Request<Nothing>) -> Answer<v1::ClusterList> {
-        Ok(Response::new(v1::ClusterList {
-            clusters: self.admit(request, Role::Viewer)?.0.clusters().await,
-        }))
+        let clusters = self.admit(request, Role::Viewer)?.0.clusters().await;
+        Ok(Response::new(v1::ClusterList { clusters }))
     }
 
     async fn list_etcd(&self, request: Request<Nothing>) -> Answer<v1::EtcdList> {
-        Ok(Response::new(v1::EtcdList {
-            clusters: self.admit(request, Role::Viewer)?.0.etcd().await,
-        }))
+        let clusters = self.admit(request, Role::Viewer)?.0.etcd().await;
+        Ok(Response::new(v1::EtcdList { clusters }))
     }
 
     async fn list_leases(&self, request: Request<Nothing>) -> Answer<v1::LeaseList> {
-        Ok(Response::new(v1::LeaseList {
-            leases: self.admit(request, Role::Viewer)?.0.leases().await,
-        }))
+        let leases = self.admit(request, Role::Viewer)?.0.leases().await;
+        Ok(Response::new(v1::LeaseList { leases }))
     }
 
     async fn list_events(&self, request: Request<Nothing>) -> Answer<v1::EventList> {
-        Ok(Response::new(v1::EventList {
-            events: self
-                .admit(request, Role::Viewer)?
-                .0
-                .store
-                .events(EVENTS_LISTED)
-                .await
-                .map_err(status)?,
-        }))
+        let events = self.admit(request, Role::Viewer)?.0.store.events(EVENTS_LISTED).await;
+        Ok(Response::new(v1::EventList { events: events.map_err(status)? }))
     }
 
     async fn watch(&self, request: Request<v1::Name>) -> Answer<Self::WatchStream> {
-        let (control, caller, v1::Name { name }) = self.admit(request, Role::Viewer)?;
-        let changes =
-            stream::try_unfold((control.ticked.subscribe(), None), move |(mut ticked, shown)| {
-                let (control, name) = (Arc::clone(&control), name.clone());
+        let (coordinator, caller, v1::Name { name }) = self.admit(request, Role::Viewer)?;
+        let changes = stream::try_unfold(
+            (coordinator.reconciler.reconciled.subscribe(), None),
+            move |(mut reconciled, shown)| {
+                let (coordinator, name) = (Arc::clone(&coordinator), name.clone());
                 async move {
                     loop {
                         if let Some(v1::RolloutStatus { nodes, .. }) = &shown {
                             sleep(REFRESH.max(REFRESH_PER_NODE * u32::try_from(nodes.len())?))
                                 .await;
-                            ticked.changed().await?;
+                            reconciled.changed().await?;
                         }
-                        let now = control.rollout(&name).await?;
+                        let now = coordinator.rollout(&name).await?;
                         if shown.as_ref() != Some(&now) {
-                            return Ok(Some((now.clone(), (ticked, Some(now)))));
+                            return Ok(Some((now.clone(), (reconciled, Some(now)))));
                         }
                     }
                 }
-            });
+            },
+        );
         caller.stream(changes.map_err(status))
     }
 
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Answer<Self::LogsStream> {
-        let (control, caller, v1::LogsRequest { node, follow }) =
+        let (coordinator, caller, v1::LogsRequest { node, follow }) =
             self.admit(request, Role::Viewer)?;
-        let host = control.host_named(&node).await.map_err(status)?;
+        let host = coordinator.host_named(&node).await.map_err(status)?;
         let pages = stream::try_unfold(0, move |after| {
-            let (store, host) = (control.store.clone(), host.clone());
+            let (store, host) = (coordinator.store.clone(), host.clone());
             async move {
                 let page = store.logs(host, after).await?;
                 let last = page.last().map(|(sequence, _)| *sequence);
@@ -190,61 +180,61 @@ impl Operator for Api {
     }
 
     async fn why(&self, request: Request<v1::Name>) -> Answer<v1::Explanation> {
-        let (control, _, request) = self.admit(request, Role::Viewer)?;
-        control.why(&request.name).await.map(Response::new).map_err(status)
+        let (coordinator, _, request) = self.admit(request, Role::Viewer)?;
+        coordinator.why(&request.name).await.map(Response::new).map_err(status)
     }
 
     async fn steer(&self, request: Request<v1::SteerRequest>) -> Answer<Reply> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
-        self.reply(async move { control.steer(&actor, request).await }).await
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { coordinator.rollout_command(&actor, request).await }).await
     }
 
     async fn mark(&self, request: Request<v1::MarkRequest>) -> Answer<Reply> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
-        self.reply(async move { control.mark(&actor, request).await }).await
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { coordinator.mark(&actor, request).await }).await
     }
 
     async fn take_over(&self, request: Request<v1::Name>) -> Answer<Reply> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Admin)?;
-        self.reply(async move { control.take_over(&actor, &request.name).await }).await
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Admin)?;
+        self.reply(async move { coordinator.take_over(&actor, &request.name).await }).await
     }
 
     async fn redirect_agents(&self, request: Request<v1::Name>) -> Answer<Reply> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Admin)?;
-        self.reply(async move { control.redirect_agents(&actor, &request.name).await }).await
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Admin)?;
+        self.reply(async move { coordinator.redirect_agents(&actor, &request.name).await }).await
     }
 
     async fn list_estate(&self, request: Request<Nothing>) -> Answer<v1::Estate> {
-        let (control, Caller { actor, .. }, _) = self.admit(request, Role::Viewer)?;
-        Ok(Response::new(control.estate(&actor).await))
+        let (coordinator, Caller { actor, .. }, _) = self.admit(request, Role::Viewer)?;
+        Ok(Response::new(coordinator.estate(&actor).await))
     }
 
     async fn change_pool(&self, request: Request<v1::PoolRequest>) -> Answer<v1::Applied> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
-        self.whole(async move { control.change_pool(&actor, request).await }).await
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.complete(async move { coordinator.change_pool(&actor, request).await }).await
     }
 
     async fn manage(&self, request: Request<v1::ManageRequest>) -> Answer<Reply> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
-        self.reply(async move { control.manage(&actor, request).await }).await
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { coordinator.manage(&actor, request).await }).await
     }
 
     async fn set_credential(&self, request: Request<v1::CredentialRequest>) -> Answer<Reply> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
-        self.reply(async move { control.set_credential(&actor, request).await }).await
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { coordinator.set_credential(&actor, request).await }).await
     }
 
     async fn create_user(&self, request: Request<v1::UserRequest>) -> Answer<v1::NewUser> {
-        let (control, Caller { actor, .. }, request) = self.admit(request, Role::Admin)?;
-        self.whole(async move {
-            Ok(v1::NewUser { certificate_pem: control.create_user(&actor, request).await? })
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Admin)?;
+        self.complete(async move {
+            Ok(v1::NewUser { certificate_pem: coordinator.create_user(&actor, request).await? })
         })
         .await
     }
 
     async fn get_report(&self, request: Request<v1::Name>) -> Answer<v1::Report> {
-        let (control, _, request) = self.admit(request, Role::Viewer)?;
-        control.report(&request.name).await.map(Response::new).map_err(status)
+        let (coordinator, _, request) = self.admit(request, Role::Viewer)?;
+        coordinator.report(&request.name).await.map(Response::new).map_err(status)
     }
 
     async fn list_audit(&self, request: Request<Nothing>) -> Answer<v1::EventList> {
@@ -253,16 +243,16 @@ impl Operator for Api {
     }
 
     async fn renew(&self, request: Request<Nothing>) -> Answer<v1::NewUser> {
-        let (control, mut caller, _) = self.admit(request, Role::Viewer)?;
-        let renewed = control.authority.renew(&mut caller.identity).map_err(status)?;
+        let (coordinator, mut caller, _) = self.admit(request, Role::Viewer)?;
+        let renewed = coordinator.authority.renew(&mut caller.identity).map_err(status)?;
         Ok(Response::new(v1::NewUser { certificate_pem: renewed.unwrap_or_default() }))
     }
 
     async fn revoke_user(&self, request: Request<v1::Name>) -> Answer<Reply> {
-        let (control, Caller { actor, identity, .. }, request) =
+        let (coordinator, Caller { actor, identity, .. }, request) =
             self.admit(request, Role::Admin)?;
         self.reply(async move {
-            control.revoke_user(&actor, &identity.key.fingerprint(), &request.name).await
+            coordinator.revoke_user(&actor, &identity.key.fingerprint(), &request.name).await
         })
         .await
     }
@@ -272,11 +262,11 @@ impl Operator for Api {
     }
 
     async fn backup(&self, request: Request<Nothing>) -> Answer<Self::BackupStream> {
-        let (control, caller, _) = self.admit(request, Role::Admin)?;
-        let deed = by(&caller.actor, "", "", "took a backup");
-        let taken = self.whole(async move {
-            control.store.commit(vec![deed]).await?;
-            Backup::take(&control.store, &control.paths.data).await
+        let (coordinator, caller, _) = self.admit(request, Role::Admin)?;
+        let entry = audit(&caller.actor, "", "", "took a backup");
+        let taken = self.complete(async move {
+            coordinator.store.commit(&[entry]).await?;
+            Backup::take(&coordinator.store, &coordinator.paths.data).await
         });
         caller.stream(chunks(taken.await?.into_inner().into()))
     }

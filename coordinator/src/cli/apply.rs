@@ -9,14 +9,15 @@ use noderoll_engine::spec;
 use noderoll_proto::terminal::{confirm, remark};
 use noderoll_proto::{Exit, v1};
 
-use super::client::{Coordinator, answer};
+use super::client::{Remote, answer};
 use super::{Output, show, watch};
+use crate::wire;
 
 const LARGEST_FILE: u64 = spec::LARGEST_FILE as u64;
 
 #[derive(Args)]
 pub struct Plan {
-    /// YAML or JSON; - for the standard input
+    /// The YAML or JSON file to read, or - for standard input
     #[arg(short, long, alias = "filename")]
     file: PathBuf,
     /// Start a new run, even if the file is unchanged
@@ -31,12 +32,12 @@ pub struct Apply {
     #[command(flatten)]
     plan: Plan,
     #[command(flatten)]
-    consent: Consent,
+    confirmation: Confirmation,
 }
 
 #[derive(Args)]
-pub(super) struct Consent {
-    /// Do not ask
+pub(super) struct Confirmation {
+    /// Do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
     /// Follow the rollouts, and exit as `watch` does
@@ -46,12 +47,12 @@ pub(super) struct Consent {
 
 pub(super) enum Purpose {
     Preview,
-    /// With what a person was shown, if one was asked.
+    /// This holds the plan that a person confirmed, if one was asked.
     Store(Option<v1::Confirmed>),
 }
 
 impl Purpose {
-    /// A request's `dry_run` and `confirmed`.
+    /// Returns a request's `dry_run` and `confirmed`.
     pub fn into_fields(self) -> (bool, Option<v1::Confirmed>) {
         match self {
             Self::Preview => (true, None),
@@ -61,52 +62,42 @@ impl Purpose {
 }
 
 impl Plan {
-    pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
-        preview(&self.send(coordinator, self.read()?, Purpose::Preview).await?, self.output)
+    pub async fn run(self, remote: &Remote) -> Result<Exit> {
+        preview(&self.send(remote, self.read()?, Purpose::Preview).await?, self.output)
     }
 
-    /// A mistake is found here, where the file's name is known and no coordinator is needed.
+    /// Validates the file here, where its name is known and no coordinator is needed.
     fn read(&self) -> Result<String> {
         let (name, text) = (self.file.display(), read_text(&self.file)?);
         spec::read(&text).map_err(|mistake| Exit::BadInput.because(format!("{name}:{mistake}")))?;
         Ok(text)
     }
 
-    async fn send(
-        &self,
-        coordinator: &Coordinator,
-        text: String,
-        purpose: Purpose,
-    ) -> Result<v1::Applied> {
+    async fn send(&self, remote: &Remote, text: String, purpose: Purpose) -> Result<v1::Applied> {
         let (dry_run, confirmed) = purpose.into_fields();
-        answer(
-            coordinator
-                .connect()
-                .await?
-                .apply(v1::ApplyRequest { text, again: self.again, dry_run, confirmed })
-                .await,
-        )
+        let request = v1::ApplyRequest { text, again: self.again, dry_run, confirmed };
+        answer(remote.connect().await?.apply(request).await)
     }
 }
 
 impl Apply {
-    pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
+    pub async fn run(self, remote: &Remote) -> Result<Exit> {
         let text = self.plan.read()?;
-        let send = async |purpose| self.plan.send(coordinator, text.clone(), purpose).await;
-        self.consent.carry_out(coordinator, self.plan.output, send).await
+        let send = async |purpose| self.plan.send(remote, text.clone(), purpose).await;
+        self.confirmation.confirm_and_apply(remote, self.plan.output, send).await
     }
 }
 
-impl Consent {
-    /// Shows the plan, asks, and has it stored.
-    pub(super) async fn carry_out(
+impl Confirmation {
+    /// Shows the plan, asks for confirmation, and applies it.
+    pub(super) async fn confirm_and_apply(
         &self,
-        coordinator: &Coordinator,
+        remote: &Remote,
         output: Output,
         send: impl AsyncFn(Purpose) -> Result<v1::Applied>,
     ) -> Result<Exit> {
         let starts_a_run =
-            |document: &v1::Planned| document.run.is_some() && document.action != "unchanged";
+            |document: &v1::Planned| document.run.is_some() && !wire::is_unchanged(document);
         let (mut shown, mut confirmed) = (false, None);
         if !self.yes {
             let planned = send(Purpose::Preview).await?;
@@ -139,18 +130,13 @@ impl Consent {
         let mut exits = Vec::new();
         for run in runs {
             if self.wait {
-                exits.push(
-                    watch::follow(coordinator, &run.name, watch::Awaited::Change, output).await?,
-                );
+                exits.push(watch::follow(remote, &run.name, watch::Awaited::Change, output).await?);
             } else if starts_a_run(run) {
                 remark(format!("Follow it with `noderoll watch {}`.", run.name));
             }
         }
-        Ok(exits
-            .into_iter()
-            .filter(|exit| *exit != Exit::Done)
-            .min_by_key(|exit| *exit as u8)
-            .unwrap_or(Exit::Done))
+        exits.retain(|exit| *exit != Exit::Done);
+        Ok(exits.into_iter().min_by_key(|exit| *exit as u8).unwrap_or(Exit::Done))
     }
 }
 
@@ -159,7 +145,7 @@ pub(super) fn preview(planned: &v1::Applied, output: Output) -> Result<Exit> {
     Ok(if planned.refused { Exit::Refused } else { Exit::Done })
 }
 
-/// A file that a person names, or the standard input for `-`.
+/// Reads a file, or the standard input for `-`.
 pub(super) fn read_text(file: &Path) -> Result<String> {
     let name = file.display();
     let source = if file.as_os_str() == "-" {

@@ -10,12 +10,11 @@ use noderoll_engine::pools::Actor;
 use noderoll_proto::terminal::say;
 use noderoll_proto::{Exit, Exiting, files, v1};
 
-use super::client::{Coordinator, answer};
-use super::serve::Home;
-use crate::control::by;
-use crate::store::{self, Backup, IfLed, Setting, Store};
+use super::client::{Remote, answer};
+use super::serve::Storage;
+use crate::store::{self, Backup, IfLeaderExists, Setting, Store, audit};
 
-pub async fn take(coordinator: &Coordinator, file: &Path) -> Result<Exit> {
+pub async fn take(remote: &Remote, file: &Path) -> Result<Exit> {
     if file.try_exists()? {
         return Err(Exit::Refused.because(format!("{} exists; name another file", file.display())));
     }
@@ -23,7 +22,7 @@ pub async fn take(coordinator: &Coordinator, file: &Path) -> Result<Exit> {
         (std::path::absolute(file)?, || format!("cannot write {}", file.display()));
     let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))
         .with_context(cannot_write)?;
-    let mut chunks = answer(coordinator.connect().await?.backup(v1::Nothing {}).await)?;
+    let mut chunks = answer(remote.connect().await?.backup(v1::Nothing {}).await)?;
     while let Some(chunk) = chunks.message().await.map_err(Exiting::from)? {
         draft.write_all(&chunk.data).with_context(cannot_write)?;
     }
@@ -38,32 +37,31 @@ pub async fn take(coordinator: &Coordinator, file: &Path) -> Result<Exit> {
 
 #[derive(Args)]
 pub struct Restore {
-    /// From `noderoll backup`
+    /// A file that `noderoll backup` wrote
     file: PathBuf,
     #[command(flatten)]
-    home: Home,
-    /// Go on though the store is not empty. What it holds is kept in the data directory
+    storage: Storage,
+    /// Restore even if the database is not empty. Its contents are saved in the data directory
     #[arg(long)]
     replace: bool,
 }
 
 impl Restore {
     pub async fn run(self) -> Result<Exit> {
-        let (data, database) = self.home.prepare()?;
+        let (data, database) = self.storage.prepare()?;
         let (backup, time) =
             (Backup::open(&self.file, &data).await?, Timestamp::now().as_millisecond());
         let set_aside = |name: String| {
-            Store::set_aside(&data, &name).map(|was_there| {
-                was_there.then(|| {
-                    say(format!("kept the old SQLite store as {}", data.join(name).display()))
-                })
-            })
+            if Store::set_aside(&data, &name)? {
+                say(format!("kept the old SQLite store as {}", data.join(name).display()));
+            }
+            anyhow::Ok(())
         };
         if self.replace && database.is_none() {
             set_aside(format!("before-restore-{time}.db"))?;
         }
         let local_lock = database.as_ref().map(|_| store::lock(&data)).transpose()?;
-        let store = Store::open(&data, database.as_ref(), IfLed::Refuse).await?;
+        let store = Store::open(&data, database.as_ref(), IfLeaderExists::Refuse).await?;
         if store.setting(Setting::Authority).await?.is_some() {
             if !self.replace {
                 store.resign(0).await?;
@@ -76,14 +74,9 @@ impl Restore {
             files::replace(&path, &before, 0o600)?;
             say(format!("kept what the database held in {}", path.display()));
         }
-        backup
-            .restore(
-                &store,
-                &data,
-                by(&Actor::default(), "", "", format!("restored from {}", self.file.display())),
-            )
-            .await?;
-        // Or one start without --database would lead from it, beside the real leader.
+        let message = format!("restored from {}", self.file.display());
+        backup.restore(&store, &data, audit(&Actor::default(), "", "", message)).await?;
+        // Otherwise, a start without --database would lead from the old SQLite file, beside the real leader.
         if local_lock.map(drop).is_some() {
             set_aside(format!("before-restore-{time}.db"))?;
         }

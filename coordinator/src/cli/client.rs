@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use noderoll_proto::terminal::remark;
+use noderoll_proto::terminal::{remark, say};
 use noderoll_proto::v1::operator_client::OperatorClient;
 use noderoll_proto::{Address, Exit, Exiting, tls, v1};
 use tonic::transport::Channel;
@@ -15,16 +15,18 @@ use crate::admin_file::AdminFile;
 
 /// A plan asks every host, and may wait for a cluster's first listing.
 const CALL_DEADLINE: Duration = Duration::from_secs(10 * 60);
-/// The plan or the status of the largest cluster.
+/// This fits the plan or the status of the largest cluster.
 const LARGEST_REPLY: usize = 256 << 20;
 
-pub struct Coordinator {
+/// Where the coordinator is, and the file that holds the key for it.
+#[derive(Clone)]
+pub struct Remote {
     config: PathBuf,
-    /// In place of those in the file.
+    /// If there are any, these replace the addresses in the file.
     addresses: Vec<Address>,
 }
 
-impl Coordinator {
+impl Remote {
     pub fn at(config: PathBuf, addresses: Vec<Address>) -> Self {
         Self { config, addresses }
     }
@@ -47,10 +49,8 @@ impl Coordinator {
             Ok(tls::endpoint(address, &file.authority, &file.certificate, &file.key)?
                 .timeout(CALL_DEADLINE))
         };
-        file.coordinators
-            .iter()
-            .try_for_each(|address| anyhow::Ok(endpoint(&address.parse()?).map(drop)?))
-            .map_err(hint)?;
+        let check = |address: &String| anyhow::Ok(endpoint(&address.parse()?).map(drop)?);
+        file.coordinators.iter().try_for_each(check).map_err(hint)?;
         if tls::has_expired(&file.certificate) {
             return Err(Exit::Refused.because(format!(
                 "the certificate in {} has expired; ask an admin for another, \
@@ -71,13 +71,18 @@ impl Coordinator {
         Ok(client)
     }
 
-    /// The file stays its owner's, though root may be using it.
+    /// Saves a renewed certificate. The file keeps its owner, even if root is running the command.
     fn keep(&self, certificate: String) -> Result<()> {
         let path = std::fs::canonicalize(&self.config)?;
         let before = std::fs::metadata(&path)?;
         AdminFile { certificate, ..AdminFile::read(&path)? }.save(&path)?;
         Ok(chown(&path, Some(before.uid()), None)?)
     }
+}
+
+pub fn print_reply(reply: Result<Response<v1::Reply>, Status>) -> Result<Exit> {
+    say(answer(reply)?.message);
+    Ok(Exit::Done)
 }
 
 pub fn answer<T>(reply: Result<Response<T>, Status>) -> Result<T> {

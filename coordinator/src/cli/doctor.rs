@@ -12,7 +12,7 @@ use noderoll_engine::{NodeName, suggest};
 use noderoll_proto::Exit;
 
 use super::{Output, show};
-use crate::cluster::{Access, Watched};
+use crate::kubernetes::{Access, WatchedCluster};
 use crate::wire;
 
 #[derive(Args)]
@@ -20,33 +20,31 @@ pub struct Doctor {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    allowances: Allowances,
+    flags: DrainFlags,
     #[command(flatten)]
     output: Output,
 }
 
-/// Which nodes of which cluster.
 #[derive(Args)]
 pub(super) struct Target {
     #[arg(value_name = "NODE", conflicts_with = "selector")]
     pub nodes: Vec<String>,
-    /// Pick nodes by their labels
+    /// Select nodes by label
     #[arg(short = 'l', long)]
     pub selector: Option<Selector>,
     #[command(flatten)]
     access: Access,
 }
 
-/// What a drain may do.
 #[derive(Args)]
-pub(super) struct Allowances {
-    /// Evict pods that nothing would replace
+pub(super) struct DrainFlags {
+    /// Also evict pods that no controller would replace
     #[arg(long, action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", value_name = "BOOL")]
     force: bool,
-    /// Evict pods that have emptyDir data, which is lost
+    /// Also evict pods that use emptyDir volumes, whose data is lost
     #[arg(long, alias = "delete-local-data", action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", value_name = "BOOL")]
     delete_emptydir_data: bool,
-    /// Give a one-replica Deployment a second pod before its first goes
+    /// Scale a one-replica Deployment to two before evicting its pod
     #[arg(long)]
     surge_single_replicas: bool,
 }
@@ -56,7 +54,7 @@ impl Doctor {
         let (watched, nodes) = self.target.open().await?;
         let scope = Scope {
             nodes: &nodes,
-            policy: &self.allowances.policy(),
+            policy: &self.flags.policy(),
             nodes_return: true,
             has_gate: false,
             now: Timestamp::now(),
@@ -78,11 +76,11 @@ impl Doctor {
 }
 
 impl Target {
-    /// With neither names nor a selector, every node.
-    pub(super) async fn open(&self) -> Result<(Watched, Vec<NodeName>)> {
+    /// Selects every node if neither names nor a selector were given.
+    pub(super) async fn open(&self) -> Result<(WatchedCluster, Vec<NodeName>)> {
         self.access.load().await.map_err(|cause| Exit::BadInput.because(cause))?;
-        let watched = Watched::start(self.access.clone(), None, Arc::default());
-        if let Some(trouble) = watched.cluster.first_answer().await {
+        let watched = WatchedCluster::start(self.access.clone(), None, Arc::default());
+        if let Some(trouble) = watched.cluster.await_sync().await {
             bail!("cannot read the cluster: {trouble}");
         }
         let nodes = self.pick(&watched.cluster.view().snapshot)?;
@@ -120,7 +118,7 @@ impl Target {
     }
 }
 
-impl Allowances {
+impl DrainFlags {
     pub(super) fn policy(&self) -> Policy {
         Policy {
             delete_unmanaged_pods: self.force,

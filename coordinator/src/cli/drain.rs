@@ -16,11 +16,11 @@ use noderoll_proto::terminal::{remark, say};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::doctor::{Allowances, Target};
-use crate::cluster::drain::{self, News};
-use crate::cluster::{Cluster, plainly};
+use super::doctor::{DrainFlags, Target};
+use crate::kubernetes::drain::{self, DrainEvent};
+use crate::kubernetes::{Cluster, Concise};
 
-/// What kubectl's "no timeout" comes to here, where every wait has a deadline.
+/// Every wait has a deadline, so this stands in for kubectl's "no timeout".
 const A_DAY: Span = Span::minutes(24 * 60);
 
 #[derive(Args)]
@@ -28,17 +28,17 @@ pub struct Drain {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    allowances: Allowances,
-    /// Leave DaemonSet pods where they are, in place of refusing
+    flags: DrainFlags,
+    /// Leave DaemonSet pods running instead of refusing to drain
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", value_name = "BOOL")]
     ignore_daemonsets: bool,
-    /// Delete pods without asking their disruption budgets
+    /// Delete pods instead of evicting them, which ignores PodDisruptionBudgets
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", value_name = "BOOL")]
     disable_eviction: bool,
-    /// Seconds for each pod to stop; if negative, its own
+    /// Seconds that each pod gets to stop. If negative, the pod's own setting is used
     #[arg(long, default_value_t = -1, allow_negative_numbers = true, value_name = "SECONDS")]
     grace_period: i32,
-    /// For each node; 0 waits a day
+    /// How long to wait for each node. 0 means one day
     #[arg(long, default_value = "0")]
     timeout: Span,
     /// Evict only the pods with these labels
@@ -47,10 +47,10 @@ pub struct Drain {
     /// Stop waiting for a pod this long after its grace period has ended
     #[arg(long, default_value_t = 0, value_name = "SECONDS")]
     skip_wait_for_delete_timeout: u32,
-    /// Accepted for kubectl's sake; lists come in pages of 500
+    /// Accepted for compatibility with kubectl, and ignored
     #[arg(long = "chunk-size", value_name = "N")]
     _chunk_size: Option<u32>,
-    /// Change nothing. `server` also asks the API about each pod
+    /// Change nothing. With `server`, also ask the API server whether each pod could be evicted
     #[arg(long, num_args = 0..=1, require_equals = true, default_value = "none", default_missing_value = "client")]
     dry_run: DryRun,
 }
@@ -75,15 +75,17 @@ impl Drain {
         for node in &nodes {
             let round = engine::Drain::new(node.clone(), policy.clone())
                 .round(&cluster.view().snapshot, Timestamp::now());
-            round.blockers.iter().filter(|_| round.refused).for_each(|blocker| {
-                remark(format!("node/{node} has {blocker}\n  Next: {}", blocker.remedy))
-            });
-            refused |= round.refused;
+            if round.refused {
+                refused = true;
+                for blocker in &round.blockers {
+                    remark(format!("node/{node} has {blocker}\n  Next: {}", blocker.remedy));
+                }
+            }
         }
         if refused {
             return Err(Exit::Refused.because("nothing was cordoned or evicted"));
         }
-        // All of them first, so that no pod moves to a node that is about to be drained.
+        // All nodes are cordoned first, so that no pod moves to a node that is about to be drained.
         for node in &nodes {
             self.cordon(cluster, node).await.with_context(|| format!("cannot cordon {node}"))?;
             say(format!("node/{node} cordoned{suffix}"));
@@ -93,7 +95,7 @@ impl Drain {
             let drained = if self.dry_run == DryRun::None {
                 empty(cluster, node, &policy).await
             } else {
-                self.rehearse(cluster, node, &policy).await
+                self.simulate(cluster, node, &policy).await
             };
             match drained {
                 Ok(()) => say(format!("node/{node} drained{suffix}")),
@@ -120,11 +122,11 @@ impl Drain {
             timeout,
             grace_period: self.grace_period.try_into().ok().map(Span::seconds),
             kubectl,
-            ..self.allowances.policy()
+            ..self.flags.policy()
         }
     }
 
-    /// A plain cordon, which `kubectl uncordon` undoes entirely.
+    /// Places a plain cordon, which `kubectl uncordon` undoes entirely.
     async fn cordon(&self, cluster: &Cluster, node: &NodeName) -> Result<()> {
         if self.dry_run != DryRun::Client {
             let params =
@@ -133,12 +135,12 @@ impl Drain {
             Api::<Node>::all(cluster.client()?)
                 .patch(node.as_str(), &params, &patch)
                 .await
-                .map_err(|cause| plainly(&cause))?;
+                .concise()?;
         }
         Ok(())
     }
 
-    async fn rehearse(&self, cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()> {
+    async fn simulate(&self, cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()> {
         let snapshot = cluster.view().snapshot.clone();
         for pod in snapshot.pods.on(node) {
             let fate = engine::fate(&snapshot, pod, policy, Timestamp::now());
@@ -151,11 +153,11 @@ impl Drain {
                 grace: policy.grace_period,
                 ask_budget: fate != Fate::Deleted,
             };
-            match if self.dry_run == DryRun::Server {
-                drain::send(cluster, node, &request, true).await
-            } else {
-                Ok(())
-            } {
+            let answer = match self.dry_run {
+                DryRun::Server => drain::send(cluster, node, &request, true).await,
+                _ => Ok(()),
+            };
+            match answer {
                 Ok(()) => say(format!("evicting pod {} (dry run)", pod.name)),
                 Err(Refusal::Budget) => {
                     bail!("a disruption budget protects pod {} for now", pod.name)
@@ -173,31 +175,32 @@ struct Interrupted;
 
 async fn empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()> {
     let mut said = BTreeSet::new();
-    let tell = |news: News<'_>| match news {
-        News::Granted(Request::Remove { pod, .. }) => say(format!("evicting pod {pod}")),
-        News::Granted(Request::Surge(deployment, _)) => {
+    let on_event = |event: DrainEvent<'_>| match event {
+        DrainEvent::Granted(Request::Remove { pod, .. }) => say(format!("evicting pod {pod}")),
+        DrainEvent::Granted(Request::Surge(deployment, _)) => {
             say(format!("deployment {deployment} scaled to 2"))
         }
-        News::Granted(Request::PutBack(deployment, _)) => {
+        DrainEvent::Granted(Request::PutBack(deployment, _)) => {
             say(format!("deployment {deployment} scaled back to 1"))
         }
-        News::Waiting(blockers) => {
-            let news = blockers
-                .iter()
-                .filter(|blocker| !blocker.is_routine() && said.insert(blocker.to_string()));
-            news.for_each(|blocker| remark(format!("waiting for {blocker}")));
+        DrainEvent::Waiting(blockers) => {
+            for blocker in blockers {
+                if !blocker.is_routine() && said.insert(blocker.to_string()) {
+                    remark(format!("waiting for {blocker}"));
+                }
+            }
         }
     };
     let (mut terminate, mut hang_up) =
         (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
     let drained = tokio::select! {
-        drained = drain::run(cluster, node, policy, tell) => drained,
+        drained = drain::run(cluster, node, policy, on_event) => drained,
         _ = tokio::signal::ctrl_c() => Err(Interrupted.into()),
         _ = terminate.recv() => Err(Interrupted.into()),
         _ = hang_up.recv() => Err(Interrupted.into()),
     };
     if drained.is_err() {
-        async { drain::put_back(cluster.client()?, node).await }
+        async { drain::restore_replicas(cluster.client()?, node).await }
             .await
             .unwrap_or_else(|cause| remark(format!("error: {cause:#}")));
     }

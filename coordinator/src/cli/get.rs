@@ -4,7 +4,7 @@ use anyhow::Result;
 use noderoll_proto::Exit;
 use noderoll_proto::v1::Nothing;
 
-use super::client::{Coordinator, answer};
+use super::client::{Remote, answer};
 use super::{Output, show, tables};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -29,15 +29,15 @@ pub enum Kind {
     #[value(alias = "driver")]
     Drivers,
     #[value(alias = "credential")]
-    Credentials,
+    PemPair,
     #[value(alias = "user")]
     Users,
     /// Every change and override, with who made it
     Audit,
 }
 
-pub async fn list(coordinator: &Coordinator, kind: Kind, output: Output) -> Result<Exit> {
-    let mut client = coordinator.connect().await?;
+pub async fn list(remote: &Remote, kind: Kind, output: Output) -> Result<Exit> {
+    let mut client = remote.connect().await?;
     match kind {
         Kind::Hosts => {
             output.list(answer(client.list_hosts(Nothing {}).await)?.hosts, tables::hosts)
@@ -72,7 +72,7 @@ pub async fn list(coordinator: &Coordinator, kind: Kind, output: Output) -> Resu
         Kind::Drivers => {
             output.list(answer(client.list_estate(Nothing {}).await)?.drivers, tables::drivers)
         }
-        Kind::Credentials => output
+        Kind::PemPair => output
             .list(answer(client.list_estate(Nothing {}).await)?.credentials, tables::credentials),
         Kind::Etcd => output.list(answer(client.list_etcd(Nothing {}).await)?.clusters, |all| {
             all.iter().map(show::etcd).collect::<Vec<_>>().join("\n\n")

@@ -5,47 +5,31 @@ use noderoll_proto::terminal::{say, say_json};
 use noderoll_proto::{Exit, Exiting, v1};
 
 use super::Output;
-use super::client::{Coordinator, answer};
+use super::client::{Remote, answer};
+use crate::process::whole_lines;
 
-pub async fn print(
-    coordinator: &Coordinator,
-    request: v1::LogsRequest,
-    output: Output,
-) -> Result<Exit> {
+pub async fn print(remote: &Remote, request: v1::LogsRequest, output: Output) -> Result<Exit> {
     if request.follow && output.is_json() {
         return Err(Exit::BadInput.because("--follow prints text only"));
     }
-    let mut entries = answer(coordinator.connect().await?.logs(request).await)?;
+    let mut entries = answer(remote.connect().await?.logs(request).await)?;
     let mut steps: Vec<v1::LogEntry> = Vec::new();
-    // Output arrives in pieces that may end within a line, or within a character.
-    let flush = |step: &mut v1::LogEntry, all: bool| {
-        let whole_lines =
-            step.data.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-        let printed: Vec<_> =
-            step.data.drain(..if all { step.data.len() } else { whole_lines }).collect();
-        String::from_utf8_lossy(&printed).lines().for_each(say);
-    };
     while let Some(entry) = entries.message().await.map_err(Exiting::from)? {
         match steps.last_mut() {
             Some(last) if last.step == entry.step => last.data.extend(entry.data),
             last => {
                 if !output.is_json() {
-                    last.into_iter().for_each(|last| flush(last, true));
-                    say(format!(
-                        "== {} {}: {}",
-                        entry.at,
-                        entry.step.split('.').next().unwrap_or_default(),
-                        entry.title
-                    ));
+                    flush(last, <[u8]>::len);
+                    let rollout = entry.step.split('.').next().unwrap_or_default();
+                    say(format!("== {} {rollout}: {}", entry.at, entry.title));
                 }
                 steps.push(entry);
             }
         }
-        steps
-            .last_mut()
-            .into_iter()
-            .filter(|_| !output.is_json())
-            .for_each(|last| flush(last, false));
+        if !output.is_json() {
+            // Output arrives in pieces that may end within a line, or within a character.
+            flush(steps.last_mut(), whole_lines);
+        }
     }
     if output.is_json() {
         let shown = |it: v1::LogEntry| {
@@ -54,7 +38,15 @@ pub async fn print(
         };
         say_json(&steps.into_iter().map(shown).collect::<Vec<_>>())?;
     } else {
-        steps.last_mut().into_iter().for_each(|last| flush(last, true));
+        flush(steps.last_mut(), <[u8]>::len);
     }
     Ok(Exit::Done)
+}
+
+/// Prints as much of the step's output as `length` says, and keeps the rest.
+fn flush(step: Option<&mut v1::LogEntry>, length: fn(&[u8]) -> usize) {
+    if let Some(step) = step {
+        let printed: Vec<_> = step.data.drain(..length(&step.data)).collect();
+        String::from_utf8_lossy(&printed).lines().for_each(say);
+    }
 }

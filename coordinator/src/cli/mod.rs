@@ -21,13 +21,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use noderoll_engine::Span;
+use noderoll_engine::{Span, spec};
 use noderoll_proto::manual::Manual;
 use noderoll_proto::terminal::{self, say};
 use noderoll_proto::v1::{self, delete_request, mark_request, steer_request::Verb};
 use noderoll_proto::{Address, Exit};
 
-use self::client::{Coordinator, answer};
+use self::client::{Remote, answer, print_reply};
 use self::serve::Serve;
 
 const EXITS: &str = "Exit status: 0 done; 1 failed or halted; 2 bad input; 3 refused, nothing changed; \
@@ -46,7 +46,7 @@ pub struct Cli {
         default_value = "/var/lib/noderoll/admin.yaml"
     )]
     config: PathBuf,
-    /// Use these addresses in place of those in that file, with commas between them
+    /// Coordinator addresses to use instead of those in the config file, separated by commas
     #[arg(long, global = true, value_name = "HOST:PORT", value_delimiter = ',')]
     coordinator: Vec<Address>,
     #[command(subcommand)]
@@ -61,12 +61,12 @@ enum Command {
     Drain(drain::Drain),
     /// Run the coordinator
     Serve(Box<Serve>),
-    /// Make tokens with which hosts enrol
+    /// Create tokens for enrolling hosts
     #[command(subcommand)]
     Token(TokenCommand),
     /// Show what applying a file would do, and change nothing
     Plan(apply::Plan),
-    /// Store what a file declares, and start the rollouts that follow
+    /// Apply a file, and start the rollouts that it calls for
     Apply(apply::Apply),
     /// Delete one object. A pool's nodes are drained and removed
     Delete {
@@ -77,7 +77,7 @@ enum Command {
     },
     #[command(flatten)]
     Pools(pools::Command),
-    /// Let another person in, or put one out
+    /// Create or revoke a user
     #[command(subcommand)]
     User(user::Command),
     /// List the objects of a kind
@@ -86,23 +86,23 @@ enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Show where each node of a rollout stands
+    /// Show the status of each node in a rollout
     Status {
         rollout: String,
         #[command(flatten)]
         output: Output,
     },
-    /// Follow a rollout until it ends or waits for a person. Leaving does not stop it
+    /// Follow a rollout until it ends or needs a person. Interrupting this does not stop the rollout
     Watch {
         rollout: String,
         #[command(flatten)]
         output: Output,
     },
-    /// Tell how a rollout went: each node's phases, what they waited for, and who approved what
+    /// Report on a rollout: each node's phases, what they waited for, and who approved what
     Report(report::Report),
     /// Serve the reports as live pages, on loopback and read-only
     Ui(ui::Ui),
-    /// Say what blocks a node, and what to do about it
+    /// Explain what blocks a node, and what to do about it
     Why {
         node: String,
         #[command(flatten)]
@@ -111,47 +111,55 @@ enum Command {
     /// Show the output of the steps that ran for a node
     Logs {
         node: String,
-        /// Go on as more arrives
+        /// Keep printing new output as it arrives
         #[arg(short, long)]
         follow: bool,
         #[command(flatten)]
         output: Output,
     },
-    /// Start no more nodes; those under way finish
-    Pause(Steer),
-    /// Go on after a pause, or after a node that would not drain
-    Resume(Steer),
-    /// Let a canary, a batch or a manual step pass
+    /// Pause a rollout. Nodes in progress finish, and no others start
+    Pause(RolloutArgs),
+    /// Resume a rollout that was paused, or that stopped at a node that would not drain
+    Resume(RolloutArgs),
+    /// Approve a canary, a batch or a manual step
     Approve {
         #[command(flatten)]
-        steer: Steer,
-        /// Only this node's manual step
+        args: RolloutArgs,
+        /// Approve only this node's manual step
         node: Option<String>,
     },
-    /// End a rollout; a node that is half changed finishes
-    Abort(Steer),
+    /// Abort a rollout. A node that is partly changed is finished first
+    Abort(RolloutArgs),
     /// Run `undo` on the nodes that a rollout changed, or go back to a pool's old nodes
-    Rollback(Steer),
-    /// Try a node again, from the step that failed
-    Retry(SteerNode),
-    /// Go on without a node; one that was changed stays cordoned
-    Skip(SteerNode),
-    /// Keep every rollout away from a node
+    Rollback(RolloutArgs),
+    /// Retry a node from the step that failed
+    Retry {
+        #[command(flatten)]
+        args: RolloutArgs,
+        node: String,
+    },
+    /// Continue a rollout without a node. If the node was changed, it stays cordoned
+    Skip {
+        #[command(flatten)]
+        args: RolloutArgs,
+        node: String,
+    },
+    /// Put a node on hold, so that no rollout touches it
     Hold { node: String },
-    /// End a hold
+    /// Release a node's hold
     Release { node: String },
-    /// Stop counting a node that is not expected back as unavailable
+    /// Mark a node as gone for good, so that it no longer counts as unavailable
     WriteOff { node: String },
-    /// Take a cluster from another installation of noderoll
+    /// Take over a cluster from another installation of noderoll
     TakeOver { cluster: String },
-    /// Tell every agent other addresses for the coordinators, with commas between them
+    /// Give all agents new coordinator addresses, separated by commas
     RedirectAgents {
         #[arg(value_name = "HOST:PORT")]
         address: String,
     },
-    /// Save all that the running coordinator knows, with its CA, in one file
+    /// Save the running coordinator's state, including its CA, to a file
     Backup { file: PathBuf },
-    /// Fill a store from a backup. Its coordinators must be stopped
+    /// Restore a database from a backup. Stop its coordinators first
     Restore(backup::Restore),
     /// Print the JSON Schema of the files that `apply` reads
     Schema,
@@ -161,32 +169,25 @@ enum Command {
 
 #[derive(Subcommand)]
 enum TokenCommand {
-    /// Print a new enrolment token
+    /// Create and print an enrollment token
     Create {
         #[arg(long, default_value = "1h", value_parser = positive)]
         ttl: Span,
-        /// How many hosts may enrol with it; by default, any number
+        /// How many hosts may enroll with it. By default there is no limit
         #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
         uses: Option<u32>,
-        /// Let a reinstalled OS come back as this host, once
+        /// Let a reinstalled OS enroll once as this existing host
         #[arg(long, conflicts_with = "uses")]
         host: Option<String>,
     },
 }
 
 #[derive(Args)]
-struct Steer {
+struct RolloutArgs {
     rollout: String,
     /// Follow the rollout, and exit as `watch` does
     #[arg(long)]
     wait: bool,
-}
-
-#[derive(Args)]
-struct SteerNode {
-    #[command(flatten)]
-    steer: Steer,
-    node: String,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -255,122 +256,93 @@ fn positive(text: &str) -> Result<Span> {
 
 impl Cli {
     pub async fn run(self) -> Result<Exit> {
-        let coordinator = Coordinator::at(self.config, self.coordinator);
-        let connect = || coordinator.connect();
+        let remote = &Remote::at(self.config, self.coordinator);
         let mark = async |verb: mark_request::Verb, node| {
-            anyhow::Ok(connect().await?.mark(v1::MarkRequest { verb: verb.into(), node }).await)
+            let request = v1::MarkRequest { verb: verb.into(), node };
+            print_reply(remote.connect().await?.mark(request).await)
         };
-        let reply = match self.command {
-            Command::Doctor(doctor) => return doctor.run().await,
-            Command::Drain(drain) => return drain.run().await,
+        match self.command {
+            Command::Doctor(doctor) => doctor.run().await,
+            Command::Drain(drain) => drain.run().await,
             Command::Serve(serve) => {
                 terminal::start_logging();
-                return serve.run().await;
+                serve.run().await
             }
-            Command::Backup { file } => return backup::take(&coordinator, &file).await,
-            Command::Restore(restore) => return restore.run().await,
-            Command::Report(report) => return report.run(&coordinator).await,
-            Command::Ui(ui) => return ui.run(coordinator).await,
-            Command::Schema => {
-                return Ok(
-                    terminal::say_json(&noderoll_engine::spec::schema()).map(|()| Exit::Done)?
-                );
-            }
-            Command::Manual(manual) => {
-                return Ok(manual.write(Self::command()).map(|()| Exit::Done)?);
-            }
-            Command::Plan(plan) => return plan.run(&coordinator).await,
-            Command::Apply(apply) => return apply.run(&coordinator).await,
-            Command::Get { kind, output } => return get::list(&coordinator, kind, output).await,
-            Command::Status { rollout, output } => {
-                return watch::status(&coordinator, &rollout, output).await;
-            }
+            Command::Backup { file } => backup::take(remote, &file).await,
+            Command::Restore(restore) => restore.run().await,
+            Command::Report(report) => report.run(remote).await,
+            Command::Ui(ui) => ui.run(remote.clone()).await,
+            Command::Schema => Ok(terminal::say_json(&spec::schema()).map(|()| Exit::Done)?),
+            Command::Manual(manual) => Ok(manual.write(Self::command()).map(|()| Exit::Done)?),
+            Command::Plan(plan) => plan.run(remote).await,
+            Command::Apply(apply) => apply.run(remote).await,
+            Command::Get { kind, output } => get::list(remote, kind, output).await,
+            Command::Status { rollout, output } => watch::status(remote, &rollout, output).await,
             Command::Watch { rollout, output } => {
-                return watch::follow(&coordinator, &rollout, watch::Awaited::NewestRun, output)
-                    .await;
+                watch::follow(remote, &rollout, watch::Awaited::NewestRun, output).await
             }
-            Command::Why { node, output } => return why::explain(&coordinator, node, output).await,
+            Command::Why { node, output } => why::explain(remote, node, output).await,
             Command::Logs { node, follow, output } => {
-                return logs::print(&coordinator, v1::LogsRequest { node, follow }, output).await;
+                logs::print(remote, v1::LogsRequest { node, follow }, output).await
             }
-            Command::Pause(steer) => return steer.send(&coordinator, Verb::Pause, None).await,
-            Command::Resume(steer) => return steer.send(&coordinator, Verb::Resume, None).await,
-            Command::Approve { steer, node } => {
-                return steer.send(&coordinator, Verb::Approve, node).await;
-            }
-            Command::Abort(steer) => return steer.send(&coordinator, Verb::Abort, None).await,
-            Command::Rollback(steer) => {
-                return steer.send(&coordinator, Verb::Rollback, None).await;
-            }
-            Command::Retry(SteerNode { steer, node }) => {
-                return steer.send(&coordinator, Verb::Retry, Some(node)).await;
-            }
-            Command::Skip(SteerNode { steer, node }) => {
-                return steer.send(&coordinator, Verb::Skip, Some(node)).await;
-            }
+            Command::Pause(args) => args.send(remote, Verb::Pause, None).await,
+            Command::Resume(args) => args.send(remote, Verb::Resume, None).await,
+            Command::Approve { args, node } => args.send(remote, Verb::Approve, node).await,
+            Command::Abort(args) => args.send(remote, Verb::Abort, None).await,
+            Command::Rollback(args) => args.send(remote, Verb::Rollback, None).await,
+            Command::Retry { args, node } => args.send(remote, Verb::Retry, Some(node)).await,
+            Command::Skip { args, node } => args.send(remote, Verb::Skip, Some(node)).await,
             Command::Token(TokenCommand::Create { ttl, uses, host }) => {
-                let created = connect()
-                    .await?
-                    .create_token(v1::TokenRequest {
-                        ttl_seconds: ttl.duration().as_secs(),
-                        uses,
-                        host,
-                    })
-                    .await;
-                created.map(|created| created.map(|created| v1::Reply { message: created.token }))
+                let request =
+                    v1::TokenRequest { ttl_seconds: ttl.duration().as_secs(), uses, host };
+                say(answer(remote.connect().await?.create_token(request).await)?.token);
+                Ok(Exit::Done)
             }
-            Command::Pools(command) => return command.run(&coordinator).await,
-            Command::User(command) => return command.run(&coordinator).await,
-            Command::Delete { kind, name, change } => {
-                let kind = match kind {
-                    Deletable::Pool => {
-                        return change
-                            .send(
-                                &coordinator,
-                                name,
-                                v1::pool_request::Order::Delete(v1::Nothing {}),
-                            )
-                            .await;
-                    }
-                    _ if change.dry_run => {
-                        return Err(Exit::BadInput.because("--dry-run is for a pool"));
-                    }
-                    Deletable::Template => delete_request::Kind::Template,
-                    Deletable::Driver => delete_request::Kind::Driver,
-                    Deletable::Credential => delete_request::Kind::Credential,
-                    Deletable::Rollout => delete_request::Kind::Rollout,
-                    Deletable::Cluster => delete_request::Kind::Cluster,
-                    Deletable::Host => delete_request::Kind::Host,
-                };
-                connect().await?.delete(v1::DeleteRequest { kind: kind.into(), name }).await
+            Command::Pools(command) => command.run(remote).await,
+            Command::User(command) => command.run(remote).await,
+            Command::Delete { kind, name, change } => delete(remote, kind, name, change).await,
+            Command::Hold { node } => mark(mark_request::Verb::Hold, node).await,
+            Command::Release { node } => mark(mark_request::Verb::Release, node).await,
+            Command::WriteOff { node } => mark(mark_request::Verb::WriteOff, node).await,
+            Command::TakeOver { cluster: name } => {
+                print_reply(remote.connect().await?.take_over(v1::Name { name }).await)
             }
-            Command::Hold { node } => mark(mark_request::Verb::Hold, node).await?,
-            Command::Release { node } => mark(mark_request::Verb::Release, node).await?,
-            Command::WriteOff { node } => mark(mark_request::Verb::WriteOff, node).await?,
-            Command::TakeOver { cluster } => {
-                connect().await?.take_over(v1::Name { name: cluster }).await
+            Command::RedirectAgents { address: name } => {
+                print_reply(remote.connect().await?.redirect_agents(v1::Name { name }).await)
             }
-            Command::RedirectAgents { address } => {
-                connect().await?.redirect_agents(v1::Name { name: address }).await
-            }
-        };
-        say(answer(reply)?.message);
-        Ok(Exit::Done)
+        }
     }
 }
 
-impl Steer {
-    async fn send(
-        self,
-        coordinator: &Coordinator,
-        verb: Verb,
-        node: Option<String>,
-    ) -> Result<Exit> {
+async fn delete(
+    remote: &Remote,
+    kind: Deletable,
+    name: String,
+    change: pools::Change,
+) -> Result<Exit> {
+    let kind = match kind {
+        Deletable::Pool => {
+            let order = v1::pool_request::Order::Delete(v1::Nothing {});
+            return change.send(remote, name, order).await;
+        }
+        _ if change.dry_run => return Err(Exit::BadInput.because("--dry-run is for a pool")),
+        Deletable::Template => delete_request::Kind::Template,
+        Deletable::Driver => delete_request::Kind::Driver,
+        Deletable::Credential => delete_request::Kind::Credential,
+        Deletable::Rollout => delete_request::Kind::Rollout,
+        Deletable::Cluster => delete_request::Kind::Cluster,
+        Deletable::Host => delete_request::Kind::Host,
+    };
+    let request = v1::DeleteRequest { kind: kind.into(), name };
+    print_reply(remote.connect().await?.delete(request).await)
+}
+
+impl RolloutArgs {
+    async fn send(self, remote: &Remote, verb: Verb, node: Option<String>) -> Result<Exit> {
         let request = v1::SteerRequest { verb: verb.into(), rollout: self.rollout.clone(), node };
-        say(answer(coordinator.connect().await?.steer(request).await)?.message);
+        say(answer(remote.connect().await?.steer(request).await)?.message);
         if self.wait {
-            watch::follow(coordinator, &self.rollout, watch::Awaited::NewestRun, Output::default())
-                .await
+            watch::follow(remote, &self.rollout, watch::Awaited::NewestRun, Output::default()).await
         } else {
             Ok(Exit::Done)
         }

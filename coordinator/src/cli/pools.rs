@@ -9,31 +9,31 @@ use noderoll_proto::terminal::say;
 use noderoll_proto::v1::{self, manage_request::Verb, pool_request::Order};
 
 use super::Output;
-use super::apply::{Consent, Purpose, preview, read_text};
-use super::client::{Coordinator, answer};
+use super::apply::{Confirmation, Purpose, preview, read_text};
+use super::client::{Remote, answer};
 use crate::drivers::secrets::Secrets;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Give a pool another count
+    /// Change the number of nodes in a pool
     Scale {
         pool: String,
         count: u32,
         #[command(flatten)]
         change: Change,
     },
-    /// Replace the nodes of a pool that came from an earlier state of its template
+    /// Replace a pool's nodes that were made from an older version of its template
     Refresh {
         pool: String,
         #[command(flatten)]
         change: Change,
     },
-    /// Drain and remove these nodes of a pool, which then returns to its count
+    /// Drain and remove these nodes. The pool then returns to its count
     DeleteMachines {
         pool: String,
         #[arg(required = true, value_name = "NODE")]
         machines: Vec<String>,
-        /// Go past a finding of the plan, such as budget-never-allows=shop/db
+        /// Waive one finding of the plan, such as budget-never-allows=shop/db
         #[arg(long, value_name = "CHECK=OBJECT")]
         waive: Vec<String>,
         #[command(flatten)]
@@ -45,24 +45,24 @@ pub(super) enum Command {
     /// Clone a template, or give it another owner
     #[command(subcommand)]
     Template(TemplateCommand),
-    /// Set what a driver logs in with
+    /// Manage the credentials that drivers log in with
     #[command(subcommand)]
     Credential(CredentialCommand),
 }
 
 #[derive(Subcommand)]
 pub(super) enum DriverCommand {
-    /// Let it make machines again
+    /// Allow the driver to create machines again
     Activate { name: String },
-    /// Let it make no more machines; it still deletes them
+    /// Stop the driver from creating machines. It can still delete them
     Deactivate { name: String },
 }
 
 #[derive(Subcommand)]
 pub(super) enum TemplateCommand {
-    /// Make a copy that is yours
+    /// Copy a template. You own the copy
     Clone { name: String, copy: String },
-    /// Give it to another user
+    /// Give a template to another user
     Assign { name: String, owner: String },
 }
 
@@ -71,13 +71,13 @@ pub(super) enum CredentialCommand {
     /// Create a credential, or replace all its values
     Set {
         name: String,
-        /// A line of `KEY: VALUE` for each value; - for the standard input
+        /// A file with one `KEY: VALUE` on each line, or - for standard input
         #[arg(short, long, required_unless_present = "path")]
         file: Option<PathBuf>,
-        /// The cluster whose Secret holds it; at first, "default"
+        /// The cluster in which to store it as a Secret. For a new credential, the default is "default"
         #[arg(long, value_name = "NAME")]
         cluster: Option<String>,
-        /// Keep no Secret, and read this file on the coordinator at each use
+        /// Read this file on the coordinator at each use, instead of storing a Secret
         #[arg(long, value_name = "FILE", conflicts_with_all = ["file", "cluster"])]
         path: Option<String>,
     },
@@ -89,37 +89,27 @@ pub(super) struct Change {
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]
-    consent: Consent,
+    confirmation: Confirmation,
     #[command(flatten)]
     output: Output,
 }
 
 impl Command {
-    pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
+    pub async fn run(self, remote: &Remote) -> Result<Exit> {
         let manage = async |verb: Verb, name, other| {
-            answer(
-                coordinator
-                    .connect()
-                    .await?
-                    .manage(v1::ManageRequest { verb: verb.into(), name, other })
-                    .await,
-            )
+            let request = v1::ManageRequest { verb: verb.into(), name, other };
+            answer(remote.connect().await?.manage(request).await)
         };
         let reply = match self {
             Self::Scale { pool, count, change } => {
-                return change.send(coordinator, pool, Order::Scale(count)).await;
+                return change.send(remote, pool, Order::Scale(count)).await;
             }
             Self::Refresh { pool, change } => {
-                return change.send(coordinator, pool, Order::Refresh(v1::Nothing {})).await;
+                return change.send(remote, pool, Order::Refresh(v1::Nothing {})).await;
             }
             Self::DeleteMachines { pool, machines, waive, change } => {
-                return change
-                    .send(
-                        coordinator,
-                        pool,
-                        Order::DeleteMachines(v1::DeleteMachines { machines, waive }),
-                    )
-                    .await;
+                let order = Order::DeleteMachines(v1::DeleteMachines { machines, waive });
+                return change.send(remote, pool, order).await;
             }
             Self::Driver(DriverCommand::Activate { name }) => {
                 manage(Verb::ActivateDriver, name, String::new()).await
@@ -140,13 +130,8 @@ impl Command {
                     })
                 };
                 let values = file.map(read).transpose()?.unwrap_or_default().expose().clone();
-                answer(
-                    coordinator
-                        .connect()
-                        .await?
-                        .set_credential(v1::CredentialRequest { name, cluster, values, path })
-                        .await,
-                )
+                let request = v1::CredentialRequest { name, cluster, values, path };
+                answer(remote.connect().await?.set_credential(request).await)
             }
         };
         say(reply?.message);
@@ -155,7 +140,7 @@ impl Command {
 }
 
 impl Change {
-    pub async fn send(self, coordinator: &Coordinator, pool: String, order: Order) -> Result<Exit> {
+    pub async fn send(self, remote: &Remote, pool: String, order: Order) -> Result<Exit> {
         let send = async |purpose: Purpose| {
             let (dry_run, confirmed) = purpose.into_fields();
             let request = v1::PoolRequest {
@@ -164,12 +149,12 @@ impl Change {
                 confirmed,
                 order: Some(order.clone()),
             };
-            answer(coordinator.connect().await?.change_pool(request).await)
+            answer(remote.connect().await?.change_pool(request).await)
         };
         if self.dry_run {
             preview(&send(Purpose::Preview).await?, self.output)
         } else {
-            self.consent.carry_out(coordinator, self.output, send).await
+            self.confirmation.confirm_and_apply(remote, self.output, send).await
         }
     }
 }

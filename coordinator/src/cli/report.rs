@@ -5,7 +5,7 @@ use clap::{Args, ValueEnum};
 use noderoll_proto::terminal::{say, say_json};
 use noderoll_proto::{Exit, v1};
 
-use super::client::{Coordinator, answer};
+use super::client::{Remote, answer};
 use crate::report::{html, markdown};
 
 #[derive(Args)]
@@ -20,14 +20,14 @@ enum Format {
     #[value(alias = "md", alias = "text")]
     Markdown,
     Json,
-    /// One page that needs no other file
+    /// A single, self-contained page
     Html,
 }
 
 impl Report {
-    pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
+    pub async fn run(self, remote: &Remote) -> Result<Exit> {
         let report =
-            answer(coordinator.connect().await?.get_report(v1::Name { name: self.rollout }).await)?;
+            answer(remote.connect().await?.get_report(v1::Name { name: self.rollout }).await)?;
         match self.output {
             Format::Markdown => say(markdown::text(&report)),
             Format::Json => say_json(&report)?,

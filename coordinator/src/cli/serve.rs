@@ -21,10 +21,11 @@ use tokio::time::timeout;
 use tonic::transport::server::TcpIncoming;
 
 use super::positive;
-use crate::child::DATABASE_VARIABLE;
-use crate::cluster::Access;
-use crate::control::{Control, Paths, Settings};
-use crate::store::{IfLed, Store, Url};
+use crate::kubernetes::Access;
+use crate::paths::Paths;
+use crate::process::DATABASE_VARIABLE;
+use crate::service::{Coordinator, Settings};
+use crate::store::{IfLeaderExists, Store, Url};
 use crate::{admin_file, api, metrics};
 
 const RESIGN_DEADLINE: Duration = Duration::from_secs(3);
@@ -32,44 +33,43 @@ const RESIGN_DEADLINE: Duration = Duration::from_secs(3);
 #[derive(Args)]
 pub struct Serve {
     #[command(flatten)]
-    home: Home,
+    storage: Storage,
     #[arg(long, value_name = "ADDR:PORT", default_value = "0.0.0.0:7443")]
     listen: SocketAddr,
     /// A name or address by which other machines reach this one
     #[arg(long, value_name = "HOST")]
     advertise: Vec<Address>,
-    /// Another coordinator on the same database, for admin.yaml and for new machines
+    /// Other coordinators on the same database, to list in admin.yaml and give to new machines
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     peer: Vec<Address>,
-    /// Registers the cluster "default"
+    /// Register this kubeconfig's cluster under the name "default"
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// Where the hooks of `runOn: Coordinator` are
+    /// The directory of the hooks that have `runOn: Coordinator`
     #[arg(long, value_name = "DIR", default_value = "/etc/noderoll/hooks")]
     hooks_dir: PathBuf,
-    /// Of agents and users. Each renews itself when half of it has passed
+    /// How long the certificates of agents and users last. They are renewed at half that time
     #[arg(long, value_name = "TIME", default_value = "8760h", value_parser = positive)]
     certificate_lifetime: Span,
-    /// Serve /metrics there, over plain HTTP
+    /// Serve /metrics at this address, over plain HTTP
     #[arg(long, value_name = "ADDR:PORT")]
     metrics_listen: Option<SocketAddr>,
-    /// Holds a URL, such as one of Slack's, that is told how rollouts go
+    /// A file with a webhook URL, such as Slack's, to notify when a rollout's state changes
     #[arg(long, value_name = "FILE")]
     webhook_file: Option<PathBuf>,
 }
 
-/// Where a coordinator keeps its state.
 #[derive(Args)]
-pub(super) struct Home {
-    /// Holds admin.yaml, drivers' files and, without --database, the store
+pub(super) struct Storage {
+    /// The directory for admin.yaml, drivers' files and, without --database, the SQLite database
     #[arg(long, value_name = "DIR", default_value = "/var/lib/noderoll")]
     data_dir: PathBuf,
-    /// A PostgreSQL URL. Others can read arguments, so with a password prefer the variable
+    /// A PostgreSQL URL. If it has a password, use the variable, since other users can see arguments
     #[arg(long, value_name = "URL", env = DATABASE_VARIABLE, hide_env_values = true)]
     database: Option<String>,
 }
 
-impl Home {
+impl Storage {
     pub fn prepare(&self) -> Result<(PathBuf, Option<Url>)> {
         let database =
             self.database.as_deref().filter(|url| !url.is_empty()).map(Url::parse).transpose();
@@ -94,13 +94,9 @@ impl Serve {
                 .await
                 .map_err(|cause| Exit::BadInput.because(cause))?;
         }
-        let webhook = self
-            .webhook_file
-            .as_deref()
-            .map(webhook)
-            .transpose()
-            .map_err(|cause| Exit::BadInput.because(cause))?;
-        let (data, database) = self.home.prepare()?;
+        let webhook = self.webhook_file.as_deref().map(webhook).transpose();
+        let webhook = webhook.map_err(|cause| Exit::BadInput.because(cause))?;
+        let (data, database) = self.storage.prepare()?;
         // Each host takes a file descriptor, and a shell's usual limit is 1,024.
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
@@ -129,27 +125,27 @@ impl Serve {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
         });
         if database.is_some() {
-            // Standing by is all that it may ever do.
+            // This process may stay a standby for ever, so systemd must not wait for it to lead.
             sd_notify::notify(&[NotifyState::Ready])?;
         }
         let store = tokio::select! {
-            store = Store::open(&data, database.as_ref(), IfLed::StandBy) => store?,
+            store = Store::open(&data, database.as_ref(), IfLeaderExists::StandBy) => store?,
             () = &mut stopped => return Ok(Exit::Done),
         };
         // Nothing needs winding down: every intent is in the store before it is acted on.
         let served = tokio::select! {
             served = store.while_leading(self.lead(store.clone(), settings, &leader)) => served,
-            () = store.keep_leading() => return Err(start_again()),
+            () = store.keep_leading() => return Err(restart()),
             () = &mut stopped => Ok(()),
         };
-        // Failing that, a standby waits out the lease.
+        // If this fails, a standby takes over once the lease has expired.
         let _ = timeout(RESIGN_DEADLINE, store.resign(0)).await;
         served.map(|()| Exit::Done)
     }
 
     async fn lead(&self, store: Store, settings: Settings, leader: &metrics::Leader) -> Result<()> {
-        let control = Control::open(store, settings).await?;
-        leader.get_or_init(|| Arc::clone(&control));
+        let coordinator = Arc::new(Coordinator::open(store, settings).await?);
+        leader.get_or_init(|| Arc::clone(&coordinator));
         let incoming = TcpIncoming::bind(self.listen)
             .with_context(|| format!("cannot listen on {}", self.listen))?
             .with_nodelay(Some(true));
@@ -160,8 +156,8 @@ impl Serve {
         let others = self.advertised(local.port()).chain(self.peer.iter().map(ToString::to_string));
         let mut addresses: Vec<_> = [local.to_string()].into_iter().chain(others).collect();
         addresses.dedup();
-        let admin = control.paths.data.join(admin_file::NAME);
-        control.write_admin_file(&admin, addresses).await?;
+        let admin = coordinator.paths.data.join(admin_file::NAME);
+        coordinator.write_admin_file(&admin, addresses).await?;
 
         tracing::info!(
             "listening on {}; export NODEROLL_CONFIG={}",
@@ -172,8 +168,8 @@ impl Serve {
         let names: Vec<_> =
             self.advertise.iter().map(|address| address.host().to_owned()).collect();
         tokio::select! {
-            served = api::serve(Arc::clone(&control), incoming, &names) => served,
-            never = control.run() => match never {},
+            served = api::serve(Arc::clone(&coordinator), incoming, &names) => served,
+            never = coordinator.reconciler.run() => match never {},
         }
     }
 
@@ -192,8 +188,8 @@ fn webhook(file: &Path) -> Result<reqwest::Url> {
     read().with_context(|| format!("cannot read a URL in {}", file.display()))
 }
 
-/// A fresh process is the surest way to be rid of all that the leader knew and was doing.
-fn start_again() -> anyhow::Error {
+/// Replaces this process, which is the surest way to drop all that the old leader knew and was doing.
+fn restart() -> anyhow::Error {
     tracing::warn!("the leader lease is lost; starting again as a standby");
     let mut words = std::env::args_os();
     let failure = std::process::Command::new(words.next().unwrap_or_default()).args(words).exec();

@@ -6,6 +6,8 @@ use jiff::Timestamp;
 use noderoll_engine::{Span, some_of};
 use noderoll_proto::{printable, v1};
 
+use crate::wire::PhaseKind;
+
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -35,17 +37,12 @@ pub fn plan(applied: &v1::Applied) -> String {
             format!(": {}", document.summary)
         };
         lines.push(format!("{} {} ({}){summary}", document.kind, document.name, document.action));
-        lines.extend(
-            (1..)
-                .zip(&document.waves)
-                .map(|(number, wave)| format!("  wave {number}: {}", wave.nodes.join(", "))),
-        );
-        lines.extend(
-            document
-                .quorum
-                .iter()
-                .map(|step| format!("  etcd, {}: {}", step.when, quorum(step.quorum))),
-        );
+        for (number, wave) in (1..).zip(&document.waves) {
+            lines.push(format!("  wave {number}: {}", wave.nodes.join(", ")));
+        }
+        for step in &document.quorum {
+            lines.push(format!("  etcd, {}: {}", step.when, quorum(step.quorum)));
+        }
         for v1::PlannedMachine { name, fate } in &document.machines {
             let fate = match fate.as_str() {
                 "Created" => "created",
@@ -65,7 +62,9 @@ pub fn plan(applied: &v1::Applied) -> String {
         }
         lines.extend(document.findings.iter().map(finding));
     }
-    lines.extend(applied.refused.then(|| "Refused: nothing was changed.".to_owned()));
+    if applied.refused {
+        lines.push("Refused: nothing was changed.".into());
+    }
     lines.join("\n")
 }
 
@@ -96,9 +95,12 @@ pub fn etcd(status: &v1::EtcdStatus) -> String {
             it.trouble.unwrap_or("healthy".into()),
         ]
     });
-    parts.extend(status.quorum.map(|_| {
-        table(["MEMBER", "ID", "HOSTNAME", "ROLE", "VERSION", "SIZE", "HEALTH"], members)
-    }));
+    if status.quorum.is_some() {
+        parts.push(table(
+            ["MEMBER", "ID", "HOSTNAME", "ROLE", "VERSION", "SIZE", "HEALTH"],
+            members,
+        ));
+    }
     let servers = status.api_servers.iter().cloned().map(|it| {
         [
             it.address,
@@ -144,11 +146,8 @@ fn roughly(seconds: u64) -> Span {
 }
 
 pub fn progress(rollout: &v1::RolloutStatus) -> String {
-    let done = rollout
-        .nodes
-        .iter()
-        .filter(|node| matches!(node.phase.as_str(), "Done" | "Unneeded"))
-        .count();
+    let done =
+        rollout.nodes.iter().filter(|node| PhaseKind::of(&node.phase) == PhaseKind::Done).count();
     format!("{done}/{}", rollout.nodes.len())
 }
 
@@ -164,7 +163,7 @@ pub fn status(rollout: &v1::RolloutStatus) -> String {
         .join("\n")
 }
 
-/// Each once, and none that only leads back here.
+/// Lists each command once, and leaves out `noderoll status` itself.
 pub fn next_commands(rollout: &v1::RolloutStatus) -> Vec<String> {
     let mut commands: Vec<_> = rollout.nodes.iter().map(|node| &node.next_command).collect();
     commands.retain(|command| {
@@ -179,7 +178,7 @@ pub fn time_taken(node: &v1::NodeStatus) -> String {
     between(node.started_at.as_ref(), node.ended_at.as_ref())
 }
 
-/// Up to now, if there is no end.
+/// Formats the time from `start` to `end`, or to now if there is no end.
 pub fn between(start: Option<&String>, end: Option<&String>) -> String {
     let read = |time: Option<&String>| time?.parse::<Timestamp>().ok();
     read(start)

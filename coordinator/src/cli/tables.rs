@@ -13,16 +13,12 @@ pub fn hosts(all: &[v1::HostStatus]) -> String {
         } else {
             "away"
         };
-        let (node, cluster, address) = (
-            host.node.unwrap_or_default(),
-            host.cluster.unwrap_or_default(),
-            host.addresses.first().cloned().unwrap_or_default(),
-        );
+        let address = host.addresses.first().cloned().unwrap_or_default();
         [
-            node,
+            host.node.unwrap_or_default(),
             host.hostname,
             host.id,
-            cluster,
+            host.cluster.unwrap_or_default(),
             agent.into(),
             host.status.join(","),
             address,

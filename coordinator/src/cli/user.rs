@@ -8,13 +8,13 @@ use noderoll_proto::terminal::say;
 use noderoll_proto::{Exit, v1};
 use rcgen::{CertificateParams, KeyPair};
 
-use super::client::{Coordinator, answer};
+use super::client::{Remote, answer, print_reply};
 use crate::admin_file::AdminFile;
 use crate::users::Role;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Write a file like admin.yaml, for a person's NODEROLL_CONFIG
+    /// Create a user, and write the file for their NODEROLL_CONFIG
     Create {
         name: String,
         #[arg(long, default_value = "operator")]
@@ -22,18 +22,16 @@ pub(super) enum Command {
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
-    /// End every key of a name, or one key by its fingerprint. Their open calls end too
+    /// Revoke all of a user's keys, or one key by its fingerprint. Their open calls are closed
     Revoke { name: String },
 }
 
 impl Command {
-    pub async fn run(self, coordinator: &Coordinator) -> Result<Exit> {
+    pub async fn run(self, remote: &Remote) -> Result<Exit> {
         let (name, role, out) = match self {
             Self::Create { name, role, out } => (name, role, out),
             Self::Revoke { name } => {
-                say(answer(coordinator.connect().await?.revoke_user(v1::Name { name }).await)?
-                    .message);
-                return Ok(Exit::Done);
+                return print_reply(remote.connect().await?.revoke_user(v1::Name { name }).await);
             }
         };
         if out.try_exists()? {
@@ -45,8 +43,8 @@ impl Command {
         let csr_pem = CertificateParams::default().serialize_request(&key)?.pem()?;
         let request = v1::UserRequest { name: name.clone(), role: role.to_string(), csr_pem };
         let certificate =
-            answer(coordinator.connect().await?.create_user(request).await)?.certificate_pem;
-        AdminFile { certificate, key: key.serialize_pem(), ..coordinator.file()? }.save(&out)?;
+            answer(remote.connect().await?.create_user(request).await)?.certificate_pem;
+        AdminFile { certificate, key: key.serialize_pem(), ..remote.file()? }.save(&out)?;
         say(format!("wrote {}, for the {role} {name}", out.display()));
         Ok(Exit::Done)
     }

@@ -12,30 +12,30 @@ use noderoll_proto::{Exit, Exiting, v1};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Streaming;
 
-use super::client::{Coordinator, answer};
+use super::client::{Remote, answer};
 use super::{Output, show};
+use crate::wire::PhaseKind;
 
-/// Long enough for the coordinator's host to reboot.
+/// This is long enough for the coordinator's host to reboot.
 const RECONNECT_DEADLINE: Duration = Duration::from_secs(10 * 60);
 const SECOND: Duration = Duration::from_secs(1);
 /// Within a phase, plain lines come no faster than this.
 const DETAIL_PAUSE: Duration = Duration::from_secs(3);
-/// Beyond this many, nodes that are queued or done get no live line.
+/// No more nodes than this get a live line. Queued and finished nodes are dropped first.
 const LIVE_LINES: usize = 20;
 
 type Updates = Streaming<v1::RolloutStatus>;
 
-async fn open(coordinator: &Coordinator, name: &str) -> Result<(v1::RolloutStatus, Updates)> {
-    let mut updates =
-        answer(coordinator.connect().await?.watch(v1::Name { name: name.into() }).await)?;
+async fn open(remote: &Remote, name: &str) -> Result<(v1::RolloutStatus, Updates)> {
+    let mut updates = answer(remote.connect().await?.watch(v1::Name { name: name.into() }).await)?;
     Ok((
         updates.message().await.map_err(Exiting::from)?.context("the coordinator said nothing")?,
         updates,
     ))
 }
 
-pub async fn status(coordinator: &Coordinator, name: &str, output: Output) -> Result<Exit> {
-    output.show(&open(coordinator, name).await?.0, show::status)?;
+pub async fn status(remote: &Remote, name: &str, output: Output) -> Result<Exit> {
+    output.show(&open(remote, name).await?.0, show::status)?;
     Ok(Exit::Done)
 }
 
@@ -54,23 +54,15 @@ fn exit_of(rollout: &v1::RolloutStatus, awaits_a_rollback: bool) -> Option<Exit>
     Some(if rollout.rollback && !awaits_a_rollback { Exit::Failed } else { exit })
 }
 
-pub async fn follow(
-    coordinator: &Coordinator,
-    name: &str,
-    awaited: Awaited,
-    output: Output,
-) -> Result<Exit> {
-    let (mut rollout, mut updates) = open(coordinator, name).await?;
+pub async fn follow(remote: &Remote, name: &str, awaited: Awaited, output: Output) -> Result<Exit> {
+    let (mut rollout, mut updates) = open(remote, name).await?;
     let awaits_a_rollback = awaited == Awaited::NewestRun && rollout.rollback;
-    let mut screen = match (
-        output.is_json(),
-        stdout().is_terminal() && !ProgressDrawTarget::stdout().is_hidden(),
-    ) {
-        (true, _) => Screen::Silent,
-        (false, true) => {
-            Screen::Live(MultiProgress::with_draw_target(ProgressDrawTarget::stdout()), Vec::new())
-        }
-        (false, false) => Screen::Plain(BTreeMap::new()),
+    let mut screen = if output.is_json() {
+        Screen::Silent
+    } else if stdout().is_terminal() && !ProgressDrawTarget::stdout().is_hidden() {
+        Screen::Live(MultiProgress::with_draw_target(ProgressDrawTarget::stdout()), Vec::new())
+    } else {
+        Screen::Plain(BTreeMap::new())
     };
     let exit = loop {
         screen.draw(&rollout)?;
@@ -80,7 +72,7 @@ pub async fn follow(
         }
         match timeout(SECOND, updates.message()).await {
             Ok(Ok(Some(newer))) => rollout = newer,
-            Ok(_) => (rollout, updates) = reopen(coordinator, name).await?,
+            Ok(_) => (rollout, updates) = reopen(remote, name).await?,
             Err(_) => {}
         }
     };
@@ -96,11 +88,11 @@ pub async fn follow(
     Ok(exit)
 }
 
-async fn reopen(coordinator: &Coordinator, name: &str) -> Result<(v1::RolloutStatus, Updates)> {
+async fn reopen(remote: &Remote, name: &str) -> Result<(v1::RolloutStatus, Updates)> {
     remark("The coordinator is away; the rollout goes on when it is back.");
     let deadline = Instant::now() + RECONNECT_DEADLINE;
     loop {
-        match open(coordinator, name).await {
+        match open(remote, name).await {
             Err(cause) if Exit::of(&cause) == Exit::Failed && Instant::now() < deadline => {
                 sleep(SECOND).await
             }
@@ -111,7 +103,7 @@ async fn reopen(coordinator: &Coordinator, name: &str) -> Result<(v1::RolloutSta
 
 enum Screen {
     Silent,
-    /// What was last said of each turn, by its place, and when.
+    /// This holds what was last printed for each node, by its position, and when.
     Plain(BTreeMap<usize, (v1::NodeStatus, Instant)>),
     Live(MultiProgress, Vec<ProgressBar>),
 }
@@ -129,20 +121,16 @@ impl Screen {
                             || last.detail != node.detail && is_due(at)
                     }) {
                         said.insert(place, (node.clone(), Instant::now()));
-                        let line = format!(
-                            "{} {} {}: {}",
-                            Zoned::now().strftime("%T"),
-                            node.node,
-                            node.phase,
-                            node.detail
-                        );
+                        let v1::NodeStatus { node, phase, detail, .. } = node;
+                        let line =
+                            format!("{} {node} {phase}: {detail}", Zoned::now().strftime("%T"));
                         say(show::one_line(line.trim_end_matches(": ")));
                     }
                 }
             }
             Self::Live(screen, lines) => {
                 let is_idle = |node: &v1::NodeStatus| {
-                    matches!(node.phase.as_str(), "Queued" | "Done" | "Unneeded")
+                    matches!(PhaseKind::of(&node.phase), PhaseKind::Queued | PhaseKind::Done)
                 };
                 let mut nodes: Vec<_> = rollout.nodes.iter().enumerate().collect();
                 nodes.sort_by_key(|(_, node)| (is_idle(node), node.ended_at.is_some()));
@@ -150,13 +138,8 @@ impl Screen {
                 nodes.sort_by_key(|(place, _)| *place);
                 let width = rollout.nodes.iter().map(|node| node.node.len()).max().unwrap_or(0);
                 let line = |(_, node): &(_, &v1::NodeStatus)| {
-                    format!(
-                        "{:width$}  {:11} {:>7}  {}",
-                        node.node,
-                        node.phase,
-                        show::time_taken(node),
-                        node.detail
-                    )
+                    let time = show::time_taken(node);
+                    format!("{:width$}  {:11} {time:>7}  {}", node.node, node.phase, node.detail)
                 };
                 let texts: Vec<_> =
                     [show::headline(rollout)].into_iter().chain(nodes.iter().map(line)).collect();
@@ -164,10 +147,9 @@ impl Screen {
                 lines.resize_with(texts.len(), || {
                     screen.add(ProgressBar::no_length().with_style(style.clone()))
                 });
-                lines
-                    .iter()
-                    .zip(texts)
-                    .for_each(|(line, text)| line.set_message(show::one_line(&text)));
+                for (line, text) in lines.iter().zip(texts) {
+                    line.set_message(show::one_line(&text));
+                }
             }
         }
         Ok(())

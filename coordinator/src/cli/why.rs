@@ -3,11 +3,11 @@
 use anyhow::Result;
 use noderoll_proto::{Exit, v1};
 
-use super::client::{Coordinator, answer};
+use super::client::{Remote, answer};
 use super::{Output, show};
 
-pub async fn explain(coordinator: &Coordinator, name: String, output: Output) -> Result<Exit> {
-    let explanation = answer(coordinator.connect().await?.why(v1::Name { name }).await)?;
+pub async fn explain(remote: &Remote, name: String, output: Output) -> Result<Exit> {
+    let explanation = answer(remote.connect().await?.why(v1::Name { name }).await)?;
     output.show(&explanation, as_text)?;
     Ok(Exit::Done)
 }
@@ -21,13 +21,12 @@ fn as_text(explanation: &v1::Explanation) -> String {
             ("Waiting helps", if *waiting_helps { "yes" } else { "no" }),
             ("Next", next_command),
         ];
-        lines.extend(
-            parts
-                .iter()
-                .filter(|(_, text)| !text.is_empty())
-                .map(|(label, text)| format!("  {label}: {text}")),
-        );
+        for (label, text) in parts.iter().filter(|(_, text)| !text.is_empty()) {
+            lines.push(format!("  {label}: {text}"));
+        }
     }
-    lines.extend(explanation.reasons.is_empty().then(|| "Nothing blocks it.".to_owned()));
+    if explanation.reasons.is_empty() {
+        lines.push("Nothing blocks it.".into());
+    }
     lines.join("\n")
 }

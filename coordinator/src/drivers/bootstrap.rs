@@ -1,4 +1,4 @@
-//! What a new machine runs to enrol.
+//! What a new machine runs to enroll.
 
 use anyhow::Result;
 use noderoll_engine::pools::Machine;
@@ -14,9 +14,9 @@ const SCRIPT_PATH: &str = "/run/noderoll-enrol";
 pub struct Bootstrap {
     coordinator: String,
     pub token: String,
-    /// For `sh`, as root.
+    /// The machine runs this with `sh`, as root.
     pub script: String,
-    /// For a host that outlives its machine, and may still be enrolled as an earlier one.
+    /// This variant is for a host that outlives its machine, and so may still be enrolled as an earlier one.
     #[serde(skip)]
     pub script_for_used_host: String,
     cloud_init: String,
@@ -28,13 +28,13 @@ impl Bootstrap {
         let mut programs = template.steps.iter().flat_map(Step::programs);
         let has_scripts = programs.any(|found| matches!(found, (Program::Script(_), Place::Host)));
         let install = shlex::try_quote(&template.install_agent)?;
-        let enrol = format!(
+        let enroll = format!(
             "NODEROLL_TOKEN={token} noderoll-agent enroll --coordinator {}{}",
             shlex::try_quote(&coordinator)?,
             if has_scripts { " --allow-scripts" } else { "" }
         );
         // The script itself may be arriving on the standard input.
-        let start = format!("#!/bin/sh\nset -eu\nsh -ec {install} </dev/null\n{enrol}");
+        let start = format!("#!/bin/sh\nset -eu\nsh -ec {install} </dev/null\n{enroll}");
         let script = format!("{start}\nsystemctl enable --now noderoll-agent\n");
         let script_for_used_host = format!(
             "{start} --force\nsystemctl enable noderoll-agent\nsystemctl restart noderoll-agent\n"

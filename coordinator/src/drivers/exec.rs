@@ -5,8 +5,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::bootstrap::Bootstrap;
-use super::process::Call;
-use super::{Dialect, Driver, State};
+use super::call::Call;
+use super::{Driver, Protocol, State};
 
 pub(super) struct Exec;
 
@@ -15,7 +15,7 @@ struct Status {
     state: State,
 }
 
-impl Dialect for Exec {
+impl Protocol for Exec {
     fn create(&self, driver: &Driver, bootstrap: &Bootstrap) -> Vec<Call> {
         vec![call(driver, "create", Some(bootstrap))]
     }

@@ -8,16 +8,16 @@ use noderoll_engine::pools::Machine;
 use parking_lot::Mutex;
 
 use super::Driver;
-use crate::record;
+use crate::json_file;
 
-/// In a machine's directory, and so gone when the machine is.
+/// This file is in the machine's directory, so it is deleted with the machine.
 const CLAIM: &str = "address.json";
 
 pub(super) fn is_used_by(driver: &Driver) -> bool {
     driver.spec.machine_driver.as_deref() == Some("generic")
 }
 
-/// The `ADDRESS:PORT` of the host.
+/// Returns the host's `ADDRESS:PORT`.
 pub(super) fn target(machine: &Machine) -> Result<String> {
     let address = machine.lasting_host();
     let address = address.context("its template lacks the parameter `generic-ip-address`")?;
@@ -32,7 +32,7 @@ pub(super) fn claim(directory: &Path, target: &str) -> Result<()> {
     let _guard = ONE_AT_A_TIME.lock();
     for other in fs::read_dir(directory.parent().unwrap_or(directory))? {
         let other = other?;
-        let claimed = record::read::<String>(&other.path().join(CLAIM))?;
+        let claimed = json_file::read::<String>(&other.path().join(CLAIM))?;
         if other.path() != directory && claimed.as_deref() == Some(target) {
             bail!(
                 "the host at its `generic-ip-address` is already the machine {}; \
@@ -41,7 +41,7 @@ pub(super) fn claim(directory: &Path, target: &str) -> Result<()> {
             );
         }
     }
-    record::write(&directory.join(CLAIM), &target)
+    json_file::write(&directory.join(CLAIM), &target)
 }
 
 #[cfg(test)]

@@ -6,18 +6,18 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::bootstrap::Bootstrap;
-use super::process::Call;
-use super::{Dialect, Driver, State, generic};
-use crate::{child, record};
+use super::call::Call;
+use super::{Driver, Protocol, State, generic};
+use crate::{json_file, process};
 
 pub(super) struct DockerMachine;
 
-impl Dialect for DockerMachine {
+impl Protocol for DockerMachine {
     fn prepare(&self, driver: &Driver) -> Result<()> {
-        // The program's own client asks for a terminal, on which the enrolment script never ends.
+        // The program's built-in SSH client asks for a terminal, on which the enrollment script never ends.
         let path = std::env::var_os("PATH").unwrap_or_default();
         ensure!(
-            std::env::split_paths(&path).any(|place| child::is_executable(&place.join("ssh"))),
+            std::env::split_paths(&path).any(|place| process::is_executable(&place.join("ssh"))),
             "the coordinator has no `ssh` on its PATH; install OpenSSH's client"
         );
         if generic::is_used_by(driver) {
@@ -27,17 +27,10 @@ impl Dialect for DockerMachine {
     }
 
     fn create(&self, driver: &Driver, bootstrap: &Bootstrap) -> Vec<Call> {
-        let (name, plugin) = (
-            driver.machine.name.as_str(),
-            driver.spec.machine_driver.as_deref().unwrap_or_default(),
-        );
-        let flags: Vec<_> = driver
-            .machine
-            .made_as
-            .parameters
-            .iter()
-            .map(|(flag, value)| format!("--{flag}={value}"))
-            .collect();
+        let name = driver.machine.name.as_str();
+        let plugin = driver.spec.machine_driver.as_deref().unwrap_or_default();
+        let parameters = driver.machine.made_as.parameters.iter();
+        let flags: Vec<_> = parameters.map(|(flag, value)| format!("--{flag}={value}")).collect();
         let create = ["create", "--driver", plugin]
             .into_iter()
             .chain(flags.iter().map(String::as_str))
@@ -53,13 +46,10 @@ impl Dialect for DockerMachine {
         ]
     }
 
-    // Never --force, with which it forgets a machine that it could not delete.
+    // This never passes --force, with which the program forgets a machine that it could not delete.
     fn delete(&self, driver: &Driver) -> Result<Option<Call>> {
-        let (name, Some(saved)) =
-            (driver.machine.name.as_str(), record::read::<Value>(&config(driver))?)
-        else {
-            return Ok(None);
-        };
+        let name = driver.machine.name.as_str();
+        let Some(saved) = json_file::read::<Value>(&config(driver))? else { return Ok(None) };
         // Without that id, `rm` succeeds and leaves the machine running.
         ensure!(
             !(saved["Driver"]["MachineId"] == "" && driver.creation_was_cut_short()?),
@@ -82,16 +72,18 @@ impl Dialect for DockerMachine {
         }
     }
 
-    /// It saves its password at the creation, and would use that one for ever.
-    fn lend_secrets(&self, driver: &Driver, lend: bool) -> Result<()> {
-        let Some(mut saved) = record::read::<Value>(&config(driver))? else { return Ok(()) };
+    /// The program saves its password at creation and would use it for ever, so between runs its file holds a placeholder.
+    fn expose_secrets(&self, driver: &Driver, expose: bool) -> Result<()> {
+        let Some(mut saved) = json_file::read::<Value>(&config(driver))? else { return Ok(()) };
         for (key, secret) in driver.secrets.expose().iter().filter(|(_, secret)| !secret.is_empty())
         {
             let stand_in = &format!("noderoll-credential:{key}");
-            let (from, to) = if lend { (stand_in, secret) } else { (secret, stand_in) };
-            saved.get_mut("Driver").into_iter().for_each(|settings| swap(settings, from, to));
+            let (from, to) = if expose { (stand_in, secret) } else { (secret, stand_in) };
+            if let Some(settings) = saved.get_mut("Driver") {
+                swap(settings, from, to);
+            }
         }
-        record::write(&config(driver), &saved)
+        json_file::write(&config(driver), &saved)
     }
 }
 
@@ -103,19 +95,16 @@ fn swap(value: &mut Value, from: &str, to: &str) {
     }
 }
 
-/// It is written before the machine is asked for, and removed once that is deleted.
+/// The program writes this file before it creates the machine, and removes it once the machine is deleted.
 fn config(driver: &Driver) -> PathBuf {
     driver.own_directory().join("machines").join(driver.machine.name.as_str()).join("config.json")
 }
 
-/// Others can read arguments, so the credential goes in the variables that its flags have.
+/// Other users can see arguments, so the credential is passed in the flags' environment variables.
 fn call<'a>(driver: &Driver, arguments: impl IntoIterator<Item = &'a str>) -> Call {
     let store = ["--storage-path".to_owned(), driver.own_directory().display().to_string()];
     let no_crash_reports = ("MACHINE_BUGSNAG_API_TOKEN".to_owned(), "no-report".to_owned());
     let env = driver.secrets.expose().clone().into_iter().chain([no_crash_reports]).collect();
-    Call {
-        env,
-        ..driver
-            .call(store.into_iter().chain(arguments.into_iter().map(str::to_owned)), String::new())
-    }
+    let arguments = store.into_iter().chain(arguments.into_iter().map(str::to_owned));
+    Call { env, ..driver.call(arguments, String::new()) }
 }

@@ -1,10 +1,10 @@
 //! Making and deleting machines, through a program that an admin has named.
 
 pub mod bootstrap;
+mod call;
 mod exec;
 mod generic;
 mod machine;
-mod process;
 pub mod secrets;
 
 use std::fs::{self, File};
@@ -18,9 +18,9 @@ use noderoll_proto::sha256;
 use serde::Deserialize;
 
 use self::bootstrap::Bootstrap;
-use self::process::Call;
-use self::secrets::{Censor, Secrets};
-use crate::child::{self, Failure};
+use self::call::Call;
+use self::secrets::{Redactor, Secrets};
+use crate::process::{self, Failure};
 
 pub type Log = dyn Fn(&str) + Send + Sync;
 
@@ -31,30 +31,30 @@ pub enum State {
     Absent,
 }
 
-/// A driver, for one machine.
+/// A driver, bound to one machine. Its program can outlive the coordinator, so each call holds the machine's lock and records its exit status in the machine's directory.
 pub struct Driver {
     spec: DriverSpec,
     machine: Machine,
     secrets: Secrets,
-    /// There from before the machine is made until it is known to be gone.
+    /// This exists from before the machine is made until it is known to be gone.
     directory: PathBuf,
 }
 
 /// How a kind of program is told what to do.
-trait Dialect: Sync {
+trait Protocol: Sync {
     /// Fails if a creation could not succeed, or would harm another machine.
     fn prepare(&self, _: &Driver) -> Result<()> {
         Ok(())
     }
 
     fn create(&self, driver: &Driver, bootstrap: &Bootstrap) -> Vec<Call>;
-    /// `None` if the program is certain to have no such machine. So too for `status`.
+    /// This and `status` return `None` if the program is certain to have no such machine.
     fn delete(&self, driver: &Driver) -> Result<Option<Call>>;
     fn status(&self, driver: &Driver) -> Option<Call>;
     fn state(&self, answer: &[u8]) -> Result<State, &'static str>;
 
     /// Puts the credential into the program's own files, or takes it out of them.
-    fn lend_secrets(&self, _: &Driver, _lend: bool) -> Result<()> {
+    fn expose_secrets(&self, _: &Driver, _expose: bool) -> Result<()> {
         Ok(())
     }
 }
@@ -71,7 +71,7 @@ impl Driver {
         data: &Path,
     ) -> Result<Self> {
         ensure!(
-            child::is_executable(&spec.program),
+            process::is_executable(&spec.program),
             "the coordinator has no executable {}",
             spec.program.display()
         );
@@ -83,91 +83,84 @@ impl Driver {
         self.spec.timeout
     }
 
-    /// Whether another step may have left a machine of this name.
+    /// Returns whether another step may have left a machine of this name.
     pub fn was_tried_before(&self, step: &StepId) -> bool {
-        self.receipts().exists() && !self.receipt(step, 0).exists()
+        self.exit_files().exists() && !self.exit_file(step, 0).exists()
     }
 
     /// Each call is made once for `step`, however often the coordinator restarts.
     pub async fn create(&self, step: &StepId, bootstrap: &Bootstrap, log: &Log) -> Result<()> {
-        let (lock, censor) = (
-            self.begin().await?,
-            Censor::of(self.secrets.expose().values().chain([&bootstrap.token])),
-        );
+        let lock = self.begin().await?;
+        let redactor = Redactor::of(self.secrets.expose().values().chain([&bootstrap.token]));
         let made = async {
-            self.dialect().prepare(self)?;
-            for (number, call) in self.dialect().create(self, bootstrap).into_iter().enumerate() {
-                let receipt = self.receipt(step, number);
-                if receipt.exists() {
+            self.protocol().prepare(self)?;
+            for (number, call) in self.protocol().create(self, bootstrap).into_iter().enumerate() {
+                let exit_file = self.exit_file(step, number);
+                if exit_file.exists() {
                     log(
                         "The coordinator restarted meanwhile, and lost the rest of the driver's output.\n",
                     );
-                    child::judge_receipt(&receipt, call.timeout)?;
+                    process::check_exit_file(&exit_file, call.timeout)?;
                 } else {
-                    call.run(&lock, &receipt, &censor, log).await?;
+                    call.run(&lock, &exit_file, &redactor, log).await?;
                 }
             }
             self.require(State::Running).await
         };
-        made.await.and(self.dialect().lend_secrets(self, false))
+        made.await.and(self.protocol().expose_secrets(self, false))
     }
 
-    /// Safe to repeat. It waits for a creation that is still going.
+    /// Waits for a creation that is still running, and is safe to repeat.
     pub async fn delete(&self, log: &Log) -> Result<()> {
         let lock = self.begin().await?;
         let deleted = async {
-            if let Some(call) = self.dialect().delete(self)? {
-                call.run(
-                    &lock,
-                    &self.receipts().join("delete"),
-                    &Censor::of(self.secrets.expose().values()),
-                    log,
-                )
-                .await?;
+            if let Some(call) = self.protocol().delete(self)? {
+                let redactor = Redactor::of(self.secrets.expose().values());
+                call.run(&lock, &self.exit_files().join("delete"), &redactor, log).await?;
             }
             self.require(State::Absent).await
         };
-        deleted.await.and(self.dialect().lend_secrets(self, false))?;
+        deleted.await.and(self.protocol().expose_secrets(self, false))?;
         fs::remove_dir_all(&self.directory)
             .with_context(|| format!("cannot remove {}", self.directory.display()))
     }
 
     fn creation_was_cut_short(&self) -> Result<bool> {
-        let receipts: Vec<_> =
-            fs::read_dir(self.receipts())?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
-        Ok(receipts.iter().any(|path| {
+        let exit_files: Vec<_> = fs::read_dir(self.exit_files())?
+            .map(|entry| Ok(entry?.path()))
+            .collect::<Result<_>>()?;
+        Ok(exit_files.iter().any(|path| {
             path.extension().is_some_and(|number| number == "0")
                 && matches!(
-                    child::judge_receipt(path, self.spec.timeout),
+                    process::check_exit_file(path, self.spec.timeout),
                     Err(Failure::TimedOut(_) | Failure::CutShort)
                 )
         }))
     }
 
     async fn begin(&self) -> Result<File> {
-        for directory in [self.receipts(), self.own_directory()] {
+        for directory in [self.exit_files(), self.own_directory()] {
             fs::create_dir_all(&directory)
                 .with_context(|| format!("cannot make {}", directory.display()))?;
         }
-        self.directory
-            .ancestors()
-            .take(3)
-            .try_for_each(|directory| File::open(directory)?.sync_all())?;
-        let lock = process::lock(&self.directory).await?;
-        self.dialect().lend_secrets(self, true).map(|()| lock)
+        for directory in self.directory.ancestors().take(3) {
+            File::open(directory)?.sync_all()?;
+        }
+        let lock = call::lock(&self.directory).await?;
+        self.protocol().expose_secrets(self, true).map(|()| lock)
     }
 
-    /// An exit status of 0 is not taken for proof.
+    /// Asks the driver for the machine's state, since an exit status of 0 is no proof.
     async fn require(&self, wanted: State) -> Result<()> {
-        let censor = Censor::of(self.secrets.expose().values());
-        let state = match self.dialect().status(self) {
+        let redactor = Redactor::of(self.secrets.expose().values());
+        let state = match self.protocol().status(self) {
             None => State::Absent,
             Some(call) => {
-                let answer = call.ask(&censor).await.context("`status` failed")?;
-                self.dialect().state(&answer).map_err(|expected| {
+                let answer = call.query(&redactor).await.context("`status` failed")?;
+                self.protocol().state(&answer).map_err(|expected| {
                     anyhow::anyhow!(
                         "`status` did not print {expected}{}",
-                        process::quote(&censor.clean(&answer)).unwrap_or_default()
+                        call::quote(&redactor.redact(&answer)).unwrap_or_default()
                     )
                 })?
             }
@@ -176,26 +169,26 @@ impl Driver {
         Ok(())
     }
 
-    fn dialect(&self) -> &dyn Dialect {
+    fn protocol(&self) -> &dyn Protocol {
         if self.spec.machine_driver.is_some() { &machine::DockerMachine } else { &exec::Exec }
     }
 
     fn call(&self, arguments: impl IntoIterator<Item = String>, input: String) -> Call {
-        let words =
-            [self.spec.program.display().to_string()].into_iter().chain(arguments).collect();
-        Call { words, env: Vec::new(), input, timeout: self.spec.timeout }
+        let arguments = arguments.into_iter().collect();
+        let program = self.spec.program.clone();
+        Call { program, arguments, env: Vec::new(), input, timeout: self.spec.timeout }
     }
 
-    /// Where the program may keep what it must remember.
+    /// The program may keep its own files here.
     fn own_directory(&self) -> PathBuf {
         self.directory.join("state")
     }
 
-    fn receipts(&self) -> PathBuf {
+    fn exit_files(&self) -> PathBuf {
         self.directory.join("receipts")
     }
 
-    fn receipt(&self, step: &StepId, number: usize) -> PathBuf {
-        self.receipts().join(format!("{:.16}.{number}", sha256(step.as_str().as_bytes())))
+    fn exit_file(&self, step: &StepId, number: usize) -> PathBuf {
+        self.exit_files().join(format!("{:.16}.{number}", sha256(step.as_str().as_bytes())))
     }
 }

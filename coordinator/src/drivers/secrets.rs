@@ -11,8 +11,8 @@ use kube::{Api, Client};
 use noderoll_engine::CredentialName;
 use noderoll_proto::is_safe_variable;
 
-use crate::cluster::{is_superseded, plainly};
 use crate::credential::NAMESPACE;
+use crate::kubernetes::{Concise, ignore_superseded, is_superseded};
 
 const HIDDEN: &str = "[hidden]";
 
@@ -39,7 +39,7 @@ impl Secrets {
         Ok(Self(values))
     }
 
-    /// YAML or JSON. The parser's own message would quote a value.
+    /// Reads YAML or JSON. The parser's own message is dropped, since it would quote a value.
     pub fn parse(text: &str) -> Result<Self> {
         Self::new(serde_saphyr::from_str(text).map_err(|fault| {
             anyhow!(
@@ -55,17 +55,15 @@ impl Secrets {
     }
 
     pub async fn from_secret(client: Client, name: &CredentialName) -> Result<Self> {
-        let secret = Api::<Secret>::namespaced(client, NAMESPACE)
-            .get(&object_name(name))
-            .await
-            .map_err(|cause| plainly(&cause))?;
+        let secret =
+            Api::<Secret>::namespaced(client, NAMESPACE).get(&object_name(name)).await.concise()?;
         let as_text = |(key, ByteString(bytes))| {
             anyhow::Ok((key, String::from_utf8(bytes).ok().context("a value is not UTF-8 text")?))
         };
         Self::new(secret.data.into_iter().flatten().map(as_text).collect::<Result<_>>()?)
     }
 
-    /// In place of all that the Secret held.
+    /// Replaces all that the Secret held.
     pub async fn save(self, client: Client, name: &CredentialName) -> Result<()> {
         let (api, params) = (Api::<Secret>::namespaced(client, NAMESPACE), PostParams::default());
         let metadata = ObjectMeta { name: Some(object_name(name)), ..Default::default() };
@@ -78,19 +76,15 @@ impl Secrets {
         };
         saved
             .map(drop)
-            .map_err(|cause| plainly(&cause))
+            .concise()
             .with_context(|| format!("cannot write the Secret {}", secret_name(name)))
     }
 
     pub async fn erase(client: Client, name: &CredentialName) -> Result<()> {
-        match Api::<Secret>::namespaced(client, NAMESPACE)
-            .delete(&object_name(name), &DeleteParams::default())
-            .await
-        {
-            Err(cause) if !is_superseded(&cause) => Err(plainly(&cause))
-                .with_context(|| format!("cannot delete the Secret {}", secret_name(name))),
-            _ => Ok(()),
-        }
+        let api = Api::<Secret>::namespaced(client, NAMESPACE);
+        ignore_superseded(api.delete(&object_name(name), &DeleteParams::default()).await)
+            .concise()
+            .with_context(|| format!("cannot delete the Secret {}", secret_name(name)))
     }
 
     pub fn expose(&self) -> &BTreeMap<String, String> {
@@ -99,9 +93,9 @@ impl Secrets {
 }
 
 /// Takes secrets out of what a driver prints. It must be given whole lines.
-pub struct Censor(Vec<String>);
+pub struct Redactor(Vec<String>);
 
-impl Censor {
+impl Redactor {
     pub fn of<'a>(secrets: impl IntoIterator<Item = &'a String>) -> Self {
         let lines = secrets
             .into_iter()
@@ -113,12 +107,12 @@ impl Censor {
             quoted[1..quoted.len() - 1].to_owned()
         };
         let mut words: Vec<_> = lines.flat_map(|line| [line.to_owned(), as_json(line)]).collect();
-        // Or one that is part of another would break that up, and leave the rest.
+        // The longest go first, or a secret that is part of another would leave the rest of that one visible.
         words.sort_by_key(|word| std::cmp::Reverse(word.len()));
         Self(words)
     }
 
-    pub fn clean(&self, printed: &[u8]) -> String {
+    pub fn redact(&self, printed: &[u8]) -> String {
         self.0.iter().fold(String::from_utf8_lossy(printed).into_owned(), |text, word| {
             text.replace(word, HIDDEN)
         })
@@ -156,11 +150,11 @@ mod tests {
 
     #[test]
     fn every_line_of_a_secret_is_hidden_plain_and_as_json() {
-        let censor =
-            Censor::of(&["root".into(), "a\"root\\b".into(), "-----BEGIN\r\nMIIE\n".into()]);
+        let redactor =
+            Redactor::of(&["root".into(), "a\"root\\b".into(), "-----BEGIN\r\nMIIE\n".into()]);
         let printed = br#"root a"root\b {"password": "a\"root\\b", "key": "-----BEGIN\r\nMIIE\n"}"#;
         assert_eq!(
-            censor.clean(printed),
+            redactor.redact(printed),
             r#"[hidden] [hidden] {"password": "[hidden]", "key": "[hidden]\r\n[hidden]\n"}"#
         );
     }

@@ -9,13 +9,13 @@ use noderoll_proto::v1::{Command, Nothing, Outcome, command::Action};
 use tokio::sync::mpsc::Receiver;
 use tokio::time::{sleep, timeout};
 
-use super::{PAUSE, Worker};
-use crate::hub::Progress;
+use super::{Executor, JobContext, PAUSE};
+use crate::agents::Progress;
 
-/// A round trip and a synced write, on a host that may be busy.
-const NOTE_DEADLINE: Span = Span::seconds(10);
+/// This allows for a round trip and a synced write on a busy host.
+const CHECKPOINT_DEADLINE: Span = Span::seconds(10);
 
-impl Worker {
+impl JobContext {
     pub(super) async fn on_agent(
         &self,
         step: &StepId,
@@ -25,29 +25,29 @@ impl Worker {
         self.on_agent_of(&self.host, step, order, action).await
     }
 
-    /// Tells the host's journal where its turn stands, for a coordinator that is restored from a backup.
+    /// Records the turn in the host's journal, for a coordinator that is restored from a backup.
     ///
-    /// Without the note, that coordinator knows less and asks a person. So no node is held up for it.
-    pub(super) async fn leave_note(&self, step: &StepId) {
-        let Some(session) = self.control.hub.session(&self.host) else { return };
+    /// A failure does not hold up the node: without the checkpoint, that coordinator asks a person.
+    pub(super) async fn write_checkpoint(&self, step: &StepId) {
+        let Some(session) = self.executor.agents.session(&self.host) else { return };
         let order = Order {
             lease: None,
-            enrolment: session.enrolment,
-            timeout: NOTE_DEADLINE,
+            enrolment: session.enrollment,
+            timeout: CHECKPOINT_DEADLINE,
             env: Env::new(),
         };
-        // The journal has the note once the step has begun, whatever its outcome.
+        // The journal has the checkpoint once the step has begun, whatever its outcome.
         let noted = self.on_agent(step, &order, Action::Note(Nothing {}));
-        if !matches!(timeout(NOTE_DEADLINE.duration(), noted).await, Ok(Ok(_))) {
+        if !matches!(timeout(CHECKPOINT_DEADLINE.duration(), noted).await, Ok(Ok(_))) {
             tracing::warn!(
                 "the journal of host {} did not take the note of step {step}",
                 self.host
             );
         }
-        self.under_way();
+        self.clear_wait();
     }
 
-    /// The output goes to the log of this job's host, whichever runs the step.
+    /// Runs a step on `host`. The output goes to the log of this job's own host.
     pub(super) async fn on_agent_of(
         &self,
         host: &HostId,
@@ -55,25 +55,27 @@ impl Worker {
         order: &Order,
         action: Action,
     ) -> Result<Report> {
-        let (hub, title) = (&self.control.hub, title(&action));
-        let own_turn = self.turn.as_deref().filter(|(_, turn)| turn.host == *host);
-        let memo =
-            own_turn.map_or(Ok(Vec::new()), |(run, turn)| self.control.vault.memo(run, turn))?;
+        let Executor { agents, store, sealer, .. } = &*self.executor;
+        let title = title(&action);
+        let memo = match self.turn.as_deref() {
+            Some((run, turn)) if turn.host == *host => sealer.seal_checkpoint(run, turn)?,
+            _ => Vec::new(),
+        };
         loop {
-            if hub.session(host).is_none() {
+            if agents.session(host).is_none() {
                 self.waiting(Wait::AgentAway);
             }
-            let session = hub.next_session(host).await;
-            if order.enrolment != session.enrolment {
+            let session = agents.next_session(host).await;
+            if order.enrolment != session.enrollment {
                 return Ok(Report::Unknown("the host's OS was reinstalled meanwhile".into()));
             }
             if *step == self.id {
-                self.under_way();
+                self.clear_wait();
             }
-            let output_offset = self.persist(|| self.control.store.log_length(step.clone())).await;
+            let output_offset = self.retry_forever(|| store.log_length(step.clone())).await;
             let progress = session.command(Command {
                 step: step.to_string(),
-                epoch: self.control.store.epoch,
+                epoch: store.epoch,
                 lease: order.lease.as_ref().map(ToString::to_string).unwrap_or_default(),
                 output_offset,
                 timeout_seconds: order.timeout.duration().as_secs(),
@@ -81,12 +83,9 @@ impl Worker {
                 memo: memo.clone(),
                 action: Some(action.clone()),
             });
-            let Some(Some(outcome)) = session
-                .closed
-                .run_until_cancelled(self.follow(step, &title, output_offset, progress))
-                .await
-            else {
-                hub.close(host, Some(&session));
+            let followed = self.follow(step, &title, output_offset, progress);
+            let Some(Some(outcome)) = session.closed.run_until_cancelled(followed).await else {
+                agents.close(host, Some(&session));
                 continue;
             };
             return Ok(match outcome.status() {
@@ -97,10 +96,8 @@ impl Worker {
                 Status::Reverted => Report::Reverted(outcome.message),
                 Status::Unknown => Report::Unknown(outcome.message),
                 Status::NotStarted => {
-                    self.waiting(Wait::For(format!(
-                        "its agent to take the step: {}",
-                        outcome.message
-                    )));
+                    let cause = outcome.message;
+                    self.waiting(Wait::For(format!("its agent to take the step: {cause}")));
                     sleep(PAUSE).await;
                     continue;
                 }
@@ -119,7 +116,7 @@ impl Worker {
             match progress.recv().await? {
                 Progress::Output(output) if output.offset == length => {
                     length += output.data.len() as u64;
-                    self.persist(|| self.log(step, title, output.data.clone())).await;
+                    self.retry_forever(|| self.log(step, title, output.data.clone())).await;
                 }
                 Progress::Output(_) => {}
                 Progress::Ended(outcome) => return Some(outcome),

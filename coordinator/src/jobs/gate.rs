@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use kube::api::{DynamicObject, ListParams};
-use kube::core::{GroupVersion, GroupVersionKind};
+use kube::core::GroupVersion;
 use kube::{Api, ResourceExt};
 use noderoll_engine::job::{Env, Order, Report};
 use noderoll_engine::spec::{
@@ -18,14 +18,14 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::pod_network::ProbePods;
-use super::{PAUSE, Worker};
-use crate::cluster::plainly;
-use crate::control::Registered;
+use super::{JobContext, PAUSE};
+use crate::kubernetes::{Concise, root_message};
+use crate::state::Registered;
 use crate::wire;
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 
-impl Worker {
+impl JobContext {
     pub(super) async fn gate(
         &self,
         gate: &Gate,
@@ -47,7 +47,8 @@ impl Worker {
                     }
                     Probe::PodNetwork(probe) => pods.probe(probe, node).await,
                 };
-                passing_since = probed.is_ok().then(|| passing_since.unwrap_or_else(Instant::now));
+                passing_since =
+                    if probed.is_ok() { passing_since.or(Some(Instant::now())) } else { None };
                 if passing_since.is_some_and(|since| since.elapsed() >= gate.stable_for.duration())
                 {
                     return;
@@ -76,19 +77,15 @@ impl Worker {
         let step = format!("{}.{}", self.id, hex::encode(random::<4>()?)).into();
         let report = if place == Place::Coordinator {
             let report = self.local_hook(&step, hook, env, timeout, true).await?;
-            std::fs::remove_dir_all(self.step_directory(&step))?;
+            std::fs::remove_dir_all(self.executor.paths.of_step(&step))?;
             report
         } else {
             let enrolment =
-                self.control.hub.session(&self.host).context("its agent is away")?.enrolment;
+                self.executor.agents.session(&self.host).context("its agent is away")?.enrollment;
             let program = wire::program(Program::Hook(hook.clone()));
             let run = v1::Run { program, rerunnable: true, revert: None, probe: true };
-            self.on_agent(
-                &step,
-                &Order { lease: None, enrolment, timeout, env: env.clone() },
-                Action::Run(run),
-            )
-            .await?
+            let order = Order { lease: None, enrolment, timeout, env: env.clone() };
+            self.on_agent(&step, &order, Action::Run(run)).await?
         };
         match report {
             Report::Failed { message, .. }
@@ -109,7 +106,7 @@ async fn get(url: &str, query: &[(&str, &str)], ca_file: Option<&String>) -> Res
         .tls_certs_merge(roots.unwrap_or_default())
         .build()?;
     // The URL stays out of the error, since it may hold a password.
-    client.get(url).query(query).send().await.map_err(|cause| plainly(&cause.without_url()))
+    client.get(url).query(query).send().await.map_err(|cause| root_message(&cause.without_url()))
 }
 
 async fn http(probe: &HttpProbe) -> Result<()> {
@@ -135,16 +132,13 @@ async fn prometheus(probe: &PrometheusProbe) -> Result<()> {
     );
     let response = get(&url, &[("query", &probe.query)], probe.ca_file.as_ref()).await?;
     let status = response.status();
-    judge_samples(
-        &response
-            .json()
-            .await
-            .ok()
-            .with_context(|| format!("it answered {status}, and not as Prometheus does"))?,
+    let answer = response.json().await.ok();
+    check_samples(
+        &answer.with_context(|| format!("it answered {status}, and not as Prometheus does"))?,
     )
 }
 
-fn judge_samples(answer: &Value) -> Result<()> {
+fn check_samples(answer: &Value) -> Result<()> {
     ensure!(answer["status"] == "success", "Prometheus says {}", answer["error"]);
     let result = &answer["data"]["result"];
     let samples: Vec<_> = match answer["data"]["resultType"].as_str() {
@@ -170,13 +164,9 @@ fn judge_samples(answer: &Value) -> Result<()> {
 async fn resource(probe: &ResourceProbe, registered: &Registered) -> Result<()> {
     let (client, kind) = (registered.cluster().client()?, &probe.kind);
     let version: GroupVersion = probe.api_version.parse()?;
-    let found = kube::discovery::pinned_kind(
-        &client,
-        &GroupVersionKind::gvk(&version.group, &version.version, kind),
-    )
-    .await;
+    let found = kube::discovery::pinned_kind(&client, &version.with_kind(kind)).await;
     let (served, _) = found
-        .map_err(|cause| plainly(&cause))
+        .concise()
         .with_context(|| format!("the cluster does not serve {} {kind}", probe.api_version))?;
     let api = match &probe.namespace {
         Some(namespace) => Api::<DynamicObject>::namespaced_with(client, namespace, &served),
@@ -187,15 +177,15 @@ async fn resource(probe: &ResourceProbe, registered: &Registered) -> Result<()> 
         field_selector: probe.name.as_ref().map(|name| format!("metadata.name={name}")),
         ..ListParams::default()
     };
-    let objects = api.list(&params).await.map_err(|cause| plainly(&cause))?.items;
+    let objects = api.list(&params).await.concise()?.items;
     ensure!(!objects.is_empty(), "there is no such {kind}");
     objects.iter().try_for_each(|object| {
-        judge_object(probe, &serde_json::to_value(object)?)
+        check_object(probe, &serde_json::to_value(object)?)
             .with_context(|| format!("{kind} {}", object.name_any()))
     })
 }
 
-fn judge_object(probe: &ResourceProbe, object: &Value) -> Result<()> {
+fn check_object(probe: &ResourceProbe, object: &Value) -> Result<()> {
     if let Some(condition) = &probe.condition {
         let shown = object["status"]["conditions"]
             .as_array()
@@ -230,13 +220,13 @@ mod tests {
     fn no_sample_is_no_pass() {
         let passes = |values: &[&str]| {
             let result: Vec<_> = values.iter().map(|value| json!({"value": [1, value]})).collect();
-            judge_samples(
+            check_samples(
                 &json!({"status": "success", "data": {"resultType": "vector", "result": result}}),
             )
             .is_ok()
         };
         assert!(passes(&["1", "0.5"]));
         assert!(!passes(&[]) && !passes(&["1", "0"]) && !passes(&["NaN"]));
-        assert!(judge_samples(&json!({"status": "error", "error": "bad query"})).is_err());
+        assert!(check_samples(&json!({"status": "error", "error": "bad query"})).is_err());
     }
 }

@@ -1,56 +1,64 @@
 //! Making a machine and deleting one, so that no crash leaks it or makes it twice.
 
 use anyhow::{Context, Result, ensure};
-use noderoll_engine::Wait;
-use noderoll_engine::pools::{Machine, Standing};
+use noderoll_engine::pools::{Actor, Estate, Machine, Source, Standing};
+use noderoll_engine::{HostId, Span, Wait};
 use tokio::time::timeout;
 
-use super::Worker;
+use super::{Executor, JobContext};
+use crate::drivers::bootstrap::Bootstrap;
+use crate::drivers::secrets::Secrets;
 use crate::drivers::{self, Driver};
+use crate::state::{Cache, Change, Clusters};
+use crate::store::{StoredToken, Write, audit};
 
-impl Worker {
-    pub(super) async fn provide(&self, machine: &Machine) -> Result<()> {
-        let (control, host) = (&self.control, &self.host);
+impl JobContext {
+    pub(super) async fn provision(&self, machine: &Machine) -> Result<()> {
+        let record =
+            |estate: &mut Estate| drop(estate.machines.insert(self.host.clone(), machine.clone()));
         if !machine.is_made {
-            return control.record_machine(host, machine).await;
+            return self.edit_estate(record).await;
         }
         ensure!(
             self.begins_here(&self.id).await,
             "another coordinator began to make it, and has its driver's files; check for the machine by hand"
         );
-        let (driver, log) = (self.driver(machine).await?, self.scribe("driver", "its driver"));
+        let (driver, log) = (self.driver(machine).await?, self.log_writer("driver", "its driver"));
         if driver.was_tried_before(&self.id) {
             driver
                 .delete(&log)
                 .await
                 .context("what an earlier attempt left could not be deleted")?;
-            control.strike_off(host).await?;
+            self.delete_machine_record().await?;
         }
-        control.record_machine(host, machine).await?;
-        let patience = driver.timeout();
-        let bootstrap = control.bootstrap(host, machine, patience.plus(patience)).await?;
+        self.edit_estate(record).await?;
+        let limit = driver.timeout();
+        let bootstrap = self.bootstrap(machine, limit.plus(limit)).await?;
         driver.create(&self.id, &bootstrap, &log).await?;
         self.waiting(Wait::For("its agent to enrol".into()));
-        let enrolled = timeout(patience.duration(), control.hub.next_session(host)).await;
+        let enrolled =
+            timeout(limit.duration(), self.executor.agents.next_session(&self.host)).await;
         enrolled.map(drop).ok().with_context(|| {
             format!(
-                "it runs, but no agent enrolled from it within {patience}; \
+                "it runs, but no agent enrolled from it within {limit}; \
                  check that it runs the enrolment script, and can reach the coordinator"
             )
         })
     }
 
     pub(super) async fn destroy(&self, or_revoke: bool) -> Result<()> {
-        let (control, log) = (&self.control, self.scribe("driver", "its driver"));
-        let Some(machine) = control.machine(&self.host).await else { return Ok(()) };
+        let Executor { state, paths, .. } = &*self.executor;
+        let log = self.log_writer("driver", "its driver");
+        let machine = state.lock().await.infra.estate.machines.get(&self.host).cloned();
+        let Some(machine) = machine else { return Ok(()) };
         // A host that its driver cannot stop may come back, and must then be cleaned.
         if !machine.is_made || or_revoke && machine.lasting_host().is_some() {
-            return control.set_standing(&self.host, Standing::Revoked).await;
+            return self.set_standing(Standing::Revoked).await;
         }
-        // Without them a driver would find nothing to delete, and the machine would be lost track of.
-        let files = drivers::directory(&control.paths.data, &machine);
+        // Without its files, a driver would find nothing to delete, and the machine would be leaked.
+        let files = drivers::directory(&paths.data, &machine);
         let lacks_its_files = machine.standing == Standing::Member
-            && control.is_enrolled(&self.host).await
+            && state.lock().await.infra.hosts.contains_key(&self.host)
             && !files.exists();
         ensure!(
             or_revoke || !lacks_its_files,
@@ -58,23 +66,108 @@ impl Worker {
             files.display()
         );
         if lacks_its_files {
-            return control.set_standing(&self.host, Standing::Revoked).await;
+            return self.set_standing(Standing::Revoked).await;
         }
-        control.set_standing(&self.host, Standing::Retiring).await?;
+        self.set_standing(Standing::Retiring).await?;
         match async { self.driver(&machine).await?.delete(&log).await }.await {
             Err(cause) if or_revoke => {
                 log(&format!(
                     "The machine could not be deleted ({cause:#}), and is revoked instead.\n"
                 ));
-                control.set_standing(&self.host, Standing::Revoked).await
+                self.set_standing(Standing::Revoked).await
             }
             deleted => deleted,
         }
     }
 
-    /// Its credential may be in a cluster that has yet to be listed, as after a restart.
+    /// A host that no driver made keeps its identity, and is a spare again.
+    pub(super) async fn delete_machine_record(&self) -> Result<()> {
+        let mut cache = self.executor.state.lock().await;
+        let mut estate = cache.infra.estate.clone();
+        match estate.machines.remove(&self.host) {
+            Some(machine) if machine.is_made || machine.standing == Standing::Revoked => {
+                self.executor.revoke_host(&mut cache, &self.host, &Actor::default()).await
+            }
+            _ => cache.commit(Change::of_estate(estate, Vec::new())).await,
+        }
+    }
+
+    async fn set_standing(&self, standing: Standing) -> Result<()> {
+        self.edit_estate(|estate| estate.set_standing(&self.host, standing)).await
+    }
+
+    async fn edit_estate(&self, edit: impl FnOnce(&mut Estate)) -> Result<()> {
+        let mut cache = self.executor.state.lock().await;
+        let mut estate = cache.infra.estate.clone();
+        edit(&mut estate);
+        cache.commit(Change::of_estate(estate, Vec::new())).await
+    }
+
     async fn driver(&self, machine: &Machine) -> Result<Driver> {
-        self.control.await_clusters().await;
-        self.control.driver_for(machine).await
+        let state = &self.executor.state;
+        // After a restart, the cluster that holds the credential may not have been listed yet.
+        let clusters = state.synced_clusters().await;
+        let estate = state.lock().await.infra.estate.clone();
+        self.executor.driver(machine, &estate, &clusters).await
+    }
+
+    /// Returns what lets a new machine enroll as this job's host, once and within `ttl`.
+    async fn bootstrap(&self, machine: &Machine, ttl: Span) -> Result<Bootstrap> {
+        let Executor { store, ca_fingerprint, .. } = &*self.executor;
+        let (token, stored) =
+            StoredToken::generate(ca_fingerprint, ttl, None, Some(self.host.clone()))?;
+        let bootstrap =
+            Bootstrap::new(machine, self.executor.address_for_machines().await?, &token)?;
+        store.commit(&[Write::Token(stored)]).await.map(|()| bootstrap)
+    }
+}
+
+impl Executor {
+    /// Returns the machine's driver, with the values that its credential has now.
+    pub async fn driver(
+        &self,
+        machine: &Machine,
+        estate: &Estate,
+        clusters: &Clusters,
+    ) -> Result<Driver> {
+        let read =
+            async |name| match &estate.credentials.get(name).context("it has been deleted")?.source
+            {
+                Source::File(path) => Secrets::from_file(path),
+                Source::Secret(cluster) => {
+                    let registered =
+                        clusters.get(cluster).context("its cluster is not registered")?;
+                    Secrets::from_secret(registered.cluster().client()?, name).await
+                }
+            };
+        let secrets = match &machine.made_as.credential {
+            Some(name) => {
+                read(name).await.with_context(|| format!("cannot read credential {name}"))?
+            }
+            None => Secrets::default(),
+        };
+        let spec = &estate.driver(&machine.made_as.driver)?.spec;
+        Driver::new(spec, machine, secrets, &self.paths.data)
+    }
+
+    pub async fn address_for_machines(&self) -> Result<String> {
+        let redirect = self.state.lock().await.infra.redirect.clone();
+        let addresses = if redirect.is_empty() { &self.addresses } else { &redirect };
+        ensure!(!addresses.is_empty(), "a new machine would not know the coordinator's address");
+        Ok(addresses.join(","))
+    }
+
+    /// Deletes the host's identity and its machine's record, and closes its session.
+    pub async fn revoke_host(&self, cache: &mut Cache, host: &HostId, actor: &Actor) -> Result<()> {
+        let mut writes = vec![Write::DeleteHost(host.clone())];
+        if let Some(known) = cache.infra.hosts.get(host) {
+            let message = format!("revoked the identity of host {host}");
+            writes.push(audit(actor, "", &known.facts.hostname, message));
+        }
+        let mut estate = cache.infra.estate.clone();
+        estate.machines.remove(host);
+        cache.commit(Change::of_estate(estate, writes)).await?;
+        self.agents.close(host, None);
+        Ok(())
     }
 }

@@ -1,58 +1,76 @@
-//! Doing the work that the engine names, and reporting how it goes.
+//! Does the work that the engine asks for, and reports how it goes.
+//!
+//! A job decides nothing. It may be cancelled at any await, and started again by this coordinator
+//! or the next, so each is safe to repeat.
 
 mod agent;
 mod gate;
-mod local;
+mod hook;
+mod join;
 mod machine;
-mod membership;
 mod pod_network;
 mod preflight;
+mod resync;
+mod survey;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use noderoll_engine::job::{Job, Report, Work};
+use noderoll_engine::job::{Job, Report, Reports, Work};
 use noderoll_engine::rollout::Turn;
-use noderoll_engine::{HostId, RunId, StepId, Wait};
+use noderoll_engine::{ClusterName, HostId, RunId, StepId, Wait};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-pub use local::hook_path as local_hook_path;
-pub use preflight::preflight_all;
-
-use crate::cluster::drain::{self, News};
-use crate::cluster::node;
-use crate::control::Control;
-use crate::store::Write;
+use crate::agents::{AgentSessions, ArtifactCache};
+use crate::kubernetes::drain::{self, DrainEvent};
+use crate::kubernetes::node;
+use crate::paths::Paths;
+use crate::sealing::Sealer;
+use crate::state::State;
+use crate::store::{Store, Write};
 use crate::wire;
 
 const PAUSE: Duration = Duration::from_secs(1);
 
-/// One job's means. The engine cancels the job at its deadline, if it has not ended by then.
+/// All that jobs can reach. It leaves out the CA's key, the users, the reconciler and the operator's commands.
+pub struct Executor {
+    pub store: Store,
+    pub state: State,
+    pub agents: Arc<AgentSessions>,
+    pub artifacts: ArtifactCache,
+    pub sealer: Sealer,
+    pub paths: Paths,
+    /// A new machine reaches the coordinator at these addresses, and pins this CA.
+    pub addresses: Vec<String>,
+    pub ca_fingerprint: String,
+    /// The latest report of each job, which the engine reads at its next pass.
+    pub reports: Mutex<Reports>,
+}
+
+/// One running job. The engine cancels it at its deadline, so its own waits need none.
 #[derive(Clone)]
-struct Worker {
-    control: Arc<Control>,
+struct JobContext {
+    executor: Arc<Executor>,
     id: StepId,
     host: HostId,
-    /// As it was stored, if the job is its current task.
+    /// The turn as it was stored, if this job is its current task.
     turn: Option<Arc<(RunId, Turn)>>,
 }
 
-pub async fn run(control: Arc<Control>, Job { id, host, work }: Job, turn: Option<(RunId, Turn)>) {
-    let worker = Worker { control, id, host, turn: turn.map(Arc::new) };
-    let report = worker
-        .control
-        .store
-        .while_leading(worker.perform(work))
-        .await
-        .unwrap_or_else(|cause| Report::failed(format!("{cause:#}")));
-    worker.report(report);
+impl Executor {
+    pub async fn run(self: Arc<Self>, Job { id, host, work }: Job, turn: Option<(RunId, Turn)>) {
+        let job = JobContext { executor: self, id, host, turn: turn.map(Arc::new) };
+        let result = job.executor.store.while_leading(job.perform(work)).await;
+        job.report(result.unwrap_or_else(|cause| Report::failed(format!("{cause:#}"))));
+    }
 }
 
-impl Worker {
+impl JobContext {
     async fn perform(&self, work: Work) -> Result<Report> {
-        let control = &self.control;
+        let executor = &self.executor;
         match work {
             Work::Agent(order, work) => {
                 return self.on_agent(&self.id, &order, wire::action(work)).await;
@@ -60,65 +78,67 @@ impl Worker {
             Work::Errand(host, order, work) => {
                 return self.on_agent_of(&host, &self.id, &order, wire::action(work)).await;
             }
-            Work::Note => self.leave_note(&self.id).await,
-            Work::Recall => self.persist(|| control.square(&self.host)).await,
+            Work::Note => self.write_checkpoint(&self.id).await,
+            Work::Recall => self.retry_forever(|| executor.resync(&self.host)).await,
             Work::Survey => loop {
-                control.survey().await;
+                executor.survey(&executor.state.clusters().await).await;
                 sleep(PAUSE).await;
             },
             Work::LocalHook { hook, env, timeout, rerunnable } => {
                 if self.turn.is_some() {
-                    self.leave_note(&format!("{}.note", self.id).into()).await;
+                    self.write_checkpoint(&format!("{}.note", self.id).into()).await;
                 }
                 return self.local_hook(&self.id, &hook, &env, timeout, rerunnable).await;
             }
             Work::Join(order, joining) => return self.join(&order, &joining).await,
             Work::Patch(cluster, patch) => {
-                let registered = control.registered(&cluster).await?;
-                self.persist(|| async {
-                    node::patch(registered.cluster().client()?, &patch).await
-                })
-                .await;
+                self.call_api(&cluster, |api| node::patch(api, &patch)).await?
             }
             Work::Drain(seat, policy) => {
-                let registered = control.registered(&seat.cluster).await?;
-                let tell = |news: News<'_>| {
-                    if let News::Waiting(blockers) = news {
+                let registered = executor.state.registered(&seat.cluster).await?;
+                let on_event = |event: DrainEvent<'_>| {
+                    if let DrainEvent::Waiting(blockers) = event {
                         self.waiting(Wait::Drain(blockers.into()));
                     }
                 };
-                drain::run(registered.cluster(), &seat.node, &policy, tell).await?;
+                drain::run(registered.cluster(), &seat.node, &policy, on_event).await?;
             }
             Work::PutBack(seat) => {
-                let registered = control.registered(&seat.cluster).await?;
-                self.persist(|| async {
-                    drain::put_back(registered.cluster().client()?, &seat.node).await
-                })
-                .await;
+                self.call_api(&seat.cluster, |api| drain::restore_replicas(api, &seat.node)).await?
             }
             Work::Heartbeat(seat) => {
-                let registered = control.registered(&seat.cluster).await?;
-                self.persist(|| async {
-                    node::next_heartbeat(registered.cluster().client()?, &seat.node).await
-                })
-                .await;
+                self.call_api(&seat.cluster, |api| node::next_heartbeat(api, &seat.node)).await?
             }
             Work::Preflight(preflight) => self.preflight(&preflight).await?,
             Work::SaveSettings => self.save_settings().await?,
             Work::Deregister(seat, distribution) => self.deregister(&seat, distribution).await?,
             Work::Gate { gate, cluster, node, env } => {
-                self.gate(&gate, &control.registered(&cluster).await?, &node, &env).await?
+                self.gate(&gate, &executor.state.registered(&cluster).await?, &node, &env).await?
             }
-            Work::Revoke => control.revoke(&self.host).await?,
-            Work::Provide(machine) => self.provide(&machine).await?,
+            Work::Revoke => {
+                let mut cache = executor.state.lock().await;
+                executor.revoke_host(&mut cache, &self.host, &Default::default()).await?
+            }
+            Work::Provide(machine) => self.provision(&machine).await?,
             Work::Destroy { or_revoke } => self.destroy(or_revoke).await?,
-            Work::Forget => control.strike_off(&self.host).await?,
+            Work::Forget => self.delete_machine_record().await?,
         }
         Ok(Report::Succeeded)
     }
 
+    /// Repeats a call to a cluster's API until it works.
+    async fn call_api<F: Future<Output = Result<()>>>(
+        &self,
+        cluster: &ClusterName,
+        call: impl Fn(kube::Client) -> F,
+    ) -> Result<()> {
+        let registered = self.executor.state.registered(cluster).await?;
+        self.retry_forever(|| async { call(registered.cluster().client()?).await }).await;
+        Ok(())
+    }
+
     /// Tries until it works, showing the last error as what the node waits for.
-    async fn persist<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> T {
+    async fn retry_forever<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> T {
         loop {
             match attempt().await {
                 Ok(value) => return value,
@@ -133,42 +153,34 @@ impl Worker {
     }
 
     fn report(&self, report: Report) {
-        if self.control.reports.lock().insert(self.id.clone(), report.clone()) != Some(report) {
-            self.control.wake.notify_one();
+        if self.executor.reports.lock().insert(self.id.clone(), report.clone()) != Some(report) {
+            self.executor.state.wake.notify_one();
         }
     }
 
-    /// Takes back what it last said that it waits for.
-    fn under_way(&self) {
-        if self.control.reports.lock().remove(&self.id).is_some() {
-            self.control.wake.notify_one();
+    fn clear_wait(&self) {
+        if self.executor.reports.lock().remove(&self.id).is_some() {
+            self.executor.state.wake.notify_one();
         }
     }
 
-    /// Writes to the host's log, in order, without being waited for.
-    fn scribe(&self, part: &str, title: &'static str) -> impl Fn(&str) + Send + Sync + use<> {
+    /// Returns a function that appends to the host's log, in order and without blocking.
+    fn log_writer(&self, part: &str, title: &'static str) -> impl Fn(&str) + Send + Sync + use<> {
         let (remarks, mut written) = mpsc::unbounded_channel();
-        let (worker, step) = (self.clone(), format!("{}.{part}", self.id).into());
+        let (job, step) = (self.clone(), format!("{}.{part}", self.id).into());
         tokio::spawn(async move {
             while let Some(text) = written.recv().await {
-                worker
-                    .log(&step, title, text)
-                    .await
-                    .unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
+                if let Err(cause) = job.log(&step, title, text).await {
+                    tracing::warn!("{cause:#}");
+                }
             }
         });
         move |text: &str| drop(remarks.send(text.as_bytes().to_vec()))
     }
 
     async fn log(&self, step: &StepId, title: &str, data: Vec<u8>) -> Result<()> {
-        self.control
-            .store
-            .commit(vec![Write::Log {
-                host: self.host.clone(),
-                step: step.clone(),
-                title: title.to_owned(),
-                data,
-            }])
-            .await
+        let entry =
+            Write::Log { host: self.host.clone(), step: step.clone(), title: title.into(), data };
+        self.executor.store.commit(&[entry]).await
     }
 }

@@ -9,8 +9,8 @@ use noderoll_engine::{NodeName, StepId};
 use noderoll_proto::sha256;
 use serde_json::{Value, json};
 
-use crate::cluster::plainly;
-use crate::control::Registered;
+use crate::kubernetes::{Concise, ignore_superseded, root_message};
+use crate::state::Registered;
 
 /// Pods that a dead coordinator leaves behind end by themselves.
 const LIFETIME_SECONDS: u32 = 3600;
@@ -19,7 +19,7 @@ const LIFETIME_SECONDS: u32 = 3600;
 pub(super) struct ProbePods {
     registered: Registered,
     prefix: String,
-    /// Where pods were made.
+    /// This is set once there may be pods to delete.
     made: Option<Api<Pod>>,
 }
 
@@ -58,12 +58,12 @@ impl ProbePods {
     async fn ready(&self, pods: &Api<Pod>, role: &str, mut wanted: Value) -> Result<Pod> {
         let name = format!("{}-{role}", self.prefix);
         wanted["metadata"]["name"] = json!(name);
-        let pod = match pods.get_opt(&name).await.map_err(|cause| plainly(&cause))? {
+        let pod = match pods.get_opt(&name).await.concise()? {
             Some(pod) => pod,
             None => pods
                 .create(&PostParams::default(), &serde_json::from_value(wanted)?)
                 .await
-                .map_err(|cause| plainly(&cause))?,
+                .concise()?,
         };
         let status = pod.status.clone().unwrap_or_default();
         if status
@@ -99,7 +99,7 @@ impl ProbePods {
 }
 
 impl Drop for ProbePods {
-    /// The gate was cancelled.
+    /// Deletes the pods of a gate that was cancelled.
     fn drop(&mut self) {
         if let Some(pods) = self.made.take() {
             tokio::spawn(remove(pods, self.prefix.clone()));
@@ -109,11 +109,9 @@ impl Drop for ProbePods {
 
 async fn remove(pods: Api<Pod>, prefix: String) {
     for name in ["client", "server"].map(|role| format!("{prefix}-{role}")) {
-        match pods.delete(&name, &DeleteParams::default().grace_period(1)).await {
-            Err(cause) if !crate::cluster::is_superseded(&cause) => {
-                tracing::warn!("cannot delete the probe pod {name}: {}", plainly(&cause))
-            }
-            _ => {}
+        let deleted = pods.delete(&name, &DeleteParams::default().grace_period(1)).await;
+        if let Err(cause) = ignore_superseded(deleted) {
+            tracing::warn!("cannot delete the probe pod {name}: {}", root_message(&cause));
         }
     }
 }

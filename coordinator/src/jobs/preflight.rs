@@ -1,45 +1,43 @@
-//! Asking the cluster and its hosts, with nothing changed, whether leaving and joining would work.
+//! Asks a cluster and its hosts whether leaving and joining would work. It changes nothing.
+
+use std::fmt::Display;
 
 use anyhow::{Context as _, Result, bail};
 use futures::StreamExt;
 use noderoll_engine::checks::{Finding, Severity};
 use noderoll_engine::host::Distribution;
-use noderoll_engine::job::{Joining, Preflight, SettingsFrom};
+use noderoll_engine::job::{Preflight, SettingsFrom};
 use noderoll_engine::{ClusterName, HostId, NodeName, plan};
-use noderoll_proto::v1::{Invitation, Join, answer::Answer, question::About};
+use noderoll_proto::v1::{Invitation, Join, question::About};
 
-use super::Worker;
-use super::membership::{arrival, join_message};
-use crate::control::{Clusters, Control};
-use crate::membership::{self, Context};
+use super::join::{join_message, join_params};
+use super::{Executor, JobContext};
+use crate::distribution::{self, Context};
+use crate::state::Clusters;
 use crate::wire;
 
-/// What a cluster has said of how hosts join it.
-struct WayIn {
-    door: Option<String>,
-    directions: Option<Invitation>,
+const HOSTS_AT_ONCE: usize = 32;
+const STEP_REMEDY: &str = "make sure that a step mends that";
+const PLAN_REMEDY: &str = "mend that, and plan again";
+
+/// How the hosts of one distribution join one cluster.
+struct JoinInfo {
+    cluster: ClusterName,
+    distribution: Distribution,
+    endpoint: Option<String>,
+    invitation: Option<Invitation>,
 }
 
-impl Worker {
+impl JobContext {
     pub(super) async fn preflight(&self, preflight: &Preflight) -> Result<()> {
         let mut clusters = Clusters::new();
-        for name in preflight
-            .leave
-            .iter()
-            .map(|(cluster, ..)| cluster)
-            .chain(preflight.join.iter().map(|join| &join.cluster))
-        {
-            let registered = self.control.registered(name).await?;
-            self.persist(|| async { registered.cluster().client() }).await;
+        for (name, _) in clusters_of(preflight) {
+            let registered = self.executor.state.registered(name).await?;
+            self.retry_forever(|| async { registered.cluster().client() }).await;
             clusters.insert(name.clone(), registered);
         }
-        let findings = preflight_all(
-            &self.control,
-            &clusters,
-            &[(self.host.clone(), "it".into(), preflight.clone())],
-            1,
-        )
-        .await;
+        let hosts = [(self.host.clone(), "it".into(), preflight.clone())];
+        let findings = self.executor.preflight(&clusters, &hosts).await;
         match findings.into_iter().find(|finding| finding.severity == Severity::Blocker) {
             Some(finding) => bail!(finding.message),
             None => Ok(()),
@@ -47,143 +45,129 @@ impl Worker {
     }
 }
 
-/// Asks each cluster once, and then each host, whether leaving and joining would work. It changes nothing.
-pub async fn preflight_all(
-    control: &Control,
-    clusters: &Clusters,
-    hosts: &[(HostId, NodeName, Preflight)],
-    at_once: usize,
-) -> Vec<Finding> {
-    let mut ways = Vec::new();
-    for (_, _, Preflight { leave, join, .. }) in hosts {
-        let leave = leave.iter().map(|(cluster, distribution, _)| (cluster, *distribution));
-        for way in leave.chain(join.iter().map(|join| (&join.cluster, join.distribution))) {
-            if !ways.contains(&way) {
-                ways.push(way);
+impl Executor {
+    /// Checks each cluster once, and then each host.
+    pub async fn preflight(
+        &self,
+        clusters: &Clusters,
+        hosts: &[(HostId, NodeName, Preflight)],
+    ) -> Vec<Finding> {
+        let mut infos: Vec<JoinInfo> = Vec::new();
+        for (_, _, preflight) in hosts {
+            for (name, distribution) in clusters_of(preflight) {
+                if find(&infos, name, distribution).is_some() {
+                    continue;
+                }
+                match self.check_cluster(clusters, name, distribution).await {
+                    Ok(info) => infos.push(info),
+                    Err(cause) => {
+                        let message =
+                            format!("hosts cannot leave or join cluster {name}: {cause:#}");
+                        return vec![plan::refusal("membership", name, message, PLAN_REMEDY)];
+                    }
+                }
             }
         }
+        let checks: Vec<_> =
+            hosts.iter().map(|host| self.check_host(clusters, &infos, host)).collect();
+        futures::stream::iter(checks).buffered(HOSTS_AT_ONCE).concat().await
     }
-    let mut ways_in = Vec::new();
-    for (name, distribution) in ways {
-        let checked = async {
-            let registered = clusters.get(name).context("it is not registered")?;
-            let context = Context {
-                client: registered.cluster().client()?,
-                spec: &registered.spec,
-                directory: &control.paths.of_cluster(name),
-                log: &|_| {},
-            };
-            let membership = membership::of(distribution);
-            membership.check(&context).await?;
-            anyhow::Ok(WayIn {
-                door: membership.door(&context).await?,
-                directions: membership.directions(&context).await?,
-            })
-        };
-        match checked.await {
-            Ok(way_in) => ways_in.push((name.clone(), distribution, way_in)),
-            Err(cause) => {
-                return vec![plan::refusal(
-                    "membership",
-                    name,
-                    format!("hosts cannot leave or join cluster {name}: {cause:#}"),
-                    "mend that, and plan again",
-                )];
-            }
-        }
-    }
-    let asked: Vec<_> = hosts
-        .iter()
-        .map(|(host, node, preflight)| ask_host(control, clusters, &ways_in, host, node, preflight))
-        .collect();
-    futures::stream::iter(asked).buffered(at_once).concat().await
-}
 
-async fn ask_host(
-    control: &Control,
-    clusters: &Clusters,
-    ways_in: &[(ClusterName, Distribution, WayIn)],
-    host: &HostId,
-    node: &NodeName,
-    preflight: &Preflight,
-) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    let mut note = |check: &str, answer: Result<Answer>, a_step_may_mend_it: bool| {
-        findings.extend(answer.err().map(|cause| match a_step_may_mend_it {
-            true => plan::warning(
-                check,
-                node,
-                format!("{node} could not {check} now: {cause:#}"),
-                "make sure that a step mends that",
-            ),
-            false => plan::refusal(
-                check,
-                node,
-                format!("{node} cannot {check}: {cause:#}"),
-                "mend that on the host",
-            ),
-        }));
-    };
-    if let Some((_, _, uninstalling)) = preflight.leave.clone() {
-        note(
-            "leave",
-            control.hub.ask(host, About::CanUninstall(wire::uninstall(uninstalling))).await,
-            false,
-        );
+    async fn check_cluster(
+        &self,
+        clusters: &Clusters,
+        name: &ClusterName,
+        distribution: Distribution,
+    ) -> Result<JoinInfo> {
+        let registered = clusters.get(name).context("it is not registered")?;
+        let client = registered.cluster().client()?;
+        let directory = &self.paths.of_cluster(name);
+        let context = Context { client, spec: &registered.spec, directory, log: &|_| {} };
+        let adapter = distribution::of(distribution);
+        adapter.check(&context).await?;
+        Ok(JoinInfo {
+            cluster: name.clone(),
+            distribution,
+            endpoint: adapter.join_endpoint(&context).await?,
+            invitation: adapter.dry_run_invitation(&context).await?,
+        })
     }
-    if let Some((joining, registered)) =
-        preflight.join.as_ref().and_then(|joining| Some((joining, clusters.get(&joining.cluster)?)))
-    {
-        let way_in = ways_in.iter().find_map(|(cluster, distribution, way_in)| {
-            (*cluster == joining.cluster && *distribution == joining.distribution).then_some(way_in)
-        });
-        let asked = async {
-            let join = Join {
-                invitation: way_in.and_then(|way_in| way_in.directions.clone()),
-                ..join_message(control, host, joining, registered).await?
-            };
-            control.hub.ask(host, About::CanJoin(join)).await
-        };
-        note(
-            "join",
-            asked.await,
-            preflight.steps_come_first && joining.settings != SettingsFrom::Itself,
-        );
-        // A host that is there already has its own way in, which may be a proxy.
-        if let Some(door) = way_in.and_then(|way_in| way_in.door.as_ref())
-            && joining.settings != SettingsFrom::Itself
+
+    async fn check_host(
+        &self,
+        clusters: &Clusters,
+        infos: &[JoinInfo],
+        (host, node, preflight): &(HostId, NodeName, Preflight),
+    ) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        if let Some((_, _, uninstalling)) = preflight.leave.clone()
+            && let Err(cause) =
+                self.agents.ask(host, About::CanUninstall(wire::uninstall(uninstalling))).await
         {
-            note(
-                "join",
-                control.hub.ask(host, About::Reach(door.clone())).await,
-                preflight.steps_come_first && joining.new_address.is_some(),
-            );
+            findings.push(host_finding("leave", node, cause, false));
         }
+        let Some(joining) = &preflight.join else { return findings };
+        let Some(registered) = clusters.get(&joining.cluster) else { return findings };
+        let info = find(infos, &joining.cluster, joining.distribution);
+        let is_in_cluster = joining.settings == SettingsFrom::Itself;
+
+        let asked = async {
+            let invitation = info.and_then(|info| info.invitation.clone());
+            let join = Join { invitation, ..join_message(self, host, joining, registered).await? };
+            self.agents.ask(host, About::CanJoin(join)).await
+        };
+        if let Err(cause) = asked.await {
+            let may_be_fixed = preflight.steps_come_first && !is_in_cluster;
+            findings.push(host_finding("join", node, cause, may_be_fixed));
+        }
+        // A host that is in the cluster has its own way to the API, which may be a proxy.
+        if !is_in_cluster
+            && let Some(endpoint) = info.and_then(|info| info.endpoint.clone())
+            && let Err(cause) = self.agents.ask(host, About::Reach(endpoint)).await
+        {
+            let may_be_fixed = preflight.steps_come_first && joining.new_address.is_some();
+            findings.push(host_finding("join", node, cause, may_be_fixed));
+        }
+
+        let accepted = async {
+            let client = registered.cluster().client()?;
+            let directory = &self.paths.of_cluster(&joining.cluster);
+            let context = Context { client, spec: &registered.spec, directory, log: &|_| {} };
+            let params = join_params(host, joining);
+            distribution::of(joining.distribution).check_join(&context, &params).await
+        };
+        if let Err(cause) = accepted.await {
+            let message = format!("cluster {} cannot take in {node}: {cause:#}", joining.cluster);
+            findings.push(if preflight.steps_come_first {
+                plan::warning("join", node, message, STEP_REMEDY)
+            } else {
+                plan::refusal("join", node, message, PLAN_REMEDY)
+            });
+        }
+        findings
     }
-    if let Some(joining) = &preflight.join
-        && let Err(cause) = check_arrival(control, clusters, host, joining).await
-    {
-        let message = format!("cluster {} cannot take in {node}: {cause:#}", joining.cluster);
-        findings.push(match preflight.steps_come_first {
-            true => plan::warning("join", node, message, "make sure that a step mends that"),
-            false => plan::refusal("join", node, message, "mend that, and plan again"),
-        });
-    }
-    findings
 }
 
-async fn check_arrival(
-    control: &Control,
-    clusters: &Clusters,
-    host: &HostId,
-    joining: &Joining,
-) -> Result<()> {
-    let Some(registered) = clusters.get(&joining.cluster) else { return Ok(()) };
-    let context = Context {
-        client: registered.cluster().client()?,
-        spec: &registered.spec,
-        directory: &control.paths.of_cluster(&joining.cluster),
-        log: &|_| {},
-    };
-    membership::of(joining.distribution).check_arrival(&context, &arrival(host, joining)).await
+/// Returns the cluster that the host leaves, and then the one that it joins.
+fn clusters_of(preflight: &Preflight) -> Vec<(&ClusterName, Distribution)> {
+    let leave = preflight.leave.iter().map(|(cluster, distribution, _)| (cluster, *distribution));
+    leave.chain(preflight.join.iter().map(|join| (&join.cluster, join.distribution))).collect()
+}
+
+fn find<'a>(
+    infos: &'a [JoinInfo],
+    cluster: &ClusterName,
+    distribution: Distribution,
+) -> Option<&'a JoinInfo> {
+    infos.iter().find(|info| info.cluster == *cluster && info.distribution == distribution)
+}
+
+/// A failure that one of the rollout's steps may fix is only a warning.
+fn host_finding(check: &str, node: &NodeName, cause: impl Display, may_be_fixed: bool) -> Finding {
+    if may_be_fixed {
+        plan::warning(check, node, format!("{node} could not {check} now: {cause:#}"), STEP_REMEDY)
+    } else {
+        let message = format!("{node} cannot {check}: {cause:#}");
+        plan::refusal(check, node, message, "mend that on the host")
+    }
 }

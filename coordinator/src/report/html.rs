@@ -9,6 +9,7 @@ use noderoll_proto::printable;
 use noderoll_proto::v1::{NodeReport, Report, RolloutStatus};
 
 use super::{facts, moment, summary, time_in, time_taken, waits};
+use crate::wire::PhaseKind;
 
 /// No rollout can have this name.
 pub const SCRIPT_NAME: &str = "_live.js";
@@ -17,17 +18,17 @@ const STYLE: &str = include_str!("page.css");
 /// With more nodes than this, the rows are thin.
 const ROOMY: usize = 30;
 const MOST_TICKS: u64 = 8;
-/// In seconds.
+/// These are in seconds.
 const TICK_STEPS: [u64; 14] = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    /// It has no script, and fetches nothing.
+    /// A saved page has no script, and fetches nothing.
     Saved,
     Live,
 }
 
-/// From the start of the run to its end.
+/// The time axis, from the start of the run to its end.
 struct Axis {
     start: Timestamp,
     seconds: f64,
@@ -57,11 +58,11 @@ pub fn page(report: &Report, kind: Kind) -> String {
         Axis { start, seconds: start.duration_until(moment(&report.until)).as_secs_f64().max(1.0) };
     let mut phases: Vec<&str> = Vec::new();
     for stint in report.nodes.iter().flat_map(|node| &node.phases) {
-        phases.extend((!phases.contains(&&*stint.phase)).then_some(&*stint.phase));
+        if !phases.contains(&&*stint.phase) {
+            phases.push(&stint.phase);
+        }
     }
-    let is_trouble = |node: &&NodeReport| {
-        matches!(node.phase.as_str(), "Failed" | "Quarantined" | "Skipped" | "WrittenOff")
-    };
+    let is_trouble = |node: &&NodeReport| PhaseKind::of(&node.phase) == PhaseKind::LeftOut;
     let body = html! {
         @if kind == Kind::Live { nav { a href="./" { "All rollouts" } } }
         h1 { (report.name) " " small { "run " (report.run) } " " span class={ "state " (report.state) } { (report.state) } }
@@ -115,7 +116,7 @@ fn row(place: usize, node: &NodeReport, axis: &Axis) -> Markup {
     }
 }
 
-/// The newest run of each rollout, the newest first.
+/// Lists the newest run of each rollout, the newest first.
 pub fn index(runs: &[RolloutStatus]) -> String {
     let newest: BTreeMap<_, _> = runs.iter().map(|run| (&run.name, run)).collect();
     let mut runs: Vec<_> = newest.into_values().collect();
@@ -139,7 +140,7 @@ pub fn index(runs: &[RolloutStatus]) -> String {
     document("Rollouts", &body, Kind::Live)
 }
 
-/// The path of a rollout's page, beside the list. Only that of a host's request can have a slash in it.
+/// Returns the relative path of a rollout's page. The name of a host's request can contain a slash.
 pub fn link(name: &str) -> String {
     name.replace('/', "%2F")
 }

@@ -22,7 +22,7 @@ pub fn text(report: &Report) -> String {
             format!("## {}", plain(&node.node)),
             table(["Phase", "Time", "Waited for"], waits(node)),
             table(["Fact", "Before", "After"], facts(node)),
-            // Indented, so that no fence in it can end the block.
+            // The output is indented and not fenced, so that a fence within it cannot end the block.
             printable(&node.output.replace("\r\n", "\n"))
                 .lines()
                 .map(|line| format!("    {line}"))
@@ -34,7 +34,7 @@ pub fn text(report: &Report) -> String {
     parts.join("\n\n")
 }
 
-/// Nothing, without a row.
+/// Returns an empty string if there are no rows.
 fn table<const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = [impl AsRef<str>; N]>,

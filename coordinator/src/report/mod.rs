@@ -9,6 +9,8 @@ use jiff::Timestamp;
 use noderoll_engine::Span;
 use noderoll_proto::v1::{NodeReport, Report, Stint};
 
+use crate::wire::PhaseKind;
+
 fn moment(text: &str) -> Timestamp {
     text.parse().unwrap_or_default()
 }
@@ -31,8 +33,7 @@ fn time_taken(node: &NodeReport) -> String {
 
 fn summary(report: &Report) -> String {
     let Report { method, cluster, applied_at, applied_by, until, nodes, .. } = report;
-    let done =
-        nodes.iter().filter(|node| matches!(node.phase.as_str(), "Done" | "Unneeded")).count();
+    let done = nodes.iter().filter(|node| PhaseKind::of(&node.phase) == PhaseKind::Done).count();
     format!(
         "{done} of {} nodes done in {}. {method} in cluster {cluster}, applied by {applied_by} at {applied_at}.",
         nodes.len(),
@@ -40,7 +41,7 @@ fn summary(report: &Report) -> String {
     )
 }
 
-/// Each with its value before and after.
+/// Returns each fact's name, with its value before and after.
 fn facts(node: &NodeReport) -> impl Iterator<Item = [&str; 3]> {
     let names: BTreeSet<_> = node.before.keys().chain(node.after.keys()).collect();
     names.into_iter().map(|name| {
@@ -50,7 +51,7 @@ fn facts(node: &NodeReport) -> impl Iterator<Item = [&str; 3]> {
     })
 }
 
-/// Each phase with its time and what it waited for, after the wait for the first.
+/// Returns each phase with its time and what it waited for, beginning with the time in the queue.
 fn waits(node: &NodeReport) -> impl Iterator<Item = [String; 3]> {
     let queued = (!node.queued_for.is_empty())
         .then(|| ["Queued".into(), String::new(), node.queued_for.join("; ")]);

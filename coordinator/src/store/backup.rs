@@ -12,7 +12,7 @@ use super::schema::TABLES;
 use super::sql::{Row, Statement, sql};
 use super::{FILE, Setting, Store, Write};
 
-/// Within the data directory.
+/// A backup includes these parts of the data directory.
 const KEPT: [&str; 2] = ["clusters", "machines"];
 
 pub struct Backup {
@@ -21,7 +21,7 @@ pub struct Backup {
 }
 
 impl Backup {
-    /// Of a store that may be in use, and the data directory that goes with it. The file has no name.
+    /// Backs up a store that may be in use, and its data directory, into an unnamed file.
     pub async fn take(store: &Store, data: &Path) -> Result<File> {
         let scratch = scratch_in(data)?;
         let copy = Store::in_directory(scratch.path()).await?;
@@ -55,10 +55,8 @@ impl Backup {
             store.first(sql!("SELECT COUNT(*) FROM files"), |row| row.number(0)).await?;
             let mut rollouts = store.load().await?.rollouts;
             rollouts.iter_mut().for_each(|run| run.doubt());
-            store
-                .commit(rollouts.into_iter().map(|run| Write::Rollout(Box::new(run))).collect())
-                .await?;
-            // One may have been spent since.
+            store.commit(&rollouts.into_iter().map(Write::run).collect::<Vec<_>>()).await?;
+            // A token may have been spent since the backup was taken.
             store.write(vec![sql!("DELETE FROM tokens")]).await?;
             Ok(store)
         };
@@ -73,7 +71,7 @@ impl Backup {
         Ok(Self { store, scratch })
     }
 
-    /// In place of all that `target` holds, which it then resigns. A file that `data` has already is newer, and stays.
+    /// Replaces all that `target` holds, and resigns its lease. A file that `data` already has is newer, and stays.
     pub async fn restore(self, target: &Store, data: &Path, note: Write) -> Result<()> {
         let listed: Vec<String> =
             self.store.rows(sql!("SELECT path FROM files"), |row| row.text(0)).await?;
@@ -84,14 +82,14 @@ impl Backup {
             let (path, query) =
                 (data.join(&name), sql!("SELECT mode, data FROM files WHERE path = $1", name));
             let read = |row: &Row| Ok((u32::try_from(row.number(0)?)?, row.bytes(1)?));
-            if let Some((mode, content)) =
-                self.store.first(query, read).await?.filter(|_| !path.exists())
+            if let Some((mode, content)) = self.store.first(query, read).await?
+                && !path.exists()
             {
                 fs::create_dir_all(path.parent().unwrap_or(data))?;
                 files::replace(&path, &content, mode & 0o777)?;
             }
         }
-        self.store.commit(vec![note]).await?;
+        self.store.commit(&[note]).await?;
         self.store.copy_into(target).await?;
         target.resign(self.store.epoch).await?;
         drop(self.store);
@@ -99,7 +97,7 @@ impl Backup {
     }
 }
 
-/// Private, since the copy in it has the CA's key.
+/// The directory is private, since the copy in it has the CA's key.
 fn scratch_in(data: &Path) -> Result<TempDir> {
     Ok(tempfile::Builder::new()
         .prefix("scratch.")
@@ -107,7 +105,7 @@ fn scratch_in(data: &Path) -> Result<TempDir> {
         .tempdir_in(data)?)
 }
 
-/// The row of a file. A directory's entries go into `unread`.
+/// Returns the statement that saves a file. A directory's entries go into `unread`.
 fn keep(path: &Path, data: &Path, unread: &mut Vec<PathBuf>) -> Result<Option<Statement>> {
     // A driver may have removed it a moment ago.
     let Ok(found) = fs::symlink_metadata(path) else { return Ok(None) };
@@ -118,18 +116,14 @@ fn keep(path: &Path, data: &Path, unread: &mut Vec<PathBuf>) -> Result<Option<St
     } else if found.is_file() {
         let name = path.strip_prefix(data)?.to_str().context("its name is not UTF-8")?;
         let mode = i64::from(found.permissions().mode());
-        return Ok(Some(sql!(
-            "INSERT INTO files VALUES ($1, $2, $3)",
-            name,
-            mode,
-            fs::read(path)?
-        )));
+        let data = fs::read(path)?;
+        return Ok(Some(sql!("INSERT INTO files VALUES ($1, $2, $3)", name, mode, data)));
     }
     Ok(None)
 }
 
 impl Store {
-    /// All but the logs as of one moment, and then those a page at a time.
+    /// Copies all tables but the logs as of one moment, and then the logs a page at a time.
     async fn copy_into(&self, target: &Self) -> Result<()> {
         let contents = self
             .shared

@@ -1,7 +1,7 @@
 //! The leader lease: which coordinator process acts.
 //!
-//! A leader counts up a pulse with every write, and at least once a second. A standby takes over when it has
-//! seen the pulse stand still for longer than the leader trusts its last one. No clocks are compared.
+//! A leader increments a heartbeat with every write, and at least once a second. A standby takes over
+//! once the heartbeat has stood still for longer than the leader trusts it. No clocks are compared.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -16,28 +16,27 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::sql::{Connection, Statement, Unmet, sql};
+use super::sql::{Connection, NotLeader, Statement, sql};
 use super::{Store, schema};
 
-const PULSE: Duration = Duration::from_secs(1);
+const HEARTBEAT: Duration = Duration::from_secs(1);
 const TRUSTED_FOR: Duration = Duration::from_secs(7);
 const TAKEN_AFTER: Duration = Duration::from_secs(8);
-const LOOK: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(250);
 
-/// What to do about another coordinator that leads.
 #[derive(Clone, Copy, PartialEq)]
-pub enum IfLed {
+pub enum IfLeaderExists {
     StandBy,
     Refuse,
 }
 
 pub(super) struct Lease {
-    /// `None` under a file's lock, which cannot lapse.
+    /// This is `None` for SQLite, whose lease is a file lock and cannot lapse.
     until: Mutex<Option<Duration>>,
     lost: CancellationToken,
 }
 
-/// Counts the time that the machine was suspended too.
+/// This clock also counts the time for which the machine was suspended.
 pub(super) fn now() -> Duration {
     ClockId::CLOCK_BOOTTIME.now().map_or(Duration::MAX, Duration::from)
 }
@@ -50,8 +49,8 @@ impl Lease {
         }
     }
 
-    /// Once it has not, it never does again.
-    pub fn holds(&self) -> bool {
+    /// Returns false once the lease has lapsed, and stays false until the process starts again.
+    pub fn is_valid(&self) -> bool {
         if self.until.lock().is_some_and(|until| until <= now()) {
             self.lose();
         }
@@ -59,11 +58,10 @@ impl Lease {
     }
 
     pub fn renew(&self, asked_at: Duration) {
-        if self.holds() {
-            self.until
-                .lock()
-                .iter_mut()
-                .for_each(|until| *until = asked_at.saturating_add(TRUSTED_FOR).max(*until));
+        if self.is_valid()
+            && let Some(until) = &mut *self.until.lock()
+        {
+            *until = asked_at.saturating_add(TRUSTED_FOR).max(*until);
         }
     }
 
@@ -72,77 +70,83 @@ impl Lease {
     }
 }
 
-/// The row of the lease, as it was seen.
+/// One reading of the table `leader`.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Sighting {
+pub(super) struct LeaderRecord {
     epoch: i64,
-    pulse: i64,
+    heartbeat: i64,
     is_held: bool,
 }
 
-impl Sighting {
+impl LeaderRecord {
     pub async fn of(database: &dyn Connection) -> Result<Self> {
         schema::applied(database).await?;
         let rows = database.transact(vec![sql!("SELECT epoch, pulse, held FROM leader")]).await?;
         let row = rows.iter().flatten().next().context("its table `leader` is empty")?;
-        Ok(Self { epoch: row.number(0)?, pulse: row.number(1)?, is_held: row.number(2)? != 0 })
+        Ok(Self { epoch: row.number(0)?, heartbeat: row.number(1)?, is_held: row.number(2)? != 0 })
     }
 
-    /// The new epoch, unless the row has changed meanwhile.
+    /// Takes the lease and returns the new epoch. It fails if the row has changed since it was read.
     pub async fn take(self, database: &dyn Connection) -> Result<u64> {
-        // At least the time, so that a coordinator restored from a backup is ahead of the one that was lost.
+        // The epoch is at least the time, so that a coordinator restored from a backup is ahead of the one that was lost.
         let epoch = Timestamp::now().as_millisecond().max(self.epoch + 1);
         let text = "UPDATE leader SET epoch = $1, held = 1 WHERE epoch = $2 AND pulse = $3 RETURNING epoch";
-        database.transact(vec![sql!(text, epoch, self.epoch, self.pulse).required()]).await?;
+        database.transact(vec![sql!(text, epoch, self.epoch, self.heartbeat).required()]).await?;
         Ok(epoch.cast_unsigned())
     }
 }
 
-/// A standby waits for as long as it takes, which is its job.
-pub(super) async fn await_turn(database: &dyn Connection, if_led: IfLed) -> Result<(u64, Lease)> {
-    let (mut last, mut said) = (None::<(Sighting, Instant)>, String::new());
+/// This has no deadline, since waiting is a standby's job.
+pub(super) async fn await_leadership(
+    database: &dyn Connection,
+    if_leader_exists: IfLeaderExists,
+) -> Result<(u64, Lease)> {
+    let (mut last, mut said) = (None::<(LeaderRecord, Instant)>, String::new());
     loop {
         let attempt = async {
-            let seen = Sighting::of(database).await?;
+            let seen = LeaderRecord::of(database).await?;
             if seen.is_held
-                && if_led == IfLed::Refuse
+                && if_leader_exists == IfLeaderExists::Refuse
                 && last.is_some_and(|(before, _)| before != seen)
             {
                 return Err(
                     Exit::Refused.because("a coordinator is serving it; stop them all first")
                 );
             }
-            let (_, since) = *last.insert(
-                last.filter(|(before, _)| *before == seen).unwrap_or((seen, Instant::now())),
-            );
+            let since = match last {
+                Some((before, since)) if before == seen => since,
+                _ => Instant::now(),
+            };
+            last = Some((seen, since));
             if seen.is_held && since.elapsed() < TAKEN_AFTER {
                 return Ok(None);
             }
             let asked_at = now();
             Ok(Some((seen.take(database).await?, Lease::new(Some(asked_at)))))
         };
-        let news = match attempt.await {
+        let reason = match attempt.await {
             Ok(Some(taken)) => return Ok(taken),
             Err(cause)
-                if !cause.is::<Unmet>()
-                    && (if_led == IfLed::Refuse || Exit::of(&cause) != Exit::Failed) =>
+                if !cause.is::<NotLeader>()
+                    && (if_leader_exists == IfLeaderExists::Refuse
+                        || Exit::of(&cause) != Exit::Failed) =>
             {
                 return Err(cause);
             }
             Err(cause) => format!("{cause:#}"),
             Ok(None) => "another coordinator leads".into(),
         };
-        if news != said {
-            tracing::info!("standing by: {news}");
-            said = news;
+        if reason != said {
+            tracing::info!("standing by: {reason}");
+            said = reason;
         }
-        sleep(LOOK).await;
+        sleep(POLL).await;
     }
 }
 
 impl Store {
-    /// Comes first in every write.
-    pub(super) fn pulse(&self) -> Statement {
+    /// Every write begins with this statement, which fails if another coordinator has taken the lease.
+    pub(super) fn heartbeat(&self) -> Statement {
         sql!(
             "UPDATE leader SET pulse = pulse + 1 WHERE epoch = $1 RETURNING epoch",
             self.epoch.cast_signed()
@@ -150,36 +154,34 @@ impl Store {
         .required()
     }
 
-    /// Ends when the lease is lost.
+    /// Renews the lease, and returns when it is lost.
     pub async fn keep_leading(&self) {
         let lease = &self.shared.lease;
         let renewing = async {
             while lease.until.lock().is_some() {
                 self.write(Vec::new()).await.unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
-                sleep(PULSE).await;
+                sleep(HEARTBEAT).await;
             }
         };
         let watching = async {
-            while lease.holds() && lease.until.lock().is_some() {
-                sleep(LOOK).await;
+            while lease.is_valid() && lease.until.lock().is_some() {
+                sleep(POLL).await;
             }
         };
-        lease
-            .lost
-            .run_until_cancelled(async {
-                tokio::join!(renewing, watching, std::future::pending::<()>())
-            })
-            .await;
+        let keeping = futures::future::join3(renewing, watching, std::future::pending::<()>());
+        lease.lost.run_until_cancelled(keeping).await;
     }
 
-    /// Kubernetes and drivers know no epochs, so `work` is not taken one step further once the lease has lapsed.
+    /// Stops polling `work` once the lease has lapsed, since Kubernetes and drivers do not check epochs.
     pub async fn while_leading<T>(&self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
-        poll_fn(|cx| if self.shared.lease.holds() { work.as_mut().poll(cx) } else { Poll::Pending })
-            .await
+        poll_fn(
+            |cx| if self.shared.lease.is_valid() { work.as_mut().poll(cx) } else { Poll::Pending },
+        )
+        .await
     }
 
-    /// Lets a standby take over at once, with an epoch above `floor` too.
+    /// Lets a standby take over at once. Its epoch will be above `floor`.
     pub async fn resign(&self, floor: u64) -> Result<()> {
         self.shared.lease.lose();
         self.write(vec![sql!(

@@ -1,8 +1,8 @@
-//! The coordinator's memory, in SQLite or PostgreSQL. Whoever has it open holds the leader lease.
+//! The coordinator's database, in SQLite or PostgreSQL. Whoever has it open holds the leader lease.
 
 mod backup;
-mod estate;
 mod lease;
+mod pools;
 mod postgres;
 mod read;
 mod schema;
@@ -10,6 +10,7 @@ mod sql;
 mod sqlite;
 #[cfg(test)]
 mod tests;
+mod token;
 mod write;
 
 use std::fs::{File, TryLockError};
@@ -20,56 +21,60 @@ use anyhow::{Context, Result};
 use noderoll_proto::Exit;
 
 pub use self::backup::Backup;
-pub use self::lease::IfLed;
-use self::lease::{Lease, Sighting};
+pub use self::lease::IfLeaderExists;
+use self::lease::{LeaderRecord, Lease};
 use self::postgres::Postgres;
 pub use self::postgres::Url;
-pub use self::read::StoredToken;
-use self::sql::{Connection, Row, Statement, Uncertain, Unmet};
+pub use self::read::Contents;
+use self::sql::{CommitUnknown, Connection, NotLeader, Row, Statement};
 use self::sqlite::Sqlite;
-pub use self::write::{Happening, Setting, Write};
+pub use self::token::StoredToken;
+pub use self::write::{Event, Setting, Write, audit};
 
 const FILE: &str = "noderoll.db";
 
+/// A handle to the database. Each write first checks the leader lease, in the same transaction,
+/// so a deposed leader can change nothing.
 #[derive(Clone)]
 pub struct Store {
     shared: Arc<Shared>,
-    /// Higher than that of any earlier leader. The store and the agents refuse a lower one.
+    /// This is higher than any earlier leader's. The store and the agents refuse a lower one.
     pub epoch: u64,
 }
 
 struct Shared {
     writer: Box<dyn Connection>,
-    /// Apart, so that a long read holds up no write.
+    /// Reads have their own connection, so that a long one holds up no write.
     reader: Box<dyn Connection>,
     lease: Lease,
     _lock: Option<File>,
 }
 
 impl Store {
-    /// In `database`, or without one in `directory`.
-    pub async fn open(directory: &Path, database: Option<&Url>, if_led: IfLed) -> Result<Self> {
+    /// Opens PostgreSQL if `database` is given, and otherwise the SQLite file in `directory`.
+    pub async fn open(
+        directory: &Path,
+        database: Option<&Url>,
+        if_leader_exists: IfLeaderExists,
+    ) -> Result<Self> {
         match database {
-            Some(url) => {
-                Self::in_postgres(url, if_led).await.context("cannot use the PostgreSQL database")
-            }
+            Some(url) => Self::in_postgres(url, if_leader_exists)
+                .await
+                .context("cannot use the PostgreSQL database"),
             None => Self::in_directory(directory)
                 .await
                 .with_context(|| format!("cannot open {}", directory.join(FILE).display())),
         }
     }
 
-    /// Gives the SQLite file in `directory`, if there is one, another name. It need not be readable.
+    /// Renames the SQLite file in `directory`, even a damaged one. Returns whether there was one.
     pub fn set_aside(directory: &Path, name: &str) -> Result<bool> {
         let (_lock, exists) = (lock(directory)?, directory.join(FILE).try_exists()?);
-        for ending in ["-shm", "-wal", ""]
-            .into_iter()
-            .filter(|ending| directory.join(format!("{FILE}{ending}")).exists())
-        {
-            std::fs::rename(
-                directory.join(format!("{FILE}{ending}")),
-                directory.join(format!("{name}{ending}")),
-            )?;
+        for ending in ["-shm", "-wal", ""] {
+            let old = directory.join(format!("{FILE}{ending}"));
+            if old.exists() {
+                std::fs::rename(old, directory.join(format!("{name}{ending}")))?;
+            }
         }
         Ok(exists)
     }
@@ -77,15 +82,15 @@ impl Store {
     async fn in_directory(directory: &Path) -> Result<Self> {
         let lock = lock(directory)?;
         let writer = Box::new(Sqlite::open(&directory.join(FILE))?);
-        let epoch = Sighting::of(&*writer).await?.take(&*writer).await?;
+        let epoch = LeaderRecord::of(&*writer).await?.take(&*writer).await?;
         let reader = Box::new(Sqlite::open(&directory.join(FILE))?);
         Self::lead(Shared { writer, reader, lease: Lease::new(None), _lock: Some(lock) }, epoch)
             .await
     }
 
-    async fn in_postgres(url: &Url, if_led: IfLed) -> Result<Self> {
+    async fn in_postgres(url: &Url, if_leader_exists: IfLeaderExists) -> Result<Self> {
         let (writer, reader) = (Box::new(Postgres::writer(url)), Box::new(Postgres::reader(url)));
-        let (epoch, lease) = lease::await_turn(&*writer, if_led).await?;
+        let (epoch, lease) = lease::await_leadership(&*writer, if_leader_exists).await?;
         Self::lead(Shared { writer, reader, lease, _lock: None }, epoch).await
     }
 
@@ -94,15 +99,15 @@ impl Store {
         store.migrate().await.map(|()| store)
     }
 
-    /// All of them or none, and only while this process is the leader.
+    /// Runs the statements in one transaction, and only while this process is the leader.
     async fn write(&self, mut statements: Vec<Statement>) -> Result<()> {
-        statements.insert(0, self.pulse());
+        statements.insert(0, self.heartbeat());
         let asked_at = lease::now();
         let written = self.shared.writer.transact(statements).await;
         match &written {
             Ok(_) => self.shared.lease.renew(asked_at),
-            // Memory may no longer be what the store holds, and only a fresh start reads it again.
-            Err(cause) if cause.is::<Unmet>() || cause.is::<Uncertain>() => {
+            // The cache may now differ from the store, and only a restart reads the store again.
+            Err(cause) if cause.is::<NotLeader>() || cause.is::<CommitUnknown>() => {
                 self.shared.lease.lose()
             }
             Err(_) => {}
@@ -129,7 +134,7 @@ impl Store {
     }
 }
 
-/// Held by whoever uses the SQLite file in `directory`.
+/// Whoever uses the SQLite file in `directory` must hold this lock.
 pub fn lock(directory: &Path) -> Result<File> {
     let lock = File::create(directory.join("leader.lock"))?;
     match lock.try_lock() {

@@ -19,12 +19,12 @@ use tokio_postgres::{Client, Config, NoTls};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::sql::{Cell, Connection, Row, Statement, Uncertain, Unmet};
+use super::sql::{Cell, CommitUnknown, Connection, NotLeader, Row, Statement};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 const TRANSACTION_DEADLINE: Duration = Duration::from_secs(120);
 const IN_FLIGHT: usize = 256;
-/// A leader that freezes within a transaction must not keep its successor from the row of the lease.
+/// A leader that freezes within a transaction must not keep the lease's row locked against its successor.
 const SESSION: &str =
     "SET idle_in_transaction_session_timeout = '4s'; SET client_min_messages = warning";
 
@@ -32,12 +32,12 @@ const SESSION: &str =
 #[derive(Clone)]
 pub struct Url {
     config: Config,
-    /// `None` for a plain connection.
+    /// This is `None` for a connection without TLS.
     tls: Option<MakeRustlsConnect>,
 }
 
 impl Url {
-    /// No error quotes it, since it may hold a password.
+    /// No error quotes the URL, since it may hold a password.
     pub fn parse(text: &str) -> Result<Self> {
         let (base, query) = text.trim().split_once('?').unwrap_or((text.trim(), ""));
         ensure!(
@@ -49,7 +49,7 @@ impl Url {
             .partition(|pair| pair.starts_with("sslmode=") || pair.starts_with("sslrootcert="));
         let setting = |key| of_tls.iter().find_map(|pair| pair.strip_prefix(key));
         let mut config: Config =
-            format!("{base}?{}", others.join("&")).parse().map_err(in_words)?;
+            format!("{base}?{}", others.join("&")).parse().map_err(describe)?;
 
         let is_local = |host: &Host| match host {
             Host::Tcp(name) => {
@@ -93,7 +93,7 @@ impl Url {
 pub(super) struct Postgres {
     url: Url,
     begin: &'static str,
-    /// Taken out while it is in use, so that a transaction which is cut off takes its connection along.
+    /// A transaction takes the session out, so that one which is cancelled also closes its connection.
     session: Mutex<Option<Session>>,
 }
 
@@ -127,12 +127,12 @@ impl Postgres {
         };
         let (client, driver) =
             connected.map_err(|cause| match cause.code().map(|code| code.code()) {
-                // No such user, password or database.
-                Some("28000" | "28P01" | "3D000") => Exit::BadInput.because(in_words(cause)),
-                _ => in_words(cause),
+                // These codes mean a wrong user, password or database.
+                Some("28000" | "28P01" | "3D000") => Exit::BadInput.because(describe(cause)),
+                _ => describe(cause),
             })?;
         let session = Session { client, _driver: AbortOnDropHandle::new(driver) };
-        session.client.batch_execute(SESSION).await.map_err(in_words)?;
+        session.client.batch_execute(SESSION).await.map_err(describe)?;
         Ok(session)
     }
 }
@@ -148,8 +148,8 @@ impl Connection for Postgres {
                     .await
                     .context("it does not answer")??,
             };
-            session.client.batch_execute(self.begin).await.map_err(in_words)?;
-            // They are sent in order, and none waits for the answer to the last.
+            session.client.batch_execute(self.begin).await.map_err(describe)?;
+            // The statements are pipelined: they are sent in order, without waiting for each answer.
             let sent = stream::iter(statements).map(|statement| run(&session.client, statement));
             let rows = sent.buffered(IN_FLIGHT).try_collect().await?;
             anyhow::Ok((session, rows))
@@ -158,7 +158,7 @@ impl Connection for Postgres {
             .await
             .context("it does not answer")??;
         let committed = timeout(TRANSACTION_DEADLINE, session.client.batch_execute("COMMIT")).await;
-        committed.context(Uncertain)?.map_err(in_words).context(Uncertain)?;
+        committed.context(CommitUnknown)?.map_err(describe).context(CommitUnknown)?;
         *slot = Some(session);
         Ok(rows)
     }
@@ -177,8 +177,8 @@ async fn run(
             Cell::Bytes(bytes) => (bytes as _, Type::BYTEA),
         })
         .collect();
-    let rows = client.query_typed(&text, &typed).await.map_err(in_words)?;
-    ensure!(!is_required || !rows.is_empty(), Unmet);
+    let rows = client.query_typed(&text, &typed).await.map_err(describe)?;
+    ensure!(!is_required || !rows.is_empty(), NotLeader);
     let read = |row: &tokio_postgres::Row| {
         let cells = row.columns().iter().enumerate().map(|(place, column)| match *column.type_() {
             Type::INT8 => row.try_get::<_, Option<i64>>(place).map(Cell::from),
@@ -190,8 +190,8 @@ async fn run(
     rows.iter().map(read).collect()
 }
 
-/// Without the server's detail, which quotes the row.
-fn in_words(error: tokio_postgres::Error) -> anyhow::Error {
+/// Leaves out the server's detail, which quotes the row.
+fn describe(error: tokio_postgres::Error) -> anyhow::Error {
     match error.as_db_error() {
         Some(said) => anyhow!("PostgreSQL says: {}", said.message()),
         None => error.into(),

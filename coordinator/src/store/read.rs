@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use jiff::Timestamp;
 use noderoll_engine::host::{Host, Marks};
 use noderoll_engine::pools::Estate;
 use noderoll_engine::rollout::{Header, Rollout};
@@ -12,33 +11,25 @@ use noderoll_engine::{ClusterName, HostId, RunId, StepId};
 use noderoll_proto::v1::{Event, LogEntry};
 
 use super::sql::{Row, sql};
-use super::{Setting, Store};
+use super::{Setting, Store, StoredToken};
 use crate::pki::KeyFingerprint;
 use crate::users::User;
 
-/// What the coordinator keeps in memory too.
+/// The part of the store that the coordinator also keeps in memory.
 #[derive(Debug, PartialEq)]
 pub struct Contents {
     pub hosts: Vec<(Host, KeyFingerprint)>,
     pub users: BTreeMap<KeyFingerprint, User>,
     pub marks: Marks,
     pub clusters: BTreeMap<ClusterName, ClusterSpec>,
-    /// The oldest first.
+    /// The oldest run comes first.
     pub rollouts: Vec<Rollout>,
     pub redirect: Vec<String>,
     pub estate: Estate,
 }
 
-pub struct StoredToken {
-    /// Of its secret, which is not kept.
-    pub sha256: String,
-    pub expires_at: Timestamp,
-    pub uses_left: Option<u32>,
-    pub host: Option<HostId>,
-}
-
 impl Store {
-    /// Only the leader writes, so nothing changes between these.
+    /// Only the leader writes, so nothing changes between these queries.
     pub async fn load(&self) -> Result<Contents> {
         let query = sql!("SELECT id, header FROM rollouts ORDER BY sequence");
         let headers: Vec<(String, Header)> =
@@ -77,10 +68,8 @@ impl Store {
     }
 
     pub async fn setting(&self, setting: Setting) -> Result<Option<String>> {
-        self.first(sql!("SELECT value FROM settings WHERE name = $1", setting.name()), |row| {
-            row.text(0)
-        })
-        .await
+        let query = sql!("SELECT value FROM settings WHERE name = $1", setting.name());
+        self.first(query, |row| row.text(0)).await
     }
 
     pub async fn token(&self, sha256: String) -> Result<Option<StoredToken>> {
@@ -92,17 +81,11 @@ impl Store {
                 host: row.optional(3, Row::text)?.map(Into::into),
             })
         };
-        self.first(
-            sql!(
-                "SELECT sha256, expires_at, uses_left, host FROM tokens WHERE sha256 = $1",
-                sha256
-            ),
-            token,
-        )
-        .await
+        let text = "SELECT sha256, expires_at, uses_left, host FROM tokens WHERE sha256 = $1";
+        self.first(sql!(text, sha256), token).await
     }
 
-    /// The last `limit`, the oldest first.
+    /// Returns the last `limit` events, the oldest first.
     pub async fn events(&self, limit: i64) -> Result<Vec<Event>> {
         let text = "SELECT * FROM events WHERE sequence > (SELECT MAX(sequence) FROM events) - $1 ORDER BY sequence";
         self.rows(sql!(text, limit), event).await
@@ -112,19 +95,19 @@ impl Store {
         self.rows(sql!("SELECT * FROM audit ORDER BY sequence"), event).await
     }
 
-    /// What people have told a run.
-    pub async fn deeds(&self, run: &Header) -> Result<Vec<Event>> {
+    /// Returns a run's entries in the audit log.
+    pub async fn audit_of_run(&self, run: &Header) -> Result<Vec<Event>> {
         let text = "SELECT * FROM audit WHERE rollout = $1 AND at >= $2 ORDER BY sequence";
         self.rows(sql!(text, run.name.as_str(), run.applied_at.as_second()), event).await
     }
 
-    /// A page of a host's log, each entry with the number to go on from.
+    /// Returns a page of a host's log, each entry with its sequence number.
     pub async fn logs(&self, host: HostId, after: i64) -> Result<Vec<(i64, LogEntry)>> {
         let text = "SELECT sequence, at, step, title, data FROM logs WHERE host = $1 AND sequence > $2 ORDER BY sequence LIMIT 100";
         self.rows(sql!(text, host.as_str(), after), |row| Ok((row.number(0)?, entry(row)?))).await
     }
 
-    /// Each host's last few entries in a run, and of each only the end.
+    /// Returns each host's last few entries in a run, each cut down to its end.
     pub async fn log_ends(&self, run: &RunId) -> Result<Vec<(HostId, LogEntry)>> {
         let text = "SELECT host, at, step, title, SUBSTR(data, CASE WHEN LENGTH(data) > 2048 THEN LENGTH(data) - 2047 ELSE 1 END)
             FROM logs WHERE sequence IN (
@@ -143,20 +126,14 @@ impl Store {
     }
 
     pub async fn saved_settings(&self, host: HostId) -> Result<Option<Vec<u8>>> {
-        self.first(
-            sql!("SELECT sealed FROM saved_settings WHERE host = $1", host.as_str()),
-            |row| row.bytes(0),
-        )
-        .await
+        let query = sql!("SELECT sealed FROM saved_settings WHERE host = $1", host.as_str());
+        self.first(query, |row| row.bytes(0)).await
     }
 
-    /// The id of the data directory in which a step began.
+    /// Returns the id of the data directory in which a step began.
     pub async fn directory_of(&self, step: &StepId) -> Result<Option<String>> {
-        self.first(
-            sql!("SELECT directory FROM local_steps WHERE step = $1", step.as_str()),
-            |row| row.text(0),
-        )
-        .await
+        let query = sql!("SELECT directory FROM local_steps WHERE step = $1", step.as_str());
+        self.first(query, |row| row.text(0)).await
     }
 }
 

@@ -6,15 +6,15 @@ use noderoll_proto::Exit;
 use super::Store;
 use super::sql::{Connection, Statement, sql};
 
-/// Applied in order. One that has been released is never edited.
+/// These are applied in order. One that has been released is never edited.
 const MIGRATIONS: [&str; 1] = [include_str!("0001.sql")];
 
-/// Every format has these, since they are read before the lease is held.
+/// Every format has these tables, since they are read before the lease is held.
 const FOUNDATION: &str = "CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY);
     CREATE TABLE IF NOT EXISTS leader (id BIGINT PRIMARY KEY, epoch BIGINT NOT NULL, pulse BIGINT NOT NULL, held BIGINT NOT NULL);
     INSERT INTO leader SELECT 1, 0, 0, 0 WHERE NOT EXISTS (SELECT 1 FROM leader)";
 
-/// All that a backup holds, but for `logs`.
+/// A backup holds these tables, and `logs`.
 pub(super) const TABLES: [&str; 13] = [
     "settings",
     "tokens",
@@ -35,7 +35,7 @@ fn statements(script: &'static str) -> impl Iterator<Item = Statement> {
     script.split(';').map(str::trim).filter(|text| !text.is_empty()).map(|text| sql!(text))
 }
 
-/// How many migrations it has had. A newer format is refused.
+/// Returns how many migrations the database has had. A newer format is refused.
 pub(super) async fn applied(database: &dyn Connection) -> Result<i64> {
     let asked =
         statements(FOUNDATION).chain([sql!("SELECT version FROM migrations ORDER BY version")]);

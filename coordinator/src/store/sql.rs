@@ -9,18 +9,18 @@ use serde::de::DeserializeOwned;
 
 #[async_trait]
 pub(super) trait Connection: Send + Sync {
-    /// All of them or none. Gives the rows of each.
+    /// Runs the statements in one transaction, and returns the rows of each.
     async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>>;
 }
 
 /// The first statement was [`Statement::required`] and gave no row, so nothing was done.
 #[derive(Debug, thiserror::Error)]
 #[error("another coordinator has become the leader")]
-pub(super) struct Unmet;
+pub(super) struct NotLeader;
 
 #[derive(Debug, thiserror::Error)]
 #[error("it is unknown whether the last write was stored")]
-pub(super) struct Uncertain;
+pub(super) struct CommitUnknown;
 
 pub(super) struct Statement {
     pub text: Cow<'static, str>,
@@ -65,6 +65,12 @@ impl From<&str> for Cell {
 
 impl From<String> for Cell {
     fn from(text: String) -> Self {
+        text.as_str().into()
+    }
+}
+
+impl From<&String> for Cell {
+    fn from(text: &String) -> Self {
         text.as_str().into()
     }
 }

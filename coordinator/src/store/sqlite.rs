@@ -11,14 +11,14 @@ use parking_lot::Mutex;
 use rusqlite::params_from_iter;
 use rusqlite::types::Value;
 
-use super::sql::{Cell, Connection, Row, Statement, Unmet};
+use super::sql::{Cell, Connection, NotLeader, Row, Statement};
 
 pub(super) struct Sqlite(Arc<Mutex<rusqlite::Connection>>);
 
 impl Sqlite {
     pub fn open(path: &Path) -> Result<Self> {
         if !path.try_exists()? {
-            // It will hold the CA's key.
+            // The file is private, since it will hold the CA's key.
             File::options().write(true).create_new(true).mode(0o600).open(path)?;
         }
         let connection = rusqlite::Connection::open(path)?;
@@ -48,7 +48,7 @@ fn run(
     connection: &rusqlite::Connection,
     Statement { text, values, is_required }: Statement,
 ) -> Result<Vec<Row>> {
-    // SQLite would number `$2` by where it first stands.
+    // SQLite would number `$2` by its first position in the text, but it takes `?2` as written.
     let mut prepared = connection.prepare_cached(&text.replace('$', "?"))?;
     let values = values.into_iter().map(|cell| match cell {
         Cell::Null => Value::Null,
@@ -62,7 +62,7 @@ fn run(
     };
     let rows: Vec<_> =
         prepared.query_and_then(params_from_iter(values), read)?.collect::<Result<_>>()?;
-    ensure!(!is_required || !rows.is_empty(), Unmet);
+    ensure!(!is_required || !rows.is_empty(), NotLeader);
     Ok(rows)
 }
 

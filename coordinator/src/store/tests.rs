@@ -26,7 +26,7 @@ impl Place {
 
     async fn open(&self) -> Result<Store> {
         let url = self.server.as_ref().map(|server| Url::parse(&server.url())).transpose()?;
-        Store::open(self.directory.path(), url.as_ref(), IfLed::Refuse).await
+        Store::open(self.directory.path(), url.as_ref(), IfLeaderExists::Refuse).await
     }
 }
 
@@ -59,7 +59,7 @@ async fn fill(store: &Store) -> Result<()> {
     let driver = Driver { spec: Default::default(), active: true };
     let estate = Estate { drivers: [("vms".into(), driver)].into(), ..Estate::default() };
     let (kept, gone) = (run("kept"), run("gone"));
-    let deed = Happening {
+    let entry = Event {
         actor: "ops".into(),
         rollout: "kept".into(),
         node: "a\0b".into(),
@@ -87,8 +87,8 @@ async fn fill(store: &Store) -> Result<()> {
         log(&kept, &[0; 3000]),
         log(&kept, b"\xff\n"),
         Write::DeleteRollout(gone.header.id()),
-        Write::Event(Happening::default()),
-        Write::Deed(deed),
+        Write::Event(Event::default()),
+        Write::Audit(entry),
         Write::LocalStep("step".into(), "here".into()),
         Write::SavedSettings("h1".into(), vec![0, 255]),
     ];
@@ -101,7 +101,7 @@ async fn fill(store: &Store) -> Result<()> {
     }
     writes.push(Write::DeleteHost("h2".into()));
     writes.extend(Write::between(&Estate::default(), &estate)?);
-    store.commit(writes).await
+    store.commit(&writes).await
 }
 
 async fn require_filled(store: &Store) -> Result<()> {
@@ -124,7 +124,7 @@ async fn require_filled(store: &Store) -> Result<()> {
         (&contents.rollouts[0].header, contents.rollouts[0].turns[1].stage),
         (&kept.header, Stage::Ended)
     );
-    let deeds = store.deeds(&kept.header).await?;
+    let deeds = store.audit_of_run(&kept.header).await?;
     assert_eq!([&deeds[0].node, &deeds[0].message], ["a\u{fffd}b", AWKWARD]);
     assert_eq!(store.events(1).await?.len(), 1);
     assert_eq!(store.logs("h1".into(), 0).await?.len(), 2);
@@ -161,9 +161,9 @@ async fn a_commit_is_whole_or_nothing(place: Place) -> Result<()> {
             KeyFingerprint("same".into()),
         )
     };
-    assert!(store.commit(vec![host("h1"), host("h2")]).await.is_err());
+    assert!(store.commit(&[host("h1"), host("h2")]).await.is_err());
     assert!(store.load().await?.hosts.is_empty());
-    store.commit(vec![host("h1")]).await
+    store.commit(&[host("h1")]).await
 }
 
 async fn one_leads_at_a_time_and_a_deposed_one_writes_nothing(place: Place) -> Result<()> {
@@ -171,10 +171,10 @@ async fn one_leads_at_a_time_and_a_deposed_one_writes_nothing(place: Place) -> R
     let second = tokio::select! { second = place.open() => second, () = first.keep_leading() => panic!("it lost its lease") };
     assert_eq!(Exit::of(&second.err().unwrap()), Exit::Refused);
 
-    // As if it had frozen.
+    // The first leader has frozen, and lost its lock.
     first.shared._lock.iter().try_for_each(File::unlock)?;
     let second = place.open().await?;
-    assert!(first.commit(vec![Write::Setting(Setting::Redirect, "late".into())]).await.is_err());
+    assert!(first.commit(&[Write::Setting(Setting::Redirect, "late".into())]).await.is_err());
     assert!(second.epoch > first.epoch && second.load().await?.redirect.is_empty());
     assert!(futures::poll!(std::pin::pin!(first.while_leading(async {}))).is_pending());
     Ok(())
@@ -198,9 +198,9 @@ async fn a_newer_format_is_refused_untouched(place: Place) -> Result<()> {
 async fn a_backup_restores_with_its_files_and_doubts_its_rollouts(place: Place) -> Result<()> {
     let (store, data, mut bytes) = (place.open().await?, place.directory.path(), Vec::new());
     fill(&store).await?;
-    crate::record::write(&data.join("machines/m1/state/id"), &7)?;
+    crate::json_file::write(&data.join("machines/m1/state/id"), &7)?;
     Backup::take(&store, data).await?.read_to_end(&mut bytes)?;
-    store.commit(vec![Write::Rollout(Box::new(run("later")))]).await?;
+    store.commit(&[Write::Rollout(Box::new(run("later")))]).await?;
     store.shared._lock.iter().try_for_each(File::unlock)?;
     std::fs::remove_dir_all(data.join("machines"))?;
 
@@ -212,14 +212,14 @@ async fn a_backup_restores_with_its_files_and_doubts_its_rollouts(place: Place) 
     std::fs::write(data.join("backup"), &bytes)?;
     Backup::open(&data.join("backup"), data)
         .await?
-        .restore(&store, data, Write::Event(Happening::default()))
+        .restore(&store, data, Write::Event(Event::default()))
         .await?;
 
     let restored = place.open().await?;
     let doubted: Vec<_> =
         restored.load().await?.rollouts[0].turns.iter().map(|turn| turn.unsquared).collect();
     assert_eq!(
-        (doubted, crate::record::read(&data.join("machines/m1/state/id"))?),
+        (doubted, crate::json_file::read(&data.join("machines/m1/state/id"))?),
         (vec![true, false], Some(7))
     );
     assert!(
@@ -269,7 +269,8 @@ async fn a_backup_leaves_out_no_table() -> Result<()> {
 async fn postgres_is_trusted_only_by_its_certificate_and_no_error_shows_the_password() -> Result<()>
 {
     let (server, directory) = (Postgres::start()?, TempDir::new()?);
-    Store::open(directory.path(), Some(&Url::parse(&server.socket_url())?), IfLed::Refuse).await?;
+    Store::open(directory.path(), Some(&Url::parse(&server.socket_url())?), IfLeaderExists::Refuse)
+        .await?;
     let url = server.url();
     for (url, cause) in [
         (url.split("&sslrootcert").next().unwrap().to_owned(), "certificate"),
@@ -278,8 +279,9 @@ async fn postgres_is_trusted_only_by_its_certificate_and_no_error_shows_the_pass
         (url.replace("noderoll:", "noderoll:x"), "password authentication failed"),
         (url.replace("postgres://", ""), "write it as"),
     ] {
-        let opened =
-            async { Store::open(directory.path(), Some(&Url::parse(&url)?), IfLed::Refuse).await };
+        let opened = async {
+            Store::open(directory.path(), Some(&Url::parse(&url)?), IfLeaderExists::Refuse).await
+        };
         let said = format!("{:#}", opened.await.err().unwrap());
         assert!(said.contains(cause) && !said.contains(Postgres::PASSWORD), "{said}");
     }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::host::{Host, Mark};
+use noderoll_engine::pools::Actor;
 use noderoll_engine::rollout::{Rollout, Turn};
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::{ClusterName, HostId, RunId, StepId};
@@ -13,9 +14,9 @@ use super::{Store, StoredToken};
 use crate::pki::KeyFingerprint;
 use crate::users::User;
 
-/// Enough for several rollouts of the largest cluster.
+/// This is enough for several rollouts of the largest cluster.
 const EVENTS_KEPT: i64 = 500_000;
-const DEEDS_KEPT: i64 = 500_000;
+const AUDIT_KEPT: i64 = 500_000;
 
 pub enum Write {
     Token(StoredToken),
@@ -30,9 +31,9 @@ pub enum Write {
     Rollout(Box<Rollout>),
     Turn(RunId, usize, Box<Turn>),
     DeleteRollout(RunId),
-    Event(Happening),
-    /// An event that someone brought about. The audit log has it too.
-    Deed(Happening),
+    Event(Event),
+    /// An event that someone brought about. It goes into both the event log and the audit log.
+    Audit(Event),
     Log {
         host: HostId,
         step: StepId,
@@ -44,7 +45,7 @@ pub enum Write {
     SavedSettings(HostId, Vec<u8>),
     ForgetSavedSettings,
     Setting(Setting, String),
-    /// Without a record, it is deleted.
+    /// The row is deleted if `record` is `None`.
     Estate {
         kind: &'static str,
         name: String,
@@ -56,8 +57,8 @@ pub enum Write {
 pub enum Setting {
     /// The CA's certificate and key, as JSON.
     Authority,
-    /// What seals settings and memos, in hex.
-    VaultKey,
+    /// The key that seals saved settings and checkpoints, in hex.
+    SealingKey,
     /// Addresses, with commas between them.
     Redirect,
 }
@@ -66,14 +67,14 @@ impl Setting {
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Authority => "authority",
-            Self::VaultKey => "vault-key",
+            Self::SealingKey => "vault-key",
             Self::Redirect => "redirect",
         }
     }
 }
 
 #[derive(Clone, Default)]
-pub struct Happening {
+pub struct Event {
     pub actor: String,
     pub rollout: String,
     pub node: String,
@@ -81,23 +82,24 @@ pub struct Happening {
 }
 
 impl Store {
-    /// All of them or none, and only while this process is the leader.
-    pub async fn commit(&self, writes: Vec<Write>) -> Result<()> {
-        let (mut statements, mut deeds) = (Vec::new(), Vec::new());
+    /// Stores the writes in one transaction, and only while this process is the leader.
+    pub async fn commit(&self, writes: &[Write]) -> Result<()> {
+        let mut statements = Vec::new();
         for write in writes {
-            if let Write::Deed(deed) = &write {
-                deeds.push(deed.clone());
-            }
             statements.extend(write.statements(Timestamp::now().as_second())?);
         }
         if !statements.is_empty() {
             self.write(statements).await?;
         }
-        deeds.iter().for_each(Happening::log);
+        for write in writes {
+            if let Write::Audit(entry) = write {
+                entry.log();
+            }
+        }
         Ok(())
     }
 
-    /// Makes and stores it on the first start.
+    /// Returns the setting. On the first start, it makes and stores it.
     pub async fn setting_or(
         &self,
         setting: Setting,
@@ -107,11 +109,11 @@ impl Store {
             return Ok(value);
         }
         let value = make()?;
-        self.commit(vec![Write::Setting(setting, value.clone())]).await.map(|()| value)
+        self.commit(&[Write::Setting(setting, value.clone())]).await.map(|()| value)
     }
 }
 
-impl Happening {
+impl Event {
     pub fn log(&self) {
         let [actor, rollout, node] =
             [&self.actor, &self.rollout, &self.node].map(|it| Some(it).filter(|it| !it.is_empty()));
@@ -121,39 +123,43 @@ impl Happening {
     fn append(&self, table: &str, kept: i64, now: i64) -> [Statement; 2] {
         let Self { actor, rollout, node, message } = self.clone();
         let last = format!("(SELECT COALESCE(MAX(sequence), 0) FROM {table})");
+        let insert = format!("INSERT INTO {table} VALUES ({last} + 1, $1, $2, $3, $4, $5)");
         [
-            sql!(
-                format!("INSERT INTO {table} VALUES ({last} + 1, $1, $2, $3, $4, $5)"),
-                now,
-                actor,
-                rollout,
-                node,
-                message
-            ),
+            sql!(insert, now, actor, rollout, node, message),
             sql!(format!("DELETE FROM {table} WHERE sequence <= {last} - $1"), kept),
         ]
     }
 }
 
+/// Returns an entry for the audit log. `rollout` and `node` may be empty.
+pub fn audit(actor: &Actor, rollout: &str, node: &str, message: impl Into<String>) -> Write {
+    Write::Audit(Event {
+        actor: actor.name.to_string(),
+        rollout: rollout.into(),
+        node: node.into(),
+        message: message.into(),
+    })
+}
+
 impl Write {
-    fn statements(self, now: i64) -> Result<Vec<Statement>> {
+    pub fn run(run: Rollout) -> Self {
+        Self::Rollout(Box::new(run))
+    }
+
+    fn statements(&self, now: i64) -> Result<Vec<Statement>> {
         Ok(match self {
             Self::Token(StoredToken { sha256, expires_at, uses_left, host }) => {
                 let text = "INSERT INTO tokens VALUES ($1, $2, $3, $4) ON CONFLICT (sha256) DO UPDATE SET uses_left = $3";
+                let uses_left = uses_left.map(i64::from);
+                let host = host.as_ref().map(HostId::as_str);
                 vec![
                     sql!("DELETE FROM tokens WHERE expires_at < $1", now),
-                    sql!(
-                        text,
-                        sha256,
-                        expires_at.as_second(),
-                        uses_left.map(i64::from),
-                        host.as_ref().map(HostId::as_str)
-                    ),
+                    sql!(text, sha256, expires_at.as_second(), uses_left, host),
                 ]
             }
             Self::Host(host, key) => {
                 let text = "INSERT INTO hosts VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET key_sha256 = $2, record = $3";
-                vec![sql!(text, host.id.as_str(), key.0, json(&host)?)]
+                vec![sql!(text, host.id.as_str(), &key.0, json(host)?)]
             }
             Self::DeleteHost(host) => {
                 let rows = [
@@ -165,30 +171,30 @@ impl Write {
                 rows.map(|rows| sql!(format!("DELETE FROM {rows} = $1"), host.as_str())).into()
             }
             Self::User(key, user) => {
-                vec![sql!("INSERT INTO users VALUES ($1, $2)", key.0, json(&user)?)]
+                vec![sql!("INSERT INTO users VALUES ($1, $2)", &key.0, json(user)?)]
             }
-            Self::DeleteUser(key) => vec![sql!("DELETE FROM users WHERE key_sha256 = $1", key.0)],
+            Self::DeleteUser(key) => vec![sql!("DELETE FROM users WHERE key_sha256 = $1", &key.0)],
             Self::Mark(host, mark) => vec![sql!(
                 "INSERT INTO marks VALUES ($1, $2) ON CONFLICT DO NOTHING",
                 host.as_str(),
-                json(&mark)?
+                json(mark)?
             )],
             Self::Unmark(host, mark) => vec![sql!(
                 "DELETE FROM marks WHERE host = $1 AND mark = $2",
                 host.as_str(),
-                json(&mark)?
+                json(mark)?
             )],
             Self::Cluster(name, spec) => {
                 let text = "INSERT INTO clusters VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET spec = $2";
-                vec![sql!(text, name.as_str(), json(&spec)?)]
+                vec![sql!(text, name.as_str(), json(spec)?)]
             }
             Self::DeleteCluster(name) => {
                 vec![sql!("DELETE FROM clusters WHERE name = $1", name.as_str())]
             }
-            Self::Rollout(rollout) => whole(&rollout)?,
+            Self::Rollout(rollout) => whole(rollout)?,
             Self::Turn(id, place, turn) => {
                 let text = "UPDATE turns SET record = $1 WHERE rollout = $2 AND place = $3";
-                vec![sql!(text, json(&turn)?, id.as_str(), i64::try_from(place)?)]
+                vec![sql!(text, json(turn)?, id.as_str(), i64::try_from(*place)?)]
             }
             Self::DeleteRollout(id) => vec![
                 sql!("DELETE FROM turns WHERE rollout = $1", id.as_str()),
@@ -197,21 +203,21 @@ impl Write {
                 sql!("DELETE FROM rollouts WHERE id = $1", id.as_str()),
             ],
             Self::Event(event) => event.append("events", EVENTS_KEPT, now).into(),
-            Self::Deed(deed) => deed
+            Self::Audit(entry) => entry
                 .append("events", EVENTS_KEPT, now)
                 .into_iter()
-                .chain(deed.append("audit", DEEDS_KEPT, now))
+                .chain(entry.append("audit", AUDIT_KEPT, now))
                 .collect(),
             Self::Log { host, step, title, data } => {
                 let text = "INSERT INTO logs VALUES ((SELECT COALESCE(MAX(sequence), 0) + 1 FROM logs), $1, $2, $3, $4, $5)";
-                vec![sql!(text, now, host.as_str(), step.as_str(), title, data)]
+                vec![sql!(text, now, host.as_str(), step.as_str(), title, data.clone())]
             }
             Self::LocalStep(step, directory) => {
                 vec![sql!("INSERT INTO local_steps VALUES ($1, $2)", step.as_str(), directory)]
             }
             Self::SavedSettings(host, sealed) => {
                 let text = "INSERT INTO saved_settings VALUES ($1, $2) ON CONFLICT (host) DO UPDATE SET sealed = $2";
-                vec![sql!(text, host.as_str(), sealed)]
+                vec![sql!(text, host.as_str(), sealed.clone())]
             }
             Self::ForgetSavedSettings => vec![sql!("DELETE FROM saved_settings")],
             Self::Setting(setting, value) => {
@@ -220,10 +226,10 @@ impl Write {
             }
             Self::Estate { kind, name, record: Some(record) } => {
                 let text = "INSERT INTO estate VALUES ($1, $2, $3) ON CONFLICT (kind, name) DO UPDATE SET record = $3";
-                vec![sql!(text, kind, name, record)]
+                vec![sql!(text, *kind, name, record)]
             }
             Self::Estate { kind, name, record: None } => {
-                vec![sql!("DELETE FROM estate WHERE kind = $1 AND name = $2", kind, name)]
+                vec![sql!("DELETE FROM estate WHERE kind = $1 AND name = $2", *kind, name)]
             }
         })
     }
@@ -238,12 +244,8 @@ fn whole(rollout: &Rollout) -> Result<Vec<Statement>> {
         sql!("DELETE FROM turns WHERE rollout = $1", id.as_str()),
     ];
     for (place, turn) in (0_i64..).zip(&rollout.turns) {
-        statements.push(sql!(
-            "INSERT INTO turns VALUES ($1, $2, $3)",
-            id.as_str(),
-            place,
-            json(turn)?
-        ));
+        let text = "INSERT INTO turns VALUES ($1, $2, $3)";
+        statements.push(sql!(text, id.as_str(), place, json(turn)?));
     }
     Ok(statements)
 }

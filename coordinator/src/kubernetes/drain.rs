@@ -1,0 +1,264 @@
+//! Carries out the engine's drain: a round of requests after every change to the cluster.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{EvictParams, ListParams, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use noderoll_engine::clock::Clock;
+use noderoll_engine::cluster::{ObjectName, Topic};
+use noderoll_engine::drain::{self, Blocker, Drain, Policy, Refusal, Request};
+use noderoll_engine::{NodeName, Uid, some_of};
+use serde_json::json;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::convert::{self, SURGED, SURGED_FOR};
+use super::{Cluster, Concise, is_superseded, node, root_message};
+
+const PAUSE: Duration = Duration::from_millis(500);
+const SCALE_ATTEMPTS: u32 = 20;
+
+pub enum DrainEvent<'a> {
+    Granted(&'a Request),
+    Waiting(&'a [Blocker]),
+}
+
+/// Succeeds once a fresh listing shows the node empty. A timeout is a failure.
+pub async fn run(
+    cluster: &Cluster,
+    node: &NodeName,
+    policy: &Policy,
+    mut on_event: impl FnMut(DrainEvent<'_>),
+) -> Result<()> {
+    let (began, clock) = (Instant::now(), Clock::starting_at(Timestamp::now()));
+    let deadline = began + policy.timeout.duration();
+    // A wall clock that is set back must not put off the next attempt at an eviction.
+    let now = || clock.at(began.elapsed());
+    let mut drain = Drain::new(node.clone(), policy.clone());
+    let (changed, mut in_flight) = (Arc::new(Notify::new()), FuturesUnordered::new());
+    loop {
+        let round = {
+            let view = cluster.view();
+            let round = view.error().map_or_else(|| Ok(drain.round(&view.snapshot, now())), Err);
+            let awaits =
+                round.as_ref().map_or(vec![Topic::Node(node.clone())], |it| it.awaits.clone());
+            cluster.listeners.add(awaits, &changed);
+            round
+        };
+        let (obstacle, wake_in) = match round {
+            Err(trouble) => (format!("the cluster: {trouble}"), None),
+            Ok(round) if round.refused => {
+                bail!("{node} cannot be drained because of {}", with_remedies(&round.blockers))
+            }
+            Ok(round) if round.blockers.is_empty() => {
+                match confirm_empty(cluster, node, policy).await {
+                    Ok(()) => return Ok(()),
+                    Err(cause) => (format!("{cause:#}"), Some(PAUSE)),
+                }
+            }
+            Ok(round) => {
+                in_flight.extend(round.requests.into_iter().map(|request| async move {
+                    (send(cluster, node, &request, false).await, request)
+                }));
+                on_event(DrainEvent::Waiting(&round.blockers));
+                (
+                    with_remedies(&round.blockers),
+                    round.wake_at.map(|at| now().duration_until(at).try_into().unwrap_or_default()),
+                )
+            }
+        };
+        tokio::select! {
+            () = changed.notified() => {}
+            Some((answer, request)) = in_flight.next() => match answer {
+                Ok(()) => on_event(DrainEvent::Granted(&request)),
+                Err(refusal) => drain.refused(&request, refusal, now()),
+            },
+            () = sleep(wake_in.unwrap_or_default()), if wake_in.is_some() => {}
+            () = sleep_until(deadline) => bail!("{node} was not drained within {}, because of {obstacle}", policy.timeout),
+        }
+    }
+}
+
+fn with_remedies(blockers: &[Blocker]) -> String {
+    let lazily = blockers.iter().map(|it| fmt::from_fn(move |f| write!(f, "{it} ({})", it.remedy)));
+    some_of(&lazily.collect::<Vec<_>>())
+}
+
+/// The watch may be behind, so the server has the last word.
+async fn confirm_empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()> {
+    let params = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    let listed = Api::<Pod>::all(cluster.client()?)
+        .list(&params)
+        .await
+        .concise()
+        .context("a failure to list its pods")?;
+    let view = cluster.view();
+    let mut pods = listed.into_iter().map(convert::pod);
+    match pods.find(|pod| drain::is_in_the_way(&view.snapshot, pod, policy, Timestamp::now())) {
+        Some(pod) => bail!("pod {}, which has only just arrived", pod.name),
+        None => Ok(()),
+    }
+}
+
+/// A pod that has gone, or been replaced under the same name, counts as removed.
+pub async fn send(
+    cluster: &Cluster,
+    node: &NodeName,
+    request: &Request,
+    dry_run: bool,
+) -> Result<(), Refusal> {
+    let _permit = cluster.evictions.acquire().await;
+    let client = cluster.client().map_err(|cause| Refusal::Other(cause.to_string()))?;
+    let answer = match request {
+        Request::Remove { pod, uid, grace, ask_budget } => {
+            let mut options = node::delete_by_uid(uid);
+            options.grace_period_seconds =
+                grace.and_then(|grace| grace.duration().as_secs().try_into().ok());
+            options.dry_run = dry_run;
+            let pods = Api::<Pod>::namespaced(client, &pod.namespace);
+            let answer = if *ask_budget {
+                let params = EvictParams { delete_options: Some(options), ..Default::default() };
+                pods.evict(&pod.name, &params).await.map(drop)
+            } else {
+                pods.delete(&pod.name, &options).await.map(drop)
+            };
+            answer.or_else(|cause| if pod_is_gone(&cause) { Ok(()) } else { Err(cause) })
+        }
+        Request::Surge(deployment, uid) => scale(client, deployment, uid, Some(node)).await,
+        Request::PutBack(deployment, uid) => scale(client, deployment, uid, None).await,
+    };
+    answer.map_err(|cause| match &cause {
+        kube::Error::Api(status)
+            if status.code == 429 && status.message.contains("disruption budget") =>
+        {
+            Refusal::Budget
+        }
+        _ => Refusal::Other(root_message(&cause).to_string()),
+    })
+}
+
+/// The code alone is not enough: a conflict may be over the budget, and a webhook may answer with any code.
+fn pod_is_gone(error: &kube::Error) -> bool {
+    let kube::Error::Api(status) = error else { return false };
+    is_superseded(error)
+        && !status.message.contains("webhook")
+        && (status.code == 404 || status.message.contains("UID in"))
+}
+
+/// Scales from one replica to two, or back. A number that someone else has set meanwhile is left alone.
+async fn scale(
+    client: Client,
+    name: &ObjectName,
+    uid: &Uid,
+    surged_for: Option<&NodeName>,
+) -> kube::Result<()> {
+    let mut attempts_left = SCALE_ATTEMPTS;
+    loop {
+        attempts_left -= 1;
+        match scale_once(client.clone(), name, uid, surged_for).await {
+            // Its controller writes the status several times just after every change.
+            Err(kube::Error::Api(status)) if status.code == 409 && attempts_left > 0 => {}
+            answer => return answer,
+        }
+    }
+}
+
+async fn scale_once(
+    client: Client,
+    name: &ObjectName,
+    uid: &Uid,
+    surged_for: Option<&NodeName>,
+) -> kube::Result<()> {
+    let deployments = Api::<Deployment>::namespaced(client, &name.namespace);
+    let Some(deployment) = deployments
+        .get_opt(&name.name)
+        .await?
+        .filter(|found| found.metadata.uid.as_deref() == Some(uid.as_str()))
+    else {
+        return Ok(());
+    };
+    let is_marked = convert::surged_for(&deployment.metadata).is_some();
+    let replicas = match (surged_for, is_marked, deployment.spec.and_then(|spec| spec.replicas)) {
+        (Some(_), false, Some(1)) => Some(2),
+        (None, true, Some(2)) => Some(1),
+        (None, true, theirs) => theirs,
+        _ => return Ok(()),
+    };
+    let metadata = json!({"resourceVersion": deployment.metadata.resource_version, "annotations": {SURGED_FOR: surged_for},
+        "labels": {SURGED: surged_for.map(|_| "true")}});
+    let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"replicas": replicas}}));
+    deployments.patch(&name.name, &PatchParams::default(), &patch).await.map(drop)
+}
+
+/// Undoes the surges of an unfinished drain. It lists from the server, since the watch may lack the latest one.
+pub async fn restore_replicas(client: Client, node: &NodeName) -> Result<()> {
+    let listed = Api::<Deployment>::all(client.clone())
+        .list(&ListParams::default().labels(SURGED))
+        .await
+        .concise()
+        .context("cannot list the Deployments that have a second replica")?;
+    let is_ours = |it: &Deployment| convert::surged_for(&it.metadata).as_ref() == Some(node);
+    for deployment in listed.into_iter().filter(is_ours) {
+        let (name, uid) =
+            (convert::name(&deployment.metadata), deployment.uid().unwrap_or_default());
+        scale(client.clone(), &name, &uid.into(), None)
+            .await
+            .concise()
+            .with_context(|| format!("cannot scale Deployment {name} back to one replica"))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use http::{Method, StatusCode, Uri};
+    use parking_lot::Mutex;
+
+    use super::*;
+
+    /// The server is a stand-in, since a real one cannot be made to lose a given race.
+    #[tokio::test]
+    async fn a_deployment_is_put_back_though_its_controller_gets_in_first() {
+        noderoll_proto::tls::install_provider();
+        let patches = Arc::new(Mutex::new(Vec::new()));
+        let seen = Arc::clone(&patches);
+        let server = move |method: Method, uri: Uri, body: String| async move {
+            let mut seen = seen.lock();
+            let metadata = json!({"name": "wiki", "namespace": "tools", "uid": "u", "resourceVersion": seen.len().to_string(), "labels": {SURGED: "true"}, "annotations": {SURGED_FOR: "w1"}});
+            let wiki = json!({"metadata": metadata, "spec": {"replicas": 2, "selector": {}, "template": {}}});
+            if method == Method::PATCH {
+                seen.push(body);
+            }
+            match (method, uri.path().ends_with("wiki")) {
+                (Method::PATCH, _) if seen.len() < 3 => {
+                    (StatusCode::CONFLICT, json!({"status": "Failure", "code": 409}).to_string())
+                }
+                (_, true) => (StatusCode::OK, wiki.to_string()),
+                (_, false) => {
+                    (StatusCode::OK, json!({"metadata": {}, "items": [wiki]}).to_string())
+                }
+            }
+        };
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(server)).into_future());
+        let client = Client::try_from(kube::Config::new(url.parse().unwrap())).unwrap();
+
+        restore_replicas(client.clone(), &"w2".into()).await.unwrap();
+        assert!(patches.lock().is_empty());
+        restore_replicas(client, &"w1".into()).await.unwrap();
+        let last: serde_json::Value = serde_json::from_str(&patches.lock()[2]).unwrap();
+        assert_eq!(
+            [&last["spec"]["replicas"], &last["metadata"]["resourceVersion"]],
+            [&json!(1), &json!("2")]
+        );
+    }
+}

@@ -1,0 +1,248 @@
+//! A Kubernetes cluster: what it shows, whether that can be trusted, and the calls that change it.
+
+mod convert;
+pub mod drain;
+mod lease;
+mod listeners;
+pub mod node;
+pub mod servers;
+mod watch_cache;
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use noderoll_engine::cluster::Snapshot;
+use noderoll_engine::world::Trouble;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::task::block_in_place;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+pub use self::lease::LeaseClaim;
+use self::listeners::{Changed, Listeners};
+
+const CALL_DEADLINE: Duration = Duration::from_secs(30);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+/// This allows for the first listing of the largest cluster.
+const LISTING_DEADLINE: Duration = Duration::from_secs(120);
+const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
+/// Each eviction takes a connection, and five hundred drains would open fifteen thousand.
+const EVICTIONS_AT_ONCE: usize = 32;
+
+/// Selects a cluster as kubectl's flags do.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Access {
+    /// The kubeconfig to use. The default is the files in KUBECONFIG, or ~/.kube/config
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use. The default is the current one
+    #[arg(long, value_name = "NAME")]
+    pub context: Option<String>,
+}
+
+/// A cache of one cluster that watches keep current, and a client for it.
+///
+/// The client is handed out only while the cache is complete and no other installation holds the
+/// cluster's Lease, so nothing is changed in a cluster that is unseen or foreign.
+pub struct Cluster {
+    view: RwLock<View>,
+    client: Mutex<Option<Client>>,
+    /// This is as the kubeconfig has it, even if `client` has failed over to another server.
+    config: Mutex<Option<Config>>,
+    claim: Option<LeaseClaim>,
+    changed: watch::Sender<()>,
+    listeners: Listeners,
+    wake: Arc<Notify>,
+    evictions: Semaphore,
+}
+
+#[derive(Default)]
+pub struct View {
+    pub snapshot: Snapshot,
+    listed: watch_cache::Listed,
+    /// This is `None` until the cluster's Lease has been read.
+    ownership: Option<lease::Ownership>,
+    /// This says why the last attempt to watch the cluster failed.
+    failure: Option<String>,
+}
+
+/// A cluster that is watched until this is dropped.
+pub struct WatchedCluster {
+    pub cluster: Arc<Cluster>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl View {
+    pub fn error(&self) -> Option<Trouble> {
+        match &self.ownership {
+            Some(lease::Ownership::Theirs(holder)) => Some(Trouble::Foreign(holder.clone())),
+            Some(_) if self.listed.is_complete() => None,
+            _ => Some(Trouble::Away(
+                self.failure.clone().unwrap_or_else(|| "it has not answered yet".into()),
+            )),
+        }
+    }
+}
+
+impl WatchedCluster {
+    /// Without a `claim`, the cluster's Lease is not even read.
+    pub fn start(access: Access, claim: Option<LeaseClaim>, wake: Arc<Notify>) -> Self {
+        let changed = watch::Sender::new(());
+        let cluster = Arc::new(Cluster {
+            view: RwLock::default(),
+            client: Mutex::new(None),
+            config: Mutex::new(None),
+            claim,
+            changed,
+            listeners: Listeners::default(),
+            wake,
+            evictions: Semaphore::new(EVICTIONS_AT_ONCE),
+        });
+        let watcher = Arc::clone(&cluster);
+        let task = tokio::spawn(async move {
+            loop {
+                let Err(cause) = watcher.follow(&access).await;
+                let failure = Some(format!("{cause:#}"));
+                watcher.update(|view| {
+                    view.listed = Default::default();
+                    view.ownership = None;
+                    view.failure = failure;
+                });
+                sleep(RECONNECT_PAUSE).await;
+            }
+        });
+        Self { cluster, _task: AbortOnDropHandle::new(task) }
+    }
+}
+
+impl Cluster {
+    pub fn view(&self) -> RwLockReadGuard<'_, View> {
+        self.view.read()
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        if let Some(trouble) = self.view().error() {
+            bail!("the cluster cannot be used: {trouble}");
+        }
+        self.client.lock().clone().context("the cluster has not answered yet")
+    }
+
+    /// Waits until the first attempt to watch it has succeeded or failed.
+    pub async fn await_sync(&self) -> Option<Trouble> {
+        let mut changes = self.changed.subscribe();
+        let answered = |view: &View| {
+            view.failure.is_some() || view.ownership.is_some() && view.listed.is_complete()
+        };
+        let _ = timeout(LISTING_DEADLINE, async {
+            while !answered(&self.view()) && changes.changed().await.is_ok() {}
+        })
+        .await;
+        self.view().error()
+    }
+
+    /// The kubeconfig is read anew each time, so that a renewed one is picked up.
+    async fn follow(&self, access: &Access) -> Result<Infallible> {
+        let mut config = access.load().await?;
+        // kube would retry a refused eviction silently, many times over.
+        config.default_retry = false;
+        config.connect_timeout = Some(CONNECT_DEADLINE);
+        *self.config.lock() = Some(config.clone());
+        let known = self.claim.as_ref().map(|claim| claim.servers.as_path());
+        let mut config = servers::choose(&config, known).await;
+        let for_watches = Client::try_from(config.clone())?;
+        config.read_timeout = Some(CALL_DEADLINE);
+        let url = config.cluster_url.to_string();
+        let client = Client::try_from(config)?;
+        *self.client.lock() = Some(client.clone());
+        let ended = tokio::select! {
+            ended = watch_cache::follow(self, &for_watches) => ended,
+            ended = lease::keep(self, &client) => ended,
+            never = servers::remember(&client, known) => match never {},
+        };
+        ended.context(url)
+    }
+
+    fn update(&self, change: impl FnOnce(&mut View)) {
+        self.update_part(|view| {
+            change(view);
+            Changed::Anything
+        });
+    }
+
+    fn update_part(&self, change: impl FnOnce(&mut View) -> Changed) {
+        // Waiting for a decision to release the view must not hold up other tasks on this thread.
+        let mut view =
+            self.view.try_write().unwrap_or_else(|| block_in_place(|| self.view.write()));
+        let changed = change(&mut view);
+        if view.error().is_none() {
+            view.failure = None;
+        }
+        drop(view);
+        if !matches!(&changed, Changed::Topics(topics) if topics.is_empty()) {
+            self.listeners.notify(&changed);
+            self.changed.send_replace(());
+            self.wake.notify_one();
+        }
+    }
+}
+
+impl Access {
+    pub async fn load(&self) -> Result<Config> {
+        let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let name = self
+            .kubeconfig
+            .as_ref()
+            .map_or("the kubeconfig".into(), |path| path.display().to_string());
+        let file = file.map_err(|cause| match cause {
+            // The parser's own message would quote the file, which holds a key.
+            kube::config::KubeconfigError::Parse(_) => {
+                anyhow!("{name} is not a kubeconfig; check it with `kubectl config view`")
+            }
+            other => anyhow!("{other}"),
+        })?;
+        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        Config::from_custom_kubeconfig(file, &options)
+            .await
+            .map_err(|cause| anyhow!("cannot use {name}: {cause}"))
+    }
+}
+
+/// Returns the server's own message, or else the root cause. kube's errors repeat their causes at every level.
+pub fn root_message(error: &(dyn std::error::Error + 'static)) -> anyhow::Error {
+    let chain = || std::iter::successors(Some(error), |error| error.source());
+    let status = chain().find_map(|error| match error.downcast_ref() {
+        Some(kube::Error::Api(status)) => Some(status.message.clone()),
+        _ => None,
+    });
+    anyhow!(status.or_else(|| chain().last().map(ToString::to_string)).unwrap_or_default())
+}
+
+/// Cuts a call's error down to its [`root_message`].
+pub trait Concise<T> {
+    fn concise(self) -> Result<T>;
+}
+
+impl<T, E: std::error::Error + 'static> Concise<T> for Result<T, E> {
+    fn concise(self) -> Result<T> {
+        self.map_err(|cause| root_message(&cause))
+    }
+}
+
+/// Counts a call as done if its object [`is_superseded`].
+pub fn ignore_superseded<T>(result: kube::Result<T>) -> kube::Result<()> {
+    match result {
+        Err(cause) if !is_superseded(&cause) => Err(cause),
+        _ => Ok(()),
+    }
+}
+
+/// Returns whether the object is gone, or is no longer the one that a precondition named.
+pub fn is_superseded(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if matches!(status.code, 404 | 409))
+}

@@ -1,0 +1,174 @@
+//! Reaches each API server directly, to probe its health and to fail over when one is down.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::{Api, Client, Config, ResourceExt};
+use noderoll_engine::servers::{ApiServer, ApiSurvey, Reference, host_in};
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+
+use super::{Cluster, Concise, root_message};
+use crate::json_file;
+
+const PROBE_DEADLINE: Duration = Duration::from_secs(3);
+const LOOKUP_DEADLINE: Duration = Duration::from_secs(1);
+const RELISTING: Duration = Duration::from_secs(15);
+/// Every API server's certificate has this name, but it may lack the server's address.
+const SERVER_NAME: &str = "kubernetes";
+
+/// Lists the servers that are up. One that has been down for some seconds is not listed.
+pub async fn addresses(client: &Client) -> Result<Vec<SocketAddr>> {
+    let slice = Api::<EndpointSlice>::namespaced(client.clone(), "default")
+        .get("kubernetes")
+        .await
+        .context("cannot list the cluster's servers")?;
+    let port =
+        slice.ports.into_iter().flatten().find_map(|port| port.port).unwrap_or(6443).try_into()?;
+    let hosts = slice.endpoints.into_iter().flat_map(|endpoint| endpoint.addresses);
+    hosts.map(|host| Ok(SocketAddr::new(host.parse()?, port))).collect()
+}
+
+/// Keeps the list in `file`, so that a coordinator which starts while its kubeconfig's server is down finds another.
+pub(super) async fn remember(client: &Client, file: Option<&Path>) -> std::convert::Infallible {
+    let Some(file) = file else { return std::future::pending().await };
+    loop {
+        let listed = addresses(client).await.unwrap_or_default();
+        if !listed.is_empty() && listed != remembered(file) {
+            json_file::write(file, &listed).unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
+        }
+        sleep(RELISTING).await;
+    }
+}
+
+fn remembered(file: &Path) -> Vec<SocketAddr> {
+    json_file::read(file).ok().flatten().unwrap_or_default()
+}
+
+/// Returns `config` if its server is ready, and otherwise a config for one that is. The cluster's CA signs both.
+pub(super) async fn choose(config: &Config, file: Option<&Path>) -> Config {
+    let others: Vec<_> = file
+        .map(remembered)
+        .unwrap_or_default()
+        .iter()
+        .flat_map(|address| direct(config, address))
+        .collect();
+    if others.is_empty() || probe(config).await.is_ok() {
+        return config.clone();
+    }
+    let answers = join_all(others.iter().map(probe)).await;
+    others
+        .into_iter()
+        .zip(answers)
+        .find(|(_, answer)| answer.is_ok())
+        .map_or_else(|| config.clone(), |(other, _)| other)
+}
+
+fn direct(config: &Config, address: &SocketAddr) -> Result<Config> {
+    let mut config = config.clone();
+    config.cluster_url = format!("https://{address}").parse()?;
+    config.tls_server_name = Some(SERVER_NAME.into());
+    Ok(config)
+}
+
+/// Returns the server's version if it is ready.
+async fn probe(config: &Config) -> Result<String> {
+    let client = Client::try_from(config.clone())?;
+    let asked = async {
+        client.request_text(http::Request::get("/readyz").body(Vec::new())?).await.map_err(
+            |cause| match cause {
+                // The server's own answer lists every check, which is too long to show.
+                kube::Error::Api(status) if status.code >= 500 => {
+                    anyhow::anyhow!("it says that it is not ready")
+                }
+                other => root_message(&other),
+            },
+        )?;
+        Ok(client.apiserver_version().await.concise()?.git_version)
+    };
+    timeout(PROBE_DEADLINE, asked).await.ok().context("it does not answer")?
+}
+
+impl Cluster {
+    pub async fn survey(&self) -> Result<ApiSurvey> {
+        let (client, config) = (
+            self.client()?,
+            self.config.lock().clone().context("the cluster has not answered yet")?,
+        );
+        let namespaces = Api::<Namespace>::all(client.clone());
+        let read = async {
+            tokio::try_join!(
+                addresses(&client),
+                async { Ok(namespaces.get("kube-system").await?.uid().unwrap_or_default()) },
+                async { Ok(client.apiserver_version().await?.git_version) },
+                setting(&client, "kube-public", "cluster-info", "kubeconfig"),
+                setting(&client, "kube-system", "kube-proxy", "kubeconfig.conf"),
+                setting(&client, "kube-system", "kubeadm-config", "ClusterConfiguration"),
+            )
+        };
+        let (listed, identity, version, info, proxy, kubeadm) =
+            timeout(PROBE_DEADLINE, read).await.ok().context("its API does not answer")??;
+
+        let server = |kubeconfig: &Value| {
+            kubeconfig["clusters"][0]["cluster"]["server"].as_str().map(str::to_owned)
+        };
+        let endpoint =
+            kubeadm["controlPlaneEndpoint"].as_str().filter(|it| !it.is_empty()).map(str::to_owned);
+        let named = [
+            (
+                "`controlPlaneEndpoint` in the ConfigMap kube-system/kubeadm-config",
+                endpoint.clone(),
+                false,
+            ),
+            ("the ConfigMap kube-public/cluster-info", server(&info), false),
+            ("the ConfigMap kube-system/kube-proxy", server(&proxy), false),
+            ("the coordinator's kubeconfig", Some(config.cluster_url.to_string()), true),
+        ];
+        let references = named
+            .into_iter()
+            .filter_map(|(setting, url, is_ours)| Some(reference(setting, url?, is_ours)));
+        let (references, servers) = tokio::join!(
+            join_all(references),
+            join_all(listed.iter().map(|address| look_at(&config, address)))
+        );
+        Ok(ApiSurvey {
+            identity: identity.into(),
+            version,
+            servers,
+            published: server(&info)
+                .map(|url| url.trim_start_matches("https://").trim_end_matches('/').to_owned()),
+            lacks_endpoint: !kubeadm.is_null() && endpoint.is_none(),
+            references,
+        })
+    }
+}
+
+async fn look_at(config: &Config, address: &SocketAddr) -> ApiServer {
+    let answer = async { probe(&direct(config, address)?).await }.await;
+    ApiServer {
+        address: address.ip().to_string(),
+        trouble: answer.as_ref().err().map(|cause| format!("{cause:#}")),
+        version: answer.unwrap_or_default(),
+    }
+}
+
+/// Reads a YAML document from a ConfigMap, or returns null if there is none.
+async fn setting(client: &Client, namespace: &str, name: &str, key: &str) -> Result<Value> {
+    let map = Api::<ConfigMap>::namespaced(client.clone(), namespace).get_opt(name).await?;
+    let Some(text) = map.and_then(|map| map.data?.remove(key)) else { return Ok(Value::Null) };
+    serde_saphyr::from_str(&text)
+        .with_context(|| format!("cannot read {key} in the ConfigMap {namespace}/{name}"))
+}
+
+async fn reference(setting: &str, url: String, is_ours: bool) -> Reference {
+    let host = host_in(&url);
+    let found = timeout(LOOKUP_DEADLINE, tokio::net::lookup_host((host, 0))).await;
+    let addresses =
+        found.into_iter().flatten().flatten().map(|address| address.ip().to_string()).collect();
+    Reference { setting: setting.to_owned(), host: host.to_owned(), addresses, is_ours }
+}

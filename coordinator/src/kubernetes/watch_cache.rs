@@ -1,0 +1,185 @@
+//! Keeping a [`Snapshot`] in step with the API server, through watches.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::fmt::Debug;
+
+use anyhow::{Context, Result, bail};
+use futures::StreamExt;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet};
+use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, Pod};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::storage::v1::VolumeAttachment;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Client, Resource, ResourceExt};
+use noderoll_engine::NodeName;
+use noderoll_engine::cluster::{Kind, Owner, Snapshot, Topic};
+use serde::de::DeserializeOwned;
+
+use super::{Changed, Cluster, Concise, View, convert};
+
+/// How many kinds [`follow`] watches.
+const KINDS: usize = 10;
+/// This many events are applied under one lock of the view.
+const EVENTS_AT_ONCE: usize = 128;
+
+#[derive(Default)]
+pub(super) struct Listed(BTreeSet<String>);
+
+impl Listed {
+    pub(super) fn is_complete(&self) -> bool {
+        self.0.len() == KINDS
+    }
+}
+
+/// Runs until a watch fails. The caller then lists afresh, which is how it learns that the API is back.
+pub(super) async fn follow(cluster: &Cluster, client: &Client) -> Result<Infallible> {
+    let watches: [futures::future::BoxFuture<'_, Result<Infallible>>; KINDS] = [
+        Box::pin(watch::<Node>(cluster, client)),
+        Box::pin(watch::<Pod>(cluster, client)),
+        Box::pin(watch::<PodDisruptionBudget>(cluster, client)),
+        Box::pin(watch::<DaemonSet>(cluster, client)),
+        Box::pin(watch::<Deployment>(cluster, client)),
+        Box::pin(watch::<ReplicaSet>(cluster, client)),
+        Box::pin(watch::<StatefulSet>(cluster, client)),
+        Box::pin(watch::<HorizontalPodAutoscaler>(cluster, client)),
+        Box::pin(watch::<PersistentVolume>(cluster, client)),
+        Box::pin(watch::<VolumeAttachment>(cluster, client)),
+    ];
+    futures::future::select_all(watches).await.0
+}
+
+async fn watch<K: Cached>(cluster: &Cluster, client: &Client) -> Result<Infallible> {
+    let kind = K::plural(&());
+    let events = watcher::watcher(Api::<K>::all(client.clone()), watcher::Config::default());
+    let (mut batches, mut stale) = (events.ready_chunks(EVENTS_AT_ONCE).boxed(), false);
+    while let Some(batch) = batches.next().await {
+        // When the watch has expired, the watcher lists again by itself.
+        let has_expired = |event: &_| matches!(event, Err(watcher::Error::WatchError(status)) if status.code == 410);
+        let events =
+            batch.into_iter().filter(|event| !has_expired(event)).collect::<Result<Vec<_>, _>>();
+        let events = events.concise().with_context(|| format!("cannot watch {kind}"))?;
+        cluster.update_part(|view| {
+            events
+                .into_iter()
+                .map(|event| apply(event, &mut stale, view))
+                .fold(Changed::NOTHING, Changed::and)
+        });
+    }
+    bail!("the watch on {kind} ended")
+}
+
+/// While `stale` is set, the old objects are kept until a new listing begins to replace them.
+fn apply<K: Cached>(event: Event<K>, stale: &mut bool, view: &mut View) -> Changed {
+    if !matches!(event, Event::Init) && std::mem::take(stale) {
+        K::clear(&mut view.snapshot);
+    }
+    match event {
+        Event::Init => {
+            *stale = true;
+            view.listed.0.remove(&*K::plural(&()));
+            Changed::Anything
+        }
+        // Nothing is decided on half a list.
+        Event::InitApply(object) => {
+            object.put(&mut view.snapshot);
+            Changed::NOTHING
+        }
+        Event::InitDone => {
+            view.listed.0.insert(K::plural(&()).into_owned());
+            Changed::Anything
+        }
+        Event::Apply(object) => object.put(&mut view.snapshot),
+        Event::Delete(object) => object.remove(&mut view.snapshot),
+    }
+}
+
+trait Cached: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static {
+    fn put(self, snapshot: &mut Snapshot) -> Changed;
+    fn remove(&self, snapshot: &mut Snapshot) -> Changed;
+    fn clear(snapshot: &mut Snapshot);
+}
+
+impl Cached for Pod {
+    fn put(self, snapshot: &mut Snapshot) -> Changed {
+        let pod = convert::pod(self);
+        if snapshot.pods.get(&pod.name) == Some(&pod) {
+            return Changed::NOTHING;
+        }
+        let changed = of_a_pod_on(pod.node.clone());
+        snapshot.pods.insert(pod);
+        changed
+    }
+
+    fn remove(&self, snapshot: &mut Snapshot) -> Changed {
+        let removed = snapshot.pods.remove(&convert::name(&self.metadata));
+        of_a_pod_on(removed.and_then(|pod| pod.node.clone()))
+    }
+
+    fn clear(snapshot: &mut Snapshot) {
+        snapshot.pods = Default::default();
+    }
+}
+
+fn of_a_pod_on(node: Option<NodeName>) -> Changed {
+    Changed::Topics(node.map(Topic::Node).into_iter().chain([Topic::AnyPod]).collect())
+}
+
+fn changed(topic: Option<Topic>) -> Changed {
+    topic.map_or(Changed::Anything, |topic| Changed::Topics(vec![topic]))
+}
+
+/// Implements [`Cached`] from `KIND, FIELD, |object| KEY => VALUE`. `about` makes a topic from the key, and `only` picks this kind's keys in a field that several kinds share.
+macro_rules! cached {
+    ($kind:ty, $field:ident, |$object:ident| $key:expr => $value:expr $(, about $topic:expr)? $(; only $is_ours:expr)?) => {
+        impl Cached for $kind {
+            fn put(self, snapshot: &mut Snapshot) -> Changed {
+                let $object = self;
+                let (key, value) = ($key, $value);
+                if snapshot.$field.get(&key) == Some(&value) {
+                    return Changed::NOTHING;
+                }
+                snapshot.$field.insert(key.clone(), value);
+                changed(None $(.or(Some($topic(key))))?)
+            }
+
+            fn remove(&self, snapshot: &mut Snapshot) -> Changed {
+                let $object = self;
+                snapshot.$field.remove(&$key);
+                changed(None $(.or(Some($topic($key))))?)
+            }
+
+            fn clear(snapshot: &mut Snapshot) {
+                let ours = snapshot.$field.keys() $(.filter(|key| $is_ours(key)))?;
+                for key in ours.cloned().collect::<Vec<_>>() {
+                    snapshot.$field.remove(&key);
+                }
+            }
+        }
+    };
+}
+
+macro_rules! cached_workload {
+    ($kind:ident, |$spec:ident| $replicas:expr, $pods:expr) => {
+        cached!($kind, workloads, |object| Owner { kind: Kind::$kind, name: convert::name(&object.metadata) } => {
+            let $spec = object.spec.unwrap_or_default();
+            convert::workload(&object.metadata, $replicas, $pods)
+        }; only |owner: &Owner| owner.kind == Kind::$kind);
+    };
+}
+
+cached!(Node, nodes, |node| NodeName::from(node.name_any()) => convert::node(node), about Topic::Node);
+cached!(PodDisruptionBudget, budgets, |budget| convert::name(&budget.metadata) => convert::budget(budget), about Topic::Budget);
+cached!(PersistentVolume, volumes, |volume| volume.name_any() => convert::volume(volume));
+cached!(VolumeAttachment, attachments, |attachment| attachment.name_any() => {
+    (attachment.spec.node_name.into(), attachment.spec.source.persistent_volume_name.unwrap_or_default())
+});
+cached!(HorizontalPodAutoscaler, autoscalers, |scaler| convert::name(&scaler.metadata) => {
+    let target = scaler.spec.unwrap_or_default().scale_target_ref;
+    convert::owner("apps/v1", &target.kind, convert::name(&scaler.metadata).sibling(&target.name))
+});
+cached_workload!(DaemonSet, |spec| None, spec.template.spec.as_ref());
+cached_workload!(Deployment, |spec| spec.replicas, None);
+cached_workload!(ReplicaSet, |spec| spec.replicas, None);
+cached_workload!(StatefulSet, |spec| spec.replicas, None);

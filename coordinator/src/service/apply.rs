@@ -1,0 +1,262 @@
+//! `plan` and `apply`. Both plan a file or a command in the same way, and `apply` then stores all of it or none.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use noderoll_engine::draft::{Action, Draft, Intent, Order, Proposal};
+use noderoll_engine::pools::Actor;
+use noderoll_engine::spec::{self, ClusterSpec, Document, Method, Waiver};
+use noderoll_engine::world::Trouble;
+use noderoll_engine::{ClusterName, plan};
+use noderoll_proto::Exit;
+use noderoll_proto::v1::{self, pool_request};
+
+use super::preflight::planned_machine;
+use super::{Coordinator, refused, unknown_command};
+use crate::state::{Cache, Change, Clusters, Registered};
+use crate::store::{Write, audit};
+use crate::wire;
+
+/// What a file or a pool command asks for.
+#[derive(Default)]
+struct ApplyRequest {
+    clusters: Vec<(ClusterName, ClusterSpec)>,
+    intents: Vec<Intent>,
+    again: bool,
+    dry_run: bool,
+    confirmed: Option<v1::Confirmed>,
+}
+
+impl Coordinator {
+    pub async fn apply(&self, actor: &Actor, file: v1::ApplyRequest) -> Result<v1::Applied> {
+        let mut request = ApplyRequest {
+            again: file.again,
+            dry_run: file.dry_run,
+            confirmed: file.confirmed,
+            ..ApplyRequest::default()
+        };
+        for document in spec::read(&file.text).map_err(|cause| Exit::BadInput.because(cause))? {
+            match document {
+                Document::Cluster(name, spec) => request.clusters.push((name, *spec)),
+                Document::Driver(name, spec) => request.intents.push(Intent::Driver(name, spec)),
+                Document::Template(name, spec) => {
+                    request.intents.push(Intent::Template(name, spec))
+                }
+                Document::Pool(name, spec) => {
+                    request.intents.push(Intent::Pool(name, Order::Declare(spec)))
+                }
+                Document::Rollout(name, spec) => request.intents.push(Intent::Rollout(name, spec)),
+            }
+        }
+        self.plan_and_apply(actor, request).await
+    }
+
+    pub async fn change_pool(
+        &self,
+        actor: &Actor,
+        request: v1::PoolRequest,
+    ) -> Result<v1::Applied> {
+        let order = match request.order {
+            Some(pool_request::Order::Scale(count)) => Order::Scale(count.try_into()?),
+            Some(pool_request::Order::Refresh(_)) => Order::Refresh,
+            Some(pool_request::Order::DeleteMachines(v1::DeleteMachines { machines, waive })) => {
+                let waivers =
+                    waive.iter().map(|text| text.parse::<Waiver>()).collect::<Result<_, _>>();
+                Order::DeleteMachines(
+                    machines,
+                    waivers.map_err(|cause| Exit::BadInput.because(cause))?,
+                )
+            }
+            Some(pool_request::Order::Delete(_)) => Order::Delete,
+            None => return Err(unknown_command()),
+        };
+        let intents = vec![Intent::Pool(request.pool.into(), order)];
+        let v1::PoolRequest { dry_run, confirmed, .. } = request;
+        self.plan_and_apply(
+            actor,
+            ApplyRequest { intents, dry_run, confirmed, ..ApplyRequest::default() },
+        )
+        .await
+    }
+
+    pub(super) async fn roll_pool_back(&self, actor: &Actor, pool: &str) -> Result<String> {
+        let intents = vec![Intent::Pool(pool.into(), Order::RollBack)];
+        let applied =
+            self.plan_and_apply(actor, ApplyRequest { intents, ..ApplyRequest::default() }).await?;
+        require_no_blocker(applied.documents.iter().flat_map(|planned| &planned.findings))?;
+        Ok(format!(
+            "pool {pool}: rolling back; the old nodes take their pods back, and the new ones go"
+        ))
+    }
+
+    async fn plan_and_apply(&self, actor: &Actor, request: ApplyRequest) -> Result<v1::Applied> {
+        let mut clusters = self.state.synced_clusters().await;
+        let mut documents = Vec::new();
+        let mut registered = Clusters::new();
+
+        for (name, spec) in &request.clusters {
+            let (action, findings) =
+                self.propose_cluster(actor, name, spec.clone(), &mut clusters).await?;
+            if action != Action::Unchanged
+                && let Some(cluster) = clusters.get(name)
+            {
+                registered.insert(name.clone(), cluster.clone());
+            }
+            documents.push(v1::Planned {
+                kind: "Cluster".into(),
+                name: name.to_string(),
+                action: action.to_string(),
+                findings,
+                ..Default::default()
+            });
+        }
+        if request.intents.iter().any(|it| matches!(it, Intent::Pool(..) | Intent::Rollout(..))) {
+            self.refresh_facts().await;
+            self.executor.survey(&clusters).await;
+        }
+
+        let make_draft = |cache: &Cache| {
+            let mut draft = Draft::new(&cache.infra.estate, &cache.rollouts, actor, request.again);
+            let proposals: Result<Vec<Proposal>, _> =
+                cache.infra.observe_with(&clusters, |world| {
+                    request.intents.iter().map(|intent| draft.propose(intent, world)).collect()
+                });
+            for run in draft.changed.iter().filter_map(|place| cache.rollouts.get(*place)) {
+                run.require_squared().map_err(refused)?;
+            }
+            proposals.map(|proposals| (draft, proposals)).map_err(refused)
+        };
+        let (draft, proposals) = make_draft(&*self.state.lock().await)?;
+        for proposal in proposals {
+            documents.push(self.preflight(proposal, &draft, &clusters).await);
+        }
+        let refused =
+            require_no_blocker(documents.iter().flat_map(|planned| &planned.findings)).is_err();
+        if refused || request.dry_run {
+            return Ok(v1::Applied { refused, documents });
+        }
+
+        // The preflight ran without the lock, so the draft is made again from the current state.
+        let mut cache = self.state.lock().await;
+        let (draft, proposals) = make_draft(&cache)?;
+        let findings = proposals.iter().flat_map(|proposal| proposal.plan.findings.clone());
+        require_no_blocker(&findings.map(wire::finding).collect::<Vec<_>>())?;
+        let reported: Vec<_> = documents.iter().flat_map(|it| it.machines.clone()).collect();
+        require_no_other_removal(&proposals, &reported)?;
+        if let Some(confirmed) = &request.confirmed {
+            require_no_other_removal(&proposals, &confirmed.machines)?;
+        }
+        let mut writes = Vec::new();
+        for name in registered.keys() {
+            writes.push(audit(actor, "", "", format!("applied cluster {name}")));
+        }
+        for proposal in proposals.iter().filter(|it| it.action != Action::Unchanged) {
+            writes.extend(audit_entries(actor, proposal, &draft));
+        }
+        for (place, run) in draft.rollouts.into_iter().enumerate() {
+            if draft.changed.contains(&place) {
+                writes.push(Write::run(run));
+            }
+        }
+        let estate = Some(draft.estate);
+        cache.commit(Change { writes, estate, clusters: registered.clone() }).await?;
+        self.reconciler.reconcile_now(&mut cache).await;
+        drop(cache);
+        for cluster in registered.values() {
+            // If this fails, the cluster's watcher keeps trying and shows the cause.
+            let _ = cluster.cluster().take_lease(false).await;
+        }
+        Ok(v1::Applied { refused, documents })
+    }
+
+    /// Puts the cluster among `clusters`, so that the file's rollouts are planned against it.
+    async fn propose_cluster(
+        &self,
+        actor: &Actor,
+        name: &ClusterName,
+        mut spec: ClusterSpec,
+        clusters: &mut Clusters,
+    ) -> Result<(Action, Vec<v1::Finding>)> {
+        let before = clusters.get(name).cloned();
+        spec.kubeconfig = spec.kubeconfig.or_else(|| before.as_ref()?.spec.kubeconfig.clone());
+        let action = Action::between(before.as_ref().map(|before| &*before.spec), &spec);
+        if action != Action::Unchanged {
+            actor.require_admin("register or change a cluster").map_err(refused)?;
+        }
+        let finding = match before.filter(|before| before.spec.kubeconfig == spec.kubeconfig) {
+            Some(before) => {
+                clusters.insert(name.clone(), Registered { spec: Arc::new(spec), ..before });
+                None
+            }
+            None if spec.kubeconfig.is_none() => Some(plan::refusal(
+                "cluster",
+                name,
+                format!("cluster {name} has no kubeconfig"),
+                "give `kubeconfig`, a file on the coordinator",
+            )),
+            None => {
+                let watched =
+                    super::watch(name, spec, &self.authority, &self.paths, &self.state.wake);
+                let trouble = watched.cluster().await_sync().await;
+                clusters.insert(name.clone(), watched);
+                trouble.map(|trouble| {
+                    let message = format!("cluster {name}: {trouble}");
+                    if let Trouble::Foreign(_) = trouble {
+                        plan::warning(
+                            "cluster",
+                            name,
+                            message,
+                            format!("noderoll take-over {name}"),
+                        )
+                    } else {
+                        let remedy = "check its kubeconfig on the coordinator";
+                        plan::refusal("cluster", name, message, remedy)
+                    }
+                })
+            }
+        };
+        Ok((action, finding.into_iter().map(wire::finding).collect()))
+    }
+}
+
+fn require_no_blocker<'a>(findings: impl IntoIterator<Item = &'a v1::Finding>) -> Result<()> {
+    let blocker = findings.into_iter().find(|finding| wire::is_blocker(finding));
+    blocker.map_or(Ok(()), |it| {
+        Err(Exit::Refused.because(format!("{}: {}; {}", it.object, it.message, it.remedy)))
+    })
+}
+
+fn require_no_other_removal(proposals: &[Proposal], shown: &[v1::PlannedMachine]) -> Result<()> {
+    let removals = proposals
+        .iter()
+        .flat_map(|proposal| &proposal.plan.turns)
+        .filter(|turn| turn.method == Method::Remove);
+    match removals.filter_map(planned_machine).find(|machine| !shown.contains(machine)) {
+        Some(other) => Err(Exit::Refused.because(format!(
+            "the plan has changed meanwhile, and would remove {}; look at it again",
+            other.name
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Every waiver and override gets an entry of its own.
+fn audit_entries(actor: &Actor, proposal: &Proposal, draft: &Draft) -> Vec<Write> {
+    let Proposal { kind, name, action, summary, .. } = proposal;
+    let Some(run) = proposal.run.and_then(|place| draft.rollouts.get(place)) else {
+        return vec![audit(actor, "", "", format!("applied {kind} {name} ({action})"))];
+    };
+    let spec = &run.header.spec;
+    let mut messages = vec![format!("applied: {summary}")];
+    messages.extend(spec.waive.iter().map(|it| format!("waived {} for {}", it.check, it.object)));
+    messages.extend(wire::flags([
+        (spec.allow_control_plane_downtime, "allowed control-plane downtime"),
+        (spec.drain.delete_empty_dir_data, "allowed emptyDir data to be deleted"),
+        (spec.drain.delete_unmanaged_pods, "allowed unmanaged pods to be deleted"),
+    ]));
+    messages.extend(
+        spec.discard.iter().map(|it| format!("allowed volume {} to be discarded", it.volume)),
+    );
+    messages.extend(spec.confirmed_off.iter().map(|node| format!("vouched that {node} is off")));
+    messages.into_iter().map(|message| audit(actor, name, "", message)).collect()
+}

@@ -1,0 +1,155 @@
+//! `delete`, and what must hold before a rollout, a cluster or a host may go.
+
+use anyhow::Result;
+use noderoll_engine::ClusterName;
+use noderoll_engine::pools::{Actor, Standing};
+use noderoll_engine::rollout::{Part, Rollout, Turn, Verdict};
+use noderoll_proto::Exit;
+use noderoll_proto::v1::{self, delete_request::Kind};
+
+use super::{Coordinator, names, refused};
+use crate::drivers;
+use crate::state::{Cache, Change};
+use crate::store::{Write, audit};
+
+impl Coordinator {
+    pub async fn delete(&self, actor: &Actor, request: v1::DeleteRequest) -> Result<String> {
+        let mut cache = self.state.lock().await;
+        let name = request.name.as_str();
+        let done = format!("deleted {} {name}", request.kind().as_str_name().to_lowercase());
+        let entry = audit(actor, "", "", &done);
+        match request.kind() {
+            Kind::Rollout => delete_rollout(&mut cache, name, entry).await?,
+            Kind::Cluster => {
+                let registered = cache.infra.cluster(name)?;
+                let name = ClusterName::from(name);
+                cache.infra.estate.may_forget_cluster(actor, &name).map_err(refused)?;
+                require_unused(&name, &cache.rollouts)?;
+                cache.commit(vec![Write::DeleteCluster(name), entry]).await?;
+                self.reconciler.reconcile_now(&mut cache).await;
+                drop(cache);
+                return Ok(match registered.cluster().give_up_lease().await {
+                    Ok(()) => done,
+                    Err(cause) => {
+                        format!("{done}; its Lease kube-system/noderoll stays: {cause:#}")
+                    }
+                });
+            }
+            Kind::Host => self.delete_host(&mut cache, name, actor).await?,
+            Kind::Template => {
+                let mut estate = cache.infra.estate.clone();
+                estate.delete_template(actor, &name.into(), &cache.rollouts).map_err(refused)?;
+                cache.commit(Change::of_estate(estate, vec![entry])).await?;
+            }
+            Kind::Driver => {
+                let mut estate = cache.infra.estate.clone();
+                estate.delete_driver(actor, &name.into()).map_err(refused)?;
+                cache.commit(Change::of_estate(estate, vec![entry])).await?;
+            }
+            Kind::Credential => {
+                drop(cache);
+                return self.delete_credential(actor, &name.into()).await;
+            }
+            Kind::Unspecified => {
+                return Err(Exit::BadInput.because("this coordinator does not know that kind"));
+            }
+        }
+        self.reconciler.reconcile_now(&mut cache).await;
+        Ok(done)
+    }
+
+    async fn delete_host(&self, cache: &mut Cache, name: &str, actor: &Actor) -> Result<()> {
+        let host = names::host_in(cache, name)?;
+        let needs_it =
+            |turn: &Turn| turn.host == host && (turn.lease.is_some() || turn.ending.is_none());
+        if let Some(rollout) = cache.rollouts.iter().find(|run| run.turns.iter().any(needs_it)) {
+            return Err(Exit::Refused.because(format!(
+                "rollout {} is not done with {name}; `noderoll write-off {name}` first",
+                rollout.header.name
+            )));
+        }
+        match cache.infra.estate.machines.get(&host).filter(|machine| machine.is_made) {
+            Some(machine)
+                if machine.standing == Standing::Member || self.agents.session(&host).is_some() =>
+            {
+                let remedy = machine
+                    .pool
+                    .as_ref()
+                    .map_or("apply a rollout that `Remove`s it".into(), |pool| {
+                        format!("`noderoll delete-machines {pool} {name}`")
+                    });
+                return Err(Exit::Refused.because(format!(
+                    "a driver made {name}, and would lose track of it; {remedy}"
+                )));
+            }
+            Some(machine) => {
+                actor
+                    .require_admin("give up on a machine that its driver could not delete")
+                    .map_err(refused)?;
+                let directory = drivers::directory(&self.paths.data, machine);
+                if directory.try_exists()? {
+                    std::fs::remove_dir_all(directory)?;
+                }
+            }
+            None if !cache.infra.hosts.contains_key(&host) => {
+                return Err(Exit::BadInput.because(format!("{name} is not an enrolled host")));
+            }
+            None => {}
+        }
+        self.executor.revoke_host(cache, &host, actor).await
+    }
+}
+
+/// Deletes every run of that name.
+async fn delete_rollout(cache: &mut Cache, name: &str, entry: Write) -> Result<()> {
+    names::rollout(&cache.rollouts, name)?;
+    let runs = || cache.rollouts.iter().filter(|rollout| rollout.header.name.as_str() == name);
+    runs().try_for_each(require_at_rest)?;
+    let lingers = |turn: &&Turn| {
+        turn.part == Part::Unsurge
+            && turn.verdict() != Some(Verdict::Done)
+            && cache.infra.estate.machines.get(&turn.host).is_some_and(|it| it.pool.is_none())
+    };
+    if let Some(node) =
+        runs().flat_map(|run| &run.turns).find(lingers).map(|turn| &turn.origin.name)
+    {
+        return Err(Exit::Refused.because(format!(
+            "the surge node {node} has yet to go; \
+                 `noderoll abort {name}`, or `noderoll retry {name} {node}`"
+        )));
+    }
+    let deletions = runs().map(|run| Write::DeleteRollout(run.header.id()));
+    let writes: Vec<_> = deletions.chain([entry]).collect();
+    cache.commit(writes).await
+}
+
+fn require_unused(cluster: &ClusterName, rollouts: &[Rollout]) -> Result<()> {
+    let uses_it = |turn: &Turn| turn.origin.cluster == *cluster || turn.goal.cluster == *cluster;
+    for run in rollouts.iter().filter(|run| run.turns.iter().any(uses_it)) {
+        if run.has_work() || require_at_rest(run).is_err() {
+            return Err(Exit::Refused.because(format!(
+                "rollout {} is unfinished in cluster {cluster}; abort and delete it first",
+                run.header.name
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Deleting a run that holds a lease would free its slot while the node may still be out of service.
+fn require_at_rest(rollout: &Rollout) -> Result<()> {
+    rollout.require_squared().map_err(refused)?;
+    let name = &rollout.header.name;
+    if rollout.active_turns().next().is_some() {
+        return Err(Exit::Refused.because(format!(
+            "rollout {name} has nodes under way; `noderoll abort {name}`, and let them finish"
+        )));
+    }
+    match rollout.turns.iter().find(|turn| turn.lease.is_some()).map(|turn| &turn.origin.name) {
+        Some(node) => Err(Exit::Refused.because(format!(
+            "{node} is still out of service after rollout {name}; \
+             retry or skip it, or `noderoll write-off {node}`"
+        ))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,160 @@
+//! What operators and hosts can ask of the leader, apart from how the request arrives.
+//!
+//! A command locks the cache, lets the engine decide on a copy, and commits the result together
+//! with an audit entry. It starts no work itself: the reconciler does that.
+
+mod apply;
+mod commands;
+mod deletion;
+mod enrollment;
+mod etcd;
+mod names;
+mod pool_views;
+mod pools;
+mod preflight;
+mod report;
+mod requests;
+mod sessions;
+mod users;
+mod views;
+mod why;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use noderoll_engine::draft::Refusal;
+use noderoll_engine::pools::Estate;
+use noderoll_engine::spec::ClusterSpec;
+use noderoll_engine::{ClusterName, Span, rollout};
+use noderoll_proto::Exit;
+use tokio::sync::Notify;
+
+use crate::admin_file;
+use crate::agents::{AgentSessions, ArtifactCache};
+use crate::jobs::Executor;
+use crate::kubernetes::{Access, LeaseClaim, WatchedCluster};
+use crate::notify::Notifier;
+use crate::paths::Paths;
+use crate::pki::Authority;
+use crate::reconciler::Reconciler;
+use crate::sealing::Sealer;
+use crate::state::{Cache, Clusters, Infrastructure, Registered, State};
+use crate::store::{Contents, Setting, Store, Write};
+use crate::users::Users;
+
+/// The leader's parts, put together. It exists only in the process that holds the leader lease.
+pub struct Coordinator {
+    pub authority: Authority,
+    pub users: Users,
+    pub paths: Paths,
+    pub store: Store,
+    pub state: State,
+    pub agents: Arc<AgentSessions>,
+    pub executor: Arc<Executor>,
+    pub reconciler: Reconciler,
+}
+
+pub struct Settings {
+    pub paths: Paths,
+    pub addresses: Vec<String>,
+    /// This registers the cluster `default`, whose other settings are kept.
+    pub kubeconfig: Option<PathBuf>,
+    pub certificate_lifetime: Span,
+    pub webhook: Option<reqwest::Url>,
+}
+
+impl Coordinator {
+    pub async fn open(store: Store, settings: Settings) -> Result<Self> {
+        let Settings { paths, addresses, kubeconfig, certificate_lifetime, webhook } = settings;
+        let authority = store.setting_or(Setting::Authority, || first_authority(&paths)).await?;
+        let authority = Authority::read(&authority, certificate_lifetime)?;
+        let sealer =
+            Sealer::new(&store.setting_or(Setting::SealingKey, Sealer::generate_key).await?)?;
+        let Contents { hosts, users, marks, clusters: mut specs, rollouts, redirect, estate } =
+            store.load().await?;
+        if let Some(kubeconfig) = kubeconfig {
+            let spec = specs.entry("default".into()).or_default();
+            spec.kubeconfig = Some(kubeconfig);
+            store.commit(&[Write::Cluster("default".into(), Box::new(spec.clone()))]).await?;
+        }
+        let notifier = Notifier::start(&store, webhook)?;
+
+        let wake = Arc::default();
+        let mut clusters = Clusters::new();
+        for (name, spec) in specs {
+            let registered = watch(&name, spec, &authority, &paths, &wake);
+            registered.cluster().enable_lease();
+            clusters.insert(name, registered);
+        }
+        let estate = Estate { installation: authority.fingerprint.clone(), ..estate };
+        let infra = Infrastructure::new(hosts, marks, clusters, redirect, estate);
+        let state = State::new(Cache::new(infra, rollouts, store.clone(), wake));
+        let agents = Arc::<AgentSessions>::default();
+        let executor = Arc::new(Executor {
+            store: store.clone(),
+            state: state.clone(),
+            agents: Arc::clone(&agents),
+            artifacts: ArtifactCache::new(&paths.data, Arc::clone(&agents)),
+            sealer,
+            paths: paths.clone(),
+            addresses,
+            ca_fingerprint: authority.fingerprint.clone(),
+            reports: Default::default(),
+        });
+
+        let mut cache = state.lock().await;
+        let reconciler = Reconciler::new(Arc::clone(&executor), notifier, &cache.rollouts);
+        // This comes before any agent connects, or the agent would be told that it holds no lease.
+        reconciler.reconcile_now(&mut cache).await;
+        drop(cache);
+        let users = Users::new(users);
+        Ok(Self { authority, users, paths, store, state, agents, executor, reconciler })
+    }
+}
+
+fn first_authority(paths: &Paths) -> Result<String> {
+    let admin = paths.data.join(admin_file::NAME);
+    if admin.try_exists()? {
+        return Err(Exit::Refused.because(format!(
+            "the database is empty, though {} is of an earlier start; check --database, \
+             or `noderoll restore` a backup, or remove that file to start afresh",
+            admin.display()
+        )));
+    }
+    Authority::generate()
+}
+
+fn watch(
+    name: &ClusterName,
+    spec: ClusterSpec,
+    authority: &Authority,
+    paths: &Paths,
+    wake: &Arc<Notify>,
+) -> Registered {
+    let access = Access { kubeconfig: spec.kubeconfig.clone(), context: None };
+    let servers = paths.of_cluster(name).join("api-servers.json");
+    let claim = LeaseClaim::new(lease_holder(name, authority), servers);
+    let watched = WatchedCluster::start(access, Some(claim), Arc::clone(wake));
+    Registered { spec: Arc::new(spec), watched: Arc::new(watched) }
+}
+
+/// The holder includes the cluster's name, so a cluster cannot be registered twice and get two budgets.
+fn lease_holder(cluster: &ClusterName, authority: &Authority) -> String {
+    format!("{cluster}@{:.12}", authority.fingerprint)
+}
+
+fn refused(refusal: impl Into<Refusal>) -> anyhow::Error {
+    match refusal.into() {
+        unknown @ (Refusal::Rollout(rollout::Refusal::NoSuchNode { .. })
+        | Refusal::Estate(noderoll_engine::pools::Refusal::Unknown { .. })) => {
+            Exit::BadInput.because(unknown)
+        }
+        other => Exit::Refused.because(other),
+    }
+}
+
+/// A newer CLI may send a command that this coordinator does not know.
+fn unknown_command() -> anyhow::Error {
+    Exit::BadInput.because("this coordinator does not know that command")
+}

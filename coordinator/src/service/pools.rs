@@ -1,0 +1,106 @@
+//! Commands about drivers, templates, credentials and their owners.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use noderoll_engine::CredentialName;
+use noderoll_engine::pools::{Actor, Estate, Source};
+use noderoll_proto::Exit;
+use noderoll_proto::v1::{self, manage_request::Verb};
+
+use super::names::plain;
+use super::{Coordinator, refused, unknown_command};
+use crate::drivers::secrets::Secrets;
+use crate::state::Change;
+use crate::store::audit;
+
+impl Coordinator {
+    pub async fn manage(&self, actor: &Actor, request: v1::ManageRequest) -> Result<String> {
+        let (name, other) = (request.name.as_str(), request.other.as_str());
+        let done = match request.verb() {
+            Verb::ActivateDriver => format!("activated driver {name}"),
+            Verb::DeactivateDriver => {
+                format!("deactivated driver {name}; it makes no machines, and still deletes them")
+            }
+            Verb::CloneTemplate => format!("cloned template {name} as {}", plain(other)?),
+            Verb::AssignTemplate => format!("gave template {name} to {}", plain(other)?),
+            Verb::Unspecified => return Err(unknown_command()),
+        };
+        let change = |estate: &mut Estate| match request.verb() {
+            Verb::CloneTemplate => estate.clone_template(actor, &name.into(), &other.into()),
+            Verb::AssignTemplate => estate.assign_template(actor, &name.into(), other.into()),
+            verb => estate.switch_driver(actor, &name.into(), verb == Verb::ActivateDriver),
+        };
+        self.edit_estate(actor, done, change).await
+    }
+
+    pub async fn set_credential(
+        &self,
+        actor: &Actor,
+        request: v1::CredentialRequest,
+    ) -> Result<String> {
+        let name = CredentialName::from(plain(&request.name)?);
+        let mut estate = self.state.lock().await.infra.estate.clone();
+        let before = estate.credentials.get(&name).map(|credential| credential.source.clone());
+        let source = match (request.path.map(PathBuf::from), request.cluster, &before) {
+            (Some(path), ..) if path.is_absolute() => Source::File(path),
+            (Some(_), ..) => {
+                return Err(Exit::BadInput
+                    .because("--path is a file on the coordinator; give its absolute path"));
+            }
+            (None, None, Some(secret @ Source::Secret(_))) => secret.clone(),
+            (None, cluster, _) => Source::Secret(cluster.unwrap_or("default".into()).into()),
+        };
+        let declare = |estate: &mut Estate| estate.declare_credential(actor, &name, source.clone());
+        declare(&mut estate).map_err(refused)?;
+        match &source {
+            Source::File(path) => {
+                drop(Secrets::from_file(path).map_err(|cause| Exit::BadInput.because(cause))?)
+            }
+            Source::Secret(cluster) => {
+                let secrets =
+                    Secrets::new(request.values).map_err(|cause| Exit::BadInput.because(cause))?;
+                let registered = self.state.lock().await.infra.cluster(cluster.as_str())?;
+                secrets.save(registered.cluster().client()?, &name).await?;
+            }
+        }
+        let done = self.edit_estate(actor, format!("set credential {name}"), declare).await?;
+        self.erase(&name, before.filter(|before| *before != source)).await.map(|()| done)
+    }
+
+    pub(super) async fn delete_credential(
+        &self,
+        actor: &Actor,
+        name: &CredentialName,
+    ) -> Result<String> {
+        let mut estate = self.state.lock().await.infra.estate.clone();
+        let source = estate.credential(actor, name).map_err(refused)?.source.clone();
+        estate.delete_credential(actor, name).map_err(refused)?;
+        self.erase(name, Some(source)).await?;
+        self.edit_estate(actor, format!("deleted credential {name}"), |estate| {
+            estate.delete_credential(actor, name)
+        })
+        .await
+    }
+
+    /// Deletes a credential's Secret. A file belongs to the admin who named it, and stays.
+    async fn erase(&self, name: &CredentialName, source: Option<Source>) -> Result<()> {
+        let Some(Source::Secret(cluster)) = source else { return Ok(()) };
+        Secrets::erase(self.state.registered(&cluster).await?.cluster().client()?, name).await
+    }
+
+    async fn edit_estate(
+        &self,
+        actor: &Actor,
+        done: String,
+        change: impl FnOnce(&mut Estate) -> Result<(), noderoll_engine::pools::Refusal>,
+    ) -> Result<String> {
+        let mut cache = self.state.lock().await;
+        let mut estate = cache.infra.estate.clone();
+        change(&mut estate).map_err(refused)?;
+        cache
+            .commit(Change::of_estate(estate, vec![audit(actor, "", "", &done)]))
+            .await
+            .map(|()| done)
+    }
+}

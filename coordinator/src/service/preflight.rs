@@ -1,0 +1,183 @@
+//! The part of a plan that only the hosts, the distribution and this machine can tell.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::StreamExt;
+use noderoll_engine::HostId;
+use noderoll_engine::checks::Finding;
+use noderoll_engine::draft::{Action, Draft, Proposal};
+use noderoll_engine::plan::{self, PlannedVolume};
+use noderoll_engine::pools::Estate;
+use noderoll_engine::rollout::{Part, Turn};
+use noderoll_engine::spec::{Method, Place, Program, RolloutSpec, Step};
+use noderoll_proto::v1::{self, answer::Answer, question::About};
+
+use super::Coordinator;
+use crate::state::Clusters;
+use crate::wire;
+
+const FACTS_DEADLINE: Duration = Duration::from_secs(5);
+const HOSTS_ASKED_AT_ONCE: usize = 32;
+
+impl Coordinator {
+    /// Asks every agent for fresh facts, since a hook may have been installed a moment ago.
+    pub(super) async fn refresh_facts(&self) {
+        let hosts = self.agents.hosts();
+        let asked = hosts.iter().map(|host| self.agents.ask(host, About::Facts(v1::Nothing {})));
+        // A host that is slow to answer is planned for as it last described itself.
+        let _ = tokio::time::timeout(FACTS_DEADLINE, futures::future::join_all(asked)).await;
+    }
+
+    pub(super) async fn preflight(
+        &self,
+        proposal: Proposal,
+        draft: &Draft,
+        clusters: &Clusters,
+    ) -> v1::Planned {
+        let Proposal { kind, name, action, summary, mut plan, run } = proposal;
+        let header = run.and_then(|place| draft.rollouts.get(place)).map(|run| &run.header);
+        // An edit may reach only nodes that have failed, which are not among its turns.
+        if let Some(header) = header
+            && (!plan.turns.is_empty() || action == Action::Update)
+        {
+            plan.findings.extend(self.missing_hooks(&header.spec, &plan.turns, clusters));
+            plan.findings.extend(self.driver_faults(&plan.turns, &draft.estate, clusters).await);
+        }
+        if !plan.is_refused() {
+            plan.findings.extend(self.executor.preflight(clusters, &plan.preflights).await);
+        }
+        plan.findings.sort_by_key(|finding| finding.severity);
+
+        let mut by_host: BTreeMap<HostId, Vec<PlannedVolume>> = BTreeMap::new();
+        for volume in plan.volumes {
+            by_host.entry(volume.host.clone()).or_default().push(volume);
+        }
+        let measured = futures::stream::iter(by_host)
+            .map(|(host, volumes)| self.measure(host, volumes))
+            .buffered(HOSTS_ASKED_AT_ONCE);
+        let mut volumes = measured.concat().await;
+        volumes.sort_by(|one, other| one.node.cmp(&other.node));
+        v1::Planned {
+            kind: kind.into(),
+            name,
+            action: action.to_string(),
+            summary,
+            waves: plan
+                .waves
+                .iter()
+                .map(|wave| v1::Wave { nodes: wave.iter().map(ToString::to_string).collect() })
+                .collect(),
+            findings: plan.findings.into_iter().map(wire::finding).collect(),
+            volumes,
+            quorum: plan
+                .quorum
+                .into_iter()
+                .map(|step| v1::QuorumStep {
+                    when: step.when,
+                    quorum: Some(wire::quorum(step.tally)),
+                })
+                .collect(),
+            machines: plan.turns.iter().filter_map(planned_machine).collect(),
+            run: header.map(|header| header.run),
+        }
+    }
+
+    fn missing_hooks(
+        &self,
+        spec: &RolloutSpec,
+        turns: &[Turn],
+        clusters: &Clusters,
+    ) -> Vec<Finding> {
+        let custom = |cluster| clusters.get(cluster)?.spec.custom.clone();
+        let target = spec.move_to.as_ref().map_or(&spec.cluster, |target| &target.cluster);
+        let mut programs = Vec::from_iter(spec.programs());
+        if spec.method.leaves()
+            && let Some(custom) = custom(&spec.cluster)
+        {
+            programs.push((Program::Hook(custom.leave), custom.run_on));
+        }
+        if spec.method.joins()
+            && let Some(custom) = custom(target)
+        {
+            programs.push((Program::Hook(custom.join), custom.run_on));
+        }
+        let added = turns.iter().find(|turn| turn.part == Part::Supply);
+        if let Some(machine) = added.and_then(|turn| turn.machine.as_ref()) {
+            let set_up = machine.made_as.steps.iter().flat_map(Step::programs);
+            programs.extend(set_up.map(|(program, place)| (program.clone(), place)));
+        }
+        let missing = |found| {
+            let (Program::Hook(hook), Place::Coordinator) = found else { return None };
+            let message = self.executor.hook_path(&hook).err()?.to_string();
+            Some(plan::refusal(
+                "missing-hook",
+                &hook,
+                message,
+                "install it there, as an executable",
+            ))
+        };
+        programs.into_iter().filter_map(missing).collect()
+    }
+
+    /// Finds what is certain to keep a driver from making or deleting these machines.
+    async fn driver_faults(
+        &self,
+        turns: &[Turn],
+        estate: &Estate,
+        clusters: &Clusters,
+    ) -> Vec<Finding> {
+        let driven = turns
+            .iter()
+            .filter(|turn| turn.is_made() && matches!(turn.method, Method::Add | Method::Remove));
+        let each_kind: BTreeMap<_, _> = driven
+            .filter_map(|turn| turn.machine.as_ref())
+            .map(|it| ((&it.made_as.driver, &it.made_as.credential), it))
+            .collect();
+        let mut findings = Vec::new();
+        for machine in each_kind.into_values() {
+            if let Err(cause) = self.executor.driver(machine, estate, clusters).await {
+                let driver = &machine.made_as.driver;
+                let remedy = "mend that, and plan again";
+                findings.push(plan::refusal("driver", driver, format!("{cause:#}"), remedy));
+            }
+        }
+        if let Err(cause) = self.executor.address_for_machines().await
+            && turns.iter().any(|turn| turn.is_made() && turn.part == Part::Supply)
+        {
+            let remedy = "start `noderoll serve` with --advertise HOST";
+            findings.push(plan::refusal("driver", "coordinator", cause.to_string(), remedy));
+        }
+        findings
+    }
+
+    async fn measure(&self, host: HostId, volumes: Vec<PlannedVolume>) -> Vec<v1::LocalVolume> {
+        let paths = v1::Paths { paths: volumes.iter().map(|volume| volume.path.clone()).collect() };
+        let mut sizes = BTreeMap::new();
+        if self.agents.session(&host).is_some()
+            && let Ok(Answer::Sizes(answer)) = self.agents.ask(&host, About::Sizes(paths)).await
+        {
+            sizes = answer.bytes;
+        }
+        let shown = |PlannedVolume { node, name, path, discarded, .. }| v1::LocalVolume {
+            node: node.to_string(),
+            name,
+            bytes: sizes.get(&path).copied(),
+            path,
+            discarded,
+        };
+        volumes.into_iter().map(shown).collect()
+    }
+}
+
+pub(super) fn planned_machine(turn: &Turn) -> Option<v1::PlannedMachine> {
+    let fate = match (turn.method, turn.machine.as_ref()?.is_made) {
+        (Method::Add, true) => "Created",
+        (Method::Add, false) => "Taken",
+        (Method::Remove, true) => "Deleted",
+        (Method::Remove, false) if turn.confirmed_off => "Revoked",
+        (Method::Remove, false) => "Returned",
+        _ => return None,
+    };
+    Some(v1::PlannedMachine { name: turn.origin.name.to_string(), fate: fate.into() })
+}

@@ -1,0 +1,82 @@
+//! What `report` and `ui` show of a run.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use noderoll_engine::rollout::Turn;
+use noderoll_proto::v1;
+
+use super::{Coordinator, names};
+use crate::status::{rollout_status, time};
+
+impl Coordinator {
+    pub async fn report(&self, name: &str) -> Result<v1::Report> {
+        let cache = self.state.lock().await;
+        let index = names::rollout(&cache.rollouts, name)?;
+        let run = cache.rollouts[index].clone();
+        let status = rollout_status(&cache, index);
+        drop(cache);
+
+        let mut outputs = BTreeMap::<_, (String, Vec<u8>)>::new();
+        for (host, entry) in self.store.log_ends(&run.header.id()).await? {
+            let (step, text) = outputs.entry(host).or_default();
+            if *step != entry.step {
+                if !text.is_empty() && !text.ends_with(b"\n") {
+                    text.push(b'\n');
+                }
+                text.extend(format!("== {}\n", entry.title).bytes());
+                *step = entry.step;
+            }
+            text.extend(entry.data);
+        }
+        let last_end = run.turns.iter().filter_map(|turn| turn.ended_at).max();
+        let last_end = last_end.unwrap_or(run.header.applied_at);
+        let until = if run.has_work() { Timestamp::now() } else { last_end };
+        let node = |(turn, status): (&Turn, v1::NodeStatus)| v1::NodeReport {
+            node: status.node,
+            host: status.host,
+            phase: status.phase,
+            detail: status.detail,
+            queued_for: turn.timeline.queued_for.clone(),
+            phases: phases(turn, until),
+            before: turn.timeline.before.clone(),
+            after: turn.timeline.after.clone(),
+            output: outputs
+                .get(&turn.host)
+                .map(|(_, text)| String::from_utf8_lossy(text).into_owned())
+                .unwrap_or_default(),
+        };
+        let entry =
+            |v1::Event { at, actor, node, message, .. }| v1::Deed { at, actor, node, message };
+        Ok(v1::Report {
+            name: status.name,
+            run: status.run,
+            state: status.state,
+            method: status.method,
+            cluster: status.cluster,
+            applied_at: time(run.header.applied_at),
+            applied_by: status.applied_by,
+            until: exact(until),
+            nodes: run.turns.iter().zip(status.nodes).map(node).collect(),
+            deeds: self.store.audit_of_run(&run.header).await?.into_iter().map(entry).collect(),
+        })
+    }
+}
+
+fn phases(turn: &Turn, until: Timestamp) -> Vec<v1::Stint> {
+    let stints = &turn.timeline.stints;
+    let ends = stints.iter().skip(1).map(|next| next.since).chain([turn.ended_at.unwrap_or(until)]);
+    let phases = stints.iter().zip(ends).map(|(stint, end)| v1::Stint {
+        phase: stint.phase.to_string(),
+        started_at: exact(stint.since),
+        ended_at: exact(end),
+        waited_for: stint.waited_for.clone(),
+    });
+    phases.collect()
+}
+
+/// Keeps milliseconds, since a phase such as the cordon takes less than a second.
+fn exact(at: Timestamp) -> String {
+    format!("{at:.3}")
+}

@@ -1,0 +1,254 @@
+//! A host's own `begin`, `finish` and `fail`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use noderoll_engine::pools::Actor;
+use noderoll_engine::requests::{self, Asking, Decision, Refusal, Standing};
+use noderoll_engine::rollout::Rollout;
+use noderoll_engine::spec::Method;
+use noderoll_engine::{ChangeName, HostId, RunId, Span, World};
+use noderoll_proto::Exit;
+use noderoll_proto::v1::{ChangeRequest, ChangeStatus, change_request::Verb};
+use tokio::sync::mpsc::Sender;
+use tokio::time::sleep;
+
+use super::Coordinator;
+use crate::pki::KeyFingerprint;
+use crate::state::Cache;
+use crate::status;
+use crate::store::{Write, audit};
+
+const LONGEST_NAME: usize = 63;
+const LONGEST_REVISION: usize = 256;
+const LONGEST_REASON: usize = 1000;
+const LONGEST_HOLD: u64 = 366 * 24 * 3600;
+const REFRESH: Duration = Duration::from_millis(100);
+
+/// Says which run a call follows.
+#[derive(Default)]
+struct Outcome {
+    run: Option<RunId>,
+    /// `run` is an earlier request's, and this one is made again once that has ended.
+    is_behind: bool,
+    changed: bool,
+}
+
+impl Coordinator {
+    /// Sends the change's status, and again whenever it changes, until the caller has gone.
+    pub async fn change(
+        &self,
+        host: &HostId,
+        key: &KeyFingerprint,
+        request: &ChangeRequest,
+        caller: &Sender<Result<ChangeStatus>>,
+    ) -> Result<()> {
+        check(request).map_err(|cause| Exit::BadInput.because(cause))?;
+        let (change, mut reconciled) =
+            (ChangeName::from(&request.change), self.reconciler.reconciled.subscribe());
+        let open_calls = self.state.lock().await.infra.open_calls.clone();
+        let _call = (request.verb() != Verb::Show)
+            .then(|| open_calls.enter((host.clone(), change.clone()), &self.state.wake));
+        let (mut outcome, mut sent) = (self.decide(host, key, request).await?, None);
+        loop {
+            let cache = self.state.lock().await;
+            cache.infra.authenticate(host, key)?;
+            let (standing, mut status) = change_status(&cache, host, &change, &outcome);
+            drop(cache);
+            if outcome.is_behind {
+                if standing != Some(Standing::Finishing) {
+                    outcome = self.decide(host, key, request).await?;
+                    continue;
+                }
+                status.state = Standing::Queued.to_string();
+                status.rollout.clear();
+            }
+            let is_new = sent.replace(status.clone()).as_ref() != Some(&status);
+            if is_new && caller.send(Ok(status)).await.is_err() || request.verb() == Verb::Show {
+                return Ok(());
+            }
+            tokio::select! {
+                () = caller.closed() => return Ok(()),
+                _ = async { sleep(REFRESH).await; reconciled.changed().await } => {}
+            }
+        }
+    }
+
+    async fn decide(
+        &self,
+        host: &HostId,
+        key: &KeyFingerprint,
+        request: &ChangeRequest,
+    ) -> Result<Outcome> {
+        if request.verb() == Verb::Begin {
+            self.check_key(host, key).await?;
+            self.state.synced_clusters().await;
+            let is_server = |world: &World<'_>| {
+                world.is_server(host, world.node_of(host).map(|(_, node)| node))
+            };
+            if self.state.lock().await.infra.observe(is_server) {
+                self.executor.survey(&self.state.clusters().await).await;
+            }
+        }
+        let mut cache = self.state.lock().await;
+        let actor = Actor {
+            name: format!("host {}", cache.infra.authenticate(host, key)?.facts.hostname).into(),
+            is_admin: false,
+        };
+        let is_open = |change: &ChangeName| {
+            requests::runs(&cache.rollouts, host, change).any(|(_, run)| run.has_work())
+        };
+        cache.infra.open_calls.prune(host, is_open);
+
+        let (decision, message) =
+            decision(&cache, host, request).map_err(|refusal| Exit::Refused.because(refusal))?;
+        let mut outcome = Outcome::default();
+        match decision {
+            None => {}
+            Some(Decision::Follow(run)) => outcome.run = Some(run),
+            Some(Decision::Await(run)) => {
+                outcome.run = Some(run);
+                outcome.is_behind = true;
+            }
+            Some(Decision::Store(runs)) => {
+                let mut writes = Vec::new();
+                if let Some((_, own)) = runs.last() {
+                    let node = own.turns.first().map_or("", |turn| turn.origin.name.as_str());
+                    writes.push(audit(&actor, own.header.name.as_str(), node, message));
+                    outcome.run = Some(own.header.id());
+                }
+                writes.extend(runs.into_iter().map(|(_, run)| Write::run(run)));
+                cache.commit(writes).await?;
+                outcome.changed = true;
+            }
+        }
+        if request.verb() != Verb::Show {
+            self.reconciler.reconcile_now(&mut cache).await;
+        }
+        Ok(outcome)
+    }
+}
+
+fn check(request: &ChangeRequest) -> Result<(), String> {
+    let (name, is_plain) =
+        (&request.change, |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c));
+    if !name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        || name.len() > LONGEST_NAME
+        || !name.chars().all(is_plain)
+    {
+        return Err(format!(
+            "a change's name has up to {LONGEST_NAME} letters, digits, dots, dashes and underscores, and starts with a letter or digit"
+        ));
+    }
+    if request.revision().len() > LONGEST_REVISION {
+        return Err(format!("a revision has at most {LONGEST_REVISION} bytes; use a hash of it"));
+    }
+    match request.verb() {
+        Verb::Unspecified => Err("this coordinator does not know that command".into()),
+        Verb::Begin if !(1..=LONGEST_HOLD).contains(&request.hold_seconds) => {
+            Err("a hold is between 1s and a year".into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Returns what the request amounts to, and the message for the audit log.
+fn decision(
+    cache: &Cache,
+    host: &HostId,
+    request: &ChangeRequest,
+) -> Result<(Option<Decision>, String), Refusal> {
+    let change = ChangeName::from(&request.change);
+    let newest = requests::runs(&cache.rollouts, host, &change).next();
+    let amend = |with: &dyn Fn(&mut Rollout) -> Result<(), Refusal>| {
+        let (place, before) = newest.ok_or_else(|| Refusal::NotHeld(change.clone()))?;
+        let mut run = before.clone();
+        with(&mut run)?;
+        Ok(Some(if run == *before {
+            Decision::Follow(run.header.id())
+        } else {
+            Decision::Store(vec![(place, run)])
+        }))
+    };
+    let now = cache.infra.now();
+    Ok(match request.verb() {
+        Verb::Begin => {
+            let method = if request.rejoin { Method::Rejoin } else { Method::InPlace };
+            let revision = request.revision.clone();
+            let hold = Span::seconds(request.hold_seconds);
+            let message = match &revision {
+                Some(revision) => format!("asked to begin: {method}, revision {revision}"),
+                None => format!("asked to begin: {method}"),
+            };
+            let asking =
+                Asking { host: host.clone(), change: change.clone(), revision, method, hold };
+            let begun =
+                cache.infra.observe(|world| requests::begin(&asking, &cache.rollouts, world));
+            (Some(begun?), message)
+        }
+        Verb::Finish => {
+            let message =
+                if request.reboot { "asked to reboot and finish" } else { "asked to finish" };
+            (amend(&|run| requests::finish(run, request.reboot, now))?, message.into())
+        }
+        Verb::Fail => {
+            let reason = format!("{:.LONGEST_REASON$}", request.reason);
+            (amend(&|run| requests::fail(run, &reason, now))?, format!("gave up: {reason}"))
+        }
+        Verb::Follow | Verb::Show | Verb::Unspecified => {
+            (newest.map(|(_, run)| Decision::Follow(run.header.id())), String::new())
+        }
+    })
+}
+
+fn change_status(
+    cache: &Cache,
+    host: &HostId,
+    change: &ChangeName,
+    outcome: &Outcome,
+) -> (Option<Standing>, ChangeStatus) {
+    let revision = |run: &Rollout| run.header.request.as_ref()?.revision.clone();
+    let finished =
+        cache.infra.observe(|world| requests::last_finished(&cache.rollouts, host, change, world));
+    let unknown = ChangeStatus {
+        change: change.to_string(),
+        state: "Unknown".into(),
+        changed: outcome.changed,
+        finished_revision: finished.map(|run| revision(run).unwrap_or_default()),
+        ..Default::default()
+    };
+    let found = requests::runs(&cache.rollouts, host, change)
+        .find(|(_, run)| Some(run.header.id()) == outcome.run);
+    let Some(((place, run), turn)) = found.zip(found.and_then(|(_, run)| run.turns.first())) else {
+        return (None, unknown);
+    };
+    let wait = cache.waits.get(&(place, 0));
+    let (standing, node) = (requests::standing(run, wait), status::node_status(run, turn, wait));
+    let (detail, next_command) = match standing {
+        Standing::Held => (
+            format!("{} is drained", node.node),
+            format!("noderoll-agent finish --change {change}"),
+        ),
+        Standing::Failed => (
+            node.detail,
+            format!("mend the cause, and `noderoll-agent begin --change {change}` again"),
+        ),
+        _ => (node.detail, node.next_command),
+    };
+    let status = ChangeStatus {
+        revision: revision(run),
+        state: standing.to_string(),
+        node: node.node,
+        rollout: run.header.name.to_string(),
+        lease: turn
+            .lease
+            .as_ref()
+            .map(|_| run.header.lease_id(turn).to_string())
+            .unwrap_or_default(),
+        detail,
+        next_command,
+        needs_a_person: wait.is_some_and(|wait| wait.needs_a_person()),
+        ..unknown
+    };
+    (Some(standing), status)
+}

@@ -1,0 +1,164 @@
+//! What `get`, `status` and `watch` show.
+
+use anyhow::Result;
+use noderoll_engine::admit::budget::Budget;
+use noderoll_engine::binding::Claim;
+use noderoll_engine::cluster::Node;
+use noderoll_engine::host::{Host, Mark};
+use noderoll_engine::world::Trouble;
+use noderoll_engine::{ClusterName, HostId, World, imprint};
+use noderoll_proto::v1;
+
+use super::{Coordinator, names};
+use crate::status::{phase, rollout_status, time};
+use crate::wire;
+
+impl Coordinator {
+    pub async fn hosts(&self) -> Vec<v1::HostStatus> {
+        self.state.lock().await.infra.observe(|world| {
+            let mut hosts: Vec<_> = world
+                .hosts
+                .values()
+                .map(|host| host_status(host, &host.id, world.node_of(&host.id), world))
+                .collect();
+            for (cluster, view) in &world.clusters {
+                let unbound = view.snapshot.nodes.values().filter(|node| {
+                    !matches!(world.bindings.claim_on(cluster, &node.name), Some(Claim::Bound(_)))
+                });
+                for node in unbound {
+                    let id = world.host_of(cluster, node);
+                    hosts.push(host_status(&Host::default(), &id, Some((cluster, node)), world));
+                }
+            }
+            hosts.sort_by_cached_key(|it| {
+                (it.node.is_none(), it.cluster.clone(), it.node.clone(), it.hostname.clone())
+            });
+            hosts
+        })
+    }
+
+    pub async fn rollouts(&self) -> Vec<v1::RolloutStatus> {
+        let cache = self.state.lock().await;
+        (0..cache.rollouts.len()).map(|index| rollout_status(&cache, index)).collect()
+    }
+
+    pub async fn rollout(&self, name: &str) -> Result<v1::RolloutStatus> {
+        let cache = self.state.lock().await;
+        Ok(rollout_status(&cache, names::rollout(&cache.rollouts, name)?))
+    }
+
+    pub async fn host_named(&self, name: &str) -> Result<HostId> {
+        names::host_in(&*self.state.lock().await, name)
+    }
+
+    pub async fn clusters(&self) -> Vec<v1::ClusterStatus> {
+        let cache = self.state.lock().await;
+        cache.infra.observe(|world| {
+            let clusters = world.clusters.iter().map(|(name, view)| v1::ClusterStatus {
+                name: name.to_string(),
+                kubeconfig: view
+                    .spec
+                    .kubeconfig
+                    .as_ref()
+                    .map(|path| path.display().to_string())
+                    .unwrap_or_default(),
+                distribution: world.distribution(name, None).to_string(),
+                nodes: wire::count(view.snapshot.nodes.len()),
+                unavailable: Budget::of(name, &cache.rollouts, world)
+                    .outages()
+                    .map(|(_, outage)| outage.to_string())
+                    .collect(),
+                trouble: view.trouble.as_ref().map(ToString::to_string),
+            });
+            clusters.collect()
+        })
+    }
+
+    pub async fn leases(&self) -> Vec<v1::LeaseStatus> {
+        let cache = self.state.lock().await;
+        let lease = |kind: &str, name: &str, holder: &str, status: &str| v1::LeaseStatus {
+            kind: kind.into(),
+            name: name.into(),
+            holder: holder.into(),
+            state: status.into(),
+            ..Default::default()
+        };
+        let leader = lease("Leader", "coordinator", &format!("epoch {}", self.store.epoch), "Held");
+        let mut leases =
+            vec![v1::LeaseStatus { since: Some(time(cache.infra.leader_since)), ..leader }];
+        for (name, registered) in &cache.infra.clusters {
+            let (holder, status) = match registered.cluster().view().error() {
+                Some(Trouble::Foreign(holder)) => (holder, "Foreign"),
+                Some(_) => (String::new(), "Unknown"),
+                None => (super::lease_holder(name, &self.authority), "Held"),
+            };
+            leases.push(lease("Cluster", name.as_str(), &holder, status));
+        }
+        for run in &cache.rollouts {
+            for turn in run.turns.iter().filter(|turn| turn.lease.is_some()) {
+                leases.push(v1::LeaseStatus {
+                    since: turn.started_at().map(time),
+                    last_contact: self.agents.last_contact(&turn.host).map(time),
+                    ..lease(
+                        "Node",
+                        turn.origin.name.as_str(),
+                        run.header.name.as_str(),
+                        &phase(turn),
+                    )
+                });
+            }
+        }
+        leases
+    }
+}
+
+fn host_status(
+    host: &Host,
+    id: &HostId,
+    seat: Option<(&ClusterName, &Node)>,
+    world: &World<'_>,
+) -> v1::HostStatus {
+    let (facts, node) = (&host.facts, seat.map(|(_, node)| node));
+    let claim = seat.and_then(|(cluster, node)| world.bindings.claim_on(cluster, &node.name));
+    let flags = [
+        (node.is_some_and(|node| node.ready), "Ready"),
+        (node.is_some_and(|node| !node.ready), "NotReady"),
+        (node.is_none() && host.is_spare(), "Spare"),
+        (node.is_none() && !host.is_spare(), "Unbound"),
+        (node.is_some() && claim.is_none(), "NoAgent"),
+        (matches!(claim, Some(Claim::Ambiguous(_))), "Ambiguous"),
+        (node.is_some_and(|node| node.unschedulable), "Cordoned"),
+        (node.is_some_and(imprint::is_quarantined), "Quarantined"),
+        (world.is_marked(id, Mark::Held), "Held"),
+        (world.is_marked(id, Mark::WrittenOff), "WrittenOff"),
+        (world.estate.is_revoked(id), "Revoked"),
+        (facts.installation_error.is_some(), "Unreadable"),
+        (host.has_been_copied(), "Copied"),
+    ];
+    v1::HostStatus {
+        id: host.id.to_string(),
+        hostname: facts.hostname.clone(),
+        node: node.map(|node| node.name.to_string()),
+        cluster: seat.map(|(cluster, _)| cluster.to_string()),
+        connected: host.connected,
+        status: wire::flags(flags),
+        addresses: match node {
+            Some(node) if facts.addresses.is_empty() => node.addresses.clone(),
+            _ => facts.addresses.clone(),
+        },
+        labels: host.labels.clone(),
+        distribution: host.distribution().map(|it| it.to_string()).unwrap_or_default(),
+        version: node
+            .map(|node| &node.kubelet_version)
+            .or(facts.installation.as_ref().map(|installed| &installed.version))
+            .cloned()
+            .unwrap_or_default(),
+        os: facts.os.clone(),
+        kernel: facts.kernel.clone(),
+        boot_id: facts.boot_id.clone(),
+        agent_version: facts.agent_version.clone(),
+        reboot_required: facts.reboot_required,
+        allow_scripts: facts.allow_scripts,
+        hooks: facts.hooks.iter().cloned().collect(),
+    }
+}

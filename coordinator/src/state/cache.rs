@@ -1,0 +1,130 @@
+//! The cache, and the one way to change both it and the store.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use noderoll_engine::Wait;
+use noderoll_engine::admit::Slot;
+use noderoll_engine::pools::Estate;
+use noderoll_engine::rollout::Rollout;
+use tokio::sync::Notify;
+
+use super::{Clusters, Infrastructure};
+use crate::store::{Setting, Store, Write};
+
+/// Commands and jobs edit a copy of what they change and pass it to [`Cache::commit`], so they never
+/// act on anything that is not stored. Only the reconciler edits in place, and stores afterwards.
+pub struct Cache {
+    pub infra: Infrastructure,
+    /// Every run, the oldest first.
+    pub rollouts: Vec<Rollout>,
+    /// What each operation waited for at the last reconciliation.
+    pub waits: BTreeMap<Slot, Wait>,
+    /// The store refused the reconciler's last write, so the cache is ahead of it and no job may start.
+    pub unsaved: bool,
+    store: Store,
+    pub(super) wake: Arc<Notify>,
+}
+
+/// All that one transaction changes.
+#[derive(Default)]
+pub struct Change {
+    pub writes: Vec<Write>,
+    /// This replaces the estate. Only the rows that differ are written.
+    pub estate: Option<Estate>,
+    /// These clusters are registered or replaced.
+    pub clusters: Clusters,
+}
+
+impl Change {
+    pub fn of_estate(mut estate: Estate, writes: Vec<Write>) -> Self {
+        estate.drop_deleted_pools();
+        Self { writes, estate: Some(estate), ..Self::default() }
+    }
+}
+
+impl From<Vec<Write>> for Change {
+    fn from(writes: Vec<Write>) -> Self {
+        Self { writes, ..Self::default() }
+    }
+}
+
+impl Cache {
+    pub fn new(
+        infra: Infrastructure,
+        rollouts: Vec<Rollout>,
+        store: Store,
+        wake: Arc<Notify>,
+    ) -> Self {
+        Self { infra, rollouts, waits: BTreeMap::new(), unsaved: false, store, wake }
+    }
+
+    /// Stores the change, applies it and wakes the reconciler. If the store refuses, nothing changes.
+    pub async fn commit(&mut self, change: impl Into<Change>) -> Result<()> {
+        let Change { mut writes, estate, clusters } = change.into();
+        if let Some(estate) = &estate {
+            writes.extend(Write::between(&self.infra.estate, estate)?);
+        }
+        for (name, registered) in &clusters {
+            writes.push(Write::Cluster(name.clone(), Box::new((*registered.spec).clone())));
+        }
+        self.store.commit(&writes).await?;
+
+        writes.into_iter().for_each(|write| self.apply(write));
+        if let Some(estate) = estate {
+            self.infra.estate = estate;
+        }
+        for (name, registered) in clusters {
+            registered.cluster().enable_lease();
+            self.infra.clusters.insert(name, registered);
+        }
+        self.wake.notify_one();
+        Ok(())
+    }
+
+    fn apply(&mut self, write: Write) {
+        let Self { infra, rollouts, .. } = self;
+        match write {
+            Write::Host(host, key) => {
+                infra.keys.insert(host.id.clone(), key);
+                infra.hosts.insert(host.id.clone(), *host);
+            }
+            Write::DeleteHost(host) => {
+                infra.hosts.remove(&host);
+                infra.keys.remove(&host);
+                infra.marks.retain(|(marked, _)| *marked != host);
+            }
+            Write::Mark(host, mark) => drop(infra.marks.insert((host, mark))),
+            Write::Unmark(host, mark) => drop(infra.marks.remove(&(host, mark))),
+            Write::DeleteCluster(name) => drop(infra.clusters.remove(&name)),
+            Write::Rollout(run) => {
+                let mut namesakes =
+                    rollouts.iter_mut().filter(|it| it.header.name == run.header.name);
+                match namesakes.rfind(|it| it.header.id() == run.header.id()) {
+                    Some(old) => *old = *run,
+                    None => rollouts.push(*run),
+                }
+            }
+            Write::DeleteRollout(id) => rollouts.retain(|run| run.header.id() != id),
+            Write::Setting(Setting::Redirect, list) => {
+                infra.redirect = list.split(',').map(str::to_owned).collect();
+            }
+            // `commit` applies these from the other fields of the `Change`.
+            Write::Cluster(..) | Write::Estate { .. } => {}
+            // Only the reconciler writes one turn, which it has already changed in place.
+            Write::Turn(..) => {}
+            // The cache does not hold these.
+            Write::Token(_)
+            | Write::User(..)
+            | Write::DeleteUser(_)
+            | Write::Event(_)
+            | Write::Audit(_)
+            | Write::Log { .. }
+            | Write::LocalStep(..)
+            | Write::SavedSettings(..)
+            | Write::ForgetSavedSettings
+            | Write::Setting(..) => {}
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! The hosts, clusters and pools, and how they are shown to the engine.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use noderoll_engine::clock::{Clock, Jump};
+use noderoll_engine::host::{Host, Marks};
+use noderoll_engine::pools::Estate;
+use noderoll_engine::pools::auto_replace::CalmSince;
+use noderoll_engine::servers::Survey;
+use noderoll_engine::world::ClusterView;
+use noderoll_engine::{HostId, World};
+use noderoll_proto::Exit;
+use tokio::task::block_in_place;
+
+use super::open_calls::OpenCalls;
+use super::{Clusters, Registered};
+use crate::pki::KeyFingerprint;
+
+/// All that the engine's [`World`] is made from.
+pub struct Infrastructure {
+    started: Instant,
+    clock: Clock,
+    pub leader_since: Timestamp,
+    pub hosts: BTreeMap<HostId, Host>,
+    /// Each host's current key. A certificate for any other key has been revoked.
+    pub keys: BTreeMap<HostId, KeyFingerprint>,
+    pub marks: Marks,
+    pub clusters: Clusters,
+    /// The addresses that `redirect-agents` gave, if it was used.
+    pub redirect: Vec<String>,
+    pub estate: Estate,
+    pub open_calls: OpenCalls,
+    pub survey: Survey,
+    pub calm_since: CalmSince,
+}
+
+impl Infrastructure {
+    pub fn new(
+        hosts: Vec<(Host, KeyFingerprint)>,
+        marks: Marks,
+        clusters: Clusters,
+        redirect: Vec<String>,
+        estate: Estate,
+    ) -> Self {
+        let now = Timestamp::now();
+        Self {
+            started: Instant::now(),
+            clock: Clock::starting_at(now),
+            leader_since: now,
+            keys: hosts.iter().map(|(host, key)| (host.id.clone(), key.clone())).collect(),
+            hosts: hosts.into_iter().map(|(host, _)| (host.id.clone(), host)).collect(),
+            marks,
+            clusters,
+            redirect,
+            estate,
+            open_calls: OpenCalls::default(),
+            survey: Survey::default(),
+            calm_since: CalmSince::new(),
+        }
+    }
+
+    /// Returns the engine's time. A change of the wall clock reaches it only through [`Self::read_clock`].
+    pub fn now(&self) -> Timestamp {
+        self.clock.at(self.started.elapsed())
+    }
+
+    /// Catches up with the wall clock. If that has jumped, the caller must shift the runs' times too.
+    pub fn read_clock(&mut self) -> Option<Jump> {
+        let jump = self.clock.read(Timestamp::now(), self.started.elapsed())?;
+        tracing::warn!(
+            "the clock was set by {:#}; timeouts keep the time that they had left",
+            jump.0
+        );
+        jump.shift(&mut self.leader_since);
+        jump.shift(&mut self.survey.began_at);
+        // These count from times that were not read from our clock, so they start afresh.
+        self.calm_since.clear();
+        self.open_calls.restart_absences(self.now());
+        Some(jump)
+    }
+
+    pub fn observe<T>(&self, decide: impl FnOnce(&World<'_>) -> T) -> T {
+        self.observe_with(&self.clusters, decide)
+    }
+
+    /// No cluster's view changes while `decide` runs.
+    pub fn observe_with<T>(&self, clusters: &Clusters, decide: impl FnOnce(&World<'_>) -> T) -> T {
+        let views: Vec<_> = clusters.values().map(|it| it.cluster().view()).collect();
+        let views = clusters.iter().zip(&views).map(|((name, registered), view)| {
+            let spec = &*registered.spec;
+            (name.clone(), ClusterView { spec, snapshot: &view.snapshot, trouble: view.error() })
+        });
+        let Self { leader_since, hosts, marks, survey, estate, .. } = self;
+        let world = World {
+            calm_since: self.calm_since.clone(),
+            callers: self.open_calls.callers(),
+            ..World::new(self.now(), *leader_since, hosts, marks, views.collect(), survey, estate)
+        };
+        // In a large cluster, a decision takes long enough to hold up the streams on this thread.
+        block_in_place(|| decide(&world))
+    }
+
+    /// Returns the host, unless `key` is no longer its key.
+    pub fn authenticate(&self, host: &HostId, key: &KeyFingerprint) -> Result<&Host> {
+        match self.hosts.get(host) {
+            Some(known) if self.keys.get(host) == Some(key) => Ok(known),
+            _ => Err(Exit::Refused
+                .because(format!("this key of host {host} was revoked; enrol the host again"))),
+        }
+    }
+
+    /// Looks up a cluster that a person has named.
+    pub fn cluster(&self, name: &str) -> Result<Registered> {
+        self.clusters.get(name).cloned().ok_or_else(|| {
+            Exit::BadInput
+                .because(format!("there is no cluster {name} (see `noderoll get clusters`)"))
+        })
+    }
+}

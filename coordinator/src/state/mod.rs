@@ -1,0 +1,67 @@
+//! What the leader keeps in memory: a cache of the store, and what it has observed since it started.
+
+mod cache;
+mod infrastructure;
+mod open_calls;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use futures::future::join_all;
+use noderoll_engine::ClusterName;
+use noderoll_engine::spec::ClusterSpec;
+use tokio::sync::{Mutex, MutexGuard, Notify};
+
+pub use self::cache::{Cache, Change};
+pub use self::infrastructure::Infrastructure;
+use crate::kubernetes::{Cluster, WatchedCluster};
+
+pub type Clusters = BTreeMap<ClusterName, Registered>;
+
+/// A registered cluster. It is watched until the last clone of this is dropped.
+#[derive(Clone)]
+pub struct Registered {
+    pub spec: Arc<ClusterSpec>,
+    pub watched: Arc<WatchedCluster>,
+}
+
+impl Registered {
+    pub fn cluster(&self) -> &Cluster {
+        &self.watched.cluster
+    }
+}
+
+/// A shared handle to the [`Cache`]. One lock covers all of it, so commands and reconciliations never overlap.
+#[derive(Clone)]
+pub struct State {
+    cache: Arc<Mutex<Cache>>,
+    /// A notification on this asks the reconciler to run.
+    pub wake: Arc<Notify>,
+}
+
+impl State {
+    pub fn new(cache: Cache) -> Self {
+        Self { wake: Arc::clone(&cache.wake), cache: Arc::new(Mutex::new(cache)) }
+    }
+
+    pub async fn lock(&self) -> MutexGuard<'_, Cache> {
+        self.cache.lock().await
+    }
+
+    pub async fn clusters(&self) -> Clusters {
+        self.lock().await.infra.clusters.clone()
+    }
+
+    /// Waits for each cluster's first listing, which may still be under way just after a start.
+    pub async fn synced_clusters(&self) -> Clusters {
+        let clusters = self.clusters().await;
+        join_all(clusters.values().map(|registered| registered.cluster().await_sync())).await;
+        clusters
+    }
+
+    pub async fn registered(&self, name: &ClusterName) -> Result<Registered> {
+        let found = self.lock().await.infra.clusters.get(name).cloned();
+        found.with_context(|| format!("cluster {name} is not registered"))
+    }
+}
