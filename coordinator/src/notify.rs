@@ -1,4 +1,5 @@
-//! Sends Kubernetes Events and webhook messages. Nothing waits for either, and a full queue drops new ones.
+//! Sends Kubernetes Events and webhook messages. Nothing waits for either, and a full queue drops
+//! new ones.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -73,13 +74,15 @@ impl Notifier {
         change: &store::Event,
         is_warning: bool,
     ) {
-        let (now, name) = (Some(Time(Timestamp::now())), Some(node.to_string()));
+        let now = Some(Time(Timestamp::now()));
+        let name = Some(node.to_string());
         let event = Event {
             metadata: ObjectMeta {
                 name: Some(format!("{node:.200}.{:x}", Timestamp::now().as_nanosecond())),
                 ..Default::default()
             },
-            // The kubelet also uses the name as the UID, so `kubectl describe` shows Events from before a rejoin.
+            // The kubelet also uses the name as the UID, so `kubectl describe` shows Events from
+            // before a rejoin.
             involved_object: ObjectReference {
                 kind: Some("Node".into()),
                 uid: name.clone(),

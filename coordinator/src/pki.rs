@@ -40,7 +40,8 @@ pub enum PeerKind {
     User,
 }
 
-/// What a verified client certificate says. The caller must still check that its key has not been revoked.
+/// What a verified client certificate says. The caller must still check that its key has not been
+/// revoked.
 pub struct PeerIdentity {
     pub kind: PeerKind,
     pub name: String,
@@ -75,8 +76,8 @@ impl PublicKey {
 impl Authority {
     /// Returns a new CA, in the form that the store keeps.
     pub fn generate() -> Result<String> {
-        let (key, mut params) =
-            (KeyPair::generate()?, params("noderoll", "noderoll CA", AUTHORITY_LIFETIME)?);
+        let key = KeyPair::generate()?;
+        let mut params = params("noderoll", "noderoll CA", AUTHORITY_LIFETIME)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         Ok(serde_json::to_string(&PemPair {
@@ -96,7 +97,8 @@ impl Authority {
         read().context("the CA in the database is damaged; see `noderoll restore`")
     }
 
-    /// Issues the server's certificate. The chain ends with the CA, so that a host with only a token can check the pin.
+    /// Issues the server's certificate. The chain ends with the CA, so that a host with only a
+    /// token can check the pin.
     pub fn server(&self, advertised: &[String]) -> Result<PemPair> {
         let mut params = params("noderoll", tls::SERVER_NAME, AUTHORITY_LIFETIME)?;
         params.subject_alt_names =
@@ -130,7 +132,8 @@ impl Authority {
 }
 
 fn params(organization: &str, name: &str, lifetime: Span) -> Result<CertificateParams> {
-    let (now, mut params) = (Timestamp::now(), CertificateParams::default());
+    let now = Timestamp::now();
+    let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::OrganizationName, organization);
     params.distinguished_name.push(DnType::CommonName, name);
@@ -165,7 +168,8 @@ impl PeerIdentity {
         })
     }
 
-    /// TLS checks expiry only when a connection is made, and a connection can outlast its certificate.
+    /// TLS checks expiry only when a connection is made, and a connection can outlast its
+    /// certificate.
     pub fn has_expired(&self) -> bool {
         self.expires_at < Timestamp::now()
     }

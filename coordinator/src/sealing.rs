@@ -8,7 +8,8 @@ use prost::Message;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hmac;
 
-/// Seals values with the installation's key. A value opens only for the host that it was sealed for.
+/// Seals values with the installation's key. A value opens only for the host that it was sealed
+/// for.
 pub struct Sealer {
     key: LessSafeKey,
     derivation_key: hmac::Key,

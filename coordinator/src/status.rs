@@ -43,7 +43,8 @@ pub fn exit<'a>(
     rollout: &Rollout,
     turns: impl Iterator<Item = (&'a Turn, Option<&'a Wait>)>,
 ) -> Option<Exit> {
-    let (mut for_a_person, mut for_events) = (false, false);
+    let mut for_a_person = false;
+    let mut for_events = false;
     for (turn, wait) in turns.filter(|(turn, _)| turn.stage != Stage::Ended) {
         match wait {
             Some(wait) if wait.needs_a_person() => for_a_person = true,
@@ -85,7 +86,8 @@ pub fn phase(turn: &Turn) -> String {
 }
 
 pub fn node_status(rollout: &Rollout, turn: &Turn, wait: Option<&Wait>) -> v1::NodeStatus {
-    let (name, node) = (&rollout.header.name, &turn.origin.name);
+    let name = &rollout.header.name;
+    let node = &turn.origin.name;
     let (detail, next_command) = match (&turn.ending, wait) {
         (_, Some(wait)) => (format!("waits for {wait}"), wait.remedy(name, node)),
         (Some(ending), None) => {

@@ -1,4 +1,5 @@
-//! The people who may call the coordinator. A certificate names a key, and a user says what that key may do.
+//! The people who may call the coordinator. A certificate names a key, and a user says what that
+//! key may do.
 
 use std::collections::BTreeMap;
 use std::fmt;

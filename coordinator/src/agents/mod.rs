@@ -25,7 +25,8 @@ const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 const LIVENESS_DEADLINE: Duration = Duration::from_secs(3);
 const BACKLOG: usize = 32;
 
-/// Holds at most one session for each host. Sessions come and go, so callers look one up for each use.
+/// Holds at most one session for each host. Sessions come and go, so callers look one up for each
+/// use.
 #[derive(Default)]
 pub struct AgentSessions {
     sessions: Mutex<HashMap<HostId, Arc<Session>>>,

@@ -35,8 +35,10 @@ impl Agents for Api {
         &self,
         request: Request<Streaming<v1::FromAgent>>,
     ) -> Result<Response<Self::AttachStream>, Status> {
-        let (coordinator, (host, key)) = (Arc::clone(&self.0), agent(&request)?);
-        let (api, identity) = (self.clone(), identity(&request, PeerKind::Agent)?);
+        let coordinator = Arc::clone(&self.0);
+        let (host, key) = agent(&request)?;
+        let api = self.clone();
+        let identity = identity(&request, PeerKind::Agent)?;
         let mut incoming = request.into_inner();
         let Some(Message::Hello(hello)) = next(&mut incoming).await else {
             return Err(Status::invalid_argument("a stream starts with Hello"));
@@ -69,7 +71,8 @@ impl Agents for Api {
         &self,
         request: Request<v1::FetchArtifactRequest>,
     ) -> Result<Response<Self::FetchArtifactStream>, Status> {
-        let (coordinator, (host, key)) = (&self.0, agent(&request)?);
+        let coordinator = &self.0;
+        let (host, key) = agent(&request)?;
         coordinator.check_key(&host, &key).await.map_err(status)?;
         let cached = coordinator.executor.artifacts.offered(&host, &request.get_ref().path).await;
         Ok(Response::new(chunks(tokio::fs::File::open(cached.map_err(status)?).await?).boxed()))
@@ -79,7 +82,8 @@ impl Agents for Api {
         &self,
         request: Request<v1::ChangeRequest>,
     ) -> Result<Response<Self::ChangeStream>, Status> {
-        let (coordinator, (host, key)) = (Arc::clone(&self.0), agent(&request)?);
+        let coordinator = Arc::clone(&self.0);
+        let (host, key) = agent(&request)?;
         let (caller, statuses) = mpsc::channel(1);
         self.spawn(async move {
             if let Err(cause) = coordinator.change(&host, &key, request.get_ref(), &caller).await {
@@ -100,14 +104,16 @@ async fn next(incoming: &mut Streaming<v1::FromAgent>) -> Option<Message> {
     }
 }
 
-/// Handles one message at a time, so that a step's facts and output are stored before its outcome is acted on.
+/// Handles one message at a time, so that a step's facts and output are stored before its outcome
+/// is acted on.
 async fn listen(
     coordinator: &Coordinator,
     mut identity: PeerIdentity,
     session: &Session,
     mut incoming: Streaming<v1::FromAgent>,
 ) -> Result<()> {
-    let (host, key) = (&HostId::from(&identity.name), &identity.key.fingerprint());
+    let host = &HostId::from(&identity.name);
+    let key = &identity.key.fingerprint();
     while let Some(message) = next(&mut incoming).await {
         match message {
             Message::Heartbeat(heartbeat) => {

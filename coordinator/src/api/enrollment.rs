@@ -12,7 +12,8 @@ use tonic::{Code, Request, Response, Status};
 use super::Api;
 
 pub const LARGEST_REQUEST: usize = 64 << 10;
-/// The limit is for each address. Successes do not count, so a whole cluster may enroll from behind one router.
+/// The limit is for each address. Successes do not count, so a whole cluster may enroll from behind
+/// one router.
 const MOST_FAILURES: u32 = 30;
 const COUNTED_FOR: Duration = Duration::from_secs(60);
 
@@ -42,8 +43,8 @@ impl Enrolment for EnrollmentLimiter {
         &self,
         request: Request<EnrolRequest>,
     ) -> Result<Response<EnrolResponse>, Status> {
-        let (coordinator, from) =
-            (Arc::clone(&self.api.0), request.remote_addr().map(|it| it.ip()));
+        let coordinator = Arc::clone(&self.api.0);
+        let from = request.remote_addr().map(|it| it.ip());
         if self.has_failed_too_often(from) {
             return Err(Status::failed_precondition(format!(
                 "{MOST_FAILURES} enrolments from this address have failed; try again in a minute"

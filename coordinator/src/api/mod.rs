@@ -42,7 +42,8 @@ pub async fn serve(
     let tls = ServerTlsConfig::new()
         .identity(transport::Identity::from_pem(own.certificate, own.key))
         .client_ca_root(Certificate::from_pem(&coordinator.authority.certificate))
-        // A host that enrolls has no certificate yet, and neither has a load balancer's health check.
+        // A host that enrolls has no certificate yet, and neither has a load balancer's health
+        // check.
         .client_auth_optional(true)
         .timeout(HANDSHAKE_DEADLINE);
     let api = Api(coordinator);
@@ -106,7 +107,8 @@ fn status(error: anyhow::Error) -> Status {
 }
 
 impl Api {
-    /// Runs `work` to its end even if the caller hangs up, since it may have written to the store and not yet to the cache.
+    /// Runs `work` to its end even if the caller hangs up, since it may have written to the store
+    /// and not yet to the cache.
     fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,

@@ -47,7 +47,8 @@ impl Api {
         Ok(Caller { actor: user.actor(), identity, revoked })
     }
 
-    /// Checks the caller's role. Every call reaches the coordinator through this, so none can forget the check.
+    /// Checks the caller's role. Every call reaches the coordinator through this, so none can
+    /// forget the check.
     fn admit<T>(
         &self,
         request: Request<T>,
@@ -141,7 +142,8 @@ impl Operator for Api {
         let changes = stream::try_unfold(
             (coordinator.reconciler.reconciled.subscribe(), None),
             move |(mut reconciled, shown)| {
-                let (coordinator, name) = (Arc::clone(&coordinator), name.clone());
+                let coordinator = Arc::clone(&coordinator);
+                let name = name.clone();
                 async move {
                     loop {
                         if let Some(v1::RolloutStatus { nodes, .. }) = &shown {
@@ -165,7 +167,8 @@ impl Operator for Api {
             self.admit(request, Role::Viewer)?;
         let host = coordinator.host_named(&node).await.map_err(status)?;
         let pages = stream::try_unfold(0, move |after| {
-            let (store, host) = (coordinator.store.clone(), host.clone());
+            let store = coordinator.store.clone();
+            let host = host.clone();
             async move {
                 let page = store.logs(host, after).await?;
                 let last = page.last().map(|(sequence, _)| *sequence);

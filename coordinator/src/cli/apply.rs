@@ -68,7 +68,8 @@ impl Plan {
 
     /// Validates the file here, where its name is known and no coordinator is needed.
     fn read(&self) -> Result<String> {
-        let (name, text) = (self.file.display(), read_text(&self.file)?);
+        let name = self.file.display();
+        let text = read_text(&self.file)?;
         spec::read(&text).map_err(|mistake| Exit::BadInput.because(format!("{name}:{mistake}")))?;
         Ok(text)
     }
@@ -98,7 +99,8 @@ impl Confirmation {
     ) -> Result<Exit> {
         let starts_a_run =
             |document: &v1::Planned| document.run.is_some() && !wire::is_unchanged(document);
-        let (mut shown, mut confirmed) = (false, None);
+        let mut shown = false;
+        let mut confirmed = None;
         if !self.yes {
             let planned = send(Purpose::Preview).await?;
             confirmed = Some(v1::Confirmed {

@@ -18,8 +18,8 @@ pub async fn take(remote: &Remote, file: &Path) -> Result<Exit> {
     if file.try_exists()? {
         return Err(Exit::Refused.because(format!("{} exists; name another file", file.display())));
     }
-    let (path, cannot_write) =
-        (std::path::absolute(file)?, || format!("cannot write {}", file.display()));
+    let path = std::path::absolute(file)?;
+    let cannot_write = || format!("cannot write {}", file.display());
     let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))
         .with_context(cannot_write)?;
     let mut chunks = answer(remote.connect().await?.backup(v1::Nothing {}).await)?;
@@ -49,8 +49,8 @@ pub struct Restore {
 impl Restore {
     pub async fn run(self) -> Result<Exit> {
         let (data, database) = self.storage.prepare()?;
-        let (backup, time) =
-            (Backup::open(&self.file, &data).await?, Timestamp::now().as_millisecond());
+        let backup = Backup::open(&self.file, &data).await?;
+        let time = Timestamp::now().as_millisecond();
         let set_aside = |name: String| {
             if Store::set_aside(&data, &name)? {
                 say(format!("kept the old SQLite store as {}", data.join(name).display()));
@@ -68,15 +68,16 @@ impl Restore {
                 return Err(Exit::Refused
                     .because("the store is not empty; name another, or pass --replace"));
             }
-            let (path, mut before) =
-                (data.join(format!("before-restore-{time}.backup")), Vec::new());
+            let path = data.join(format!("before-restore-{time}.backup"));
+            let mut before = Vec::new();
             Backup::take(&store, &data).await?.read_to_end(&mut before)?;
             files::replace(&path, &before, 0o600)?;
             say(format!("kept what the database held in {}", path.display()));
         }
         let message = format!("restored from {}", self.file.display());
         backup.restore(&store, &data, audit(&Actor::default(), "", "", message)).await?;
-        // Otherwise, a start without --database would lead from the old SQLite file, beside the real leader.
+        // Otherwise, a start without --database would lead from the old SQLite file, beside the
+        // real leader.
         if local_lock.map(drop).is_some() {
             set_aside(format!("before-restore-{time}.db"))?;
         }

@@ -12,7 +12,7 @@ use noderoll_engine::{NodeName, suggest};
 use noderoll_proto::Exit;
 
 use super::{Output, show};
-use crate::kubernetes::{Access, WatchedCluster};
+use crate::kubernetes::{KubeconfigArgs, WatchedCluster};
 use crate::wire;
 
 #[derive(Args)]
@@ -33,7 +33,7 @@ pub(super) struct Target {
     #[arg(short = 'l', long)]
     pub selector: Option<Selector>,
     #[command(flatten)]
-    access: Access,
+    access: KubeconfigArgs,
 }
 
 #[derive(Args)]

@@ -52,11 +52,11 @@ pub struct Drain {
     _chunk_size: Option<u32>,
     /// Change nothing. With `server`, also ask the API server whether each pod could be evicted
     #[arg(long, num_args = 0..=1, require_equals = true, default_value = "none", default_missing_value = "client")]
-    dry_run: DryRun,
+    dry_run: DryRunMode,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum DryRun {
+enum DryRunMode {
     None,
     Client,
     Server,
@@ -67,9 +67,10 @@ impl Drain {
         if self.target.nodes.is_empty() && self.target.selector.is_none() {
             return Err(Exit::BadInput.because("name a node, or pick some with -l SELECTOR"));
         }
-        let ((watched, nodes), policy) = (self.target.open().await?, self.policy());
+        let (watched, nodes) = self.target.open().await?;
+        let policy = self.policy();
         let cluster = &*watched.cluster;
-        let suffix = if self.dry_run == DryRun::None { "" } else { " (dry run)" };
+        let suffix = if self.dry_run == DryRunMode::None { "" } else { " (dry run)" };
 
         let mut refused = false;
         for node in &nodes {
@@ -92,7 +93,7 @@ impl Drain {
         }
         let mut exit = Exit::Done;
         for node in &nodes {
-            let drained = if self.dry_run == DryRun::None {
+            let drained = if self.dry_run == DryRunMode::None {
                 empty(cluster, node, &policy).await
             } else {
                 self.simulate(cluster, node, &policy).await
@@ -128,9 +129,11 @@ impl Drain {
 
     /// Places a plain cordon, which `kubectl uncordon` undoes entirely.
     async fn cordon(&self, cluster: &Cluster, node: &NodeName) -> Result<()> {
-        if self.dry_run != DryRun::Client {
-            let params =
-                PatchParams { dry_run: self.dry_run == DryRun::Server, ..PatchParams::default() };
+        if self.dry_run != DryRunMode::Client {
+            let params = PatchParams {
+                dry_run: self.dry_run == DryRunMode::Server,
+                ..PatchParams::default()
+            };
             let patch = Patch::Merge(json!({"spec": {"unschedulable": true}}));
             Api::<Node>::all(cluster.client()?)
                 .patch(node.as_str(), &params, &patch)
@@ -154,7 +157,7 @@ impl Drain {
                 ask_budget: fate != Fate::Deleted,
             };
             let answer = match self.dry_run {
-                DryRun::Server => drain::send(cluster, node, &request, true).await,
+                DryRunMode::Server => drain::send(cluster, node, &request, true).await,
                 _ => Ok(()),
             };
             match answer {
@@ -191,8 +194,8 @@ async fn empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()
             }
         }
     };
-    let (mut terminate, mut hang_up) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hang_up = signal(SignalKind::hangup())?;
     let drained = tokio::select! {
         drained = drain::run(cluster, node, policy, on_event) => drained,
         _ = tokio::signal::ctrl_c() => Err(Interrupted.into()),

@@ -38,43 +38,25 @@ pub enum Kind {
 
 pub async fn list(remote: &Remote, kind: Kind, output: Output) -> Result<Exit> {
     let mut client = remote.connect().await?;
+    macro_rules! get {
+        ($call:ident) => {
+            answer(client.$call(Nothing {}).await)?
+        };
+    }
     match kind {
-        Kind::Hosts => {
-            output.list(answer(client.list_hosts(Nothing {}).await)?.hosts, tables::hosts)
-        }
-        Kind::Rollouts => {
-            output.list(answer(client.list_rollouts(Nothing {}).await)?.rollouts, tables::rollouts)
-        }
-        Kind::Clusters => {
-            output.list(answer(client.list_clusters(Nothing {}).await)?.clusters, tables::clusters)
-        }
-        Kind::Leases => {
-            output.list(answer(client.list_leases(Nothing {}).await)?.leases, tables::leases)
-        }
-        Kind::Events => {
-            output.list(answer(client.list_events(Nothing {}).await)?.events, tables::events)
-        }
-        Kind::Audit => {
-            output.list(answer(client.list_audit(Nothing {}).await)?.events, tables::events)
-        }
-        Kind::Users => {
-            output.list(answer(client.list_users(Nothing {}).await)?.users, tables::users)
-        }
-        Kind::Pools => {
-            output.list(answer(client.list_estate(Nothing {}).await)?.pools, tables::pools)
-        }
-        Kind::Machines => {
-            output.list(answer(client.list_estate(Nothing {}).await)?.machines, tables::machines)
-        }
-        Kind::Templates => {
-            output.list(answer(client.list_estate(Nothing {}).await)?.templates, tables::templates)
-        }
-        Kind::Drivers => {
-            output.list(answer(client.list_estate(Nothing {}).await)?.drivers, tables::drivers)
-        }
-        Kind::PemPair => output
-            .list(answer(client.list_estate(Nothing {}).await)?.credentials, tables::credentials),
-        Kind::Etcd => output.list(answer(client.list_etcd(Nothing {}).await)?.clusters, |all| {
+        Kind::Hosts => output.list(get!(list_hosts).hosts, tables::hosts),
+        Kind::Rollouts => output.list(get!(list_rollouts).rollouts, tables::rollouts),
+        Kind::Clusters => output.list(get!(list_clusters).clusters, tables::clusters),
+        Kind::Leases => output.list(get!(list_leases).leases, tables::leases),
+        Kind::Events => output.list(get!(list_events).events, tables::events),
+        Kind::Audit => output.list(get!(list_audit).events, tables::events),
+        Kind::Users => output.list(get!(list_users).users, tables::users),
+        Kind::Pools => output.list(get!(list_estate).pools, tables::pools),
+        Kind::Machines => output.list(get!(list_estate).machines, tables::machines),
+        Kind::Templates => output.list(get!(list_estate).templates, tables::templates),
+        Kind::Drivers => output.list(get!(list_estate).drivers, tables::drivers),
+        Kind::Credentials => output.list(get!(list_estate).credentials, tables::credentials),
+        Kind::Etcd => output.list(get!(list_etcd).clusters, |all| {
             all.iter().map(show::etcd).collect::<Vec<_>>().join("\n\n")
         }),
     }?;

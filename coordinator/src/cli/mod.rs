@@ -73,7 +73,7 @@ enum Command {
         kind: Deletable,
         name: String,
         #[command(flatten)]
-        change: pools::Change,
+        change: pools::ChangeArgs,
     },
     #[command(flatten)]
     Pools(pools::Command),
@@ -92,7 +92,8 @@ enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Follow a rollout until it ends or needs a person. Interrupting this does not stop the rollout
+    /// Follow a rollout until it ends or needs a person. Interrupting this does not stop the
+    /// rollout
     Watch {
         rollout: String,
         #[command(flatten)]
@@ -318,7 +319,7 @@ async fn delete(
     remote: &Remote,
     kind: Deletable,
     name: String,
-    change: pools::Change,
+    change: pools::ChangeArgs,
 ) -> Result<Exit> {
     let kind = match kind {
         Deletable::Pool => {

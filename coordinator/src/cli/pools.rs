@@ -20,13 +20,13 @@ pub(super) enum Command {
         pool: String,
         count: u32,
         #[command(flatten)]
-        change: Change,
+        change: ChangeArgs,
     },
     /// Replace a pool's nodes that were made from an older version of its template
     Refresh {
         pool: String,
         #[command(flatten)]
-        change: Change,
+        change: ChangeArgs,
     },
     /// Drain and remove these nodes. The pool then returns to its count
     DeleteMachines {
@@ -37,7 +37,7 @@ pub(super) enum Command {
         #[arg(long, value_name = "CHECK=OBJECT")]
         waive: Vec<String>,
         #[command(flatten)]
-        change: Change,
+        change: ChangeArgs,
     },
     /// Activate or deactivate a driver
     #[command(subcommand)]
@@ -74,7 +74,8 @@ pub(super) enum CredentialCommand {
         /// A file with one `KEY: VALUE` on each line, or - for standard input
         #[arg(short, long, required_unless_present = "path")]
         file: Option<PathBuf>,
-        /// The cluster in which to store it as a Secret. For a new credential, the default is "default"
+        /// The cluster in which to store it as a Secret. For a new credential, the default is
+        /// "default"
         #[arg(long, value_name = "NAME")]
         cluster: Option<String>,
         /// Read this file on the coordinator at each use, instead of storing a Secret
@@ -84,7 +85,7 @@ pub(super) enum CredentialCommand {
 }
 
 #[derive(Args)]
-pub(super) struct Change {
+pub(super) struct ChangeArgs {
     /// Only show the plan
     #[arg(long)]
     pub dry_run: bool,
@@ -139,7 +140,7 @@ impl Command {
     }
 }
 
-impl Change {
+impl ChangeArgs {
     pub async fn send(self, remote: &Remote, pool: String, order: Order) -> Result<Exit> {
         let send = async |purpose: Purpose| {
             let (dry_run, confirmed) = purpose.into_fields();

@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use tonic::transport::server::TcpIncoming;
 
 use super::positive;
-use crate::kubernetes::Access;
+use crate::kubernetes::KubeconfigArgs;
 use crate::paths::Paths;
 use crate::process::DATABASE_VARIABLE;
 use crate::service::{Coordinator, Settings};
@@ -64,7 +64,8 @@ pub(super) struct Storage {
     /// The directory for admin.yaml, drivers' files and, without --database, the SQLite database
     #[arg(long, value_name = "DIR", default_value = "/var/lib/noderoll")]
     data_dir: PathBuf,
-    /// A PostgreSQL URL. If it has a password, use the variable, since other users can see arguments
+    /// A PostgreSQL URL. If it has a password, use the variable, since other users can see
+    /// arguments
     #[arg(long, value_name = "URL", env = DATABASE_VARIABLE, hide_env_values = true)]
     database: Option<String>,
 }
@@ -89,7 +90,7 @@ impl Serve {
     pub async fn run(self) -> Result<Exit> {
         let kubeconfig = self.kubeconfig.as_ref().map(absolute).transpose()?;
         if kubeconfig.is_some() {
-            Access { kubeconfig: kubeconfig.clone(), context: None }
+            KubeconfigArgs { kubeconfig: kubeconfig.clone(), context: None }
                 .load()
                 .await
                 .map_err(|cause| Exit::BadInput.because(cause))?;
@@ -119,8 +120,8 @@ impl Serve {
             tokio::spawn(axum::serve(listener, metrics::router(Arc::clone(&leader))).into_future());
         }
 
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let mut stopped = pin!(async {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
         });
@@ -188,7 +189,8 @@ fn webhook(file: &Path) -> Result<reqwest::Url> {
     read().with_context(|| format!("cannot read a URL in {}", file.display()))
 }
 
-/// Replaces this process, which is the surest way to drop all that the old leader knew and was doing.
+/// Replaces this process, which is the surest way to drop all that the old leader knew and was
+/// doing.
 fn restart() -> anyhow::Error {
     tracing::warn!("the leader lease is lost; starting again as a standby");
     let mut words = std::env::args_os();

@@ -43,7 +43,8 @@ impl Ui {
         let listener = TcpListener::bind(self.listen)
             .await
             .with_context(|| format!("cannot listen on {}", self.listen))?;
-        // Every user of this machine, and every site in its browser, can reach loopback, so the path is a secret.
+        // Every user of this machine, and every site in its browser, can reach loopback, so the
+        // path is a secret.
         let secret = hex::encode(random::<16>()?);
         let pages = Router::new()
             .route(&format!("/{secret}/"), get(list))

@@ -48,7 +48,8 @@ pub enum Awaited {
     NewestRun,
 }
 
-/// A rollback takes the place of the run that it reverses. However well it goes, that run's change has failed.
+/// A rollback takes the place of the run that it reverses. However well it goes, that run's change
+/// has failed.
 fn exit_of(rollout: &v1::RolloutStatus, awaits_a_rollback: bool) -> Option<Exit> {
     let exit = Exit::from_number(rollout.exit?);
     Some(if rollout.rollback && !awaits_a_rollback { Exit::Failed } else { exit })

@@ -1,4 +1,5 @@
-//! Any other distribution: the operator's hooks leave and join, and the coordinator only deletes the Node.
+//! Any other distribution: the operator's hooks leave and join, and the coordinator only deletes
+//! the Node.
 
 use anyhow::{Context as _, Result};
 use async_trait::async_trait;

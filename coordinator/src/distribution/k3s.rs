@@ -1,4 +1,5 @@
-//! k3s and RKE2: a node's password is kept in a Secret, which must go before its name can be used again.
+//! k3s and RKE2: a node's password is kept in a Secret, which must go before its name can be used
+//! again.
 
 use std::net::SocketAddr;
 
@@ -71,7 +72,8 @@ impl Tool {
         format!("system:bootstrappers:{}:default-node-token", self.name())
     }
 
-    /// Deletes the node's password, which the distribution would do only later. A Node that exists keeps its password.
+    /// Deletes the node's password, which the distribution would do only later. A Node that exists
+    /// keeps its password.
     pub(super) async fn forget_password(
         &self,
         context: &Context<'_>,
@@ -144,7 +146,8 @@ async fn authority(context: &Context<'_>) -> Result<String> {
     published.data.unwrap_or_default().remove("ca.crt").context("kube-root-ca.crt has no CA")
 }
 
-/// Returns the CA's hash as a token's long form has it: that of the file or, for a chain, of its root.
+/// Returns the CA's hash as a token's long form has it: that of the file or, for a chain, of its
+/// root.
 fn hash(pem: &str) -> Result<String> {
     let chain = certificates(pem.as_bytes())?;
     let is_root = |der: &&_| {

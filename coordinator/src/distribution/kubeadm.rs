@@ -43,7 +43,8 @@ impl Adapter for Kubeadm {
                 .unwrap_or_default(),
             ..published(context).await?
         };
-        // A join that starts before this signature exists sleeps five seconds before it looks again.
+        // A join that starts before this signature exists sleeps five seconds before it looks
+        // again.
         let signature = format!("jws-kubeconfig-{}", token.id);
         let is_signed = |info: Option<&ConfigMap>| {
             info.and_then(|info| info.data.as_ref())

@@ -1,4 +1,5 @@
-//! The cluster's half of leaving and joining, a module for each distribution. The agent does the host's half.
+//! The cluster's half of leaving and joining, a module for each distribution. The agent does the
+//! host's half.
 
 mod custom;
 mod k3s;
@@ -28,7 +29,8 @@ use crate::kubernetes::node::delete_by_uid;
 pub struct Context<'a> {
     pub client: kube::Client,
     pub spec: &'a ClusterSpec,
-    /// This private directory is for what must outlast a restart of the coordinator. Each cluster has its own.
+    /// This private directory is for what must outlast a restart of the coordinator. Each cluster
+    /// has its own.
     pub directory: &'a Path,
     /// Takes a line for `noderoll logs`. No secret may go in.
     pub log: &'a (dyn Fn(&str) + Send + Sync),
@@ -67,8 +69,8 @@ pub struct JoinServer {
 /// The caller sets the deadline, and afterwards checks the result against the cluster.
 #[async_trait]
 pub trait Adapter: Sync {
-    /// Changes nothing, and fails if a host could not now leave or join. `plan` calls it, and so does
-    /// the rollout just before a node is stopped.
+    /// Changes nothing, and fails if a host could not now leave or join. `plan` calls it, and so
+    /// does the rollout just before a node is stopped.
     async fn check(&self, context: &Context<'_>) -> Result<()>;
 
     /// Returns the `HOST:PORT` that a joining host must reach, if it is the host that connects.
@@ -76,7 +78,8 @@ pub trait Adapter: Sync {
         Ok(None)
     }
 
-    /// Returns an invitation with no credentials, if the distribution's hosts can test a join with one.
+    /// Returns an invitation with no credentials, if the distribution's hosts can test a join with
+    /// one.
     async fn dry_run_invitation(&self, _: &Context<'_>) -> Result<Option<Invitation>> {
         Ok(None)
     }
@@ -94,7 +97,8 @@ pub trait Adapter: Sync {
     /// Makes what the agent needs in order to join.
     async fn invite(&self, context: &Context<'_>, params: &JoinParams) -> Result<Invitation>;
 
-    /// Runs after the agent's join has succeeded: finishes the joining, and withdraws the invitation.
+    /// Runs after the agent's join has succeeded: finishes the joining, and withdraws the
+    /// invitation.
     async fn register(&self, context: &Context<'_>, params: &JoinParams) -> Result<()>;
 }
 

@@ -1,4 +1,5 @@
-//! Kubernetes' bootstrap tokens: one for each joining host, which expires by itself if it is not withdrawn.
+//! Kubernetes' bootstrap tokens: one for each joining host, which expires by itself if it is not
+//! withdrawn.
 
 use anyhow::{Context as _, Result};
 use jiff::Timestamp;
@@ -23,9 +24,11 @@ impl BootstrapToken {
         Self { id: format!("{:.6}", sha256(host.as_str().as_bytes())) }
     }
 
-    /// Returns `ID.SECRET`. An existing token is extended and not replaced, since a join may be using it.
+    /// Returns `ID.SECRET`. An existing token is extended and not replaced, since a join may be
+    /// using it.
     pub async fn issue(&self, context: &Context<'_>, group: &str, dry_run: bool) -> Result<String> {
-        let (secrets, name) = (secrets(context), self.name());
+        let secrets = secrets(context);
+        let name = self.name();
         let issue = async {
             let existing = secrets.get_opt(&name).await?;
             let known = existing.as_ref().and_then(|secret| {

@@ -16,7 +16,8 @@ pub struct Bootstrap {
     pub token: String,
     /// The machine runs this with `sh`, as root.
     pub script: String,
-    /// This variant is for a host that outlives its machine, and so may still be enrolled as an earlier one.
+    /// This variant is for a host that outlives its machine, and so may still be enrolled as an
+    /// earlier one.
     #[serde(skip)]
     pub script_for_used_host: String,
     cloud_init: String,
@@ -24,7 +25,8 @@ pub struct Bootstrap {
 
 impl Bootstrap {
     pub fn new(machine: &Machine, coordinator: String, token: &Token) -> Result<Self> {
-        let (template, token) = (&machine.made_as, token.expose());
+        let template = &machine.made_as;
+        let token = token.expose();
         let mut programs = template.steps.iter().flat_map(Step::programs);
         let has_scripts = programs.any(|found| matches!(found, (Program::Script(_), Place::Host)));
         let install = shlex::try_quote(&template.install_agent)?;

@@ -23,7 +23,8 @@ pub struct Call {
     pub timeout: Span,
 }
 
-/// The lock is held while any program works on the machine, even one that an earlier coordinator started.
+/// The lock is held while any program works on the machine, even one that an earlier coordinator
+/// started.
 pub async fn lock(directory: &Path) -> Result<File> {
     let lock = File::options().append(true).create(true).open(directory.join("lock"))?;
     // The program's own timeout is the deadline.
@@ -34,7 +35,8 @@ pub async fn lock(directory: &Path) -> Result<File> {
 }
 
 impl Call {
-    /// Runs a call that changes the machine. It outlives the coordinator, and keeps `lock` until it ends.
+    /// Runs a call that changes the machine. It outlives the coordinator, and keeps `lock` until it
+    /// ends.
     pub async fn run(
         &self,
         lock: &File,

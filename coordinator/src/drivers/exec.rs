@@ -6,13 +6,13 @@ use serde_json::json;
 
 use super::bootstrap::Bootstrap;
 use super::call::Call;
-use super::{Driver, Protocol, State};
+use super::{Driver, MachineState, Protocol};
 
 pub(super) struct Exec;
 
 #[derive(Deserialize)]
 struct Status {
-    state: State,
+    state: MachineState,
 }
 
 impl Protocol for Exec {
@@ -28,7 +28,7 @@ impl Protocol for Exec {
         Some(call(driver, "status", None))
     }
 
-    fn state(&self, answer: &[u8]) -> Result<State, &'static str> {
+    fn state(&self, answer: &[u8]) -> Result<MachineState, &'static str> {
         let status = serde_json::from_slice::<Status>(answer);
         status
             .map(|status| status.state)

@@ -1,4 +1,5 @@
-//! The `generic` driver of `docker-machine`, which makes no machine but takes over the host at an address.
+//! The `generic` driver of `docker-machine`, which makes no machine but takes over the host at an
+//! address.
 
 use std::fs;
 use std::path::Path;

@@ -7,14 +7,15 @@ use serde_json::Value;
 
 use super::bootstrap::Bootstrap;
 use super::call::Call;
-use super::{Driver, Protocol, State, generic};
+use super::{Driver, MachineState, Protocol, generic};
 use crate::{json_file, process};
 
 pub(super) struct DockerMachine;
 
 impl Protocol for DockerMachine {
     fn prepare(&self, driver: &Driver) -> Result<()> {
-        // The program's built-in SSH client asks for a terminal, on which the enrollment script never ends.
+        // The program's built-in SSH client asks for a terminal, on which the enrollment script
+        // never ends.
         let path = std::env::var_os("PATH").unwrap_or_default();
         ensure!(
             std::env::split_paths(&path).any(|place| process::is_executable(&place.join("ssh"))),
@@ -62,17 +63,18 @@ impl Protocol for DockerMachine {
         config(driver).exists().then(|| call(driver, ["status", driver.machine.name.as_str()]))
     }
 
-    fn state(&self, answer: &[u8]) -> Result<State, &'static str> {
+    fn state(&self, answer: &[u8]) -> Result<MachineState, &'static str> {
         match String::from_utf8_lossy(answer).lines().next_back() {
-            Some("Running") => Ok(State::Running),
+            Some("Running") => Ok(MachineState::Running),
             Some(
                 "Paused" | "Saved" | "Stopped" | "Stopping" | "Starting" | "Error" | "Timeout",
-            ) => Ok(State::Stopped),
+            ) => Ok(MachineState::Stopped),
             _ => Err("a state, such as Running"),
         }
     }
 
-    /// The program saves its password at creation and would use it for ever, so between runs its file holds a placeholder.
+    /// The program saves its password at creation and would use it for ever, so between runs its
+    /// file holds a placeholder.
     fn expose_secrets(&self, driver: &Driver, expose: bool) -> Result<()> {
         let Some(mut saved) = json_file::read::<Value>(&config(driver))? else { return Ok(()) };
         for (key, secret) in driver.secrets.expose().iter().filter(|(_, secret)| !secret.is_empty())
@@ -95,7 +97,8 @@ fn swap(value: &mut Value, from: &str, to: &str) {
     }
 }
 
-/// The program writes this file before it creates the machine, and removes it once the machine is deleted.
+/// The program writes this file before it creates the machine, and removes it once the machine is
+/// deleted.
 fn config(driver: &Driver) -> PathBuf {
     driver.own_directory().join("machines").join(driver.machine.name.as_str()).join("config.json")
 }

@@ -25,13 +25,14 @@ use crate::process::{self, Failure};
 pub type Log = dyn Fn(&str) + Send + Sync;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-pub enum State {
+pub enum MachineState {
     Running,
     Stopped,
     Absent,
 }
 
-/// A driver, bound to one machine. Its program can outlive the coordinator, so each call holds the machine's lock and records its exit status in the machine's directory.
+/// A driver, bound to one machine. Its program can outlive the coordinator, so each call holds the
+/// machine's lock and records its exit status in the machine's directory.
 pub struct Driver {
     spec: DriverSpec,
     machine: Machine,
@@ -51,7 +52,7 @@ trait Protocol: Sync {
     /// This and `status` return `None` if the program is certain to have no such machine.
     fn delete(&self, driver: &Driver) -> Result<Option<Call>>;
     fn status(&self, driver: &Driver) -> Option<Call>;
-    fn state(&self, answer: &[u8]) -> Result<State, &'static str>;
+    fn state(&self, answer: &[u8]) -> Result<MachineState, &'static str>;
 
     /// Puts the credential into the program's own files, or takes it out of them.
     fn expose_secrets(&self, _: &Driver, _expose: bool) -> Result<()> {
@@ -105,7 +106,7 @@ impl Driver {
                     call.run(&lock, &exit_file, &redactor, log).await?;
                 }
             }
-            self.require(State::Running).await
+            self.require(MachineState::Running).await
         };
         made.await.and(self.protocol().expose_secrets(self, false))
     }
@@ -118,7 +119,7 @@ impl Driver {
                 let redactor = Redactor::of(self.secrets.expose().values());
                 call.run(&lock, &self.exit_files().join("delete"), &redactor, log).await?;
             }
-            self.require(State::Absent).await
+            self.require(MachineState::Absent).await
         };
         deleted.await.and(self.protocol().expose_secrets(self, false))?;
         fs::remove_dir_all(&self.directory)
@@ -151,10 +152,10 @@ impl Driver {
     }
 
     /// Asks the driver for the machine's state, since an exit status of 0 is no proof.
-    async fn require(&self, wanted: State) -> Result<()> {
+    async fn require(&self, wanted: MachineState) -> Result<()> {
         let redactor = Redactor::of(self.secrets.expose().values());
         let state = match self.protocol().status(self) {
-            None => State::Absent,
+            None => MachineState::Absent,
             Some(call) => {
                 let answer = call.query(&redactor).await.context("`status` failed")?;
                 self.protocol().state(&answer).map_err(|expected| {

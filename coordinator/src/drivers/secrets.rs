@@ -65,7 +65,8 @@ impl Secrets {
 
     /// Replaces all that the Secret held.
     pub async fn save(self, client: Client, name: &CredentialName) -> Result<()> {
-        let (api, params) = (Api::<Secret>::namespaced(client, NAMESPACE), PostParams::default());
+        let api = Api::<Secret>::namespaced(client, NAMESPACE);
+        let params = PostParams::default();
         let metadata = ObjectMeta { name: Some(object_name(name)), ..Default::default() };
         let secret = Secret { metadata, string_data: Some(self.0), ..Default::default() };
         let saved = match api.create(&params, &secret).await {
@@ -107,7 +108,8 @@ impl Redactor {
             quoted[1..quoted.len() - 1].to_owned()
         };
         let mut words: Vec<_> = lines.flat_map(|line| [line.to_owned(), as_json(line)]).collect();
-        // The longest go first, or a secret that is part of another would leave the rest of that one visible.
+        // The longest go first, or a secret that is part of another would leave the rest of that
+        // one visible.
         words.sort_by_key(|word| std::cmp::Reverse(word.len()));
         Self(words)
     }

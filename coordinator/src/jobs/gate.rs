@@ -1,4 +1,5 @@
-//! Gates: a probe is repeated until it has passed for long enough. Whatever is not a clear pass is a failure.
+//! Gates: a probe is repeated until it has passed for long enough. Whatever is not a clear pass is
+//! a failure.
 
 use std::time::Duration;
 
@@ -35,7 +36,8 @@ impl JobContext {
     ) -> Result<()> {
         let deadline = Instant::now() + gate.timeout.duration();
         let mut pods = ProbePods::new(registered, &self.id);
-        let (mut passing_since, mut last) = (None, "it gave no answer".to_owned());
+        let mut passing_since = None;
+        let mut last = "it gave no answer".to_owned();
         let probing = async {
             loop {
                 let probed = match &gate.probe {
@@ -162,7 +164,8 @@ fn check_samples(answer: &Value) -> Result<()> {
 }
 
 async fn resource(probe: &ResourceProbe, registered: &Registered) -> Result<()> {
-    let (client, kind) = (registered.cluster().client()?, &probe.kind);
+    let client = registered.cluster().client()?;
+    let kind = &probe.kind;
     let version: GroupVersion = probe.api_version.parse()?;
     let found = kube::discovery::pinned_kind(&client, &version.with_kind(kind)).await;
     let (served, _) = found

@@ -1,4 +1,5 @@
-//! A hook on the coordinator's own host. It writes its output and status to files, and so outlives the coordinator.
+//! A hook on the coordinator's own host. It writes its output and status to files, and so outlives
+//! the coordinator.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -36,7 +37,8 @@ impl JobContext {
             return Ok(Report::Unknown("another coordinator began it".into()));
         }
         let directory = self.executor.paths.of_step(step);
-        let (output_path, status_path) = (directory.join("output"), directory.join("status"));
+        let output_path = directory.join("output");
+        let status_path = directory.join("status");
         let began = output_path.try_exists()?;
         fs::create_dir_all(&directory)?;
         let open = || File::options().read(true).append(true).create(true).open(&output_path);
@@ -54,7 +56,8 @@ impl JobContext {
             command.envs(env).stdout(output.try_clone()?).stderr(output);
             command.spawn().context("cannot start sh")?;
         }
-        let (output, title) = (open()?, format!("hook {hook}, on the coordinator"));
+        let output = open()?;
+        let title = format!("hook {hook}, on the coordinator");
         let mut length = self.retry_forever(|| self.executor.store.log_length(step.clone())).await;
         loop {
             let has_ended = !is_running()? || status_path.exists();
@@ -88,7 +91,8 @@ impl JobContext {
         })
     }
 
-    /// Claims the step for this data directory. Only the directory in which a step began can tell how it went, so no other may begin it again.
+    /// Claims the step for this data directory. Only the directory in which a step began can tell
+    /// how it went, so no other may begin it again.
     pub(super) async fn begins_here(&self, step: &StepId) -> bool {
         let Executor { store, paths, .. } = &*self.executor;
         let claim = || async {

@@ -48,7 +48,8 @@ impl JobContext {
     }
 
     pub(super) async fn join(&self, order: &Order, joining: &Joining) -> Result<Report> {
-        let (executor, adapter) = (&self.executor, distribution::of(joining.distribution));
+        let executor = &self.executor;
+        let adapter = distribution::of(joining.distribution);
         let side = ClusterSide::enter(self, &joining.cluster).await?;
         let params = &JoinParams {
             join_server: self.join_server(order, joining, &side).await?,
@@ -69,10 +70,12 @@ impl JobContext {
             && custom.run_on == Place::Coordinator
             && report == Report::Succeeded
         {
-            let (step, mut env) = (format!("{}.hook", self.id).into(), order.env.clone());
+            let step = format!("{}.hook", self.id).into();
+            let mut env = order.env.clone();
             env.insert("NODEROLL_HOLDING_TAINT".into(), holding_taint());
             report = self.local_hook(&step, &custom.join, &env, JOIN_HOOK_DEADLINE, false).await?;
-            // This makes the agent report what the hook has set up. If it fails, the agent does so within seconds.
+            // This makes the agent report what the hook has set up. If it fails, the agent does so
+            // within seconds.
             let _ = executor.agents.ask(&self.host, About::Facts(v1::Nothing {})).await;
         }
         if report == Report::Succeeded {

@@ -23,7 +23,8 @@ impl JobContext {
             self.begins_here(&self.id).await,
             "another coordinator began to make it, and has its driver's files; check for the machine by hand"
         );
-        let (driver, log) = (self.driver(machine).await?, self.log_writer("driver", "its driver"));
+        let driver = self.driver(machine).await?;
+        let log = self.log_writer("driver", "its driver");
         if driver.was_tried_before(&self.id) {
             driver
                 .delete(&log)
@@ -55,7 +56,8 @@ impl JobContext {
         if !machine.is_made || or_revoke && machine.lasting_host().is_some() {
             return self.set_standing(Standing::Revoked).await;
         }
-        // Without its files, a driver would find nothing to delete, and the machine would be leaked.
+        // Without its files, a driver would find nothing to delete, and the machine would be
+        // leaked.
         let files = drivers::directory(&paths.data, &machine);
         let lacks_its_files = machine.standing == Standing::Member
             && state.lock().await.infra.hosts.contains_key(&self.host)

@@ -35,7 +35,7 @@ use crate::wire;
 
 const PAUSE: Duration = Duration::from_secs(1);
 
-/// All that jobs can reach. It leaves out the CA's key, the users, the reconciler and the operator's commands.
+/// All that jobs can reach. It has no way to the reconciler, or to the operator's commands.
 pub struct Executor {
     pub store: Store,
     pub state: State,
@@ -167,7 +167,8 @@ impl JobContext {
     /// Returns a function that appends to the host's log, in order and without blocking.
     fn log_writer(&self, part: &str, title: &'static str) -> impl Fn(&str) + Send + Sync + use<> {
         let (remarks, mut written) = mpsc::unbounded_channel();
-        let (job, step) = (self.clone(), format!("{}.{part}", self.id).into());
+        let job = self.clone();
+        let step = format!("{}.{part}", self.id).into();
         tokio::spawn(async move {
             while let Some(text) = written.recv().await {
                 if let Err(cause) = job.log(&step, title, text).await {

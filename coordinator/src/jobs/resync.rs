@@ -3,28 +3,24 @@
 use anyhow::{Result, bail};
 use noderoll_engine::HostId;
 use noderoll_engine::pools::Actor;
-use noderoll_engine::rollout::{self, Recollection, Rollout};
+use noderoll_engine::rollout::{self, Recollection, Turn};
 use noderoll_proto::v1::{answer::Answer, question::About};
 
 use super::Executor;
 use crate::status;
 use crate::store::{Write, audit};
 
-/// This stands in for the id of the data directory in which a hook began, if the backup predates the hook.
+/// This stands in for the id of the data directory in which a hook began, if the backup predates
+/// the hook.
 const LOST_DIRECTORY: &str = "lost";
 
 impl Executor {
     pub(super) async fn resync(&self, host: &HostId) -> Result<()> {
         let cache = self.state.lock().await;
-        let is_on = |run: &&Rollout| {
-            cache.infra.hosts.contains_key(host)
-                && run
-                    .turns
-                    .iter()
-                    .any(|turn| turn.host == *host && turn.unsquared && !turn.confirmed_off)
-        };
-        let asked: Vec<_> =
-            cache.rollouts.iter().filter(is_on).map(|run| run.header.id()).collect();
+        let is_enrolled = cache.infra.hosts.contains_key(host);
+        let is_due = |turn: &Turn| turn.host == *host && turn.unsquared && !turn.confirmed_off;
+        let due = cache.rollouts.iter().filter(|run| is_enrolled && run.turns.iter().any(is_due));
+        let asked: Vec<_> = due.map(|run| run.header.id()).collect();
         drop(cache);
         let mut checkpoints = Recollection::new();
         for id in asked {
@@ -33,12 +29,10 @@ impl Executor {
             else {
                 bail!("its agent said nothing of its journal");
             };
-            let last = kept
-                .memos
-                .into_iter()
-                .rev()
-                .find_map(|memo| self.sealer.unseal_checkpoint(&id, host, memo));
-            checkpoints.extend(last.map(|turn| (id, turn)));
+            let unseal = |memo| self.sealer.unseal_checkpoint(&id, host, memo);
+            if let Some(turn) = kept.memos.into_iter().rev().find_map(unseal) {
+                checkpoints.insert(id, turn);
+            }
         }
 
         // Settings that were saved after the backup are lost, so the host borrows a peer's.
@@ -52,18 +46,14 @@ impl Executor {
             runs.iter().try_for_each(|run| world.cluster(run.header.cluster()).map(drop))?;
             anyhow::Ok(rollout::square(&mut runs, host, &checkpoints, world))
         })?;
-        let entries = runs.iter().flat_map(|run| {
-            run.turns.iter().filter(|turn| turn.host == *host).map(|turn| {
+        let mut writes = Vec::new();
+        for run in &runs {
+            for turn in run.turns.iter().filter(|turn| turn.host == *host) {
                 let message = format!("squared with its agent's journal: {}", status::phase(turn));
-                audit(
-                    &Actor::default(),
-                    run.header.name.as_str(),
-                    turn.origin.name.as_str(),
-                    message,
-                )
-            })
-        });
-        let mut writes: Vec<_> = entries.collect();
+                let node = turn.origin.name.as_str();
+                writes.push(audit(&Actor::default(), run.header.name.as_str(), node, message));
+            }
+        }
         for step in begun_hooks {
             let began_here = self.paths.of_step(&step).try_exists()?;
             if !began_here && self.store.directory_of(&step).await?.is_none() {

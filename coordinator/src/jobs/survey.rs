@@ -36,7 +36,8 @@ impl Executor {
         let (etcd, clusters) = tokio::join!(join_all(members), join_all(apis));
 
         let infra = &mut self.state.lock().await.infra;
-        // A survey that began before the clock was set back would pass for fresh until that time came again.
+        // A survey that began before the clock was set back would pass for fresh until that time
+        // came again.
         if infra.survey.began_at <= began_at && began_at <= infra.now() {
             let stopped = etcd.iter().filter(|(_, status)| *status == Ok(None));
             let stopped = stopped.map(|(host, _)| host.clone()).collect();

@@ -16,7 +16,8 @@ use noderoll_engine::cluster::{
 
 /// This annotation names the node for whose drain a Deployment has a second replica.
 pub const SURGED_FOR: &str = "noderoll/surged-for";
-/// The annotation counts only with this label, because Kubernetes copies annotations to the ReplicaSet, and back at an undo.
+/// The annotation counts only with this label, because Kubernetes copies annotations to the
+/// ReplicaSet, and back at an undo.
 pub const SURGED: &str = "noderoll/surged";
 
 pub fn name(meta: &ObjectMeta) -> ObjectName {
@@ -48,7 +49,8 @@ fn controller(meta: &ObjectMeta) -> Option<Owner> {
 }
 
 pub fn node(core::Node { metadata, spec, status }: core::Node) -> Node {
-    let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+    let spec = spec.unwrap_or_default();
+    let status = status.unwrap_or_default();
     let ready = status
         .conditions
         .iter()
@@ -98,7 +100,8 @@ pub fn node(core::Node { metadata, spec, status }: core::Node) -> Node {
 }
 
 pub fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {
-    let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+    let spec = spec.unwrap_or_default();
+    let status = status.unwrap_or_default();
     let name = name(&metadata);
     let volumes = || spec.volumes.iter().flatten();
     let claim = |volume: &core::Volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
@@ -271,7 +274,8 @@ pub fn surged_for(meta: &ObjectMeta) -> Option<NodeName> {
 pub fn budget(
     PodDisruptionBudget { metadata, spec, status }: PodDisruptionBudget,
 ) -> DisruptionBudget {
-    let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+    let spec = spec.unwrap_or_default();
+    let status = status.unwrap_or_default();
     let number = |amount: &IntOrString| match amount {
         IntOrString::Int(pods) => count(Some(*pods)),
         IntOrString::String(share) => share.trim_end_matches('%').parse().unwrap_or_default(),

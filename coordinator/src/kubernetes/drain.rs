@@ -38,12 +38,14 @@ pub async fn run(
     policy: &Policy,
     mut on_event: impl FnMut(DrainEvent<'_>),
 ) -> Result<()> {
-    let (began, clock) = (Instant::now(), Clock::starting_at(Timestamp::now()));
+    let began = Instant::now();
+    let clock = Clock::starting_at(Timestamp::now());
     let deadline = began + policy.timeout.duration();
     // A wall clock that is set back must not put off the next attempt at an eviction.
     let now = || clock.at(began.elapsed());
     let mut drain = Drain::new(node.clone(), policy.clone());
-    let (changed, mut in_flight) = (Arc::new(Notify::new()), FuturesUnordered::new());
+    let changed = Arc::new(Notify::new());
+    let mut in_flight = FuturesUnordered::new();
     loop {
         let round = {
             let view = cluster.view();
@@ -145,7 +147,8 @@ pub async fn send(
     })
 }
 
-/// The code alone is not enough: a conflict may be over the budget, and a webhook may answer with any code.
+/// The code alone is not enough: a conflict may be over the budget, and a webhook may answer with
+/// any code.
 fn pod_is_gone(error: &kube::Error) -> bool {
     let kube::Error::Api(status) = error else { return false };
     is_superseded(error)
@@ -153,7 +156,8 @@ fn pod_is_gone(error: &kube::Error) -> bool {
         && (status.code == 404 || status.message.contains("UID in"))
 }
 
-/// Scales from one replica to two, or back. A number that someone else has set meanwhile is left alone.
+/// Scales from one replica to two, or back. A number that someone else has set meanwhile is left
+/// alone.
 async fn scale(
     client: Client,
     name: &ObjectName,
@@ -198,7 +202,8 @@ async fn scale_once(
     deployments.patch(&name.name, &PatchParams::default(), &patch).await.map(drop)
 }
 
-/// Undoes the surges of an unfinished drain. It lists from the server, since the watch may lack the latest one.
+/// Undoes the surges of an unfinished drain. It lists from the server, since the watch may lack the
+/// latest one.
 pub async fn restore_replicas(client: Client, node: &NodeName) -> Result<()> {
     let listed = Api::<Deployment>::all(client.clone())
         .list(&ListParams::default().labels(SURGED))
@@ -207,8 +212,8 @@ pub async fn restore_replicas(client: Client, node: &NodeName) -> Result<()> {
         .context("cannot list the Deployments that have a second replica")?;
     let is_ours = |it: &Deployment| convert::surged_for(&it.metadata).as_ref() == Some(node);
     for deployment in listed.into_iter().filter(is_ours) {
-        let (name, uid) =
-            (convert::name(&deployment.metadata), deployment.uid().unwrap_or_default());
+        let name = convert::name(&deployment.metadata);
+        let uid = deployment.uid().unwrap_or_default();
         scale(client.clone(), &name, &uid.into(), None)
             .await
             .concise()

@@ -112,8 +112,8 @@ impl Cluster {
     }
 
     pub async fn give_up_lease(&self) -> Result<()> {
-        let (leases, claim) =
-            (leases(&self.client()?), self.claim.as_ref().context("it was never claimed")?);
+        let leases = leases(&self.client()?);
+        let claim = self.claim.as_ref().context("it was never claimed")?;
         claim.enabled.store(false, Ordering::Relaxed);
         let lease = leases.get(NAME).await?;
         if lease.spec.is_some_and(|spec| spec.holder_identity.as_ref() == Some(&claim.holder)) {

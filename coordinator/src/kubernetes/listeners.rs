@@ -32,9 +32,11 @@ impl Changed {
 }
 
 impl Listeners {
-    /// Registers for the next change only. Call it while holding the view, or a change could be missed.
+    /// Registers for the next change only. Call it while holding the view, or a change could be
+    /// missed.
     pub(super) fn add(&self, topics: Vec<Topic>, listener: &Arc<Notify>) {
-        let (mut all, listener) = (self.0.lock(), Arc::downgrade(listener));
+        let mut all = self.0.lock();
+        let listener = Arc::downgrade(listener);
         for topic in topics {
             let listeners = all.entry(topic).or_default();
             listeners.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&listener));

@@ -37,7 +37,7 @@ const EVICTIONS_AT_ONCE: usize = 32;
 
 /// Selects a cluster as kubectl's flags do.
 #[derive(Clone, Debug, Default, clap::Args)]
-pub struct Access {
+pub struct KubeconfigArgs {
     /// The kubeconfig to use. The default is the files in KUBECONFIG, or ~/.kube/config
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
@@ -92,7 +92,7 @@ impl View {
 
 impl WatchedCluster {
     /// Without a `claim`, the cluster's Lease is not even read.
-    pub fn start(access: Access, claim: Option<LeaseClaim>, wake: Arc<Notify>) -> Self {
+    pub fn start(access: KubeconfigArgs, claim: Option<LeaseClaim>, wake: Arc<Notify>) -> Self {
         let changed = watch::Sender::new(());
         let cluster = Arc::new(Cluster {
             view: RwLock::default(),
@@ -147,7 +147,7 @@ impl Cluster {
     }
 
     /// The kubeconfig is read anew each time, so that a renewed one is picked up.
-    async fn follow(&self, access: &Access) -> Result<Infallible> {
+    async fn follow(&self, access: &KubeconfigArgs) -> Result<Infallible> {
         let mut config = access.load().await?;
         // kube would retry a refused eviction silently, many times over.
         config.default_retry = false;
@@ -192,7 +192,7 @@ impl Cluster {
     }
 }
 
-impl Access {
+impl KubeconfigArgs {
     pub async fn load(&self) -> Result<Config> {
         let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
         let name = self
@@ -213,7 +213,8 @@ impl Access {
     }
 }
 
-/// Returns the server's own message, or else the root cause. kube's errors repeat their causes at every level.
+/// Returns the server's own message, or else the root cause. kube's errors repeat their causes at
+/// every level.
 pub fn root_message(error: &(dyn std::error::Error + 'static)) -> anyhow::Error {
     let chain = || std::iter::successors(Some(error), |error| error.source());
     let status = chain().find_map(|error| match error.downcast_ref() {

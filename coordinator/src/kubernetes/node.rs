@@ -38,7 +38,8 @@ pub async fn next_heartbeat(client: Client, node: &NodeName) -> Result<()> {
     await_condition(leases, node.as_str(), is_newer).await.map(drop).concise()
 }
 
-/// The DaemonSet pods of a deleted Node linger for a minute, and still show Ready to a new Node of that name.
+/// The DaemonSet pods of a deleted Node linger for a minute, and still show Ready to a new Node of
+/// that name.
 pub async fn delete_daemon_pods(cluster: &Cluster, node: &NodeName) -> Result<()> {
     let client = cluster.client()?;
     let daemons: Vec<_> = cluster

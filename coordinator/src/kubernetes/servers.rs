@@ -34,7 +34,8 @@ pub async fn addresses(client: &Client) -> Result<Vec<SocketAddr>> {
     hosts.map(|host| Ok(SocketAddr::new(host.parse()?, port))).collect()
 }
 
-/// Keeps the list in `file`, so that a coordinator which starts while its kubeconfig's server is down finds another.
+/// Keeps the list in `file`, so that a coordinator which starts while its kubeconfig's server is
+/// down finds another.
 pub(super) async fn remember(client: &Client, file: Option<&Path>) -> std::convert::Infallible {
     let Some(file) = file else { return std::future::pending().await };
     loop {
@@ -50,7 +51,8 @@ fn remembered(file: &Path) -> Vec<SocketAddr> {
     json_file::read(file).ok().flatten().unwrap_or_default()
 }
 
-/// Returns `config` if its server is ready, and otherwise a config for one that is. The cluster's CA signs both.
+/// Returns `config` if its server is ready, and otherwise a config for one that is. The cluster's
+/// CA signs both.
 pub(super) async fn choose(config: &Config, file: Option<&Path>) -> Config {
     let others: Vec<_> = file
         .map(remembered)
@@ -96,10 +98,8 @@ async fn probe(config: &Config) -> Result<String> {
 
 impl Cluster {
     pub async fn survey(&self) -> Result<ApiSurvey> {
-        let (client, config) = (
-            self.client()?,
-            self.config.lock().clone().context("the cluster has not answered yet")?,
-        );
+        let client = self.client()?;
+        let config = self.config.lock().clone().context("the cluster has not answered yet")?;
         let namespaces = Api::<Namespace>::all(client.clone());
         let read = async {
             tokio::try_join!(
@@ -134,7 +134,7 @@ impl Cluster {
             .filter_map(|(setting, url, is_ours)| Some(reference(setting, url?, is_ours)));
         let (references, servers) = tokio::join!(
             join_all(references),
-            join_all(listed.iter().map(|address| look_at(&config, address)))
+            join_all(listed.iter().map(|address| probe_server(&config, address)))
         );
         Ok(ApiSurvey {
             identity: identity.into(),
@@ -148,7 +148,7 @@ impl Cluster {
     }
 }
 
-async fn look_at(config: &Config, address: &SocketAddr) -> ApiServer {
+async fn probe_server(config: &Config, address: &SocketAddr) -> ApiServer {
     let answer = async { probe(&direct(config, address)?).await }.await;
     ApiServer {
         address: address.ip().to_string(),

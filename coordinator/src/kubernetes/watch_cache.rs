@@ -33,7 +33,8 @@ impl Listed {
     }
 }
 
-/// Runs until a watch fails. The caller then lists afresh, which is how it learns that the API is back.
+/// Runs until a watch fails. The caller then lists afresh, which is how it learns that the API is
+/// back.
 pub(super) async fn follow(cluster: &Cluster, client: &Client) -> Result<Infallible> {
     let watches: [futures::future::BoxFuture<'_, Result<Infallible>>; KINDS] = [
         Box::pin(watch::<Node>(cluster, client)),
@@ -53,7 +54,8 @@ pub(super) async fn follow(cluster: &Cluster, client: &Client) -> Result<Infalli
 async fn watch<K: Cached>(cluster: &Cluster, client: &Client) -> Result<Infallible> {
     let kind = K::plural(&());
     let events = watcher::watcher(Api::<K>::all(client.clone()), watcher::Config::default());
-    let (mut batches, mut stale) = (events.ready_chunks(EVENTS_AT_ONCE).boxed(), false);
+    let mut batches = events.ready_chunks(EVENTS_AT_ONCE).boxed();
+    let mut stale = false;
     while let Some(batch) = batches.next().await {
         // When the watch has expired, the watcher lists again by itself.
         let has_expired = |event: &_| matches!(event, Err(watcher::Error::WatchError(status)) if status.code == 410);
@@ -130,13 +132,15 @@ fn changed(topic: Option<Topic>) -> Changed {
     topic.map_or(Changed::Anything, |topic| Changed::Topics(vec![topic]))
 }
 
-/// Implements [`Cached`] from `KIND, FIELD, |object| KEY => VALUE`. `about` makes a topic from the key, and `only` picks this kind's keys in a field that several kinds share.
+/// Implements [`Cached`] from `KIND, FIELD, |object| KEY => VALUE`. `about` makes a topic from the
+/// key, and `only` picks this kind's keys in a field that several kinds share.
 macro_rules! cached {
     ($kind:ty, $field:ident, |$object:ident| $key:expr => $value:expr $(, about $topic:expr)? $(; only $is_ours:expr)?) => {
         impl Cached for $kind {
             fn put(self, snapshot: &mut Snapshot) -> Changed {
                 let $object = self;
-                let (key, value) = ($key, $value);
+                let key = $key;
+let value = $value;
                 if snapshot.$field.get(&key) == Some(&value) {
                     return Changed::NOTHING;
                 }

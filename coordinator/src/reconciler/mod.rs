@@ -1,4 +1,5 @@
-//! The one loop that moves every run: it observes, lets the engine decide, stores the intent, and acts.
+//! The one loop that moves every run: it observes, lets the engine decide, stores the intent, and
+//! acts.
 
 mod events;
 
@@ -25,7 +26,8 @@ use crate::store::Write;
 const STORE_RETRY: Duration = Duration::from_secs(2);
 /// Windows go by the wall clock, which may be set while we sleep.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
-/// A large cluster always has an event, so passes with no rest between them would take a whole core.
+/// A large cluster always has an event, so passes with no rest between them would take a whole
+/// core.
 const LONGEST_REST: Duration = Duration::from_millis(20);
 
 /// Starts a job only once the decision that asks for it is in the store.
@@ -35,11 +37,11 @@ pub struct Reconciler {
     /// This fires after each pass that was stored.
     pub reconciled: watch::Sender<()>,
     /// Only the holder of the cache's lock takes this one.
-    progress: Mutex<Progress>,
+    loop_state: Mutex<LoopState>,
 }
 
 /// What one pass leaves for the next.
-struct Progress {
+struct LoopState {
     running: HashMap<StepId, AbortOnDropHandle<()>>,
     events: EventTracker,
     /// How many runs there were when the old ones were last pruned.
@@ -56,8 +58,8 @@ struct Delay {
 impl Reconciler {
     pub fn new(executor: Arc<Executor>, notifier: Notifier, rollouts: &[Rollout]) -> Self {
         let events = EventTracker::new(rollouts);
-        let progress = Mutex::new(Progress { running: HashMap::new(), events, runs_seen: 0 });
-        Self { executor, notifier, reconciled: watch::Sender::new(()), progress }
+        let loop_state = Mutex::new(LoopState { running: HashMap::new(), events, runs_seen: 0 });
+        Self { executor, notifier, reconciled: watch::Sender::new(()), loop_state }
     }
 
     /// Events wake the loop, and its timer serves only deadlines.
@@ -78,8 +80,8 @@ impl Reconciler {
 
     async fn reconcile(&self, cache: &mut Cache) -> Delay {
         let Executor { store, agents, artifacts, reports, .. } = &*self.executor;
-        let progress = &mut *self.progress.lock().await;
-        prune_runs(cache, progress).await;
+        let loop_state = &mut *self.loop_state.lock().await;
+        prune_runs(cache, loop_state).await;
 
         let Cache { infra, rollouts, unsaved, .. } = cache;
         let shifted = infra.read_clock().map(|jump| jump.shift_runs(rollouts)).unwrap_or_default();
@@ -92,7 +94,7 @@ impl Reconciler {
             tick.rewritten.extend(0..rollouts.len());
         }
 
-        let mut writes = self.record(cache, &tick, &mut progress.events);
+        let mut writes = self.record(cache, &tick, &mut loop_state.events);
         for host in tick.returned {
             if cache.infra.marks.remove(&(host.clone(), Mark::WrittenOff)) {
                 writes.push(Write::Unmark(host, Mark::WrittenOff));
@@ -111,11 +113,11 @@ impl Reconciler {
             return Delay { at_least, at_most: STORE_RETRY };
         }
 
-        for message in progress.events.of_runs(cache) {
+        for message in loop_state.events.of_runs(cache) {
             self.notifier.post_to_webhook(message);
         }
         agents.set_leases(tick.leases);
-        self.sync_jobs(tick.jobs, &cache.rollouts, progress);
+        self.sync_jobs(tick.jobs, &cache.rollouts, loop_state);
         if all_are_back && let Err(cause) = artifacts.clear() {
             tracing::warn!("{cause:#}");
         }
@@ -125,7 +127,8 @@ impl Reconciler {
         Delay { at_least, at_most: tick.wake_at.map_or(LONGEST_SLEEP, until).min(LONGEST_SLEEP) }
     }
 
-    /// Returns the writes for what the engine has changed, and publishes the events among them at once.
+    /// Returns the writes for what the engine has changed, and publishes the events among them at
+    /// once.
     fn record(&self, cache: &Cache, tick: &Tick, events: &mut EventTracker) -> Vec<Write> {
         let whole = tick.rewritten.iter().filter_map(|index| cache.rollouts.get(*index));
         let mut writes: Vec<_> = whole.cloned().map(Write::run).collect();
@@ -151,20 +154,21 @@ impl Reconciler {
     }
 
     /// Starts each job once, and cancels those that the engine no longer names.
-    fn sync_jobs(&self, wanted: Vec<Job>, rollouts: &[Rollout], progress: &mut Progress) {
+    fn sync_jobs(&self, wanted: Vec<Job>, rollouts: &[Rollout], loop_state: &mut LoopState) {
         let named: HashSet<_> = wanted.iter().map(|job| job.id.clone()).collect();
         let active =
             rollouts.iter().flat_map(|run| run.active_turns().map(|turn| (&run.header, turn)));
         let current: HashMap<_, _> =
             active.map(|(header, turn)| (header.step_id(turn), (header, turn))).collect();
-        progress.running.retain(|id, _| named.contains(id));
+        loop_state.running.retain(|id, _| named.contains(id));
         let mut reports = self.executor.reports.lock();
-        // A task may wait on the cluster after its job has ended, and will read the job's result again.
+        // A task may wait on the cluster after its job has ended, and will read the job's result
+        // again.
         reports.retain(|id, report| {
             named.contains(id) || current.contains_key(id) && !matches!(report, Report::Pending(_))
         });
         for job in wanted {
-            progress.running.entry(job.id.clone()).or_insert_with(|| {
+            loop_state.running.entry(job.id.clone()).or_insert_with(|| {
                 let turn = current.get(&job.id).map(|&(header, turn)| (header.id(), turn.clone()));
                 AbortOnDropHandle::new(tokio::spawn(Arc::clone(&self.executor).run(job, turn)))
             });
@@ -173,13 +177,14 @@ impl Reconciler {
 }
 
 /// Deletes the runs that newer ones have superseded.
-async fn prune_runs(cache: &mut Cache, progress: &mut Progress) {
-    if progress.runs_seen != cache.rollouts.len() {
+async fn prune_runs(cache: &mut Cache, loop_state: &mut LoopState) {
+    if loop_state.runs_seen != cache.rollouts.len() {
         let old: Vec<_> =
             superseded(&cache.rollouts).into_iter().map(Write::DeleteRollout).collect();
-        // If the store refuses this, it will also refuse the pass's own write, which logs the cause.
+        // If the store refuses this, it will also refuse the pass's own write, which logs the
+        // cause.
         if old.is_empty() || cache.commit(old).await.is_ok() {
-            progress.runs_seen = cache.rollouts.len();
+            loop_state.runs_seen = cache.rollouts.len();
         }
     }
 }

@@ -8,7 +8,7 @@ use noderoll_engine::Span;
 use noderoll_proto::printable;
 use noderoll_proto::v1::{NodeReport, Report, RolloutStatus};
 
-use super::{facts, moment, summary, time_in, time_taken, waits};
+use super::{facts, summary, time_in, time_taken, timestamp, waits};
 use crate::wire::PhaseKind;
 
 /// No rollout can have this name.
@@ -36,7 +36,7 @@ struct Axis {
 
 impl Axis {
     fn percent(&self, at: &str) -> f64 {
-        (self.start.duration_until(moment(at)).as_secs_f64() / self.seconds * 100.0)
+        (self.start.duration_until(timestamp(at)).as_secs_f64() / self.seconds * 100.0)
             .clamp(0.0, 100.0)
     }
 
@@ -53,21 +53,23 @@ impl Axis {
 }
 
 pub fn page(report: &Report, kind: Kind) -> String {
-    let start = moment(&report.applied_at);
-    let axis =
-        Axis { start, seconds: start.duration_until(moment(&report.until)).as_secs_f64().max(1.0) };
+    let start = timestamp(&report.applied_at);
+    let axis = Axis {
+        start,
+        seconds: start.duration_until(timestamp(&report.until)).as_secs_f64().max(1.0),
+    };
     let mut phases: Vec<&str> = Vec::new();
     for stint in report.nodes.iter().flat_map(|node| &node.phases) {
         if !phases.contains(&&*stint.phase) {
             phases.push(&stint.phase);
         }
     }
-    let is_trouble = |node: &&NodeReport| PhaseKind::of(&node.phase) == PhaseKind::LeftOut;
+    let is_left_out = |node: &&NodeReport| PhaseKind::of(&node.phase) == PhaseKind::LeftOut;
     let body = html! {
         @if kind == Kind::Live { nav { a href="./" { "All rollouts" } } }
         h1 { (report.name) " " small { "run " (report.run) } " " span class={ "state " (report.state) } { (report.state) } }
         p.summary { (summary(report)) }
-        @for node in report.nodes.iter().filter(is_trouble) {
+        @for node in report.nodes.iter().filter(is_left_out) {
             p.trouble { b { (node.node) " " (node.phase) } ": " (printable(&node.detail)) }
         }
         ul.legend { @for phase in phases { li { i class=(phase) {} (phase) } } }
@@ -88,32 +90,33 @@ pub fn page(report: &Report, kind: Kind) -> String {
 
 fn row(place: usize, node: &NodeReport, axis: &Axis) -> Markup {
     html! {
-        details id={ "node-" (place) } {
-            summary.row {
-                span.name title=(node.node) { (node.node) }
-                span.track {
-                    @for stint in &node.phases {
-                        @let (left, right) = (axis.percent(&stint.started_at), axis.percent(&stint.ended_at));
-                        i class=(stint.phase) style=(format!("left:{left:.3}%;width:{:.3}%", right - left))
-                            title={ (stint.phase) ", " (time_in(stint)) @for wait in &stint.waited_for { "\n" (wait) } } {}
+            details id={ "node-" (place) } {
+                summary.row {
+                    span.name title=(node.node) { (node.node) }
+                    span.track {
+                        @for stint in &node.phases {
+                            @let left = axis.percent(&stint.started_at);
+    let right = axis.percent(&stint.ended_at);
+                            i class=(stint.phase) style=(format!("left:{left:.3}%;width:{:.3}%", right - left))
+                                title={ (stint.phase) ", " (time_in(stint)) @for wait in &stint.waited_for { "\n" (wait) } } {}
+                        }
                     }
+                    span.time { (time_taken(node)) }
+                    span class={ "verdict " (node.phase) } title=(node.detail) { (node.phase) }
                 }
-                span.time { (time_taken(node)) }
-                span class={ "verdict " (node.phase) } title=(node.detail) { (node.phase) }
-            }
-            div.more {
-                @if !node.detail.is_empty() { p { (printable(&node.detail)) } }
-                (table(["Phase", "Time", "Waited for"], waits(node)))
-                table {
-                    tr { th { "Fact" } th { "Before" } th { "After" } }
-                    @for [name, before, after] in facts(node) {
-                        tr { td { (name) } td { (before) } td.changed[before != after] { (after) } }
+                div.more {
+                    @if !node.detail.is_empty() { p { (printable(&node.detail)) } }
+                    (table(["Phase", "Time", "Waited for"], waits(node)))
+                    table {
+                        tr { th { "Fact" } th { "Before" } th { "After" } }
+                        @for [name, before, after] in facts(node) {
+                            tr { td { (name) } td { (before) } td.changed[before != after] { (after) } }
+                        }
                     }
+                    @if !node.output.is_empty() { pre { (printable(&node.output.replace("\r\n", "\n"))) } }
                 }
-                @if !node.output.is_empty() { pre { (printable(&node.output.replace("\r\n", "\n"))) } }
             }
         }
-    }
 }
 
 /// Lists the newest run of each rollout, the newest first.

@@ -22,7 +22,8 @@ pub fn text(report: &Report) -> String {
             format!("## {}", plain(&node.node)),
             table(["Phase", "Time", "Waited for"], waits(node)),
             table(["Fact", "Before", "After"], facts(node)),
-            // The output is indented and not fenced, so that a fence within it cannot end the block.
+            // The output is indented and not fenced, so that a fence within it cannot end the
+            // block.
             printable(&node.output.replace("\r\n", "\n"))
                 .lines()
                 .map(|line| format!("    {line}"))

@@ -1,4 +1,5 @@
-//! A run's report, as Markdown or as a page. Whatever a host, a hook or a person wrote stays text in both.
+//! A run's report, as Markdown or as a page. Whatever a host, a hook or a person wrote stays text
+//! in both.
 
 pub mod html;
 pub mod markdown;
@@ -11,12 +12,12 @@ use noderoll_proto::v1::{NodeReport, Report, Stint};
 
 use crate::wire::PhaseKind;
 
-fn moment(text: &str) -> Timestamp {
+fn timestamp(text: &str) -> Timestamp {
     text.parse().unwrap_or_default()
 }
 
 fn lasted(from: &str, to: &str) -> String {
-    match moment(from).duration_until(moment(to)).as_secs_f64().max(0.0) {
+    match timestamp(from).duration_until(timestamp(to)).as_secs_f64().max(0.0) {
         seconds if seconds < 10.0 => format!("{seconds:.1}s"),
         seconds => Span::seconds(seconds.round() as u64).to_string(),
     }
@@ -53,9 +54,11 @@ fn facts(node: &NodeReport) -> impl Iterator<Item = [&str; 3]> {
 
 /// Returns each phase with its time and what it waited for, beginning with the time in the queue.
 fn waits(node: &NodeReport) -> impl Iterator<Item = [String; 3]> {
-    let queued = (!node.queued_for.is_empty())
-        .then(|| ["Queued".into(), String::new(), node.queued_for.join("; ")]);
-    queued.into_iter().chain(
-        node.phases.iter().map(|it| [it.phase.clone(), time_in(it), it.waited_for.join("; ")]),
-    )
+    let mut rows = Vec::new();
+    if !node.queued_for.is_empty() {
+        rows.push(["Queued".into(), String::new(), node.queued_for.join("; ")]);
+    }
+    let phases =
+        node.phases.iter().map(|it| [it.phase.clone(), time_in(it), it.waited_for.join("; ")]);
+    rows.into_iter().chain(phases)
 }

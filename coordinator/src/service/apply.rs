@@ -1,4 +1,5 @@
-//! `plan` and `apply`. Both plan a file or a command in the same way, and `apply` then stores all of it or none.
+//! `plan` and `apply`. Both plan a file or a command in the same way, and `apply` then stores all
+//! of it or none.
 
 use std::sync::Arc;
 
@@ -29,25 +30,21 @@ struct ApplyRequest {
 
 impl Coordinator {
     pub async fn apply(&self, actor: &Actor, file: v1::ApplyRequest) -> Result<v1::Applied> {
-        let mut request = ApplyRequest {
-            again: file.again,
-            dry_run: file.dry_run,
-            confirmed: file.confirmed,
-            ..ApplyRequest::default()
-        };
-        for document in spec::read(&file.text).map_err(|cause| Exit::BadInput.because(cause))? {
+        let v1::ApplyRequest { text, again, dry_run, confirmed } = file;
+        let mut clusters = Vec::new();
+        let mut intents = Vec::new();
+        for document in spec::read(&text).map_err(|cause| Exit::BadInput.because(cause))? {
             match document {
-                Document::Cluster(name, spec) => request.clusters.push((name, *spec)),
-                Document::Driver(name, spec) => request.intents.push(Intent::Driver(name, spec)),
-                Document::Template(name, spec) => {
-                    request.intents.push(Intent::Template(name, spec))
-                }
+                Document::Cluster(name, spec) => clusters.push((name, *spec)),
+                Document::Driver(name, spec) => intents.push(Intent::Driver(name, spec)),
+                Document::Template(name, spec) => intents.push(Intent::Template(name, spec)),
                 Document::Pool(name, spec) => {
-                    request.intents.push(Intent::Pool(name, Order::Declare(spec)))
+                    intents.push(Intent::Pool(name, Order::Declare(spec)))
                 }
-                Document::Rollout(name, spec) => request.intents.push(Intent::Rollout(name, spec)),
+                Document::Rollout(name, spec) => intents.push(Intent::Rollout(name, spec)),
             }
         }
+        let request = ApplyRequest { clusters, intents, again, dry_run, confirmed };
         self.plan_and_apply(actor, request).await
     }
 
@@ -72,11 +69,8 @@ impl Coordinator {
         };
         let intents = vec![Intent::Pool(request.pool.into(), order)];
         let v1::PoolRequest { dry_run, confirmed, .. } = request;
-        self.plan_and_apply(
-            actor,
-            ApplyRequest { intents, dry_run, confirmed, ..ApplyRequest::default() },
-        )
-        .await
+        let request = ApplyRequest { intents, dry_run, confirmed, ..ApplyRequest::default() };
+        self.plan_and_apply(actor, request).await
     }
 
     pub(super) async fn roll_pool_back(&self, actor: &Actor, pool: &str) -> Result<String> {
@@ -202,12 +196,8 @@ impl Coordinator {
                 trouble.map(|trouble| {
                     let message = format!("cluster {name}: {trouble}");
                     if let Trouble::Foreign(_) = trouble {
-                        plan::warning(
-                            "cluster",
-                            name,
-                            message,
-                            format!("noderoll take-over {name}"),
-                        )
+                        let remedy = format!("noderoll take-over {name}");
+                        plan::warning("cluster", name, message, remedy)
                     } else {
                         let remedy = "check its kubeconfig on the coordinator";
                         plan::refusal("cluster", name, message, remedy)

@@ -1,4 +1,5 @@
-//! What an operator tells the coordinator. Each command is stored, with who gave it, before it takes effect.
+//! What an operator tells the coordinator. Each command is stored, with who gave it, before it
+//! takes effect.
 
 use anyhow::Result;
 use noderoll_engine::host::Mark;

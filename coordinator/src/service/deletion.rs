@@ -104,7 +104,7 @@ impl Coordinator {
 async fn delete_rollout(cache: &mut Cache, name: &str, entry: Write) -> Result<()> {
     names::rollout(&cache.rollouts, name)?;
     let runs = || cache.rollouts.iter().filter(|rollout| rollout.header.name.as_str() == name);
-    runs().try_for_each(require_at_rest)?;
+    runs().try_for_each(require_idle)?;
     let lingers = |turn: &&Turn| {
         turn.part == Part::Unsurge
             && turn.verdict() != Some(Verdict::Done)
@@ -126,7 +126,7 @@ async fn delete_rollout(cache: &mut Cache, name: &str, entry: Write) -> Result<(
 fn require_unused(cluster: &ClusterName, rollouts: &[Rollout]) -> Result<()> {
     let uses_it = |turn: &Turn| turn.origin.cluster == *cluster || turn.goal.cluster == *cluster;
     for run in rollouts.iter().filter(|run| run.turns.iter().any(uses_it)) {
-        if run.has_work() || require_at_rest(run).is_err() {
+        if run.has_work() || require_idle(run).is_err() {
             return Err(Exit::Refused.because(format!(
                 "rollout {} is unfinished in cluster {cluster}; abort and delete it first",
                 run.header.name
@@ -136,8 +136,9 @@ fn require_unused(cluster: &ClusterName, rollouts: &[Rollout]) -> Result<()> {
     Ok(())
 }
 
-/// Deleting a run that holds a lease would free its slot while the node may still be out of service.
-fn require_at_rest(rollout: &Rollout) -> Result<()> {
+/// Deleting a run that holds a lease would free its slot while the node may still be out of
+/// service.
+fn require_idle(rollout: &Rollout) -> Result<()> {
     rollout.require_squared().map_err(refused)?;
     let name = &rollout.header.name;
     if rollout.active_turns().next().is_some() {

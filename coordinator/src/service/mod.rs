@@ -33,7 +33,7 @@ use tokio::sync::Notify;
 use crate::admin_file;
 use crate::agents::{AgentSessions, ArtifactCache};
 use crate::jobs::Executor;
-use crate::kubernetes::{Access, LeaseClaim, WatchedCluster};
+use crate::kubernetes::{KubeconfigArgs, LeaseClaim, WatchedCluster};
 use crate::notify::Notifier;
 use crate::paths::Paths;
 use crate::pki::Authority;
@@ -132,14 +132,15 @@ fn watch(
     paths: &Paths,
     wake: &Arc<Notify>,
 ) -> Registered {
-    let access = Access { kubeconfig: spec.kubeconfig.clone(), context: None };
+    let access = KubeconfigArgs { kubeconfig: spec.kubeconfig.clone(), context: None };
     let servers = paths.of_cluster(name).join("api-servers.json");
     let claim = LeaseClaim::new(lease_holder(name, authority), servers);
     let watched = WatchedCluster::start(access, Some(claim), Arc::clone(wake));
     Registered { spec: Arc::new(spec), watched: Arc::new(watched) }
 }
 
-/// The holder includes the cluster's name, so a cluster cannot be registered twice and get two budgets.
+/// The holder includes the cluster's name, so a cluster cannot be registered twice and get two
+/// budgets.
 fn lease_holder(cluster: &ClusterName, authority: &Authority) -> String {
     format!("{cluster}@{:.12}", authority.fingerprint)
 }

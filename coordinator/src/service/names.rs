@@ -23,7 +23,8 @@ pub(super) fn host_in(cache: &Cache, name: &str) -> Result<HostId> {
     cache.infra.observe(|world| host(&cache.rollouts, world, name))
 }
 
-/// Tries the name as a host id, a node that holds a lease, a Node (also as `CLUSTER/NODE`), a hostname, a machine and a node of any run, in that order.
+/// Tries the name as a host id, a node that holds a lease, a Node (also as `CLUSTER/NODE`), a
+/// hostname, a machine and a node of any run, in that order.
 pub(super) fn host(rollouts: &[Rollout], world: &World<'_>, name: &str) -> Result<HostId> {
     let nodes = || {
         world.clusters.iter().flat_map(|(cluster, view)| {
@@ -68,7 +69,7 @@ pub(super) fn host(rollouts: &[Rollout], world: &World<'_>, name: &str) -> Resul
     }
 }
 
-pub(super) fn plain(name: &str) -> Result<&str> {
+pub(super) fn valid_name(name: &str) -> Result<&str> {
     if !is_plain_name(name) {
         return Err(Exit::BadInput.because(format!(
             "{name:?} is not a name; use up to 63 lower-case letters, digits and dashes"

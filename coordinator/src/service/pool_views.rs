@@ -16,7 +16,8 @@ use crate::wire;
 impl Coordinator {
     pub async fn estate(&self, actor: &Actor) -> v1::Estate {
         let cache = self.state.lock().await;
-        let (estate, rollouts) = (&cache.infra.estate, &cache.rollouts);
+        let estate = &cache.infra.estate;
+        let rollouts = &cache.rollouts;
         cache.infra.observe(|world| {
             let pools = estate.pools.iter().map(|(name, it)| pool(name, it, rollouts, world));
             let machines = estate.machines.iter().map(|(id, it)| machine(id, it, rollouts, world));

@@ -8,7 +8,7 @@ use noderoll_engine::pools::{Actor, Estate, Source};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, manage_request::Verb};
 
-use super::names::plain;
+use super::names::valid_name;
 use super::{Coordinator, refused, unknown_command};
 use crate::drivers::secrets::Secrets;
 use crate::state::Change;
@@ -16,14 +16,15 @@ use crate::store::audit;
 
 impl Coordinator {
     pub async fn manage(&self, actor: &Actor, request: v1::ManageRequest) -> Result<String> {
-        let (name, other) = (request.name.as_str(), request.other.as_str());
+        let name = request.name.as_str();
+        let other = request.other.as_str();
         let done = match request.verb() {
             Verb::ActivateDriver => format!("activated driver {name}"),
             Verb::DeactivateDriver => {
                 format!("deactivated driver {name}; it makes no machines, and still deletes them")
             }
-            Verb::CloneTemplate => format!("cloned template {name} as {}", plain(other)?),
-            Verb::AssignTemplate => format!("gave template {name} to {}", plain(other)?),
+            Verb::CloneTemplate => format!("cloned template {name} as {}", valid_name(other)?),
+            Verb::AssignTemplate => format!("gave template {name} to {}", valid_name(other)?),
             Verb::Unspecified => return Err(unknown_command()),
         };
         let change = |estate: &mut Estate| match request.verb() {
@@ -39,7 +40,7 @@ impl Coordinator {
         actor: &Actor,
         request: v1::CredentialRequest,
     ) -> Result<String> {
-        let name = CredentialName::from(plain(&request.name)?);
+        let name = CredentialName::from(valid_name(&request.name)?);
         let mut estate = self.state.lock().await.infra.estate.clone();
         let before = estate.credentials.get(&name).map(|credential| credential.source.clone());
         let source = match (request.path.map(PathBuf::from), request.cluster, &before) {

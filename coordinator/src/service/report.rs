@@ -57,7 +57,7 @@ impl Coordinator {
             cluster: status.cluster,
             applied_at: time(run.header.applied_at),
             applied_by: status.applied_by,
-            until: exact(until),
+            until: precise_time(until),
             nodes: run.turns.iter().zip(status.nodes).map(node).collect(),
             deeds: self.store.audit_of_run(&run.header).await?.into_iter().map(entry).collect(),
         })
@@ -69,14 +69,14 @@ fn phases(turn: &Turn, until: Timestamp) -> Vec<v1::Stint> {
     let ends = stints.iter().skip(1).map(|next| next.since).chain([turn.ended_at.unwrap_or(until)]);
     let phases = stints.iter().zip(ends).map(|(stint, end)| v1::Stint {
         phase: stint.phase.to_string(),
-        started_at: exact(stint.since),
-        ended_at: exact(end),
+        started_at: precise_time(stint.since),
+        ended_at: precise_time(end),
         waited_for: stint.waited_for.clone(),
     });
     phases.collect()
 }
 
 /// Keeps milliseconds, since a phase such as the cordon takes less than a second.
-fn exact(at: Timestamp) -> String {
+fn precise_time(at: Timestamp) -> String {
     format!("{at:.3}")
 }

@@ -27,7 +27,7 @@ const REFRESH: Duration = Duration::from_millis(100);
 
 /// Says which run a call follows.
 #[derive(Default)]
-struct Outcome {
+struct Followed {
     run: Option<RunId>,
     /// `run` is an earlier request's, and this one is made again once that has ended.
     is_behind: bool,
@@ -44,20 +44,21 @@ impl Coordinator {
         caller: &Sender<Result<ChangeStatus>>,
     ) -> Result<()> {
         check(request).map_err(|cause| Exit::BadInput.because(cause))?;
-        let (change, mut reconciled) =
-            (ChangeName::from(&request.change), self.reconciler.reconciled.subscribe());
+        let change = ChangeName::from(&request.change);
+        let mut reconciled = self.reconciler.reconciled.subscribe();
         let open_calls = self.state.lock().await.infra.open_calls.clone();
         let _call = (request.verb() != Verb::Show)
             .then(|| open_calls.enter((host.clone(), change.clone()), &self.state.wake));
-        let (mut outcome, mut sent) = (self.decide(host, key, request).await?, None);
+        let mut followed = self.decide(host, key, request).await?;
+        let mut sent = None;
         loop {
             let cache = self.state.lock().await;
             cache.infra.authenticate(host, key)?;
-            let (standing, mut status) = change_status(&cache, host, &change, &outcome);
+            let (standing, mut status) = change_status(&cache, host, &change, &followed);
             drop(cache);
-            if outcome.is_behind {
+            if followed.is_behind {
                 if standing != Some(Standing::Finishing) {
-                    outcome = self.decide(host, key, request).await?;
+                    followed = self.decide(host, key, request).await?;
                     continue;
                 }
                 status.state = Standing::Queued.to_string();
@@ -79,7 +80,7 @@ impl Coordinator {
         host: &HostId,
         key: &KeyFingerprint,
         request: &ChangeRequest,
-    ) -> Result<Outcome> {
+    ) -> Result<Followed> {
         if request.verb() == Verb::Begin {
             self.check_key(host, key).await?;
             self.state.synced_clusters().await;
@@ -102,36 +103,36 @@ impl Coordinator {
 
         let (decision, message) =
             decision(&cache, host, request).map_err(|refusal| Exit::Refused.because(refusal))?;
-        let mut outcome = Outcome::default();
+        let mut followed = Followed::default();
         match decision {
             None => {}
-            Some(Decision::Follow(run)) => outcome.run = Some(run),
+            Some(Decision::Follow(run)) => followed.run = Some(run),
             Some(Decision::Await(run)) => {
-                outcome.run = Some(run);
-                outcome.is_behind = true;
+                followed.run = Some(run);
+                followed.is_behind = true;
             }
             Some(Decision::Store(runs)) => {
                 let mut writes = Vec::new();
                 if let Some((_, own)) = runs.last() {
                     let node = own.turns.first().map_or("", |turn| turn.origin.name.as_str());
                     writes.push(audit(&actor, own.header.name.as_str(), node, message));
-                    outcome.run = Some(own.header.id());
+                    followed.run = Some(own.header.id());
                 }
                 writes.extend(runs.into_iter().map(|(_, run)| Write::run(run)));
                 cache.commit(writes).await?;
-                outcome.changed = true;
+                followed.changed = true;
             }
         }
         if request.verb() != Verb::Show {
             self.reconciler.reconcile_now(&mut cache).await;
         }
-        Ok(outcome)
+        Ok(followed)
     }
 }
 
 fn check(request: &ChangeRequest) -> Result<(), String> {
-    let (name, is_plain) =
-        (&request.change, |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c));
+    let name = &request.change;
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
     if !name.starts_with(|c: char| c.is_ascii_alphanumeric())
         || name.len() > LONGEST_NAME
         || !name.chars().all(is_plain)
@@ -205,7 +206,7 @@ fn change_status(
     cache: &Cache,
     host: &HostId,
     change: &ChangeName,
-    outcome: &Outcome,
+    followed: &Followed,
 ) -> (Option<Standing>, ChangeStatus) {
     let revision = |run: &Rollout| run.header.request.as_ref()?.revision.clone();
     let finished =
@@ -213,17 +214,18 @@ fn change_status(
     let unknown = ChangeStatus {
         change: change.to_string(),
         state: "Unknown".into(),
-        changed: outcome.changed,
+        changed: followed.changed,
         finished_revision: finished.map(|run| revision(run).unwrap_or_default()),
         ..Default::default()
     };
     let found = requests::runs(&cache.rollouts, host, change)
-        .find(|(_, run)| Some(run.header.id()) == outcome.run);
+        .find(|(_, run)| Some(run.header.id()) == followed.run);
     let Some(((place, run), turn)) = found.zip(found.and_then(|(_, run)| run.turns.first())) else {
         return (None, unknown);
     };
     let wait = cache.waits.get(&(place, 0));
-    let (standing, node) = (requests::standing(run, wait), status::node_status(run, turn, wait));
+    let standing = requests::standing(run, wait);
+    let node = status::node_status(run, turn, wait);
     let (detail, next_command) = match standing {
         Standing::Held => (
             format!("{} is drained", node.node),

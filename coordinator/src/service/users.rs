@@ -11,7 +11,7 @@ use noderoll_proto::{Exit, v1};
 use rcgen::KeyPair;
 
 use super::Coordinator;
-use super::names::plain;
+use super::names::valid_name;
 use crate::admin_file::AdminFile;
 use crate::pki::{KeyFingerprint, PeerKind, PublicKey};
 use crate::status::time;
@@ -28,7 +28,7 @@ impl Coordinator {
             .map_err(|_| Exit::BadInput.because("a role is viewer, operator or admin"))?;
         self.add_user(
             actor,
-            plain(&request.name)?,
+            valid_name(&request.name)?,
             role,
             &PublicKey::requested_by(&request.csr_pem)?,
         )
@@ -42,8 +42,8 @@ impl Coordinator {
         role: Role,
         key: &PublicKey,
     ) -> Result<String> {
-        let (user, fingerprint) =
-            (User { name: name.into(), role, created_at: Timestamp::now() }, key.fingerprint());
+        let user = User { name: name.into(), role, created_at: Timestamp::now() };
+        let fingerprint = key.fingerprint();
         if let Some((known, _)) = self.users.with_key(&fingerprint) {
             return Err(
                 Exit::Refused.because(format!("that key is {}'s; make another", known.name))
@@ -57,7 +57,8 @@ impl Coordinator {
         self.authority.sign(PeerKind::User, name, key)
     }
 
-    /// Revokes every key of a name, or one key by its fingerprint. The caller's own key stays, so that an admin is left.
+    /// Revokes every key of a name, or one key by its fingerprint. The caller's own key stays, so
+    /// that an admin is left.
     pub async fn revoke_user(
         &self,
         actor: &Actor,
@@ -107,7 +108,8 @@ impl Coordinator {
         all.into_iter().map(shown).collect()
     }
 
-    /// Keeps the key of an earlier start unless it was revoked, and brings its certificate and addresses up to date.
+    /// Keeps the key of an earlier start unless it was revoked, and brings its certificate and
+    /// addresses up to date.
     pub async fn write_admin_file(&self, path: &Path, coordinators: Vec<String>) -> Result<()> {
         let earlier = AdminFile::read(path).ok().and_then(|file| KeyPair::from_pem(&file.key).ok());
         let is_known = |key: &KeyPair| {

@@ -118,7 +118,8 @@ fn host_status(
     seat: Option<(&ClusterName, &Node)>,
     world: &World<'_>,
 ) -> v1::HostStatus {
-    let (facts, node) = (&host.facts, seat.map(|(_, node)| node));
+    let facts = &host.facts;
+    let node = seat.map(|(_, node)| node);
     let claim = seat.and_then(|(cluster, node)| world.bindings.claim_on(cluster, &node.name));
     let flags = [
         (node.is_some_and(|node| node.ready), "Ready"),

@@ -24,7 +24,8 @@ impl Coordinator {
     }
 }
 
-/// Explains each unfinished turn of the host, the active one first. If there is none, it explains the last run.
+/// Explains each unfinished turn of the host, the active one first. If there is none, it explains
+/// the last run.
 fn explain(
     host: &HostId,
     name: &str,
@@ -54,7 +55,7 @@ fn explain(
     if turns.first().is_none_or(|(_, turn, _)| turn.stage != Stage::Active) {
         let policy =
             turns.first().map(|(rollout, turn, _)| rollout.header.spec_of(turn).drain_policy());
-        reasons.extend(at_rest(host, name, &policy.unwrap_or_default(), world));
+        reasons.extend(drain_blockers(host, name, &policy.unwrap_or_default(), world));
     }
     let standings: Vec<_> =
         turns.iter().map(|(rollout, turn, _)| standing(rollout, turn)).collect();
@@ -104,7 +105,7 @@ fn in_rollout(rollout: &Rollout, turn: &Turn, wait: Option<&Wait>) -> Vec<Reason
 }
 
 /// Finds what would stop a drain that began now.
-fn at_rest(host: &HostId, name: &str, policy: &Policy, world: &World<'_>) -> Vec<Reason> {
+fn drain_blockers(host: &HostId, name: &str, policy: &Policy, world: &World<'_>) -> Vec<Reason> {
     let lasting = |what: &str, whose: &str, next_command| Reason {
         what: what.into(),
         whose: whose.into(),
@@ -154,7 +155,8 @@ mod tests {
         let origin = Identity { name: "s1".into(), ..Identity::default() };
         let turn =
             |part| Turn { host: "h".into(), part, origin: origin.clone(), ..Turn::default() };
-        let (now, turns) = (Timestamp::UNIX_EPOCH, vec![turn(Part::Supply), turn(Part::Unsurge)]);
+        let now = Timestamp::UNIX_EPOCH;
+        let turns = vec![turn(Part::Supply), turn(Part::Unsurge)];
         let mut runs = [Rollout::new("a".into(), 1, Default::default(), turns, "admin", now)];
         let (hosts, marks, survey, estate) = Default::default();
         let world = World::new(now, now, &hosts, &marks, BTreeMap::new(), &survey, &estate);

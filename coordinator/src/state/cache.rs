@@ -13,15 +13,17 @@ use tokio::sync::Notify;
 use super::{Clusters, Infrastructure};
 use crate::store::{Setting, Store, Write};
 
-/// Commands and jobs edit a copy of what they change and pass it to [`Cache::commit`], so they never
-/// act on anything that is not stored. Only the reconciler edits in place, and stores afterwards.
+/// Commands and jobs edit a copy of what they change and pass it to [`Cache::commit`], so they
+/// never act on anything that is not stored. Only the reconciler edits in place, and stores
+/// afterwards.
 pub struct Cache {
     pub infra: Infrastructure,
     /// Every run, the oldest first.
     pub rollouts: Vec<Rollout>,
     /// What each operation waited for at the last reconciliation.
     pub waits: BTreeMap<Slot, Wait>,
-    /// The store refused the reconciler's last write, so the cache is ahead of it and no job may start.
+    /// The store refused the reconciler's last write, so the cache is ahead of it and no job may
+    /// start.
     pub unsaved: bool,
     store: Store,
     pub(super) wake: Arc<Notify>,
@@ -60,7 +62,8 @@ impl Cache {
         Self { infra, rollouts, waits: BTreeMap::new(), unsaved: false, store, wake }
     }
 
-    /// Stores the change, applies it and wakes the reconciler. If the store refuses, nothing changes.
+    /// Stores the change, applies it and wakes the reconciler. If the store refuses, nothing
+    /// changes.
     pub async fn commit(&mut self, change: impl Into<Change>) -> Result<()> {
         let Change { mut writes, estate, clusters } = change.into();
         if let Some(estate) = &estate {

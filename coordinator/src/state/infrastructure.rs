@@ -62,12 +62,14 @@ impl Infrastructure {
         }
     }
 
-    /// Returns the engine's time. A change of the wall clock reaches it only through [`Self::read_clock`].
+    /// Returns the engine's time. A change of the wall clock reaches it only through
+    /// [`Self::read_clock`].
     pub fn now(&self) -> Timestamp {
         self.clock.at(self.started.elapsed())
     }
 
-    /// Catches up with the wall clock. If that has jumped, the caller must shift the runs' times too.
+    /// Catches up with the wall clock. If that has jumped, the caller must shift the runs' times
+    /// too.
     pub fn read_clock(&mut self) -> Option<Jump> {
         let jump = self.clock.read(Timestamp::now(), self.started.elapsed())?;
         tracing::warn!(

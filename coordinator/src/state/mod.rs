@@ -1,4 +1,5 @@
-//! What the leader keeps in memory: a cache of the store, and what it has observed since it started.
+//! What the leader keeps in memory: a cache of the store, and what it has observed since it
+//! started.
 
 mod cache;
 mod infrastructure;
@@ -32,7 +33,8 @@ impl Registered {
     }
 }
 
-/// A shared handle to the [`Cache`]. One lock covers all of it, so commands and reconciliations never overlap.
+/// A shared handle to the [`Cache`]. One lock covers all of it, so commands and reconciliations
+/// never overlap.
 #[derive(Clone)]
 pub struct State {
     cache: Arc<Mutex<Cache>>,

@@ -1,4 +1,5 @@
-//! A backup is a store in an SQLite file, with one more table for what drivers and distributions keep on disk.
+//! A backup is a store in an SQLite file, with one more table for what drivers and distributions
+//! keep on disk.
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
@@ -71,7 +72,8 @@ impl Backup {
         Ok(Self { store, scratch })
     }
 
-    /// Replaces all that `target` holds, and resigns its lease. A file that `data` already has is newer, and stays.
+    /// Replaces all that `target` holds, and resigns its lease. A file that `data` already has is
+    /// newer, and stays.
     pub async fn restore(self, target: &Store, data: &Path, note: Write) -> Result<()> {
         let listed: Vec<String> =
             self.store.rows(sql!("SELECT path FROM files"), |row| row.text(0)).await?;
@@ -79,8 +81,8 @@ impl Backup {
             let is_plain =
                 Path::new(&name).components().all(|part| matches!(part, Component::Normal(_)));
             ensure!(is_plain, "the backup names a file outside the data directory");
-            let (path, query) =
-                (data.join(&name), sql!("SELECT mode, data FROM files WHERE path = $1", name));
+            let path = data.join(&name);
+            let query = sql!("SELECT mode, data FROM files WHERE path = $1", name);
             let read = |row: &Row| Ok((u32::try_from(row.number(0)?)?, row.bytes(1)?));
             if let Some((mode, content)) = self.store.first(query, read).await?
                 && !path.exists()

@@ -1,7 +1,8 @@
 //! The leader lease: which coordinator process acts.
 //!
-//! A leader increments a heartbeat with every write, and at least once a second. A standby takes over
-//! once the heartbeat has stood still for longer than the leader trusts it. No clocks are compared.
+//! A leader increments a heartbeat with every write, and at least once a second. A standby takes
+//! over once the heartbeat has stood still for longer than the leader trusts it. No clocks are
+//! compared.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -30,7 +31,7 @@ pub enum IfLeaderExists {
     Refuse,
 }
 
-pub(super) struct Lease {
+pub(super) struct LeaderLease {
     /// This is `None` for SQLite, whose lease is a file lock and cannot lapse.
     until: Mutex<Option<Duration>>,
     lost: CancellationToken,
@@ -41,7 +42,7 @@ pub(super) fn now() -> Duration {
     ClockId::CLOCK_BOOTTIME.now().map_or(Duration::MAX, Duration::from)
 }
 
-impl Lease {
+impl LeaderLease {
     pub fn new(asked_at: Option<Duration>) -> Self {
         Self {
             until: Mutex::new(asked_at.map(|at| at.saturating_add(TRUSTED_FOR))),
@@ -86,9 +87,11 @@ impl LeaderRecord {
         Ok(Self { epoch: row.number(0)?, heartbeat: row.number(1)?, is_held: row.number(2)? != 0 })
     }
 
-    /// Takes the lease and returns the new epoch. It fails if the row has changed since it was read.
+    /// Takes the lease and returns the new epoch. It fails if the row has changed since it was
+    /// read.
     pub async fn take(self, database: &dyn Connection) -> Result<u64> {
-        // The epoch is at least the time, so that a coordinator restored from a backup is ahead of the one that was lost.
+        // The epoch is at least the time, so that a coordinator restored from a backup is ahead of
+        // the one that was lost.
         let epoch = Timestamp::now().as_millisecond().max(self.epoch + 1);
         let text = "UPDATE leader SET epoch = $1, held = 1 WHERE epoch = $2 AND pulse = $3 RETURNING epoch";
         database.transact(vec![sql!(text, epoch, self.epoch, self.heartbeat).required()]).await?;
@@ -100,8 +103,9 @@ impl LeaderRecord {
 pub(super) async fn await_leadership(
     database: &dyn Connection,
     if_leader_exists: IfLeaderExists,
-) -> Result<(u64, Lease)> {
-    let (mut last, mut said) = (None::<(LeaderRecord, Instant)>, String::new());
+) -> Result<(u64, LeaderLease)> {
+    let mut last = None::<(LeaderRecord, Instant)>;
+    let mut said = String::new();
     loop {
         let attempt = async {
             let seen = LeaderRecord::of(database).await?;
@@ -122,7 +126,7 @@ pub(super) async fn await_leadership(
                 return Ok(None);
             }
             let asked_at = now();
-            Ok(Some((seen.take(database).await?, Lease::new(Some(asked_at)))))
+            Ok(Some((seen.take(database).await?, LeaderLease::new(Some(asked_at)))))
         };
         let reason = match attempt.await {
             Ok(Some(taken)) => return Ok(taken),
@@ -145,7 +149,8 @@ pub(super) async fn await_leadership(
 }
 
 impl Store {
-    /// Every write begins with this statement, which fails if another coordinator has taken the lease.
+    /// Every write begins with this statement, which fails if another coordinator has taken the
+    /// lease.
     pub(super) fn heartbeat(&self) -> Statement {
         sql!(
             "UPDATE leader SET pulse = pulse + 1 WHERE epoch = $1 RETURNING epoch",
@@ -172,7 +177,8 @@ impl Store {
         lease.lost.run_until_cancelled(keeping).await;
     }
 
-    /// Stops polling `work` once the lease has lapsed, since Kubernetes and drivers do not check epochs.
+    /// Stops polling `work` once the lease has lapsed, since Kubernetes and drivers do not check
+    /// epochs.
     pub async fn while_leading<T>(&self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
         poll_fn(

@@ -22,7 +22,7 @@ use noderoll_proto::Exit;
 
 pub use self::backup::Backup;
 pub use self::lease::IfLeaderExists;
-use self::lease::{LeaderRecord, Lease};
+use self::lease::{LeaderLease, LeaderRecord};
 use self::postgres::Postgres;
 pub use self::postgres::Url;
 pub use self::read::Contents;
@@ -46,7 +46,7 @@ struct Shared {
     writer: Box<dyn Connection>,
     /// Reads have their own connection, so that a long one holds up no write.
     reader: Box<dyn Connection>,
-    lease: Lease,
+    lease: LeaderLease,
     _lock: Option<File>,
 }
 
@@ -69,7 +69,8 @@ impl Store {
 
     /// Renames the SQLite file in `directory`, even a damaged one. Returns whether there was one.
     pub fn set_aside(directory: &Path, name: &str) -> Result<bool> {
-        let (_lock, exists) = (lock(directory)?, directory.join(FILE).try_exists()?);
+        let _lock = lock(directory)?;
+        let exists = directory.join(FILE).try_exists()?;
         for ending in ["-shm", "-wal", ""] {
             let old = directory.join(format!("{FILE}{ending}"));
             if old.exists() {
@@ -84,12 +85,16 @@ impl Store {
         let writer = Box::new(Sqlite::open(&directory.join(FILE))?);
         let epoch = LeaderRecord::of(&*writer).await?.take(&*writer).await?;
         let reader = Box::new(Sqlite::open(&directory.join(FILE))?);
-        Self::lead(Shared { writer, reader, lease: Lease::new(None), _lock: Some(lock) }, epoch)
-            .await
+        Self::lead(
+            Shared { writer, reader, lease: LeaderLease::new(None), _lock: Some(lock) },
+            epoch,
+        )
+        .await
     }
 
     async fn in_postgres(url: &Url, if_leader_exists: IfLeaderExists) -> Result<Self> {
-        let (writer, reader) = (Box::new(Postgres::writer(url)), Box::new(Postgres::reader(url)));
+        let writer = Box::new(Postgres::writer(url));
+        let reader = Box::new(Postgres::reader(url));
         let (epoch, lease) = lease::await_leadership(&*writer, if_leader_exists).await?;
         Self::lead(Shared { writer, reader, lease, _lock: None }, epoch).await
     }

@@ -24,7 +24,8 @@ use super::sql::{Cell, CommitUnknown, Connection, NotLeader, Row, Statement};
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 const TRANSACTION_DEADLINE: Duration = Duration::from_secs(120);
 const IN_FLIGHT: usize = 256;
-/// A leader that freezes within a transaction must not keep the lease's row locked against its successor.
+/// A leader that freezes within a transaction must not keep the lease's row locked against its
+/// successor.
 const SESSION: &str =
     "SET idle_in_transaction_session_timeout = '4s'; SET client_min_messages = warning";
 
@@ -93,7 +94,8 @@ impl Url {
 pub(super) struct Postgres {
     url: Url,
     begin: &'static str,
-    /// A transaction takes the session out, so that one which is cancelled also closes its connection.
+    /// A transaction takes the session out, so that one which is cancelled also closes its
+    /// connection.
     session: Mutex<Option<Session>>,
 }
 
@@ -149,7 +151,8 @@ impl Connection for Postgres {
                     .context("it does not answer")??,
             };
             session.client.batch_execute(self.begin).await.map_err(describe)?;
-            // The statements are pipelined: they are sent in order, without waiting for each answer.
+            // The statements are pipelined: they are sent in order, without waiting for each
+            // answer.
             let sent = stream::iter(statements).map(|statement| run(&session.client, statement));
             let rows = sent.buffered(IN_FLIGHT).try_collect().await?;
             anyhow::Ok((session, rows))

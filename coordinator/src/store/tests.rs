@@ -58,7 +58,8 @@ async fn fill(store: &Store) -> Result<()> {
     };
     let driver = Driver { spec: Default::default(), active: true };
     let estate = Estate { drivers: [("vms".into(), driver)].into(), ..Estate::default() };
-    let (kept, gone) = (run("kept"), run("gone"));
+    let kept = run("kept");
+    let gone = run("gone");
     let entry = Event {
         actor: "ops".into(),
         rollout: "kept".into(),
@@ -105,7 +106,8 @@ async fn fill(store: &Store) -> Result<()> {
 }
 
 async fn require_filled(store: &Store) -> Result<()> {
-    let (contents, kept) = (store.load().await?, run("kept"));
+    let contents = store.load().await?;
+    let kept = run("kept");
     assert_eq!(
         [
             contents.hosts.len(),
@@ -140,11 +142,12 @@ async fn require_filled(store: &Store) -> Result<()> {
 async fn all_that_is_written_is_read_by_the_next_leader(place: Place) -> Result<()> {
     let first = place.open().await?;
     fill(&first).await?;
-    let (epoch, _) = (first.epoch, first.resign(0).await?);
+    let epoch = first.epoch;
+    let _ = first.resign(0).await?;
     drop(first);
     let store = place.open().await?;
-    let (open, once) =
-        (store.token("open".into()).await?.unwrap(), store.token("once".into()).await?.unwrap());
+    let open = store.token("open".into()).await?.unwrap();
+    let once = store.token("once".into()).await?.unwrap();
     assert_eq!(
         [(open.uses_left, open.host), (once.uses_left, once.host)],
         [(None, None), (Some(0), Some("h1".into()))]
@@ -196,7 +199,9 @@ async fn a_newer_format_is_refused_untouched(place: Place) -> Result<()> {
 }
 
 async fn a_backup_restores_with_its_files_and_doubts_its_rollouts(place: Place) -> Result<()> {
-    let (store, data, mut bytes) = (place.open().await?, place.directory.path(), Vec::new());
+    let store = place.open().await?;
+    let data = place.directory.path();
+    let mut bytes = Vec::new();
     fill(&store).await?;
     crate::json_file::write(&data.join("machines/m1/state/id"), &7)?;
     Backup::take(&store, data).await?.read_to_end(&mut bytes)?;
@@ -268,7 +273,8 @@ async fn a_backup_leaves_out_no_table() -> Result<()> {
 #[ignore = "needs PostgreSQL"]
 async fn postgres_is_trusted_only_by_its_certificate_and_no_error_shows_the_password() -> Result<()>
 {
-    let (server, directory) = (Postgres::start()?, TempDir::new()?);
+    let server = Postgres::start()?;
+    let directory = TempDir::new()?;
     Store::open(directory.path(), Some(&Url::parse(&server.socket_url())?), IfLeaderExists::Refuse)
         .await?;
     let url = server.url();

@@ -15,7 +15,8 @@ use crate::distribution::Context;
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
 
-/// Rancher writes this annotation, as `CLUSTER:PROJECT`, on the system namespaces of every cluster that it manages.
+/// Rancher writes this annotation, as `CLUSTER:PROJECT`, on the system namespaces of every cluster
+/// that it manages.
 const PROJECT: &str = "field.cattle.io/projectId";
 
 pub struct Rancher {

@@ -31,7 +31,8 @@ use crate::json_file;
 const RANCHER_DEADLINE: Duration = Duration::from_secs(10 * 60);
 const PAUSE: Duration = Duration::from_secs(1);
 
-/// This is the first release that labels the pod of its cleanup Job, which we must delete before a host returns.
+/// This is the first release that labels the pod of its cleanup Job, which we must delete before a
+/// host returns.
 const OLDEST: Release = Release(2, 6, 5);
 
 const INSTALLER: &str = "/system-agent-install.sh";
@@ -173,7 +174,8 @@ impl Registration {
         rancher: &Rancher,
         params: &LeaveParams,
     ) -> Result<RemovedNode> {
-        let (name, path) = (&params.node, record_path(context, &params.host));
+        let name = &params.node;
+        let path = record_path(context, &params.host);
         if let Some(removed) = json_file::read::<RemovedNode>(&path)?
             && removed.uid == params.uid
         {
@@ -208,12 +210,14 @@ fn address(node: &Node, annotation: &str, kind: &str) -> Option<String> {
     node.annotations().get(annotation).or(reported).cloned()
 }
 
-/// Rancher sends a Job to wipe a deleted RKE node: firewall, Docker volumes and all. It cannot start
-/// while the kubelet is stopped, but it picks its node by name, so it must not be there for the rejoin.
+/// Rancher sends a Job to wipe a deleted RKE node: firewall, Docker volumes and all. It cannot
+/// start while the kubelet is stopped, but it picks its node by name, so it must not be there for
+/// the rejoin.
 async fn withdraw_cleanup(context: &Context<'_>, machine: &Machine) -> Result<()> {
     let labelled = |key| ListParams::default().labels(&format!("{key}={}", machine.name));
     let at_once = DeleteParams::background().grace_period(0);
-    let (client, what) = (&context.client, "cannot withdraw Rancher's cleanup Job");
+    let client = &context.client;
+    let what = "cannot withdraw Rancher's cleanup Job";
     let jobs = Api::<Job>::namespaced(client.clone(), "default");
     jobs.delete_collection(&at_once, &labelled("cattle.io/node")).await.context(what)?;
     let pods = Api::<Pod>::namespaced(client.clone(), "default");
@@ -223,8 +227,8 @@ async fn withdraw_cleanup(context: &Context<'_>, machine: &Machine) -> Result<()
     Ok(())
 }
 
-/// Rancher applies an RKE node's taints once more when it updates the cluster, which may be after the
-/// holding taint was lifted. A Node that is cordoned needs it no longer.
+/// Rancher applies an RKE node's taints once more when it updates the cluster, which may be after
+/// the holding taint was lifted. A Node that is cordoned needs it no longer.
 async fn remove_holding_taint(
     context: &Context<'_>,
     node: Node,
@@ -252,13 +256,15 @@ fn progress(object: &Value) -> String {
     printable(said.collect::<Vec<_>>().join(" ").trim())
 }
 
-/// Polls until `obstacle` returns `None`. An error counts as an obstacle, since Rancher may be restarting.
+/// Polls until `obstacle` returns `None`. An error counts as an obstacle, since Rancher may be
+/// restarting.
 async fn wait_for<F: Future<Output = Result<Option<String>>>>(
     context: &Context<'_>,
     what: &str,
     obstacle: impl Fn() -> F,
 ) -> Result<()> {
-    let (deadline, mut said) = (Instant::now() + RANCHER_DEADLINE, String::new());
+    let deadline = Instant::now() + RANCHER_DEADLINE;
+    let mut said = String::new();
     while let Some(now) = obstacle().await.unwrap_or_else(|error| Some(format!("{error:#}"))) {
         if Instant::now() >= deadline {
             bail!("waited {RANCHER_DEADLINE:?} for {what}: {now}");

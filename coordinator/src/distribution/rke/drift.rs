@@ -18,7 +18,8 @@ pub struct Configs<'a> {
     pub wanted: &'a Value,
     /// This is the file as rke read it at the last `rke up`.
     pub last_wanted: &'a Value,
-    /// This is what that run recorded. It has rke's own additions, and lacks the hosts that were skipped.
+    /// This is what that run recorded. It has rke's own additions, and lacks the hosts that were
+    /// skipped.
     pub applied: &'a Value,
 }
 
@@ -36,7 +37,8 @@ pub fn unapplied(configs: &Configs<'_>, ours: Option<&str>) -> BTreeSet<String> 
         }
     }
 
-    let (wanted, applied) = (nodes(configs.wanted), nodes(configs.applied));
+    let wanted = nodes(configs.wanted);
+    let applied = nodes(configs.applied);
     for address in wanted.keys().chain(applied.keys()) {
         if Some(address.as_str()) != ours && wanted.get(address) != applied.get(address) {
             edits.insert(format!("nodes[{address}]"));
@@ -97,7 +99,8 @@ fn collect<'a>(leaves: &mut Leaves<'a>, path: String, value: &'a Value) {
     }
 }
 
-/// rke adds such a variable to a service once for each host, so that a changed file restarts the service.
+/// rke adds such a variable to a service once for each host, so that a changed file restarts the
+/// service.
 fn is_checksum(variable: &Value) -> bool {
     let name = variable.as_str().and_then(|variable| variable.split_once('='));
     name.is_some_and(|(name, _)| name.starts_with("RKE_") && name.ends_with("_CHECKSUM"))

@@ -1,6 +1,7 @@
 //! Runs of rke on copies of its files, which change neither those nor any host.
 //!
-//! Its defaults vary with its release, and its SSH client is its own, so only rke can answer for either.
+//! Its defaults vary with its release, and its SSH client is its own, so only rke can answer for
+//! either.
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
@@ -12,7 +13,7 @@ use noderoll_proto::files;
 use serde_json::{Map, Value, json};
 
 use super::entry::text;
-use super::program::{Output, Program};
+use super::program::{Program, RunOutput};
 use crate::process::Lifetime;
 
 /// rke makes a key for each new host that needs one.
@@ -53,7 +54,8 @@ impl DryRun<'_> {
         let state_copy = copy.config().with_extension("rkestate");
         files::replace(&state_copy, &fs::read(state)?, 0o600)?;
 
-        // rke looks for custom certificates beside the file, unless `extra_args` names another place.
+        // rke looks for custom certificates beside the file, unless `extra_args` names another
+        // place.
         let mut certificates = state.with_extension("").into_os_string();
         certificates.push("_certs");
         let mut command = self.program.command(Lifetime::Attached);
@@ -69,8 +71,8 @@ impl DryRun<'_> {
 
     /// Fails unless rke can use Docker on each node of `wanted` whose address `is_needed`.
     ///
-    /// With no kubeconfig at hand, `rke util get-state-file` connects to every host as `rke up` does.
-    /// It is shown only workers, so it then gives up without having run anything.
+    /// With no kubeconfig at hand, `rke util get-state-file` connects to every host as `rke up`
+    /// does. It is shown only workers, so it then gives up without having run anything.
     pub async fn reach(
         &self,
         wanted: &Value,
@@ -114,7 +116,7 @@ fn workers_only(wanted: &Value, nodes: &[&Value], system_images: &Value) -> Valu
 }
 
 /// The run always fails in the end, so only what rke says of each host counts.
-fn require_reached(output: &Output, addresses: &[String]) -> Result<()> {
+fn require_reached(output: &RunOutput, addresses: &[String]) -> Result<()> {
     let messages: Vec<_> = output.messages().collect();
     let after = |start: &str| messages.iter().find_map(|message| message.strip_prefix(start));
     if let Some(rest) = after("Unsupported Docker version") {
@@ -173,7 +175,7 @@ mod tests {
     const REACHED: &str = r#"time="2026-01-05T10:00:00Z" level=debug msg="Docker Info found for host [10.0.0.11]: types.Info{ID:\"X\"}""#;
 
     fn judge(lines: &[&str], timed_out: bool, addresses: &[&str]) -> Result<(), String> {
-        let output = Output { succeeded: false, timed_out, text: lines.join("\n") };
+        let output = RunOutput { succeeded: false, timed_out, text: lines.join("\n") };
         let addresses: Vec<_> = addresses.iter().map(|address| address.to_string()).collect();
         require_reached(&output, &addresses).map_err(|refusal| refusal.to_string())
     }

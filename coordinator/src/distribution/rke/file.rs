@@ -15,7 +15,8 @@ use super::entry::{self, Entry};
 
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
-/// A new host takes these keys from its peer. Labels and taints describe one machine, so they are not copied.
+/// A new host takes these keys from its peer. Labels and taints describe one machine, so they are
+/// not copied.
 const HOW_TO_CONNECT: [&str; 7] =
     ["user", "port", "docker_socket", "ssh_key", "ssh_key_path", "ssh_cert", "ssh_cert_path"];
 
@@ -95,12 +96,18 @@ impl ClusterFile {
     }
 
     /// Makes the entry of a new worker, which rke reaches in the same way as `peer`.
-    pub fn model(&self, peer: Option<&str>, name: &str, address: &str) -> Result<NodeEntryText> {
+    pub fn new_entry(
+        &self,
+        peer: Option<&str>,
+        name: &str,
+        address: &str,
+    ) -> Result<NodeEntryText> {
         let likeness = |item: &&Value| {
             (Some(Entry::read(item).name.as_str()) == peer, entry::is_worker_only(item))
         };
         let peer = self.items().iter().max_by_key(likeness).context("it lists no node")?;
-        let (indent, line_end) = (" ".repeat(self.layout()?.indent), self.line_end());
+        let indent = " ".repeat(self.layout()?.indent);
+        let line_end = self.line_end();
         let mut fields = vec![
             format!("address: {}", scalar(address)),
             format!("hostname_override: {}", scalar(name)),
@@ -176,7 +183,8 @@ impl ClusterFile {
     fn set(&self, index: usize, key: &str, value: &str) -> Result<Self> {
         let mut expected = self.settings.clone();
         expected["nodes"][index][key] = value.into();
-        let (text, written) = (self.text.as_str(), scalar(value));
+        let text = self.text.as_str();
+        let written = scalar(value);
         let mut attempts = Vec::new();
         if let Some(old) = self.span(index, key)? {
             let quoted = text[old.clone()].starts_with(['"', '\'']);
@@ -242,7 +250,8 @@ impl ClusterFile {
     }
 }
 
-/// Which lines belong to which entry. A comment above an entry may head several, so it belongs to none.
+/// Which lines belong to which entry. A comment above an entry may head several, so it belongs to
+/// none.
 struct Layout<'a> {
     lines: Vec<&'a str>,
     /// The line that says `nodes:`.

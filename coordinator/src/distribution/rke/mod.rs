@@ -50,9 +50,10 @@ impl Adapter for Rke {
 
     async fn deregister(&self, context: &Context<'_>, params: &LeaveParams) -> Result<()> {
         let mut workspace = Workspace::open(context).await?;
-        let (name, home) = (params.node.as_str(), home(context, &params.host));
+        let name = params.node.as_str();
+        let host_directory = host_directory(context, &params.host);
         let listed = workspace.file.entries().any(|entry| entry.name == name);
-        let address = match json_file::read::<NodeEntryText>(&home.join(ENTRY))? {
+        let address = match json_file::read::<NodeEntryText>(&host_directory.join(ENTRY))? {
             Some(entry_text) if !listed && entry_text.entry.name == name => {
                 entry_text.entry.address
             }
@@ -60,12 +61,13 @@ impl Adapter for Rke {
                 workspace.check(Some(name)).await?;
                 let (rest, entry_text) = (workspace.file.take_out(name))
                     .with_context(|| format!("cannot edit {}", workspace.config()))?;
-                json_file::write(&home.join(ENTRY), &entry_text)?;
-                workspace.save(rest, &home.join("before-leaving"))?;
+                json_file::write(&host_directory.join(ENTRY), &entry_text)?;
+                workspace.save(rest, &host_directory.join("before-leaving"))?;
                 entry_text.entry.address
             }
         };
-        // rke forgets a host only after it has dealt with it, so there is nothing to do a second time.
+        // rke forgets a host only after it has dealt with it, so there is nothing to do a second
+        // time.
         if workspace.has_applied(&address) {
             cordons::keeping(context, workspace.up(&address, true)).await?;
             ensure!(!workspace.has_applied(&address), "`rke up` left {name} in its state");
@@ -88,12 +90,14 @@ impl Adapter for Rke {
         if !workspace.file.entries().any(|listed| listed == entry) {
             workspace.check(None).await?;
             let edited = with_entry(&workspace, &entry_text, &entry).await?;
-            workspace.save(edited, &home(context, &params.host).join("before-joining"))?;
+            workspace
+                .save(edited, &host_directory(context, &params.host).join("before-joining"))?;
         }
-        if !workspace.kubelets_shape_their_nodes() {
+        if !workspace.kubelets_must_create_nodes() {
             create_held_node(context, params).await?;
         }
-        // rke records a host before it starts its kubelet, and `--update-only` skips a recorded one.
+        // rke records a host before it starts its kubelet, and `--update-only` skips a recorded
+        // one.
         let update_only = !workspace.has_applied(&entry.address);
         cordons::keeping(context, workspace.up(&entry.address, update_only)).await
     }
@@ -102,7 +106,7 @@ impl Adapter for Rke {
 /// This file has the entry that the host had when it last left.
 const ENTRY: &str = "entry.json";
 
-fn home(context: &Context<'_>, host: &HostId) -> PathBuf {
+fn host_directory(context: &Context<'_>, host: &HostId) -> PathBuf {
     context.directory.join("rke").join(host.as_str())
 }
 
@@ -113,11 +117,11 @@ fn entry_for(
     params: &JoinParams,
 ) -> Result<(NodeEntryText, Entry)> {
     let name = params.node.as_str();
-    let entry_text = match json_file::read(&home(context, &params.host).join(ENTRY))? {
+    let entry_text = match json_file::read(&host_directory(context, &params.host).join(ENTRY))? {
         Some(entry_text) => entry_text,
         None => {
             let peer = params.peer.as_ref().map(|peer| peer.as_str());
-            (workspace.file.model(peer, name, &params.address))
+            (workspace.file.new_entry(peer, name, &params.address))
                 .with_context(|| format!("cannot add {name} to {}", workspace.config()))?
         }
     };
@@ -150,8 +154,9 @@ fn some_of(items: &[String], most: usize) -> String {
     }
 }
 
-/// rke applies an entry's taints only long after the kubelet has registered. A kubelet adopts a Node
-/// that bears its name, so this one is held from its first moment, and the taint is in no file.
+/// rke applies an entry's taints only long after the kubelet has registered. A kubelet adopts a
+/// Node that bears its name, so this one is held from its first moment, and the taint is in no
+/// file.
 async fn create_held_node(context: &Context<'_>, params: &JoinParams) -> Result<()> {
     let (key, effect) = params.holding_taint.split_once(':').context("the taint has no effect")?;
     let node = serde_json::from_value(json!({

@@ -12,7 +12,8 @@ use tokio::time::timeout;
 use crate::distribution::release::Release;
 use crate::process::{self, Capture, Lifetime};
 
-/// This is the first release with `rke util`, which tests the hosts for us and fetches a lost state.
+/// This is the first release with `rke util`, which tests the hosts for us and fetches a lost
+/// state.
 const OLDEST: Release = Release(1, 2, 5);
 
 const VERSION_DEADLINE: Duration = Duration::from_secs(30);
@@ -21,14 +22,15 @@ const VERSION_DEADLINE: Duration = Duration::from_secs(30);
 pub struct Program<'a>(pub &'a RkeSpec);
 
 /// The result of a run that changed nothing.
-pub struct Output {
+pub struct RunOutput {
     pub succeeded: bool,
     pub timed_out: bool,
     pub text: String,
 }
 
 impl Program<'_> {
-    /// Runs rke in the file's directory, as people do, since relative paths in the file start there.
+    /// Runs rke in the file's directory, as people do, since relative paths in the file start
+    /// there.
     pub fn command(self, lifetime: Lifetime<'_>) -> Command {
         let mut command = process::command(self.path(), lifetime);
         command.current_dir(self.0.config.parent().unwrap_or(Path::new("/")));
@@ -49,7 +51,7 @@ impl Program<'_> {
     }
 
     /// Kills rke at the deadline and keeps what it printed, so the run must be safe to interrupt.
-    pub async fn ask(self, mut command: Command, deadline: Duration) -> Result<Output> {
+    pub async fn ask(self, mut command: Command, deadline: Duration) -> Result<RunOutput> {
         let file = tempfile::tempfile().context("cannot make a temporary file")?;
         let mut output = Capture::new(file);
         command.stdout(output.writer()?).stderr(output.writer()?);
@@ -58,7 +60,7 @@ impl Program<'_> {
         if status.is_none() {
             rke.kill().await?;
         }
-        Ok(Output {
+        Ok(RunOutput {
             succeeded: status.is_some_and(|status| status.success()),
             timed_out: status.is_none(),
             text: String::from_utf8_lossy(&output.unread()?).into_owned(),
@@ -70,7 +72,7 @@ impl Program<'_> {
     }
 }
 
-impl Output {
+impl RunOutput {
     /// Returns each line without its time and level.
     pub fn messages(&self) -> impl DoubleEndedIterator<Item = String> {
         self.text.lines().filter(|line| !line.trim().is_empty()).map(|line| {

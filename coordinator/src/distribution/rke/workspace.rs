@@ -26,7 +26,8 @@ use crate::process::{Capture, Lifetime};
 /// The holder is another `rke up`, which takes this long on a large cluster.
 const LOCK_DEADLINE: Duration = Duration::from_secs(30 * 60);
 
-/// An error names only this many edits, since a new version of Kubernetes alone changes dozens of settings.
+/// An error names only this many edits, since a new version of Kubernetes alone changes dozens of
+/// settings.
 const EDITS_NAMED: usize = 8;
 
 const PAUSE: Duration = Duration::from_millis(250);
@@ -69,8 +70,9 @@ impl<'a> Workspace<'a> {
         nodes.any(|node| node["address"] == address)
     }
 
-    /// Returns whether the kubelets set something on a Node that they can set only if they create it.
-    pub fn kubelets_shape_their_nodes(&self) -> bool {
+    /// Returns whether the kubelets set something on a Node that they can set only if they create
+    /// it.
+    pub fn kubelets_must_create_nodes(&self) -> bool {
         let applied = &self.state["rkeConfig"];
         let flags = &applied["services"]["kubelet"]["extraArgs"];
         text(&applied["cloudProvider"]["name"]).is_some()
@@ -102,14 +104,16 @@ impl<'a> Workspace<'a> {
 
     /// Returns what rke makes of the file.
     async fn check_applied(&self, copy: &Value, ours: Option<&str>) -> Result<Value> {
-        let (config, file) = (self.config(), self.file.settings());
+        let config = self.config();
+        let file = self.file.settings();
         let orders = one_time_actions(file);
         ensure!(
             orders.is_empty(),
             "{config} sets {}, which every `rke up` would carry out again; take it out",
             orders.join(" and ")
         );
-        let (wanted, applied) = (self.read(&self.file).await?, &self.state["rkeConfig"]);
+        let wanted = self.read(&self.file).await?;
+        let applied = &self.state["rkeConfig"];
         let version = &applied["kubernetesVersion"];
         ensure!(
             text(&file["kubernetes_version"]).is_some() || wanted["kubernetesVersion"] == *version,
@@ -132,7 +136,8 @@ impl<'a> Workspace<'a> {
     }
 
     async fn read(&self, file: &ClusterFile) -> Result<Value> {
-        let (state, extra_args) = (state_path(self.spec), &self.context.spec.join.extra_args);
+        let state = state_path(self.spec);
+        let extra_args = &self.context.spec.join.extra_args;
         let read = self.dry_run().read(file.text(), &state, extra_args).await;
         read.with_context(|| format!("rke does not accept {}", self.config()))
     }
@@ -200,8 +205,8 @@ impl<'a> Workspace<'a> {
 
     /// Runs `rke up` for the sake of the node at `ours`.
     ///
-    /// A run that is cut short can leave the cluster half changed, so rke outlives this call and this
-    /// process: it writes to a file, and holds the lock as its standard input.
+    /// A run that is cut short can leave the cluster half changed, so rke outlives this call and
+    /// this process: it writes to a file, and holds the lock as its standard input.
     pub async fn up(&mut self, ours: &str, update_only: bool) -> Result<()> {
         self.check_applied(&state_copy(&self.context.client).await?, Some(ours)).await?;
         let program = Program(self.spec);
@@ -245,7 +250,8 @@ async fn lock(context: &Context<'_>, state: &Path) -> Result<File> {
              `rke util get-state-file` fetches a lost one"
         )
     })?;
-    let (deadline, mut said) = (Instant::now() + LOCK_DEADLINE, false);
+    let deadline = Instant::now() + LOCK_DEADLINE;
+    let mut said = false;
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(file),

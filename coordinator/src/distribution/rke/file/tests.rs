@@ -164,7 +164,7 @@ fn an_entry_returns_after_its_neighbour_has_gone() {
 fn a_blank_host_is_reached_like_its_peer() {
     for file in as_saved() {
         let peer = workers(&file).remove(0);
-        let entry_text = file.model(Some(&peer.name), "w9", "10.0.0.19").unwrap();
+        let entry_text = file.new_entry(Some(&peer.name), "w9", "10.0.0.19").unwrap();
         let added = file.put_in(&entry_text, &entry_text.entry).unwrap();
         let peer = file.items().iter().find(|item| Entry::read(item) == peer).unwrap();
         let new = added.items().last().unwrap();
