@@ -264,7 +264,11 @@ impl Cluster {
     /// Fails if any Node is cordoned, or bears a taint, label or annotation of noderoll's.
     pub fn require_no_traces(&self) -> Result<()> {
         wait_for("every trace of noderoll to leave the Nodes", Duration::from_secs(10), || {
-            for node in self.list(&["nodes"])? {
+            for mut node in self.list(&["nodes"])? {
+                // k3s and RKE2 publish the arguments of their last start, and the first has the holding taint.
+                if let Some(annotations) = node["metadata"]["annotations"].as_object_mut() {
+                    annotations.retain(|key, _| !key.ends_with(".io/node-args"));
+                }
                 let (meta, spec) = (&node["metadata"], &node["spec"]);
                 let marks = json!([meta["labels"], meta["annotations"], spec]).to_string();
                 ensure!(

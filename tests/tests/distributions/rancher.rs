@@ -7,7 +7,6 @@ use noderoll_tests::{
 };
 use serde_json::json;
 
-use crate::rke::require_back_after_reboot;
 use crate::{both, prepare_docker, require_own_container_intact};
 
 const API_KEY: &str = "token-x7:the-labs-api-key";
@@ -124,7 +123,7 @@ fn slow_with_docker_run() -> Result<()> {
             [w1, w2],
         )?;
         require_own_container_intact(w1)?;
-        in_parallel([w1, w2], |host| require_back_after_reboot(&cluster, host)).map(drop)
+        in_parallel([w1, w2], |host| cluster.require_back_after_reboot(host, host.name())).map(drop)
     })
 }
 
@@ -152,6 +151,6 @@ fn with_the_system_agent() -> Result<()> {
         coordinator.enrol_nodes([server], &[])?;
         assert_eq!(coordinator.host("cp1")?["distribution"], "k3s");
 
-        in_parallel([w1, w2], |host| require_back_after_reboot(&k3s.cluster, host)).map(drop)
+        in_parallel([w1, w2], |host| k3s.cluster.require_back_after_reboot(host, host.name())).map(drop)
     })
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 use noderoll_tests::{
-    Cluster, Coordinator, Host, K3sCluster, PATIENCE, Tool, WorkerSetup, Workload, alone,
+    Cluster, Coordinator, K3sCluster, PATIENCE, Tool, WorkerSetup, Workload, alone,
     in_parallel, repository, rollout, wait_until,
 };
 
@@ -28,17 +28,6 @@ system_images: {alpine: registry.example/rke-tools:pinned}
 prefix_path: /opt/rke
 ssh_key_path: ../lab-key
 ";
-
-/// Cuts the host's power, and sees its Node become Ready in the next boot.
-pub fn require_back_after_reboot(cluster: &Cluster, host: &Host) -> Result<()> {
-    host.power_off()?;
-    host.power_on()?;
-    let boot = host.boot_id()?;
-    cluster.wait(&["node", host.name()], "to report its new boot", |node| {
-        node["status"]["nodeInfo"]["bootID"] == boot.as_str()
-    })?;
-    cluster.wait_ready(host.name())
-}
 
 #[test]
 #[ignore = "needs root and the lab"]
@@ -151,6 +140,6 @@ fn rke_workers_rejoin_join_and_move_to_k3s() -> Result<()> {
         );
         assert_eq!(fs::read_to_string(&config)?, CLUSTER_YML);
         require_own_container_intact(w2)?;
-        both(|| require_back_after_reboot(&cluster, w1), || require_back_after_reboot(&k3s, w2))
+        both(|| cluster.require_back_after_reboot(w1, "w1"), || k3s.require_back_after_reboot(w2, "w2"))
     })
 }

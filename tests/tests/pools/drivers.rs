@@ -245,13 +245,7 @@ fn slow_the_generic_driver_takes_a_host_for_one_machine_at_a_time() -> Result<()
         let second = yard.workers()?;
         assert!(second != first && second == [host.sh("hostname")?]);
 
-        host.power_off()?;
-        host.power_on()?;
-        let boot = host.boot_id()?;
-        cluster.wait(&["node", &second[0]], "to report its new boot", |node| {
-            node["status"]["nodeInfo"]["bootID"] == boot.as_str()
-        })?;
-        cluster.wait_ready(&second[0])?;
+        cluster.require_back_after_reboot(&host, &second[0])?;
         coordinator.wait_connected(&second[0])?;
         coordinator.expect(0, "scale k 0 --yes --wait")?;
         lab.sh("lab-vm delete metal")?;

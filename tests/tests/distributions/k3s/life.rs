@@ -142,7 +142,9 @@ fn slow_three_workers_reboot_and_get_new_addresses_while_no_request_fails() -> R
                 ],
             ))?
             .exited(0)?;
-        traffic.stop()?.none_lost()?;
+        let tally = traffic.stop()?;
+        tally.none_lost()?;
+        println!("All {} requests were answered.", tally.answered);
 
         in_parallel((121..).zip(&workers), |(octet, host)| {
             cluster.require_back_after_reboot(host, host.name())?;

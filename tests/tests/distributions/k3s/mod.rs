@@ -38,7 +38,11 @@ impl World {
     }
 
     fn reboot(&self, host: &Host) -> Result<()> {
-        self.k3s.cluster.require_back_after_reboot(host, host.name())
+        let cluster = &self.k3s.cluster;
+        cluster.require_back_after_reboot(host, host.name())?;
+        cluster.wait(&["node", host.name()], "to start without the holding taint", |node| {
+            !node.to_string().contains("noderoll/joining")
+        })
     }
 
     /// Where noderoll can make no token, it refuses to add `w2`, and this does as the refusal says.
