@@ -151,6 +151,7 @@ fn with_the_system_agent() -> Result<()> {
         coordinator.enrol_nodes([server], &[])?;
         assert_eq!(coordinator.host("cp1")?["distribution"], "k3s");
 
-        in_parallel([w1, w2], |host| k3s.cluster.require_back_after_reboot(host, host.name())).map(drop)
+        in_parallel([w1, w2], |host| k3s.cluster.require_back_after_reboot(host, host.name()))
+            .map(drop)
     })
 }

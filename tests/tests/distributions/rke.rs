@@ -4,8 +4,8 @@ use std::fs;
 
 use anyhow::Result;
 use noderoll_tests::{
-    Cluster, Coordinator, K3sCluster, PATIENCE, Tool, WorkerSetup, Workload, alone,
-    in_parallel, repository, rollout, wait_until,
+    Cluster, Coordinator, K3sCluster, PATIENCE, Tool, WorkerSetup, Workload, alone, in_parallel,
+    repository, rollout, wait_until,
 };
 
 use crate::{both, prepare_docker, require_own_container_intact};
@@ -140,6 +140,9 @@ fn rke_workers_rejoin_join_and_move_to_k3s() -> Result<()> {
         );
         assert_eq!(fs::read_to_string(&config)?, CLUSTER_YML);
         require_own_container_intact(w2)?;
-        both(|| cluster.require_back_after_reboot(w1, "w1"), || k3s.require_back_after_reboot(w2, "w2"))
+        both(
+            || cluster.require_back_after_reboot(w1, "w1"),
+            || k3s.require_back_after_reboot(w2, "w2"),
+        )
     })
 }
