@@ -29,7 +29,7 @@ pub enum Kind {
     #[value(alias = "driver")]
     Drivers,
     #[value(alias = "credential")]
-    PemPair,
+    Credentials,
     #[value(alias = "user")]
     Users,
     /// Every change and override, with who made it

@@ -90,33 +90,33 @@ pub fn page(report: &Report, kind: Kind) -> String {
 
 fn row(place: usize, node: &NodeReport, axis: &Axis) -> Markup {
     html! {
-            details id={ "node-" (place) } {
-                summary.row {
-                    span.name title=(node.node) { (node.node) }
-                    span.track {
-                        @for stint in &node.phases {
-                            @let left = axis.percent(&stint.started_at);
-    let right = axis.percent(&stint.ended_at);
-                            i class=(stint.phase) style=(format!("left:{left:.3}%;width:{:.3}%", right - left))
-                                title={ (stint.phase) ", " (time_in(stint)) @for wait in &stint.waited_for { "\n" (wait) } } {}
-                        }
+        details id={ "node-" (place) } {
+            summary.row {
+                span.name title=(node.node) { (node.node) }
+                span.track {
+                    @for stint in &node.phases {
+                        @let left = axis.percent(&stint.started_at);
+                        @let right = axis.percent(&stint.ended_at);
+                        i class=(stint.phase) style=(format!("left:{left:.3}%;width:{:.3}%", right - left))
+                            title={ (stint.phase) ", " (time_in(stint)) @for wait in &stint.waited_for { "\n" (wait) } } {}
                     }
-                    span.time { (time_taken(node)) }
-                    span class={ "verdict " (node.phase) } title=(node.detail) { (node.phase) }
                 }
-                div.more {
-                    @if !node.detail.is_empty() { p { (printable(&node.detail)) } }
-                    (table(["Phase", "Time", "Waited for"], waits(node)))
-                    table {
-                        tr { th { "Fact" } th { "Before" } th { "After" } }
-                        @for [name, before, after] in facts(node) {
-                            tr { td { (name) } td { (before) } td.changed[before != after] { (after) } }
-                        }
+                span.time { (time_taken(node)) }
+                span class={ "verdict " (node.phase) } title=(node.detail) { (node.phase) }
+            }
+            div.more {
+                @if !node.detail.is_empty() { p { (printable(&node.detail)) } }
+                (table(["Phase", "Time", "Waited for"], waits(node)))
+                table {
+                    tr { th { "Fact" } th { "Before" } th { "After" } }
+                    @for [name, before, after] in facts(node) {
+                        tr { td { (name) } td { (before) } td.changed[before != after] { (after) } }
                     }
-                    @if !node.output.is_empty() { pre { (printable(&node.output.replace("\r\n", "\n"))) } }
                 }
+                @if !node.output.is_empty() { pre { (printable(&node.output.replace("\r\n", "\n"))) } }
             }
         }
+    }
 }
 
 /// Lists the newest run of each rollout, the newest first.

@@ -143,7 +143,7 @@ async fn all_that_is_written_is_read_by_the_next_leader(place: Place) -> Result<
     let first = place.open().await?;
     fill(&first).await?;
     let epoch = first.epoch;
-    let _ = first.resign(0).await?;
+    first.resign(0).await?;
     drop(first);
     let store = place.open().await?;
     let open = store.token("open".into()).await?.unwrap();
