@@ -1,4 +1,4 @@
-//! How a host gets its identity, and keeps it.
+//! The host's identity: its id, key and certificate, and the enrollment by which it gets them.
 
 use std::collections::BTreeMap;
 
@@ -10,40 +10,46 @@ use rcgen::{CertificateParams, KeyPair};
 use serde::{Deserialize, Serialize};
 use tonic::transport::Channel;
 
-use crate::{facts, state};
+use crate::host::{self, state};
 
 const IDENTITY: &str = "identity.json";
-/// Saved before the request is sent, so that asking again spends no second use of the token.
+/// The key is saved before the request is sent, so that a repeated request does not use the token twice.
 const PENDING_KEY: &str = "pending-key.json";
 
 #[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Identity {
+pub struct HostIdentity {
+    #[serde(rename = "host")]
     pub host: String,
+    #[serde(rename = "coordinators")]
     pub coordinators: Vec<String>,
-    /// Those that it was redirected from, until one of the others has answered.
-    #[serde(default)]
+    /// After a redirect, the old addresses are kept here until a new one has answered.
+    #[serde(rename = "formerCoordinators")]
     pub former_coordinators: Vec<String>,
-    /// The coordinator has found this machine to be a copy of the host.
-    #[serde(default)]
-    pub is_a_copy: bool,
+    /// The coordinator has found this machine to be a clone of the host.
+    #[serde(rename = "isACopy")]
+    pub is_clone: bool,
+    #[serde(rename = "allowScripts")]
     pub allow_scripts: bool,
-    authority_sha256: String,
+    #[serde(rename = "authoritySha256")]
+    ca_sha256: String,
+    #[serde(rename = "authority")]
     authority: String,
+    #[serde(rename = "certificate")]
     pub certificate: String,
+    #[serde(rename = "key")]
     key: String,
 }
 
-pub struct Application {
+pub struct Enrollment {
     pub coordinators: Vec<Address>,
     pub token: Token,
     pub labels: BTreeMap<String, String>,
     pub allow_scripts: bool,
-    /// Gives up any identity that the host has.
+    /// Discards any identity that the host has.
     pub force: bool,
 }
 
-impl Identity {
+impl HostIdentity {
     pub fn load() -> Result<Option<Self>> {
         state::read(IDENTITY)
     }
@@ -54,8 +60,8 @@ impl Identity {
         })
     }
 
-    /// Changes what is stored, which `enroll` may have replaced since the agent started.
-    pub fn amend(change: impl FnOnce(&mut Self)) -> Result<Self> {
+    /// Reads the file again before changing it, since `enroll` may have replaced it while the agent ran.
+    pub fn update(change: impl FnOnce(&mut Self)) -> Result<Self> {
         let mut identity = Self::required()?;
         change(&mut identity);
         state::write(IDENTITY, &identity).map(|()| identity)
@@ -65,11 +71,11 @@ impl Identity {
         tls::has_expired(&self.certificate)
     }
 
-    /// Gives the address that answered.
+    /// Also returns the address that answered.
     pub async fn connect(&self) -> Result<(Channel, String)> {
         let host = &self.host;
         ensure!(
-            !self.is_a_copy,
+            !self.is_clone,
             "this machine is a copy of host {host}; run `noderoll-agent enroll`, with a token from `noderoll token create` (and `--host {host}` if it is that host)"
         );
         let addresses = [&self.coordinators[..], &self.former_coordinators].concat();
@@ -79,7 +85,7 @@ impl Identity {
         .await
     }
 
-    /// What to add to an error, if the cause is likely to be the certificate.
+    /// Returns advice to append to an error, if the certificate is its likely cause.
     pub fn hint(&self) -> &'static str {
         if self.has_expired() {
             "; its certificate has expired, so run `noderoll-agent enroll` again, with a new token"
@@ -89,43 +95,36 @@ impl Identity {
     }
 }
 
-/// Says what it did.
-pub async fn enrol(
-    Application { coordinators, token, labels, allow_scripts, force }: Application,
-) -> Result<String> {
-    let known = if force { None } else { Identity::load()?.filter(|known| !known.is_a_copy) };
-    match &known {
-        Some(known) if known.authority_sha256 == token.authority && known.has_expired() => {}
-        Some(known) if known.authority_sha256 == token.authority => {
+/// Returns a message for the user.
+pub async fn enroll(enrollment: Enrollment) -> Result<String> {
+    let Enrollment { coordinators, token, labels, allow_scripts, force } = enrollment;
+    let known = if force { None } else { HostIdentity::load()?.filter(|known| !known.is_clone) };
+    if let Some(known @ HostIdentity { host, .. }) = &known {
+        if known.ca_sha256 != token.authority {
+            return Err(Exit::Refused.because(format!(
+                "this host belongs to another coordinator, as {host}; --force gives that identity up"
+            )));
+        }
+        if !known.has_expired() {
             let scripts = if known.allow_scripts == allow_scripts {
                 ""
             } else {
                 "; --force enrols it anew, with the other --allow-scripts setting"
             };
-            return Ok(format!(
-                "already enrolled as host {}; nothing changed{scripts}",
-                known.host
-            ));
+            return Ok(format!("already enrolled as host {host}; nothing changed{scripts}"));
         }
-        Some(known) => {
-            return Err(Exit::Refused.because(format!(
-                "this host belongs to another coordinator, as {}; --force gives that identity up",
-                known.host
-            )));
-        }
-        None => {}
     }
-    // With the key that it had, it is the host that it was.
+    // The coordinator knows a host by its key, so reusing the key keeps the host's id.
     let key = match known.as_ref().map(|known| known.key.clone()).or(state::read(PENDING_KEY)?) {
         Some(key) => KeyPair::from_pem(&key)?,
         None => KeyPair::generate()?,
     };
-    state::stamp()?;
+    state::write_format()?;
     state::write(PENDING_KEY, &key.serialize_pem())?;
     let request = EnrolRequest {
         secret: token.secret,
         csr_pem: CertificateParams::default().serialize_request(&key)?.pem()?,
-        hostname: facts::hostname(),
+        hostname: host::hostname(),
         labels,
     };
     let coordinators: Vec<_> = coordinators.iter().map(ToString::to_string).collect();
@@ -135,13 +134,13 @@ pub async fn enrol(
     let (channel, _) = tls::first_to_answer(&coordinators, pinned).await?;
     let granted =
         EnrolmentClient::new(channel).enrol(request).await.map_err(Exiting::from)?.into_inner();
-    let identity = Identity {
+    let identity = HostIdentity {
         host: granted.host_id,
         coordinators,
         former_coordinators: Vec::new(),
-        is_a_copy: false,
+        is_clone: false,
         allow_scripts: known.as_ref().map_or(allow_scripts, |known| known.allow_scripts),
-        authority_sha256: token.authority,
+        ca_sha256: token.authority,
         authority: granted.authority_pem,
         certificate: granted.certificate_pem,
         key: key.serialize_pem(),
@@ -151,11 +150,7 @@ pub async fn enrol(
     if known.is_some() {
         return Ok(format!("enrolled as host {} again, with a new certificate", identity.host));
     }
-    state::remove(crate::lease::EPOCH)?;
-    let next = if force {
-        "systemctl restart noderoll-agent"
-    } else {
-        "systemctl enable --now noderoll-agent"
-    };
-    Ok(format!("enrolled as host {}; now run `{next}`", identity.host))
+    state::remove(crate::lease::EPOCH_FILE)?;
+    let next = if force { "restart" } else { "enable --now" };
+    Ok(format!("enrolled as host {}; now run `systemctl {next} noderoll-agent`", identity.host))
 }

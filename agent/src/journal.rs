@@ -1,5 +1,6 @@
 //! The journal: a directory for each step, synced before the step begins and again when it has ended.
 
+use std::fmt;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::FileExt;
@@ -9,16 +10,16 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_proto::terminal::remark;
-use noderoll_proto::v1::{Outcome, outcome::Status};
 use noderoll_proto::{MOST_OUTPUT, sha256};
 use serde::{Deserialize, Serialize};
 
-use crate::{state, system};
+use crate::host::files::{entries, unless_absent};
+use crate::host::{self, state};
 
 const STEPS: &str = "steps";
 const RECORD: &str = "record.json";
-/// A rollout that was cut off for longer than this, and then sends an old step again, is not expected.
-const KEPT_FOR: Duration = Duration::from_secs(180 * 24 * 3600);
+/// A step that is sent again after this long would run again. No rollout is expected to stall for so long.
+const RETENTION: Duration = Duration::from_secs(180 * 24 * 3600);
 const CHUNK: u64 = 64 << 10;
 
 #[derive(Clone)]
@@ -28,30 +29,36 @@ pub struct Entry {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub struct Record {
+    #[serde(rename = "step")]
     pub step: String,
+    #[serde(rename = "beganAt")]
     pub began_at: Timestamp,
+    #[serde(rename = "bootId")]
     pub boot_id: String,
-    pub ending: Option<Ending>,
-    /// The coordinator's, in hex.
-    #[serde(default)]
-    pub memo: String,
+    #[serde(rename = "ending")]
+    pub outcome: Option<StepOutcome>,
+    /// The coordinator's sealed checkpoint, in hex. A coordinator that is restored from a backup reads it back.
+    #[serde(rename = "memo")]
+    pub checkpoint: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Ending {
+#[derive(Clone, Serialize, Deserialize)]
+pub enum StepOutcome {
+    #[serde(rename = "succeeded")]
     Succeeded,
-    #[serde(rename_all = "camelCase")]
+    #[serde(rename = "failed")]
     Failed {
+        #[serde(rename = "message")]
         message: String,
+        #[serde(rename = "exitCode")]
         exit_code: Option<i32>,
     },
+    #[serde(rename = "unknown")]
     Unknown(String),
 }
 
-/// Where a step's output goes. With no file, as for `noderoll-agent clean`, it goes to the terminal.
+/// Receives a step's output. With no file, as for `noderoll-agent clean`, it prints to the terminal.
 #[derive(Clone, Default)]
 pub struct Log(Option<PathBuf>);
 
@@ -67,31 +74,29 @@ impl Entry {
         state::read(self.directory.join(RECORD))
     }
 
-    /// Gives the record of an earlier beginning, if there was one.
-    pub fn begin(&self, memo: &[u8]) -> Result<Record> {
-        let record = match self.record()? {
-            Some(record) => return Ok(record),
-            None => Record {
-                step: self.step.clone(),
-                began_at: Timestamp::now(),
-                boot_id: system::boot_id()?,
-                ending: None,
-                memo: hex::encode(memo),
-            },
+    /// Returns the existing record, if the step has begun before.
+    pub fn begin(&self, checkpoint: &[u8]) -> Result<Record> {
+        if let Some(record) = self.record()? {
+            return Ok(record);
+        }
+        let record = Record {
+            step: self.step.clone(),
+            began_at: Timestamp::now(),
+            boot_id: host::boot_id()?,
+            outcome: None,
+            checkpoint: hex::encode(checkpoint),
         };
         state::write(self.directory.join(RECORD), &record)?;
         Ok(record)
     }
 
-    pub fn end(&self, ending: Ending) -> Result<()> {
-        state::write(
-            self.directory.join(RECORD),
-            &Record { ending: Some(ending), ..self.begin(&[])? },
-        )
+    pub fn end(&self, outcome: StepOutcome) -> Result<()> {
+        let record = Record { outcome: Some(outcome), ..self.begin(&[])? };
+        state::write(self.directory.join(RECORD), &record)
     }
 
-    pub fn forget(&self) -> Result<()> {
-        system::unless_absent(fs::remove_dir_all(&self.directory), &self.directory).map(drop)
+    pub fn remove(&self) -> Result<()> {
+        unless_absent(fs::remove_dir_all(&self.directory), &self.directory).map(drop)
     }
 
     fn output_path(&self) -> PathBuf {
@@ -102,20 +107,18 @@ impl Entry {
         Log(Some(self.output_path()))
     }
 
-    /// The next piece of its output; empty if there is none for now.
+    /// Returns the next chunk of the step's output, which is empty if there is no more for now.
     pub fn output(&self, offset: u64) -> Result<Vec<u8>> {
         let path = self.output_path();
-        let Some(file) = system::unless_absent(File::open(&path), &path)? else {
+        let Some(file) = unless_absent(File::open(&path), &path)? else {
             return Ok(Vec::new());
         };
         let length = file.metadata()?.len();
         if offset == MOST_OUTPUT && length > offset {
-            return Ok(format!(
-                "\n[cut at {} MiB; the rest is in {}]\n",
-                MOST_OUTPUT >> 20,
-                path.display()
-            )
-            .into());
+            let limit = MOST_OUTPUT >> 20;
+            return Ok(
+                format!("\n[cut at {limit} MiB; the rest is in {}]\n", path.display()).into()
+            );
         }
         let mut data =
             vec![0; usize::try_from(length.min(MOST_OUTPUT).saturating_sub(offset).min(CHUNK))?];
@@ -124,47 +127,34 @@ impl Entry {
     }
 }
 
-impl Ending {
+impl StepOutcome {
     pub fn failed(message: impl Into<String>) -> Self {
         Self::Failed { message: message.into(), exit_code: None }
     }
+}
 
-    pub fn into_result(self) -> Result<()> {
-        match self {
-            Self::Succeeded => Ok(()),
-            Self::Failed { message, .. } | Self::Unknown(message) => anyhow::bail!(message),
-        }
-    }
-
-    pub fn outcome(self, step: &str) -> Outcome {
-        let (status, message, exit_code) = match self {
-            Self::Succeeded => (Status::Succeeded, String::new(), None),
-            Self::Failed { message, exit_code } => (Status::Failed, message, exit_code),
-            Self::Unknown(message) => (Status::Unknown, message, None),
-        };
-        Outcome { step: step.to_owned(), status: status.into(), exit_code, message }
+impl fmt::Display for StepOutcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Succeeded => "succeeded",
+            Self::Failed { message, .. } | Self::Unknown(message) => message,
+        })
     }
 }
 
 impl Log {
-    /// A line that cannot be written must not fail the step.
+    /// Ignores errors, since a line that cannot be written must not fail the step.
     pub fn say(&self, line: impl AsRef<str>) {
-        match &self.0 {
-            Some(path) => drop(
-                File::options()
-                    .create(true)
-                    .append(true)
-                    .open(path)
-                    .and_then(|mut file| writeln!(file, "{}", line.as_ref())),
-            ),
-            None => remark(line),
+        let Some(path) = &self.0 else { return remark(line) };
+        if let Ok(mut file) = File::options().create(true).append(true).open(path) {
+            let _ = writeln!(file, "{}", line.as_ref());
         }
     }
 }
 
-/// The oldest first.
+/// Returns the oldest first.
 pub fn records() -> Result<Vec<Record>> {
-    let read = system::entries(state::path(STEPS))?
+    let read = entries(state::path(STEPS))?
         .into_iter()
         .map(|directory| state::read::<Record>(directory.join(RECORD)));
     let mut records: Vec<_> = read.filter_map(Result::transpose).collect::<Result<_>>()?;
@@ -172,18 +162,18 @@ pub fn records() -> Result<Vec<Record>> {
     Ok(records)
 }
 
-pub fn memos(prefix: &str) -> Result<Vec<Vec<u8>>> {
+pub fn checkpoints(prefix: &str) -> Result<Vec<Vec<u8>>> {
     let records = records()?
         .into_iter()
-        .filter(|record| record.step.starts_with(prefix) && !record.memo.is_empty());
-    Ok(records.map(|record| hex::decode(record.memo)).collect::<Result<_, _>>()?)
+        .filter(|record| record.step.starts_with(prefix) && !record.checkpoint.is_empty());
+    Ok(records.map(|record| hex::decode(record.checkpoint)).collect::<Result<_, _>>()?)
 }
 
 pub fn prune() -> Result<()> {
     let is_old = |record: &Record| {
-        record.ending.is_some()
+        record.outcome.is_some()
             && Duration::try_from(Timestamp::now().duration_since(record.began_at))
-                .is_ok_and(|age| age > KEPT_FOR)
+                .is_ok_and(|age| age > RETENTION)
     };
-    records()?.into_iter().filter(is_old).try_for_each(|record| Entry::of(&record.step).forget())
+    records()?.into_iter().filter(is_old).try_for_each(|record| Entry::of(&record.step).remove())
 }

@@ -7,19 +7,19 @@ use anyhow::Result;
 use nix::time::{ClockId, clock_gettime};
 use noderoll_proto::v1::Renewal;
 
-pub const EPOCH: &str = "epoch.json";
-/// A renewal that answers an older heartbeat would have run out already.
+pub const EPOCH_FILE: &str = "epoch.json";
+/// A renewal that answers an older heartbeat than these would have expired already.
 const HEARTBEATS_KEPT: usize = 32;
 
 #[derive(Default)]
 pub struct Lease {
-    /// The newest leader that has been heard.
+    /// The epoch of the newest leader that the agent has heard from.
     pub epoch: u64,
     sent: VecDeque<(u64, Duration)>,
     held: Option<(String, Duration)>,
 }
 
-/// Unlike `Instant`, it goes on while the host is suspended.
+/// Unlike `Instant`, this clock keeps running while the host is suspended.
 pub fn now() -> Result<Duration> {
     Ok(clock_gettime(ClockId::CLOCK_BOOTTIME)?.into())
 }
@@ -29,7 +29,7 @@ impl Lease {
         Self { epoch, ..Self::default() }
     }
 
-    /// Gives the heartbeat's sequence number.
+    /// Records that a heartbeat is being sent, and returns its sequence number.
     pub fn heartbeat(&mut self, now: Duration) -> u64 {
         let sequence = self.sent.back().map_or(1, |(last, _)| last + 1);
         self.sent.push_back((sequence, now));
@@ -37,19 +37,19 @@ impl Lease {
         sequence
     }
 
-    /// It runs from when the heartbeat was sent, so an answer that was held up gives no extra time.
+    /// The lease runs from when the heartbeat was sent, so a delayed answer gives no extra time.
     pub fn renew(&mut self, renewal: &Renewal) {
         let sent = self.sent.iter().find(|(sequence, _)| *sequence == renewal.sequence);
-        if let Some((_, sent_at)) = sent.filter(|_| renewal.epoch >= self.epoch) {
+        if renewal.epoch >= self.epoch
+            && let Some((_, sent_at)) = sent
+        {
             self.epoch = renewal.epoch;
-            self.held = Some((
-                renewal.lease.clone(),
-                sent_at.saturating_add(Duration::from_millis(renewal.lease_millis)),
-            ));
+            let until = sent_at.saturating_add(Duration::from_millis(renewal.lease_millis));
+            self.held = Some((renewal.lease.clone(), until));
         }
     }
 
-    /// An empty `lease` asks for none.
+    /// An empty `lease` means that the step needs none, and only the epoch is checked.
     pub fn permits(&self, lease: &str, epoch: u64, now: Duration) -> bool {
         epoch == self.epoch
             && (lease.is_empty()
@@ -67,7 +67,8 @@ mod tests {
 
     #[test]
     fn runs_from_the_heartbeat_and_for_one_lease_alone() {
-        let (mut lease, at) = (Lease::after_epoch(7), Duration::from_secs);
+        let mut lease = Lease::after_epoch(7);
+        let at = Duration::from_secs;
         let sequence = lease.heartbeat(at(100));
         assert!(!lease.permits("a", 7, at(100)) && lease.permits("", 7, at(100)));
         lease.renew(&renewal(sequence, 7));
@@ -77,7 +78,8 @@ mod tests {
 
     #[test]
     fn an_older_leader_gets_nothing() {
-        let (mut lease, at) = (Lease::after_epoch(7), Duration::from_secs);
+        let mut lease = Lease::after_epoch(7);
+        let at = Duration::from_secs;
         let sequence = lease.heartbeat(at(0));
         lease.renew(&renewal(sequence, 6));
         assert!(

@@ -1,4 +1,4 @@
-//! The socket through which root asks for this host to be taken out, and what was last heard of each change.
+//! The Unix socket through which root asks for this host to be drained, and the last known status of each such change.
 
 use std::convert::Infallible;
 use std::os::unix::fs::PermissionsExt;
@@ -18,37 +18,31 @@ use tonic::transport::Server;
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
-use crate::contact::Contact;
-use crate::link::Agent;
-use crate::{state, system};
+use crate::connection::{Connection, ConnectionStatus};
+use crate::host::files::{self, entries};
+use crate::host::state;
 
 pub const SOCKET: &str = "agent.sock";
 const CHANGES: &str = "changes";
-/// For an agent that has only just started.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
+/// An agent that has only just started gets this long to connect.
+const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 
-pub struct Socket {
-    listener: UnixListener,
-    relay: Relay,
+/// Passes each call on to the coordinator, under the host's certificate.
+struct Relay(Arc<Connection>);
+
+pub fn bind() -> Result<UnixListener> {
+    let path = state::path(SOCKET);
+    files::remove_file(&path)?;
+    let listener = UnixListener::bind(&path)
+        .with_context(|| format!("cannot listen on {}", path.display()))?;
+    std::fs::set_permissions(&path, PermissionsExt::from_mode(0o600))?;
+    Ok(listener)
 }
 
-struct Relay(Arc<Agent>);
-
-impl Socket {
-    pub fn bind(agent: &Arc<Agent>) -> Result<Self> {
-        let path = state::path(SOCKET);
-        system::remove_file(&path)?;
-        let listener = UnixListener::bind(&path)
-            .with_context(|| format!("cannot listen on {}", path.display()))?;
-        std::fs::set_permissions(&path, PermissionsExt::from_mode(0o600))?;
-        Ok(Self { listener, relay: Relay(Arc::clone(agent)) })
-    }
-
-    pub async fn serve(self) -> Result<Infallible> {
-        let callers = UnixListenerStream::new(self.listener);
-        Server::builder().serve_with_incoming(LocalServer::new(self.relay), callers).await?;
-        bail!("its socket has closed")
-    }
+pub async fn serve(listener: UnixListener, connection: Arc<Connection>) -> Result<Infallible> {
+    let callers = UnixListenerStream::new(listener);
+    Server::builder().serve_with_incoming(LocalServer::new(Relay(connection)), callers).await?;
+    bail!("its socket has closed")
 }
 
 #[tonic::async_trait]
@@ -60,44 +54,39 @@ impl Local for Relay {
         request: Request<ChangeRequest>,
     ) -> Result<Response<Self::ChangeStream>, Status> {
         let caller = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
-        if !caller
-            .is_some_and(|caller| [0, nix::unistd::geteuid().as_raw()].contains(&caller.uid()))
-        {
+        let allowed = [0, nix::unistd::geteuid().as_raw()];
+        if !caller.is_some_and(|caller| allowed.contains(&caller.uid())) {
             return Err(Status::permission_denied("only root may ask for this host"));
         }
-        // Only an agent with a stream has been told from a copy of its host.
+        // The coordinator detects clones only when a session starts, so no request is relayed without a session.
         let mut connected = self.0.connected.subscribe();
-        if timeout(CONNECT_PATIENCE, async { connected.wait_for(|it| *it).await.is_ok() }).await
-            != Ok(true)
-        {
-            let trouble = Contact::load().ok().flatten().unwrap_or_default().trouble;
-            return Err(Status::unavailable(format!("the agent is not connected: {trouble}")));
+        let is_connected = async { connected.wait_for(|it| *it).await.is_ok() };
+        if timeout(CONNECT_DEADLINE, is_connected).await != Ok(true) {
+            let error = ConnectionStatus::load().ok().flatten().unwrap_or_default().error;
+            return Err(Status::unavailable(format!("the agent is not connected: {error}")));
         }
         let (mut client, _) =
             self.0.dial().await.map_err(|cause| Status::unavailable(format!("{cause:#}")))?;
         let statuses = client.change(request.into_inner()).await?.into_inner();
-        Ok(Response::new(
-            statuses
-                .inspect_ok(|status| {
-                    remember(status).unwrap_or_else(|cause| tracing::warn!("{cause:#}"))
-                })
-                .boxed(),
-        ))
+        let statuses = statuses.inspect_ok(|status| {
+            save_status(status).unwrap_or_else(|cause| tracing::warn!("{cause:#}"))
+        });
+        Ok(Response::new(statuses.boxed()))
     }
 }
 
-/// Under the state directory.
+/// Returns a path relative to the state directory.
 pub fn file_of(change: &str, extension: &str) -> PathBuf {
     Path::new(CHANGES).join(format!("{:.24}.{extension}", sha256(change.as_bytes())))
 }
 
-fn remember(status: &ChangeStatus) -> Result<()> {
+fn save_status(status: &ChangeStatus) -> Result<()> {
     let file = file_of(&status.change, "json");
     if status.state == "Unknown" { state::remove(file) } else { state::write(file, status) }
 }
 
-pub fn remembered() -> Result<Vec<ChangeStatus>> {
-    let files = system::entries(state::path(CHANGES))?.into_iter();
+pub fn saved_statuses() -> Result<Vec<ChangeStatus>> {
+    let files = entries(state::path(CHANGES))?.into_iter();
     let records = files.filter(|path| path.extension().is_some_and(|it| it == "json"));
     let mut changes: Vec<ChangeStatus> =
         records.filter_map(|path| state::read(path).transpose()).collect::<Result<_>>()?;

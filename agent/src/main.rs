@@ -1,22 +1,31 @@
-//! The agent: it dials the coordinator, describes its host, and runs each step once.
+//! The agent: it connects to the coordinator, describes its host, and runs each step once.
+//!
+//! A module imports only from the groups that are declared before it.
 
-mod cleanup;
-mod cli;
-mod contact;
-mod disk;
-mod distribution;
-mod enrolment;
-mod etcd;
-mod facts;
+mod host;
+
+mod identity;
 mod journal;
 mod lease;
-mod link;
-mod questions;
-mod requests;
-mod state;
+
+mod cleanup;
+mod etcd;
+
+mod distribution;
+
+mod connection;
+mod facts;
+
+mod queries;
 mod steps;
-mod system;
-mod systemd;
+
+mod local_api;
+mod session;
+
+mod cli;
+
+#[cfg(test)]
+mod tests;
 
 use std::process::ExitCode;
 
@@ -25,17 +34,13 @@ use noderoll_proto::Exit;
 
 fn main() -> ExitCode {
     noderoll_proto::tls::install_provider();
-    let cli = cli::Cli::parse();
-    Exit::conclude(
-        tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .map_err(Into::into)
-            .and_then(|runtime| {
-                let result = runtime.block_on(cli.run());
-                // A thread may be stuck in a mount that hangs.
-                runtime.shutdown_background();
-                result
-            }),
-    )
+    Exit::conclude(run(cli::Cli::parse()))
+}
+
+fn run(cli: cli::Cli) -> anyhow::Result<Exit> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(cli.run());
+    // Dropping the runtime would wait for its threads, and one may be stuck in a mount that hangs.
+    runtime.shutdown_background();
+    result
 }

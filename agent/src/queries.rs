@@ -1,4 +1,4 @@
-//! What the coordinator may ask. No answer changes anything.
+//! Answers to the coordinator's queries. A query changes nothing, needs no lease and is not journaled.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -6,70 +6,55 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use noderoll_proto::v1::{self, Nothing, answer::Answer, from_agent::Message, question::About};
+use noderoll_proto::v1::{self, Nothing, answer::Answer, question::About};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::distribution::{self, leave};
-use crate::etcd::{self, Member};
-use crate::link::Uplink;
+use crate::host::files::entries;
+use crate::{etcd, journal};
+
+pub const YES: Answer = Answer::Yes(Nothing {});
 
 const CHUNK: usize = 1 << 20;
 const REACH_DEADLINE: Duration = Duration::from_secs(10);
 /// A plan should not wait for a volume of millions of files.
 const SIZING_DEADLINE: Duration = Duration::from_secs(10);
 
-pub async fn answer(uplink: Uplink, v1::Question { id, about }: v1::Question) -> Result<()> {
-    let answer = match about {
-        Some(about) => Some(
-            look_into(&uplink, about)
-                .await
-                .unwrap_or_else(|cause| Answer::Error(format!("{cause:#}"))),
-        ),
-        None => None,
-    };
-    uplink.send(Message::Answer(v1::Answer { id, answer })).await
-}
-
-async fn look_into(uplink: &Uplink, about: About) -> Result<Answer> {
-    match about {
-        About::Facts(_) => uplink.send_facts().await?,
+pub async fn answer(about: About) -> Result<Answer> {
+    Ok(match about {
+        // The session sends the facts, in a message of their own.
+        About::Facts(_) => YES,
         About::Settings(request) => {
-            return Ok(Answer::Settings(
-                distribution::installed().await?.0.export(request.recipient()).await?,
-            ));
+            Answer::Settings(distribution::installed().await?.0.export(request.recipient()).await?)
         }
-        About::Artifact(request) => return read_artifact(request).await.map(Answer::Chunk),
-        About::Etcd(_) => {
-            return match Member::on_this_host().await {
-                Err(cause) if etcd::is_stopped(&cause) => Ok(Answer::EtcdStopped(v1::Nothing {})),
-                member => member?.testify().await.map(Answer::Etcd),
-            };
-        }
+        About::Artifact(request) => Answer::Chunk(read_artifact(request)?),
+        About::Etcd(_) => match distribution::etcd_member().await {
+            Err(cause) if etcd::is_stopped(&cause) => Answer::EtcdStopped(Nothing {}),
+            member => Answer::Etcd(member?.report().await?),
+        },
         About::ServerToken(_) => {
             let token = distribution::installed().await?.0.server_token().await?;
-            return Ok(Answer::ServerToken(v1::ServerToken { token }));
+            Answer::ServerToken(v1::ServerToken { token })
         }
-        About::Memos(prefix) => {
-            return Ok(Answer::Memos(v1::Memos { memos: crate::journal::memos(&prefix)? }));
-        }
-        About::Sizes(paths) => return Ok(Answer::Sizes(sizes(paths.paths).await)),
+        About::Memos(prefix) => Answer::Memos(v1::Memos { memos: journal::checkpoints(&prefix)? }),
+        About::Sizes(paths) => Answer::Sizes(sizes(paths.paths).await),
         About::Reach(address) => {
-            let reached = timeout(REACH_DEADLINE, TcpStream::connect(&address))
-                .await
-                .unwrap_or_else(|elapsed| Err(elapsed.into()));
-            reached.with_context(|| format!("it cannot reach {address}"))?;
+            let reached = timeout(REACH_DEADLINE, TcpStream::connect(&address)).await;
+            let reached = reached.unwrap_or_else(|elapsed| Err(elapsed.into()));
+            reached.map(|_| YES).with_context(|| format!("it cannot reach {address}"))?
         }
-        About::CanUninstall(uninstall) => leave::check(&uninstall).await?,
-        About::CanJoin(join) => distribution::of(join.distribution())?.check_join(&join).await?,
-    }
-    Ok(Answer::Yes(Nothing {}))
+        About::CanUninstall(uninstall) => leave::check(&uninstall).await.map(|()| YES)?,
+        About::CanJoin(join) => {
+            distribution::of(join.distribution())?.check_join(&join).await.map(|()| YES)?
+        }
+    })
 }
 
-async fn read_artifact(v1::ReadArtifact { path, offset }: v1::ReadArtifact) -> Result<v1::Chunk> {
+fn read_artifact(v1::ReadArtifact { path, offset }: v1::ReadArtifact) -> Result<v1::Chunk> {
     ensure!(
-        distribution::k3s::lends(Path::new(&path))?,
+        distribution::k3s::is_exported(Path::new(&path))?,
         "{path} is not a file that this host lends"
     );
     let mut data = vec![0; CHUNK];
@@ -79,15 +64,12 @@ async fn read_artifact(v1::ReadArtifact { path, offset }: v1::ReadArtifact) -> R
 }
 
 async fn sizes(paths: Vec<String>) -> v1::Sizes {
-    let (deadline, mut sizes) = (Instant::now() + SIZING_DEADLINE, v1::Sizes::default());
+    let deadline = Instant::now() + SIZING_DEADLINE;
+    let mut sizes = v1::Sizes::default();
     for path in paths {
         let root = PathBuf::from(&path);
-        if let Ok(Ok(Some(bytes))) = tokio::time::timeout_at(
-            deadline,
-            spawn_blocking(move || bytes_on_disk(&root, deadline)),
-        )
-        .await
-        {
+        let sizing = spawn_blocking(move || bytes_on_disk(&root, deadline));
+        if let Ok(Ok(Some(bytes))) = timeout_at(deadline, sizing).await {
             sizes.bytes.insert(path, bytes);
         }
     }
@@ -96,16 +78,20 @@ async fn sizes(paths: Vec<String>) -> v1::Sizes {
 
 fn bytes_on_disk(root: &Path, deadline: Instant) -> Option<u64> {
     let root = fs::canonicalize(root).ok()?;
-    let (device, mut pending, mut total) = (fs::metadata(&root).ok()?.dev(), vec![root], 0);
+    let device = fs::metadata(&root).ok()?.dev();
+    let mut pending = vec![root];
+    let mut total = 0;
     while let Some(path) = pending.pop() {
-        (Instant::now() < deadline).then_some(())?;
-        let Some(entry) = fs::symlink_metadata(&path).ok().filter(|entry| entry.dev() == device)
-        else {
-            continue;
-        };
-        total += entry.blocks() * 512;
-        if entry.is_dir() {
-            pending.extend(crate::system::entries(&path).ok()?);
+        if Instant::now() >= deadline {
+            return None;
+        }
+        if let Ok(entry) = fs::symlink_metadata(&path)
+            && entry.dev() == device
+        {
+            total += entry.blocks() * 512;
+            if entry.is_dir() {
+                pending.extend(entries(&path).ok()?);
+            }
         }
     }
     Some(total)

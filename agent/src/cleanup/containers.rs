@@ -10,14 +10,15 @@ use bollard::models::ContainerSummary;
 use bollard::query_parameters::{ListContainersOptions, RemoveContainerOptions};
 
 use super::cri::{self, Runtime};
-use super::{Leftover, Removal, Site};
-use crate::system;
+use super::{CleanupScope, Leftover, Removal};
+use crate::host::files::canonical;
+use crate::host::process;
 
 pub const RKE_LABEL: &str = "io.rancher.rke.container.name";
 pub const RANCHER_LABEL: &str = "io.cattle.agent";
 pub const POD_LABEL: &str = "io.kubernetes.pod.name";
 const DOCKER_SOCKET: &str = "/var/run/docker.sock";
-const USUAL_SOCKETS: [&str; 3] = [
+const DEFAULT_SOCKETS: [&str; 3] = [
     "/run/containerd/containerd.sock",
     "/run/k3s/containerd/containerd.sock",
     "/run/crio/crio.sock",
@@ -27,39 +28,33 @@ const API_SERVER: [(&str, &str); 2] = [
     ("io.kubernetes.container.name", "kube-apiserver"),
 ];
 const GRACE_ANNOTATION: &str = "io.kubernetes.pod.terminationGracePeriod";
-/// It withdraws its endpoint at once, and would then wait a minute for open watches.
-const SIGN_OFF_SECONDS: i64 = 3;
+/// The API server withdraws its endpoint at once, and would then wait a minute for open watches.
+const API_SERVER_GRACE_SECONDS: i64 = 3;
 const DEADLINE: Duration = Duration::from_secs(60);
 
-pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
+pub(super) async fn scan(scope: &CleanupScope) -> Result<Vec<Leftover>> {
     let mut found = Vec::new();
-    // First, since RKE's kubelet would put pods back.
+    // Docker's containers come first, since RKE's kubelet is one of them and would start the pods again.
     for container in docker_containers().await? {
         if [RKE_LABEL, RANCHER_LABEL, POD_LABEL].iter().any(|key| label(&container, key).is_some())
         {
-            found.push(Leftover {
-                kind: "container",
-                name: name(&container).unwrap_or_default().to_owned(),
-                removal: Removal::DockerContainer(container.id.unwrap_or_default()),
-            });
+            let removal = Removal::DockerContainer(container.id.clone().unwrap_or_default());
+            found.push(Leftover::new("container", name(&container).unwrap_or_default(), removal));
         }
     }
-    found.extend(pods(site).await?);
+    found.extend(pods(scope).await?);
     Ok(found)
 }
 
-pub(super) fn sockets(site: &Site) -> Vec<PathBuf> {
-    let own = site
-        .runtime_socket
-        .as_deref()
-        .map(super::real)
-        .filter(|own| !USUAL_SOCKETS.iter().any(|usual| own == Path::new(usual)));
-    USUAL_SOCKETS.iter().map(Into::into).chain(own).collect()
+pub(super) fn sockets(scope: &CleanupScope) -> Vec<PathBuf> {
+    let own = scope.runtime_socket.as_deref().map(canonical);
+    let own = own.filter(|own| !DEFAULT_SOCKETS.iter().any(|usual| own == Path::new(usual)));
+    DEFAULT_SOCKETS.iter().map(Into::into).chain(own).collect()
 }
 
-async fn pods(site: &Site) -> Result<Vec<Leftover>> {
+async fn pods(scope: &CleanupScope) -> Result<Vec<Leftover>> {
     let mut found = Vec::new();
-    for socket in sockets(site) {
+    for socket in sockets(scope) {
         // A runtime that is not running has only shims left, if anything.
         let Some(runtime) = Runtime::connect(&socket).await else { continue };
         let sandboxes = runtime.sandboxes().await;
@@ -68,30 +63,27 @@ async fn pods(site: &Site) -> Result<Vec<Leftover>> {
         for cri::Sandbox { id, pod } in sandboxes {
             let name =
                 pod.map_or_else(|| id.clone(), |pod| format!("{}/{}", pod.namespace, pod.name));
-            found.push(Leftover {
-                kind: "pod",
-                name,
-                removal: Removal::Sandbox(socket.clone(), id),
-            });
+            found.push(Leftover::new("pod", name, Removal::Sandbox(socket.clone(), id)));
         }
     }
     Ok(found)
 }
 
-/// Ends the pods while their network plugin still has its configuration. What fails now is named by the cleaning.
-pub async fn end_pods(site: &Site) -> Result<()> {
-    super::remove_all(&pods(site).await?, site).await;
+/// Removes the pods while their network plugin still has its configuration. The cleanup reports any that are left.
+pub async fn remove_pods(scope: &CleanupScope) -> Result<()> {
+    super::remove_all(&pods(scope).await?, scope).await;
     Ok(())
 }
 
-/// One that is killed stays among the cluster's endpoints for a while, and clients keep trying it.
-pub async fn let_api_server_sign_off(site: &Site) {
-    for socket in sockets(site) {
+/// Stops the API server gracefully. One that is killed stays among the cluster's endpoints for a while, and clients
+/// keep trying it.
+pub async fn stop_api_server(scope: &CleanupScope) {
+    for socket in sockets(scope) {
         let Some(runtime) = Runtime::connect(&socket).await else { continue };
         for container in runtime.containers().await.into_iter().flatten() {
             if is_api_server(&container) {
-                // Whatever this leaves running ends with its pod.
-                let _ = runtime.stop_container(container.id, SIGN_OFF_SECONDS).await;
+                // If this fails, the container is killed with its pod.
+                let _ = runtime.stop_container(container.id, API_SERVER_GRACE_SECONDS).await;
             }
         }
     }
@@ -101,15 +93,16 @@ fn is_api_server(container: &cri::Container) -> bool {
     API_SERVER.iter().all(|(key, value)| container.labels.get(*key).is_some_and(|it| it == value))
 }
 
-/// How many seconds each container may take to stop, by its id, as far as a runtime says.
-pub async fn grace_periods(site: &Site) -> BTreeMap<String, u64> {
+/// Returns the grace period in seconds of each container that has one, by container id.
+pub async fn grace_periods(scope: &CleanupScope) -> BTreeMap<String, u64> {
     let mut periods = BTreeMap::new();
-    for socket in sockets(site) {
+    for socket in sockets(scope) {
         let Some(runtime) = Runtime::connect(&socket).await else { continue };
         for container in runtime.containers().await.into_iter().flatten() {
-            let seconds = match container.annotations.get(GRACE_ANNOTATION) {
-                _ if is_api_server(&container) => Some(SIGN_OFF_SECONDS.unsigned_abs()),
-                given => given.and_then(|seconds| seconds.parse().ok()),
+            let seconds = if is_api_server(&container) {
+                Some(API_SERVER_GRACE_SECONDS.unsigned_abs())
+            } else {
+                container.annotations.get(GRACE_ANNOTATION).and_then(|it| it.parse().ok())
             };
             periods.extend(seconds.map(|seconds| (container.id, seconds)));
         }
@@ -122,13 +115,9 @@ pub(super) async fn remove_sandbox(socket: &Path, id: &str) -> Result<()> {
     runtime.with_context(|| format!("{} has stopped", socket.display()))?.remove_sandbox(id).await
 }
 
-/// `None` unless it is running: a call to its socket would start it.
+/// Returns `None` unless Docker is running, since a call to its socket would start it.
 pub async fn docker() -> Result<Option<Docker>> {
-    if !system::processes()?
-        .iter()
-        .any(|process| process.name == "dockerd" && process.is_the_hosts_own())
-        || !Path::new(DOCKER_SOCKET).exists()
-    {
+    if process::named("dockerd")?.next().is_none() || !Path::new(DOCKER_SOCKET).exists() {
         return Ok(None);
     }
     let docker =
@@ -138,10 +127,8 @@ pub async fn docker() -> Result<Option<Docker>> {
 
 pub async fn docker_containers() -> Result<Vec<ContainerSummary>> {
     let Some(docker) = docker().await? else { return Ok(Vec::new()) };
-    docker
-        .list_containers(Some(ListContainersOptions { all: true, ..Default::default() }))
-        .await
-        .context("cannot list Docker's containers")
+    let options = ListContainersOptions { all: true, ..Default::default() };
+    docker.list_containers(Some(options)).await.context("cannot list Docker's containers")
 }
 
 pub fn name(container: &ContainerSummary) -> Option<&str> {
@@ -152,7 +139,7 @@ pub fn label<'a>(container: &'a ContainerSummary, key: &str) -> Option<&'a str> 
     container.labels.as_ref()?.get(key).map(String::as_str)
 }
 
-/// Its anonymous volumes go with it. Docker never removes a named one this way.
+/// Also removes the container's anonymous volumes. Docker never removes a named volume this way.
 pub(super) async fn remove_docker(id: &str) -> Result<()> {
     let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
     Ok(docker().await?.context("Docker has stopped")?.remove_container(id, Some(options)).await?)

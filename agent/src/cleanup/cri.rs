@@ -27,14 +27,14 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// `None` if nothing listens there, or if it has no pods to tell of, like Docker's containerd.
+    /// Returns `None` if nothing listens there, or if it does not serve the CRI, like Docker's containerd.
     pub async fn connect(socket: &Path) -> Option<Self> {
         let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).ok()?;
         let channel = endpoint.timeout(DEADLINE).connect_timeout(DEADLINE).connect().await.ok()?;
         for version in VERSIONS {
             let runtime = Self { channel: channel.clone(), version };
-            let answer = runtime.send::<_, Empty>("Version", Empty {}).await;
-            if !answer.is_err_and(|status| status.code() == Code::Unimplemented) {
+            let response = runtime.send::<_, Empty>("Version", Empty {}).await;
+            if !response.is_err_and(|status| status.code() == Code::Unimplemented) {
                 return Some(runtime);
             }
         }
@@ -53,7 +53,7 @@ impl Runtime {
         self.call::<_, Empty>("StopContainer", Stopping { id, grace_seconds }).await.map(drop)
     }
 
-    /// A failure to stop it matters only if it then cannot be removed.
+    /// A failure to stop the sandbox is reported only if the removal fails too.
     pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
         let sandbox = SandboxId { id: id.into() };
         let stopped = self.call::<_, Empty>("StopPodSandbox", sandbox.clone()).await;
@@ -64,20 +64,20 @@ impl Runtime {
     async fn call<Q: Message + 'static, A: Message + Default + 'static>(
         &self,
         method: &str,
-        question: Q,
+        request: Q,
     ) -> Result<A> {
-        self.send(method, question).await.map_err(|status| anyhow!("{}", status.message()))
+        self.send(method, request).await.map_err(|status| anyhow!("{}", status.message()))
     }
 
     async fn send<Q: Message + 'static, A: Message + Default + 'static>(
         &self,
         method: &str,
-        question: Q,
+        request: Q,
     ) -> Result<A, Status> {
         let path = format!("/runtime.{}.RuntimeService/{method}", self.version);
         let path = path.try_into().map_err(|_| Status::internal("no such method"))?;
         let mut client = Grpc::new(self.channel.clone());
         client.ready().await.map_err(|cause| Status::unavailable(cause.to_string()))?;
-        Ok(client.unary(Request::new(question), path, ProstCodec::default()).await?.into_inner())
+        Ok(client.unary(Request::new(request), path, ProstCodec::default()).await?.into_inner())
     }
 }

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::network::Links;
-use super::{Leftover, Removal, Site, flannel};
-use crate::system;
+use super::{CleanupScope, Leftover, Removal, flannel};
+use crate::host::command::{Command, find_program};
 
 const CHAINS: [&str; 7] = ["CILIUM_", "CNI-", "FLANNEL-", "KUBE-", "OLD_CILIUM_", "WEAVE", "cali-"];
-/// How a plugin's own comments begin, on rules that it puts in the built-in chains.
+/// Network plugins put rules in the built-in chains, with comments that start with one of these.
 const COMMENTS: [&str; 8] = [
     "KUBE-ROUTER rule",
     "NodeLocal DNS Cache",
@@ -20,7 +20,7 @@ const COMMENTS: [&str; 8] = [
     "flanneld ",
     "kube-router netpol",
     "cilium-feeder:",
-    // kube-router's again, before it put its name in front.
+    // Older releases of kube-router wrote this comment without their name in front.
     "rule to explicitly ACCEPT traffic that compl",
 ];
 const SETS: [&str; 6] = ["KUBE-", "cali40", "cali60", "cilium_", "kube-router-", "weave-"];
@@ -43,9 +43,10 @@ struct Line<'a> {
     is_ours: bool,
 }
 
-pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
-    let (dns, mut found) = (Links::list(site).await?.addresses("nodelocaldns"), Vec::new());
-    for (tool, restore, dump) in dumps(site).await? {
+pub(super) async fn scan(scope: &CleanupScope) -> Result<Vec<Leftover>> {
+    let dns = Links::list(scope).await?.addresses("nodelocaldns");
+    let mut found = Vec::new();
+    for (tool, restore, dump) in dumps(scope).await? {
         for Line { table, text, .. } in lines(&dump, &dns).filter(|line| line.is_ours) {
             let rules = |first, last| Removal::Rules {
                 restore: restore.clone(),
@@ -53,76 +54,57 @@ pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
                 first,
                 last,
             };
-            found.extend(
-                match text.strip_prefix(':').and_then(|declared| declared.split(' ').next()) {
-                    Some(chain) => Some(Leftover {
-                        kind: "chain",
-                        name: format!("{tool} {table} {chain}"),
-                        removal: rules(format!("-F {chain}\n"), format!("-X {chain}\n")),
-                    }),
-                    // It goes with its chain.
-                    None if text.split(' ').nth(1).is_some_and(is_our_chain) => None,
-                    None => Some(Leftover {
-                        kind: "rule",
-                        name: format!("{tool} {table} {text}"),
-                        removal: rules(text.replacen("-A", "-D", 1) + "\n", String::new()),
-                    }),
-                },
-            );
+            if let Some(chain) = text.strip_prefix(':').and_then(|it| it.split(' ').next()) {
+                let removal = rules(format!("-F {chain}\n"), format!("-X {chain}\n"));
+                found.push(Leftover::new("chain", format!("{tool} {table} {chain}"), removal));
+            } else if !text.split(' ').nth(1).is_some_and(is_our_chain) {
+                // A rule inside one of Kubernetes' chains is not listed, since it goes with the chain.
+                let removal = rules(text.replacen("-A", "-D", 1) + "\n", String::new());
+                found.push(Leftover::new("rule", format!("{tool} {table} {text}"), removal));
+            }
         }
     }
-    if let Some((nft, tables)) = ask(site, "nft", &["list", "tables"]).await? {
-        let ours = tables.lines().filter(|line| {
-            line.rsplit(' ').next().is_some_and(|table| NFT_TABLES.contains(&table))
-        });
-        found.extend(ours.map(|line| {
-            Leftover::removed_by(
-                "nftables",
-                line,
-                &nft,
-                ["delete"].into_iter().chain(line.split(' ')),
-            )
-        }));
+    if let Some((nft, tables)) = query(scope, "nft", &["list", "tables"]).await? {
+        for line in tables.lines() {
+            if line.rsplit(' ').next().is_some_and(|table| NFT_TABLES.contains(&table)) {
+                let removal = Removal::run(&nft, ["delete"].into_iter().chain(line.split(' ')));
+                found.push(Leftover::new("nftables", line, removal));
+            }
+        }
     }
-    if let Some((ipset, sets)) = ask(site, "ipset", &["list", "-name"]).await? {
-        found.extend(
-            sets.lines()
-                .filter(|set| is_our_set(set))
-                .map(|set| Leftover::removed_by("ipset", set, &ipset, ["destroy", set])),
-        );
+    if let Some((ipset, sets)) = query(scope, "ipset", &["list", "-name"]).await? {
+        for set in sets.lines().filter(|set| is_our_set(set)) {
+            found.push(Leftover::new("ipset", set, Removal::run(&ipset, ["destroy", set])));
+        }
     }
     Ok(found)
 }
 
-/// The operator's rules that hold one of these words, which is all that a vendor's script looks for.
-pub async fn theirs_with(site: &Site, words: &[&str]) -> Result<Vec<String>> {
-    let (dns, mut found) = (Links::list(site).await?.addresses("nodelocaldns"), Vec::new());
-    for (_, _, dump) in dumps(site).await? {
-        let has_a_word = |line: &Line<'_>| {
-            words.iter().any(|word| line.text.to_lowercase().contains(&word.to_lowercase()))
-        };
-        found.extend(
-            lines(&dump, &dns)
-                .filter(|line| !line.is_ours && has_a_word(line))
-                .map(|line| line.text.to_owned()),
-        );
+/// Returns the operator's rules that contain one of these words, which is how a vendor's script picks rules to delete.
+pub async fn foreign_rules_with(scope: &CleanupScope, words: &[&str]) -> Result<Vec<String>> {
+    let dns = Links::list(scope).await?.addresses("nodelocaldns");
+    let mut found = Vec::new();
+    for (_, _, dump) in dumps(scope).await? {
+        for Line { text, .. } in lines(&dump, &dns).filter(|line| !line.is_ours) {
+            if words.iter().any(|word| text.to_lowercase().contains(&word.to_lowercase())) {
+                found.push(text.to_owned());
+            }
+        }
     }
     Ok(found)
 }
 
-/// Each tool's name, its `-restore` program and its dump.
-async fn dumps(site: &Site) -> Result<Vec<(String, PathBuf, String)>> {
+/// Returns the name, the `-restore` program and the dump of each iptables variant on the host.
+async fn dumps(scope: &CleanupScope) -> Result<Vec<(String, PathBuf, String)>> {
     let mut dumps = Vec::new();
     for family in ["iptables", "ip6tables"] {
         let mut tools = vec![format!("{family}-legacy"), format!("{family}-nft")];
-        tools.retain(|tool| {
-            system::find_program(&format!("{tool}-save"), &site.tool_dirs).is_some()
-        });
+        tools.retain(|tool| find_program(&format!("{tool}-save"), &scope.tool_dirs).is_some());
         if tools.is_empty() {
             tools.push(family.to_owned());
         }
         for tool in tools {
-            if let Some((save, dump)) = ask(site, &format!("{tool}-save"), &[]).await? {
+            if let Some((save, dump)) = query(scope, &format!("{tool}-save"), &[]).await? {
                 dumps.push((tool.clone(), save.with_file_name(format!("{tool}-restore")), dump));
             }
         }
@@ -130,23 +112,26 @@ async fn dumps(site: &Site) -> Result<Vec<(String, PathBuf, String)>> {
     Ok(dumps)
 }
 
-/// `None` where the host has no such tool, or its kernel no such feature.
-async fn ask(site: &Site, tool: &str, arguments: &[&str]) -> Result<Option<(PathBuf, String)>> {
-    let Some(program) = system::find_program(tool, &site.tool_dirs) else { return Ok(None) };
-    match system::run(&program, arguments).await {
-        Err(cause)
-            if ["not supported", "Invalid argument", "Cannot open session to kernel"]
-                .iter()
-                .any(|words| cause.to_string().contains(words)) =>
-        {
-            Ok(None)
-        }
+/// Returns `None` if the host has no such tool, or its kernel no such feature.
+async fn query(
+    scope: &CleanupScope,
+    tool: &str,
+    arguments: &[&str],
+) -> Result<Option<(PathBuf, String)>> {
+    let Some(program) = find_program(tool, &scope.tool_dirs) else { return Ok(None) };
+    let is_unsupported = |cause: &anyhow::Error| {
+        let signs = ["not supported", "Invalid argument", "Cannot open session to kernel"];
+        signs.iter().any(|sign| cause.to_string().contains(sign))
+    };
+    match Command::new(&program).args(arguments).run().await {
+        Err(cause) if is_unsupported(&cause) => Ok(None),
         output => Ok(Some((program, output?))),
     }
 }
 
 fn lines<'a>(dump: &'a str, dns: &'a [IpAddr]) -> impl Iterator<Item = Line<'a>> {
-    let (mut table, flannels) = ("", flannel::unmarked_rules(dump, &flannel::networks()));
+    let mut table = "";
+    let flannels = flannel::unmarked_rules(dump, &flannel::networks());
     dump.lines().filter_map(move |text| {
         table = text.strip_prefix('*').unwrap_or(table);
         let is_ours = match text.as_bytes().first()? {
@@ -166,16 +151,13 @@ fn is_our_set(name: &str) -> bool {
     SETS.iter().any(|prefix| name.trim_start_matches("inet6:").starts_with(prefix))
 }
 
-/// A rule that merely mentions `cni0` or `KUBE-`, as an operator's may, is not.
+/// A rule that merely mentions `cni0` or `KUBE-`, as an operator's may, does not count as Kubernetes'.
 fn is_our_rule(rule: &str, dns: &[IpAddr]) -> bool {
     let words = shlex::split(rule).unwrap_or_default();
     let in_forward = words.get(1).is_some_and(|chain| chain == "FORWARD");
-    let names_the_cache = |network: &str| {
-        network
-            .split('/')
-            .next()
-            .and_then(|address| address.parse().ok())
-            .is_some_and(|address| dns.contains(&address))
+    let is_dns_cache = |network: &str| {
+        let address = network.split('/').next().and_then(|address| address.parse().ok());
+        address.is_some_and(|address| dns.contains(&address))
     };
     let has_cache_port = words
         .windows(2)
@@ -185,12 +167,12 @@ fn is_our_rule(rule: &str, dns: &[IpAddr]) -> bool {
         ("--comment", comment) => COMMENTS.iter().any(|start| comment.starts_with(start)),
         ("--match-set", set) => is_our_set(set),
         ("-i" | "-o", "weave") => in_forward,
-        ("-s" | "-d", network) => has_cache_port && names_the_cache(network),
+        ("-s" | "-d", network) => has_cache_port && is_dns_cache(network),
         _ => false,
     })
 }
 
-/// One transaction for each table: references and rules first, and then the emptied chains.
+/// Uses one transaction for each table, which deletes the rules first and then the emptied chains.
 pub(super) async fn remove_rules(found: &[Leftover]) -> Vec<anyhow::Error> {
     let mut scripts: BTreeMap<(&Path, &str), (String, String)> = BTreeMap::new();
     for leftover in found {
@@ -202,14 +184,8 @@ pub(super) async fn remove_rules(found: &[Leftover]) -> Vec<anyhow::Error> {
     }
     let mut failures = Vec::new();
     for ((restore, table), (first, last)) in scripts {
-        failures.extend(
-            system::feed(
-                system::command(restore, ["--noflush"]),
-                format!("*{table}\n{first}{last}COMMIT\n").as_bytes(),
-            )
-            .await
-            .err(),
-        );
+        let script = format!("*{table}\n{first}{last}COMMIT\n");
+        failures.extend(Command::new(restore).arg("--noflush").input(script).run().await.err());
     }
     failures
 }
@@ -235,15 +211,15 @@ mod tests {
             "$(x)",
         ];
         for _ in 0..1000 {
-            let (mut dump, mut expected) =
-                ("# Generated by iptables-save\n".to_owned(), Vec::new());
+            let mut dump = "# Generated by iptables-save\n".to_owned();
+            let mut expected = Vec::new();
             for table in ["filter", "nat"] {
                 dump += &format!("*{table}\n:INPUT ACCEPT [0:0]\n:KUBE-X - [0:0]\n");
                 expected.extend([(table, false), (table, true)]);
                 for _ in 0..random.usize(..4) {
                     let comment: String =
                         (0..random.usize(..6)).map(|_| random.choice(pieces).unwrap()).collect();
-                    // As iptables-save quotes it.
+                    // iptables-save quotes a comment this way.
                     let comment =
                         comment.replace('\\', "\\\\").replace('"', "\\\"").replace('\'', "\\'");
                     let is_ours = random.bool();

@@ -1,9 +1,9 @@
-//! What flannel leaves without marking it as its own. It is known by the networks in flannel's file.
+//! The rules and routes that flannel does not mark as its own. They are recognized by the networks in its `subnet.env`.
 
 use std::fs;
 use std::net::IpAddr;
 
-/// The pod networks of the whole cluster.
+/// Returns the pod networks of the whole cluster.
 pub(super) fn networks() -> Vec<String> {
     let settings = fs::read_to_string("/run/flannel/subnet.env").unwrap_or_default();
     let values = settings.lines().filter_map(|line| {
@@ -28,7 +28,7 @@ pub(super) fn is_within(inner: &str, outer: &str) -> bool {
     })
 }
 
-/// The rules that flannel put straight into the built-in chains, with no comment, before it had chains of its own.
+/// Finds the rules that older releases of flannel put straight into the built-in chains, with no comment.
 ///
 /// An operator may have written a rule of the same shape, so they count only where the dump also has
 /// the one that nobody else would write: the exemption for this node's own subnet.

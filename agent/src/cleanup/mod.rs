@@ -3,42 +3,41 @@
 mod cgroups;
 pub mod containers;
 mod cri;
-mod files;
 pub mod firewall;
 mod flannel;
 pub mod mounts;
 mod network;
-mod places;
+mod paths;
 pub mod shims;
+mod tree;
 
 use std::ffi::OsString;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep};
 
-pub use self::network::is_pod_link;
-pub use self::places::{is_kubelet_state, real};
+pub use self::paths::{CNI_CONFIG, is_kubelet_state};
+use crate::host::command::Command;
 use crate::journal::Log;
-use crate::system;
 
-/// A killed container lets go of its mounts within moments. What is still there after this will stay.
-const PATIENCE: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(200);
+/// A killed container releases its mounts within moments, so what is left after this long will not go by itself.
+const STAGE_DEADLINE: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Where this host keeps what Kubernetes made, and what must be spared.
+/// Says where this host keeps what Kubernetes made, and what must be kept.
 #[derive(Clone, Default)]
-pub struct Site {
+pub struct CleanupScope {
     pub kubelet_dir: PathBuf,
     pub runtime_socket: Option<PathBuf>,
     /// k3s brings its own `iptables` and `ipset`.
     pub tool_dirs: Vec<PathBuf>,
-    /// Its control plane's files are none of the cleaner's business.
-    pub is_server: bool,
-    /// To be deleted too: the distribution's own files, and volumes named for discarding.
-    pub doomed: Vec<PathBuf>,
+    /// The kubelet's credentials, which are deleted if kubeadm has set the kubelet up.
+    pub kubelet_credentials: Vec<PathBuf>,
+    /// These are deleted too: the distribution's own files, and the volumes that the plan discards.
+    pub to_delete: Vec<PathBuf>,
     pub keep: Vec<PathBuf>,
 }
 
@@ -55,7 +54,7 @@ enum Removal {
     Cgroup(PathBuf),
     Unmount(PathBuf),
     Run(PathBuf, Vec<OsString>),
-    /// Lines for one table of one `iptables-restore`. Those of a table go in together.
+    /// These are lines for `iptables-restore`. All those of one table are applied in one transaction.
     Rules {
         restore: PathBuf,
         table: String,
@@ -65,7 +64,8 @@ enum Removal {
     Delete(PathBuf),
 }
 
-/// Each must be done before the next begins: no mount goes while a container uses it, and no file while a mount is left.
+/// Each stage must finish before the next begins, so that no mount is removed while a container uses it, and no file
+/// while a mount is left.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
     Containers,
@@ -88,47 +88,48 @@ const STAGES: [Stage; 7] = [
     Stage::Files,
 ];
 
-pub async fn scan(site: &Site) -> Result<Vec<Leftover>> {
+pub async fn scan(scope: &CleanupScope) -> Result<Vec<Leftover>> {
     let mut found = Vec::new();
     for stage in STAGES {
-        found.extend(stage.scan(site).await?);
+        found.extend(stage.scan(scope).await?);
     }
     Ok(found)
 }
 
-pub async fn clean(site: &Site, log: &Log) -> Result<()> {
+pub async fn clean(scope: &CleanupScope, log: &Log) -> Result<()> {
     for stage in STAGES {
-        stage.clear(site, log).await?;
+        stage.clear(scope, log).await?;
     }
-    places::finish(site, log)?;
-    match &scan(site).await?[..] {
+    paths::finish(scope, log)?;
+    match &scan(scope).await?[..] {
         [] => log.say("a fresh scan finds nothing left"),
-        back => bail!(
-            "something puts these back: {}",
-            back.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
-        ),
+        back => {
+            let back: Vec<_> = back.iter().map(ToString::to_string).collect();
+            bail!("something puts these back: {}", back.join("; "))
+        }
     }
     Ok(())
 }
 
 impl Stage {
-    async fn scan(self, site: &Site) -> Result<Vec<Leftover>> {
+    async fn scan(self, scope: &CleanupScope) -> Result<Vec<Leftover>> {
         match self {
-            Self::Containers => containers::scan(site).await,
+            Self::Containers => containers::scan(scope).await,
             Self::Shims => shims::scan(),
             Self::Cgroups => cgroups::scan(),
-            Self::Mounts => mounts::scan(site),
-            Self::Firewall => firewall::scan(site).await,
-            Self::Network => network::scan(site).await,
-            Self::Files => places::scan(site).await,
+            Self::Mounts => mounts::scan(scope),
+            Self::Firewall => firewall::scan(scope).await,
+            Self::Network => network::scan(scope).await,
+            Self::Files => paths::scan(scope).await,
         }
     }
 
-    /// Tries everything, and goes by a fresh scan and not by what the attempts said.
-    pub async fn clear(self, site: &Site, log: &Log) -> Result<()> {
-        let (mut deadline, mut failures) = (None, Vec::new());
+    /// Tries every removal, and decides by a fresh scan whether the stage is clean, whatever the removals returned.
+    pub async fn clear(self, scope: &CleanupScope, log: &Log) -> Result<()> {
+        let mut deadline = None;
+        let mut failures = Vec::new();
         loop {
-            let found = self.scan(site).await?;
+            let found = self.scan(scope).await?;
             if found.is_empty() {
                 return Ok(());
             }
@@ -142,16 +143,16 @@ impl Stage {
                         left.join("; ")
                     );
                 }
-                Some(_) => sleep(PAUSE).await,
+                Some(_) => sleep(POLL_INTERVAL).await,
             }
-            deadline.get_or_insert(Instant::now() + PATIENCE);
+            deadline.get_or_insert(Instant::now() + STAGE_DEADLINE);
             failures =
-                remove_all(&found, site).await.iter().map(|cause| format!("{cause:#}")).collect();
+                remove_all(&found, scope).await.iter().map(|cause| format!("{cause:#}")).collect();
         }
     }
 }
 
-async fn remove_all(found: &[Leftover], site: &Site) -> Vec<anyhow::Error> {
+async fn remove_all(found: &[Leftover], scope: &CleanupScope) -> Vec<anyhow::Error> {
     let mut failures = firewall::remove_rules(found).await;
     for leftover in found {
         let removed = match &leftover.removal {
@@ -160,8 +161,10 @@ async fn remove_all(found: &[Leftover], site: &Site) -> Vec<anyhow::Error> {
             Removal::ProcessTree(root) => shims::kill_tree(*root),
             Removal::Cgroup(path) => cgroups::remove(path).await,
             Removal::Unmount(path) => mounts::unmount(path).await,
-            Removal::Run(program, arguments) => system::run(program, arguments).await.map(drop),
-            Removal::Delete(path) => places::delete(path, site).await,
+            Removal::Run(program, arguments) => {
+                Command::new(program).args(arguments).run().await.map(drop)
+            }
+            Removal::Delete(path) => paths::delete(path, scope).await,
             Removal::Rules { .. } => Ok(()),
         };
         failures.extend(removed.err());
@@ -170,17 +173,18 @@ async fn remove_all(found: &[Leftover], site: &Site) -> Vec<anyhow::Error> {
 }
 
 impl Leftover {
-    fn removed_by<'a>(
-        kind: &'static str,
-        name: impl Into<String>,
-        program: &std::path::Path,
-        arguments: impl IntoIterator<Item = &'a str>,
-    ) -> Self {
-        Self {
-            kind,
-            name: name.into(),
-            removal: Removal::Run(program.into(), arguments.into_iter().map(Into::into).collect()),
-        }
+    fn new(kind: &'static str, name: impl ToString, removal: Removal) -> Self {
+        Self { kind, name: name.to_string(), removal }
+    }
+
+    fn at(kind: &'static str, path: PathBuf, removal: fn(PathBuf) -> Removal) -> Self {
+        Self { kind, name: path.display().to_string(), removal: removal(path) }
+    }
+}
+
+impl Removal {
+    fn run<'a>(program: &Path, arguments: impl IntoIterator<Item = &'a str>) -> Self {
+        Self::Run(program.into(), arguments.into_iter().map(Into::into).collect())
     }
 }
 

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Leftover, Removal, Site, real};
-use crate::system;
+use super::{CleanupScope, Leftover, Removal};
+use crate::host::command::Command;
+use crate::host::files::{canonical, file_name};
 
 /// A mount whose server has gone may never answer.
 const UNMOUNT_DEADLINE: Duration = Duration::from_secs(15);
@@ -24,7 +25,7 @@ const PARENTS: [&str; 6] = [
     "/run/containerd/io.containerd.sandbox.controller.v1.shim",
 ];
 
-/// Every mount point, in the order of mounting. One that is stacked appears twice.
+/// Returns every mount point, in the order of mounting. One that is stacked appears twice.
 pub fn table() -> Result<Vec<PathBuf>> {
     Ok(column(&fs::read("/proc/self/mountinfo").context("cannot read the mount table")?, 4))
 }
@@ -39,29 +40,32 @@ fn column(table: &[u8], index: usize) -> Vec<PathBuf> {
     fields.map(unescape).collect()
 }
 
-/// A space, for one, is written `\040`.
+/// Decodes octal escapes, such as `\040` for a space.
 fn unescape(mut field: &[u8]) -> PathBuf {
+    let octal = |digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok();
     let mut path = Vec::new();
     while let [first, rest @ ..] = field {
-        let escaped = rest
-            .get(..3)
-            .filter(|_| *first == b'\\')
-            .and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
-        path.push(escaped.unwrap_or(*first));
-        field = &rest[if escaped.is_some() { 3 } else { 0 }..];
+        if *first == b'\\'
+            && let Some(byte) = rest.get(..3).and_then(octal)
+        {
+            path.push(byte);
+            field = &rest[3..];
+        } else {
+            path.push(*first);
+            field = rest;
+        }
     }
     OsString::from_vec(path).into()
 }
 
-pub(super) fn scan(site: &Site) -> Result<Vec<Leftover>> {
+pub(super) fn scan(scope: &CleanupScope) -> Result<Vec<Leftover>> {
     let parents: Vec<_> =
-        PARENTS.iter().map(PathBuf::from).chain([real(&site.kubelet_dir)]).collect();
+        PARENTS.iter().map(PathBuf::from).chain([canonical(&scope.kubelet_dir)]).collect();
     // The administrator's own mounts stay, and deletion then stops at them.
     let theirs =
-        [column(&fs::read("/etc/fstab").unwrap_or_default(), 1), site.keep.clone()].concat();
+        [column(&fs::read("/etc/fstab").unwrap_or_default(), 1), scope.keep.clone()].concat();
     let is_netns = |path: &Path| {
-        path.parent() == Some(Path::new("/run/netns"))
-            && system::file_name(path).starts_with("cni-")
+        path.parent() == Some(Path::new("/run/netns")) && file_name(path).starts_with("cni-")
     };
     let is_ours = |path: &PathBuf| {
         is_netns(path) || parents.iter().any(|parent| path.starts_with(parent) && path != parent)
@@ -69,22 +73,20 @@ pub(super) fn scan(site: &Site) -> Result<Vec<Leftover>> {
     let mut ours: Vec<_> =
         table()?.into_iter().rev().filter(|path| is_ours(path) && !theirs.contains(path)).collect();
     ours.sort_by_key(|path| std::cmp::Reverse(path.components().count()));
-    let leftover = |path: PathBuf| Leftover {
-        kind: if is_netns(&path) { "network namespace" } else { "mount" },
-        name: path.display().to_string(),
-        removal: Removal::Unmount(path),
+    let leftover = |path: PathBuf| {
+        let kind = if is_netns(&path) { "network namespace" } else { "mount" };
+        Leftover::at(kind, path, Removal::Unmount)
     };
     Ok(ours.into_iter().map(leftover).collect())
 }
 
-/// In a child, which can hang in our place. It is never lazy: a mount that is in use must stay in the table.
+/// Runs `umount`, so that a dead mount hangs a child and not the agent. The unmount is never lazy, since a mount that
+/// is in use must stay in the table.
 pub(super) async fn unmount(path: &Path) -> Result<()> {
-    let mut command = system::command("umount", ["--no-canonicalize", "--internal-only"]);
-    command.arg(path);
-    let ended = system::attempt(command, b"", UNMOUNT_DEADLINE)
-        .await
-        .with_context(|| format!("{} hangs", path.display()))?;
-    ensure!(ended.status.success(), "{}", String::from_utf8_lossy(&ended.stderr).trim());
+    let command = Command::new("umount").args(["--no-canonicalize", "--internal-only"]).arg(path);
+    let ended = command.deadline(UNMOUNT_DEADLINE).output().await;
+    let ended = ended.with_context(|| format!("{} hangs", path.display()))?;
+    ensure!(ended.status.success(), "{}", ended.stderr.trim());
     Ok(())
 }
 

@@ -7,14 +7,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use tokio::task::spawn_blocking;
 
-use super::{Leftover, Removal, Site, files, mounts, shims};
-use crate::distribution::kubeadm;
+use super::{CleanupScope, Leftover, Removal, mounts, shims, tree};
+use crate::host::files::{canonical, entries, file_name};
+use crate::host::state;
 use crate::journal::Log;
-use crate::state;
-use crate::system::{entries, file_name};
 
-const CNI_CONFIG: &str = "/etc/cni/net.d";
-const WHOLE: [&str; 16] = [
+pub const CNI_CONFIG: &str = "/etc/cni/net.d";
+const OWNED_DIRECTORIES: [&str; 16] = [
     "/run/calico",
     "/run/cilium",
     "/run/flannel",
@@ -32,7 +31,7 @@ const WHOLE: [&str; 16] = [
     "/var/log/containers",
     "/var/log/pods",
 ];
-/// Beside these an operator may keep seccomp profiles, or a registry's credentials.
+/// Only these go from the kubelet's directory, since an operator may keep seccomp profiles or credentials there.
 const KUBELET_STATE: [&str; 8] = [
     "checkpoints",
     "device-plugins",
@@ -45,11 +44,6 @@ const KUBELET_STATE: [&str; 8] = [
 ];
 const KUBEADM_STATE: [&str; 3] = ["config.yaml", "instance-config.yaml", "kubeadm-flags.env"];
 
-/// The path as the mount table would show it.
-pub fn real(path: &Path) -> PathBuf {
-    fs::canonicalize(path).unwrap_or_else(|_| path.to_owned())
-}
-
 pub fn is_kubelet_state(path: &Path) -> bool {
     let name = file_name(path);
     let by_kubeadm = || path.with_file_name("kubeadm-flags.env").exists();
@@ -58,47 +52,41 @@ pub fn is_kubelet_state(path: &Path) -> bool {
         || KUBEADM_STATE.contains(&name) && by_kubeadm()
 }
 
-fn candidates(site: &Site) -> Result<Vec<PathBuf>> {
+fn candidates(scope: &CleanupScope) -> Result<Vec<PathBuf>> {
     let starting = |directory: &str, prefixes: &[&str]| {
-        anyhow::Ok(
-            entries(directory)?
-                .into_iter()
-                .filter(|path| prefixes.iter().any(|prefix| file_name(path).starts_with(prefix)))
-                .collect::<Vec<_>>(),
-        )
+        let mut paths = entries(directory)?;
+        paths.retain(|path| prefixes.iter().any(|prefix| file_name(path).starts_with(prefix)));
+        anyhow::Ok(paths)
     };
-    let mut paths = shims::files(site)?;
-    paths.extend(WHOLE.iter().map(PathBuf::from).chain(site.doomed.iter().cloned()));
+    let mut paths = shims::files(scope)?;
+    paths
+        .extend(OWNED_DIRECTORIES.iter().map(PathBuf::from).chain(scope.to_delete.iter().cloned()));
     paths.extend(starting("/run/netns", &["cni-"])?);
     paths.extend(starting("/sys/fs/bpf/tc/globals", &["cali_", "cilium_"])?);
-    if !Path::new(CNI_CONFIG).is_symlink() && !site.keep.contains(&CNI_CONFIG.into()) {
+    if !Path::new(CNI_CONFIG).is_symlink() && !scope.keep.contains(&CNI_CONFIG.into()) {
         paths.extend(entries(CNI_CONFIG)?.into_iter().filter(|path| {
             !["nerdctl", "podman"].iter().any(|tool| file_name(path).contains(tool))
         }));
     }
-    if !site.is_server && site.kubelet_dir.join("kubeadm-flags.env").exists() {
-        paths.extend(kubeadm::IDENTITY.map(PathBuf::from));
+    if scope.kubelet_dir.join("kubeadm-flags.env").exists() {
+        paths.extend(scope.kubelet_credentials.iter().cloned());
     }
-    // In name order kubeadm's flags, by which its other files are known, come after those.
+    // kubeadm's files are recognized by `kubeadm-flags.env`, which sorts after them and so is deleted last.
     paths.extend(
-        entries(real(&site.kubelet_dir))?.into_iter().filter(|path| is_kubelet_state(path)),
+        entries(canonical(&scope.kubelet_dir))?.into_iter().filter(|path| is_kubelet_state(path)),
     );
     let mut seen = BTreeSet::new();
     paths.retain(|path| seen.insert(path.clone()));
     Ok(paths)
 }
 
-pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
-    let site = site.clone();
+pub(super) async fn scan(scope: &CleanupScope) -> Result<Vec<Leftover>> {
+    let scope = scope.clone();
     let scan = move || {
         let mut found = Vec::new();
-        for path in candidates(&site)? {
-            if files::has_deletable(&path, &site.keep)? {
-                found.push(Leftover {
-                    kind: "files",
-                    name: path.display().to_string(),
-                    removal: Removal::Delete(path),
-                });
+        for path in candidates(&scope)? {
+            if tree::has_deletable(&path, &scope.keep)? {
+                found.push(Leftover::at("files", path, Removal::Delete));
             }
         }
         Ok(found)
@@ -106,8 +94,8 @@ pub(super) async fn scan(site: &Site) -> Result<Vec<Leftover>> {
     spawn_blocking(scan).await?
 }
 
-pub(super) async fn delete(path: &Path, site: &Site) -> Result<()> {
-    // A network plugin writes its own again, but one that was written by hand may stand beside it.
+pub(super) async fn delete(path: &Path, scope: &CleanupScope) -> Result<()> {
+    // A network plugin writes its configuration again, but a file may have been written by hand, so each is backed up.
     if path.parent() == Some(Path::new(CNI_CONFIG))
         && fs::symlink_metadata(path).is_ok_and(|file| file.is_file())
     {
@@ -115,18 +103,19 @@ pub(super) async fn delete(path: &Path, site: &Site) -> Result<()> {
         state::make_directory(&copies)?;
         fs::copy(path, copies.join(file_name(path)))?;
     }
-    let (path, keep) = (path.to_owned(), site.keep.clone());
-    spawn_blocking(move || files::delete(&path, &keep)).await?
+    let path = path.to_owned();
+    let keep = scope.keep.clone();
+    spawn_blocking(move || tree::delete(&path, &keep)).await?
 }
 
-/// Says what was spared, and removes the kubelet's directory if nothing is left in it.
-pub(super) fn finish(site: &Site, log: &Log) -> Result<()> {
-    let places: Vec<_> = candidates(site)?.iter().map(|path| real(path)).collect();
+/// Logs the mounts that were kept, and removes the kubelet's directory if it is empty.
+pub(super) fn finish(scope: &CleanupScope, log: &Log) -> Result<()> {
+    let owned: Vec<_> = candidates(scope)?.iter().map(|path| canonical(path)).collect();
     for mount in
-        mounts::table()?.iter().filter(|mount| places.iter().any(|place| mount.starts_with(place)))
+        mounts::table()?.iter().filter(|mount| owned.iter().any(|path| mount.starts_with(path)))
     {
         log.say(format!("kept {}, with all that is in it: it is a mount", mount.display()));
     }
-    let _ = fs::remove_dir(&site.kubelet_dir);
+    let _ = fs::remove_dir(&scope.kubelet_dir);
     Ok(())
 }

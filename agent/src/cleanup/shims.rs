@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use noderoll_proto::sha256;
 
-use super::{Leftover, Removal, Site, containers};
-use crate::system::{self, Process, entries, file_name};
+use super::{CleanupScope, Leftover, Removal, containers};
+use crate::host::files::{entries, file_name};
+use crate::host::process::{self, Process};
 
 const NAMESPACE: &str = "k8s.io";
 const RUNC_STATE: &str = "/run/containerd/runc/k8s.io";
@@ -18,24 +18,22 @@ const SOCKETS: &str = "/run/containerd/s";
 
 pub fn is_shim(process: &Process) -> bool {
     process.name.starts_with("containerd-shim")
-        && process.is_the_hosts_own()
+        && process.in_host_namespace()
         && process.flag("namespace").as_deref() == Some(NAMESPACE)
 }
 
 pub(super) fn scan() -> Result<Vec<Leftover>> {
-    let shim = |process: Process| Leftover {
-        kind: "shim",
-        name: format!("process {}", process.id),
-        removal: Removal::ProcessTree(process.id),
+    let shim = |Process { id, .. }| {
+        Leftover::new("shim", format!("process {id}"), Removal::ProcessTree(id))
     };
-    Ok(system::processes()?.into_iter().filter(is_shim).map(shim).collect())
+    Ok(process::all()?.into_iter().filter(is_shim).map(shim).collect())
 }
 
 /// A socket is named by a hash of its runtime's address, its namespace and its pod's id.
 /// The sockets come first, since those ids are known only from the directories.
-pub(super) fn files(site: &Site) -> Result<Vec<PathBuf>> {
+pub(super) fn files(scope: &CleanupScope) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
-    for address in containers::sockets(site) {
+    for address in containers::sockets(scope) {
         let tasks = address.with_file_name("io.containerd.runtime.v2.task").join(NAMESPACE);
         let pods: BTreeSet<_> = entries(RUNC_STATE)?.into_iter().chain(entries(tasks)?).collect();
         for id in pods.iter().map(|pod| file_name(pod)) {
@@ -47,19 +45,21 @@ pub(super) fn files(site: &Site) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// The root goes last, so that what a child forks meanwhile is still found beneath it.
+/// Kills the descendants, or the root if it has none. The root must go last, so that the next scan still finds what a
+/// child has forked meanwhile.
 pub(super) fn kill_tree(root: i32) -> Result<()> {
-    let (processes, mut family, mut next) = (system::processes()?, vec![root], 0);
+    let processes = process::all()?;
+    let mut family = vec![root];
+    let mut next = 0;
     while let Some(&parent) = family.get(next) {
         family.extend(
             processes.iter().filter(|process| process.parent == parent).map(|process| process.id),
         );
         next += 1;
     }
-    let doomed = if family.len() > 1 { &family[1..] } else { &family[..] };
-    // One that has ended by itself is just as good.
-    for id in doomed {
-        let _ = kill(Pid::from_raw(*id), Signal::SIGKILL);
+    let targets = if family.len() > 1 { &family[1..] } else { &family[..] };
+    for id in targets {
+        process::signal(*id, Signal::SIGKILL);
     }
     Ok(())
 }

@@ -6,86 +6,86 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, open, openat, unlinkat};
 use rustix::io::Errno;
 
-/// Each level holds two handles, and a process may have only 1024.
-const DEEPEST: usize = 400;
+use crate::host::files::canonical;
 
-struct Sweep {
-    /// Left as they are, with all that is in them and the directories above them.
-    spared: Vec<PathBuf>,
+/// Each level holds two handles, and a process may have only 1024.
+const MAX_DEPTH: usize = 400;
+
+const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+
+struct Walk {
+    /// These paths stay, with all that is in them and the directories above them.
+    kept: Vec<PathBuf>,
     deleting: bool,
 }
 
-/// What a tree came to.
+/// Says whether a tree holds anything to delete, and anything that must stay.
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct Summary {
     deletable: bool,
-    spared: bool,
+    kept: bool,
 }
 
-/// Whether `delete` would delete anything.
 pub fn has_deletable(path: &Path, keep: &[PathBuf]) -> Result<bool> {
-    Ok(Sweep::new(keep, false)?.starting_at(path)?.deletable)
+    Ok(Walk::new(keep, false)?.starting_at(path)?.deletable)
 }
 
 pub fn delete(path: &Path, keep: &[PathBuf]) -> Result<()> {
-    Sweep::new(keep, true)?.starting_at(path).map(drop)
+    Walk::new(keep, true)?.starting_at(path).map(drop)
 }
 
-impl Sweep {
-    /// The table keeps us from even touching a mount that hangs. Mount ids catch one that is made meanwhile.
+impl Walk {
+    /// The mount table keeps the walk from even opening a mount, which might hang. Mount ids catch a mount that is made
+    /// during the walk.
     fn new(keep: &[PathBuf], deleting: bool) -> Result<Self> {
-        let keep = keep.iter().flat_map(|path| [path.clone(), super::real(path)]);
-        Ok(Self { spared: keep.chain(super::mounts::table()?).collect(), deleting })
+        let keep = keep.iter().flat_map(|path| [path.clone(), canonical(path)]);
+        Ok(Self { kept: keep.chain(super::mounts::table()?).collect(), deleting })
     }
 
-    fn starting_at(&self, path: &Path) -> Result<Tally> {
-        let (parent, name) = path
-            .parent()
-            .zip(path.file_name())
-            .filter(|_| path.is_absolute())
-            .with_context(|| format!("{} cannot be deleted", path.display()))?;
-        let parent = super::real(parent);
-        match open(&parent, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) {
-            Err(Errno::NOENT | Errno::NOTDIR) => Ok(Tally::default()),
+    fn starting_at(&self, path: &Path) -> Result<Summary> {
+        let (parent, name) = match (path.parent(), path.file_name()) {
+            (Some(parent), Some(name)) if path.is_absolute() => (parent, name),
+            _ => bail!("{} cannot be deleted", path.display()),
+        };
+        let parent = canonical(parent);
+        match open(&parent, DIRECTORY | OFlags::PATH, Mode::empty()) {
+            Err(Errno::NOENT | Errno::NOTDIR) => Ok(Summary::default()),
             handle => {
                 let handle = handle.with_context(|| format!("cannot open {}", parent.display()))?;
-                self.visit(&handle, &mount_id(&handle)?, &parent.join(name), DEEPEST)
+                self.visit(&handle, &mount_id(&handle)?, &parent.join(name), MAX_DEPTH)
             }
         }
     }
 
-    fn visit(&self, parent: &OwnedFd, mount: &str, path: &Path, levels: usize) -> Result<Tally> {
-        let (name, cannot) =
-            (path.file_name().unwrap_or_default(), || format!("cannot delete {}", path.display()));
-        if self.spared.iter().any(|spared| spared == path) {
-            return Ok(Tally { deletable: false, spared: true });
+    fn visit(&self, parent: &OwnedFd, mount: &str, path: &Path, levels: usize) -> Result<Summary> {
+        let name = path.file_name().unwrap_or_default();
+        let cannot = || format!("cannot delete {}", path.display());
+        if self.kept.iter().any(|kept| kept == path) {
+            return Ok(Summary { deletable: false, kept: true });
         }
-        let (tally, flags) = match openat(
-            parent,
-            name,
-            OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-            Mode::empty(),
-        ) {
-            Err(Errno::NOENT) => return Ok(Tally::default()),
-            Err(Errno::NOTDIR | Errno::LOOP) => (Tally::default(), AtFlags::empty()),
+        let opened =
+            openat(parent, name, DIRECTORY | OFlags::PATH | OFlags::NOFOLLOW, Mode::empty());
+        let (summary, flags) = match opened {
+            Err(Errno::NOENT) => return Ok(Summary::default()),
+            Err(Errno::NOTDIR | Errno::LOOP) => (Summary::default(), AtFlags::empty()),
             Ok(handle) if mount_id(&handle)? != mount => {
-                return Ok(Tally { deletable: false, spared: true });
+                return Ok(Summary { deletable: false, kept: true });
             }
-            handle => (
-                self.inside(&handle.with_context(cannot)?, mount, path, levels)?,
-                AtFlags::REMOVEDIR,
-            ),
+            handle => {
+                let handle = handle.with_context(cannot)?;
+                (self.inside(&handle, mount, path, levels)?, AtFlags::REMOVEDIR)
+            }
         };
-        if self.deleting && !tally.spared {
+        if self.deleting && !summary.kept {
             unlinkat(parent, name, flags)
                 .or_else(|cause| if cause == Errno::NOENT { Ok(()) } else { Err(cause) })
                 .with_context(cannot)?;
         }
-        Ok(Tally { deletable: tally.deletable || !tally.spared, ..tally })
+        Ok(Summary { deletable: summary.deletable || !summary.kept, ..summary })
     }
 
     fn inside(
@@ -94,38 +94,27 @@ impl Sweep {
         mount: &str,
         path: &Path,
         levels: usize,
-    ) -> Result<Tally> {
-        ensure!(levels > 0, "a directory is nested more than {DEEPEST} deep; delete it by hand");
-        let listing = openat(
-            directory,
-            ".",
-            OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )
-        .and_then(Dir::new);
-        let entries: Vec<_> = listing
+    ) -> Result<Summary> {
+        ensure!(levels > 0, "a directory is nested more than {MAX_DEPTH} deep; delete it by hand");
+        let entries: Vec<_> = openat(directory, ".", DIRECTORY | OFlags::RDONLY, Mode::empty())
+            .and_then(Dir::new)
             .and_then(|listing| listing.collect())
             .with_context(|| format!("cannot list {}", path.display()))?;
-        let mut tally = Tally::default();
-        for name in entries
-            .iter()
-            .map(|entry| OsStr::from_bytes(entry.file_name().to_bytes()))
-            .filter(|name| *name != "." && *name != "..")
-        {
+        let mut summary = Summary::default();
+        let names = entries.iter().map(|entry| OsStr::from_bytes(entry.file_name().to_bytes()));
+        for name in names.filter(|name| *name != "." && *name != "..") {
             let below = self.visit(directory, mount, &path.join(name), levels - 1)?;
-            tally = Tally {
-                deletable: tally.deletable || below.deletable,
-                spared: tally.spared || below.spared,
-            };
-            if tally.deletable && !self.deleting {
+            summary.deletable |= below.deletable;
+            summary.kept |= below.kept;
+            if summary.deletable && !self.deleting {
                 break;
             }
         }
-        Ok(tally)
+        Ok(summary)
     }
 }
 
-/// Unlike a device number, it tells a bind mount from its source.
+/// Unlike a device number, a mount id tells a bind mount from its source.
 fn mount_id(handle: &OwnedFd) -> Result<String> {
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd()))?;
     info.lines()
@@ -166,8 +155,8 @@ mod tests {
 
     #[test]
     fn a_mount_that_the_table_did_not_show_is_not_entered() {
-        let unaware = Sweep { spared: Vec::new(), deleting: false };
-        let tally = unaware.starting_at(Path::new("/proc")).unwrap();
-        assert!(tally.spared && !tally.deletable);
+        let unaware = Walk { kept: Vec::new(), deleting: false };
+        let summary = unaware.starting_at(Path::new("/proc")).unwrap();
+        assert!(summary.kept && !summary.deletable);
     }
 }

@@ -1,4 +1,4 @@
-//! `begin`, `finish`, `fail` and `run`.
+//! `begin`, `finish`, `fail` and `run`: the commands by which a host asks for a change of its own.
 
 use std::ffi::OsString;
 use std::process::Stdio;
@@ -12,15 +12,17 @@ use noderoll_proto::terminal::{remark, say, say_json};
 use noderoll_proto::v1::{ChangeRequest, ChangeStatus, change_request::Verb};
 use serde::{Deserialize, Serialize};
 
-use super::relay::{self, Call, RECONNECT_PATIENCE, UNDER_WAY};
+use super::relay::{self, Call, IN_PROGRESS, RECONNECT_RETRY_PERIOD};
 use super::{Format, Output};
-use crate::{requests, state, steps, system};
+use crate::host::command::find_program;
+use crate::host::{self, state};
+use crate::{local_api, steps};
 
-/// Enough for an agent to find a coordinator that is there.
-const BEGIN_PATIENCE: Duration = Duration::from_secs(5);
-/// The host may have only just booted.
-const END_PATIENCE: Duration = Duration::from_secs(45);
-const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
+/// This is long enough for an agent to find a coordinator that is running.
+const BEGIN_RETRY_PERIOD: Duration = Duration::from_secs(5);
+/// This is longer, since the host may have only just booted.
+const END_RETRY_PERIOD: Duration = Duration::from_secs(45);
+const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
 
 #[derive(Args)]
 pub struct Begin {
@@ -106,12 +108,15 @@ fn time(text: &str) -> Result<Duration> {
     let span: jiff::Span =
         text.parse().ok().context("write it with a unit, such as 90s, 10m or 1h30m")?;
     let time = Duration::try_from(span.to_duration(SpanRelativeTo::days_are_24_hours())?)?;
-    ensure!((Duration::from_secs(1)..=LONGEST).contains(&time), "it must be between 1s and a year");
+    ensure!(
+        (Duration::from_secs(1)..=MAX_DURATION).contains(&time),
+        "it must be between 1s and a year"
+    );
     Ok(time)
 }
 
-fn is_under_way(status: &ChangeStatus) -> bool {
-    UNDER_WAY.contains(&status.state.as_str()) && !status.needs_a_person
+fn is_in_progress(status: &ChangeStatus) -> bool {
+    IN_PROGRESS.contains(&status.state.as_str()) && !status.needs_a_person
 }
 
 impl Begin {
@@ -126,9 +131,9 @@ impl Begin {
             hold_seconds: self.hold.as_secs(),
             ..self.common.request(Verb::Begin)
         };
-        let call = self.common.call(request, BEGIN_PATIENCE);
+        let call = self.common.call(request, BEGIN_RETRY_PERIOD);
         let status = call
-            .until(|status| !is_under_way(status) || self.no_wait && status.state == "Queued")
+            .until(|status| !is_in_progress(status) || self.no_wait && status.state == "Queued")
             .await?;
         Ok(ChangeStatus { changed: status.changed && status.state != "Queued", ..status })
     }
@@ -136,24 +141,26 @@ impl Begin {
 
 impl Finish {
     pub async fn run(self) -> Result<Exit> {
-        self.common.finish(self.reboot.reboot, END_PATIENCE).await
+        self.common.finish(self.reboot.reboot, END_RETRY_PERIOD).await
     }
 }
 
 impl Fail {
     pub async fn run(self) -> Result<Exit> {
-        let status = self.common.fail(self.reason, END_PATIENCE).await?;
+        let status = self.common.fail(self.reason, END_RETRY_PERIOD).await?;
         self.common.conclude(status, &["Failed", "Withdrawn", "LeftOut"])
     }
 }
 
-/// The command of a `run`, which goes on if `run` is killed.
+/// Identifies the child process of a `run`, which goes on if `run` is killed.
 #[derive(PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Started {
+pub struct Started {
+    #[serde(rename = "process")]
     process: i32,
-    /// With the boot, this tells it from a later process of the same number.
+    /// The start time and the boot id tell it from a later process with the same id.
+    #[serde(rename = "atTick")]
     at_tick: u64,
+    #[serde(rename = "bootId")]
     boot_id: String,
 }
 
@@ -161,7 +168,7 @@ impl Started {
     fn of(process: i32) -> Result<Self> {
         let stat = procfs::process::Process::new(process)?.stat()?;
         ensure!(stat.state != 'Z', "it has ended");
-        Ok(Self { process, at_tick: stat.starttime, boot_id: system::boot_id()? })
+        Ok(Self { process, at_tick: stat.starttime, boot_id: host::boot_id()? })
     }
 }
 
@@ -173,47 +180,49 @@ impl Run {
             Exit::Refused
                 .because(format!("another `run` of {} is at work on this host", common.change))
         };
-        let _only_one =
-            state::lock(requests::file_of(&common.change, "lock"))?.ok_or_else(is_running)?;
-        if state::read::<Started>(requests::file_of(&common.change, "started"))?
-            .is_some_and(|it| Started::of(it.process).is_ok_and(|now| now == it))
+        let _lock =
+            state::lock(local_api::file_of(&common.change, "lock"))?.ok_or_else(is_running)?;
+        let started_file = local_api::file_of(&common.change, "started");
+        if let Some(started) = state::read::<Started>(&started_file)?
+            && Started::of(started.process).is_ok_and(|now| now == started)
         {
             return Err(is_running());
         }
         let (program, arguments) = self.command.split_first().context("there is no command")?;
         let name = program.to_string_lossy();
-        let here: Vec<_> = name.contains('/').then(|| ".".into()).into_iter().collect();
-        let program = system::find_program(&name, &here).ok_or_else(|| {
+        let here = if name.contains('/') { vec![".".into()] } else { Vec::new() };
+        let program = find_program(&name, &here).ok_or_else(|| {
             Exit::BadInput.because(format!("{name} is not an executable; nothing was drained"))
         })?;
         let held = self.begin.ask().await?;
         if held.state != "Held" {
             return common.conclude(held, &["Finished"]);
         }
-        let mut command = tokio::process::Command::new(program);
-        command
+        // Unlike the agent's own children, the caller's command has the terminal, has no deadline, and outlives `run`.
+        let mut child = tokio::process::Command::new(program);
+        child
             .args(arguments)
             .env("NODEROLL_NODE", &held.node)
             .env("NODEROLL_ROLLOUT", &held.rollout);
         if common.output.output == Format::Json {
-            command.stdout(Stdio::from(std::io::stderr()));
+            child.stdout(Stdio::from(std::io::stderr()));
         }
         let ended = async {
-            let mut child = command.spawn()?;
+            let mut child = child.spawn()?;
             if let Some(started) = child.id().and_then(|id| Started::of(id.cast_signed()).ok()) {
-                state::write(requests::file_of(&common.change, "started"), &started)
+                state::write(started_file, &started)
                     .unwrap_or_else(|cause| remark(format!("warning: {cause:#}")));
             }
             child.wait().await
         };
         let reason = match ended.await {
             Ok(status) if status.success() => {
-                return common.finish(self.reboot.reboot, RECONNECT_PATIENCE).await;
+                return common.finish(self.reboot.reboot, RECONNECT_RETRY_PERIOD).await;
             }
             Ok(status) => format!("{name} ended with {status}"),
             Err(cause) => format!("{name} could not be run: {cause}"),
         };
-        common.conclude(common.fail(reason, RECONNECT_PATIENCE).await?, &[])
+        common.conclude(common.fail(reason, RECONNECT_RETRY_PERIOD).await?, &[])
     }
 }
 
@@ -222,20 +231,20 @@ impl Common {
         ChangeRequest { verb: verb.into(), change: self.change.clone(), ..Default::default() }
     }
 
-    fn call(&self, request: ChangeRequest, patience: Duration) -> Call {
-        Call { request, patience, deadline: self.timeout }
+    fn call(&self, request: ChangeRequest, retry_period: Duration) -> Call {
+        Call { request, retry_period, deadline: self.timeout }
     }
 
-    async fn finish(&self, when: When, patience: Duration) -> Result<Exit> {
+    async fn finish(&self, when: When, retry_period: Duration) -> Result<Exit> {
         let reboot = match when {
             When::Never => false,
             When::IfRequired => steps::reboot::is_required().await?,
             When::Always => true,
         };
-        let call = self.call(ChangeRequest { reboot, ..self.request(Verb::Finish) }, patience);
+        let call = self.call(ChangeRequest { reboot, ..self.request(Verb::Finish) }, retry_period);
         let reboots =
             |status: &ChangeStatus| reboot && status.changed && status.state == "Finishing";
-        let status = call.until(|status| !is_under_way(status) || reboots(status)).await?;
+        let status = call.until(|status| !is_in_progress(status) || reboots(status)).await?;
         if reboots(&status) {
             let detail = "the host reboots, and then finishes by itself".into();
             return self.conclude(ChangeStatus { detail, ..status }, &["Finishing"]);
@@ -243,26 +252,31 @@ impl Common {
         self.conclude(status, &["Finished"])
     }
 
-    async fn fail(&self, reason: String, patience: Duration) -> Result<ChangeStatus> {
-        let call = self.call(ChangeRequest { reason, ..self.request(Verb::Fail) }, patience);
-        call.until(|status| !is_under_way(status)).await
+    async fn fail(&self, reason: String, retry_period: Duration) -> Result<ChangeStatus> {
+        let call = self.call(ChangeRequest { reason, ..self.request(Verb::Fail) }, retry_period);
+        call.until(|status| !is_in_progress(status)).await
     }
 
     fn conclude(&self, status: ChangeStatus, wanted: &[&str]) -> Result<Exit> {
-        match self.output.output {
-            Format::Json => say_json(&status)?,
-            Format::Text => say(in_words(&status)),
-        }
+        print(&status, self.output)?;
         Ok(match status.state.as_str() {
             state if wanted.contains(&state) => Exit::Done,
-            state if UNDER_WAY.contains(&state) => Exit::Waiting,
+            state if IN_PROGRESS.contains(&state) => Exit::Waiting,
             "LeftOut" => Exit::Incomplete,
             _ => Exit::Failed,
         })
     }
 }
 
-pub fn in_words(status: &ChangeStatus) -> String {
+pub(super) fn print(status: &ChangeStatus, output: Output) -> Result<()> {
+    match output.output {
+        Format::Json => say_json(status)?,
+        Format::Text => say(describe(status)),
+    }
+    Ok(())
+}
+
+pub fn describe(status: &ChangeStatus) -> String {
     let ChangeStatus { change, state, detail, next_command, .. } = status;
     let part = |lead: &str, text: &str| {
         if text.is_empty() { String::new() } else { format!("{lead}{text}") }

@@ -29,43 +29,41 @@ pub struct Clean {
 }
 
 pub(super) async fn scan(output: Output) -> Result<()> {
-    list(&cleanup::scan(&site(Vec::new()).await?).await?, &output)
+    list(&cleanup::scan(&scope(Vec::new()).await?).await?, &output)
 }
 
 impl Clean {
     pub async fn run(self) -> Result<()> {
         let Self { dry_run, yes, keep, output } = self;
-        let site = site(keep).await?;
+        let scope = scope(keep).await?;
         leave::require_kubelet_stopped().await?;
-        let found = cleanup::scan(&site).await?;
+        let found = cleanup::scan(&scope).await?;
         list(&found, &output)?;
         if !dry_run && !found.is_empty() {
             if !yes && !confirm("Remove all of this?")? {
                 return Err(Exit::Refused.because("nothing was removed; answer yes, or pass --yes"));
             }
-            cleanup::clean(&site, &Log::default()).await?;
+            cleanup::clean(&scope, &Log::default()).await?;
         }
         Ok(())
     }
 }
 
-async fn site(keep: Vec<PathBuf>) -> Result<cleanup::Site> {
+async fn scope(keep: Vec<PathBuf>) -> Result<cleanup::CleanupScope> {
     if !nix::unistd::geteuid().is_root() {
         return Err(
             Exit::Refused.because("only root can see all that is on the host; run this as root")
         );
     }
-    Ok(cleanup::Site { keep, ..leave::site().await? })
+    Ok(cleanup::CleanupScope { keep, ..leave::scope().await? })
 }
 
 fn list(found: &[Leftover], output: &Output) -> Result<()> {
     match output.output {
-        Format::Json => say_json(
-            &found
-                .iter()
-                .map(|leftover| json!({"kind": leftover.kind, "name": leftover.name}))
-                .collect::<Vec<_>>(),
-        )?,
+        Format::Json => {
+            let item = |leftover: &Leftover| json!({"kind": leftover.kind, "name": leftover.name});
+            say_json(&found.iter().map(item).collect::<Vec<_>>())?
+        }
         Format::Text if found.is_empty() => say("Nothing of Kubernetes' is left on this host."),
         Format::Text => found.iter().for_each(|leftover| say(leftover.to_string())),
     }

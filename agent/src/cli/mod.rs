@@ -1,8 +1,9 @@
 //! The `noderoll-agent` command.
 
-mod change;
+pub mod change;
 mod clean;
 mod relay;
+mod serve;
 mod status;
 
 use std::fs;
@@ -14,8 +15,9 @@ use noderoll_proto::manual::Manual;
 use noderoll_proto::terminal::{self, say};
 use noderoll_proto::{Address, Exit};
 
-use crate::enrolment::{self, Application};
-use crate::{link, state, steps};
+use crate::host::state;
+use crate::identity::{self, Enrollment};
+use crate::steps;
 
 /// The noderoll agent, which runs as root on every host
 #[derive(Parser)]
@@ -97,24 +99,24 @@ enum Format {
 }
 
 fn label(text: &str) -> Result<(String, String)> {
-    let (key, value) = text
-        .split_once('=')
-        .filter(|(key, _)| !key.is_empty())
-        .ok_or_else(|| anyhow!("write KEY=VALUE"))?;
-    Ok((key.into(), value.into()))
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
+        _ => Err(anyhow!("write KEY=VALUE")),
+    }
 }
 
 impl Cli {
     pub async fn run(self) -> Result<Exit> {
-        state::keep_in(std::path::absolute(self.state_dir)?)?;
+        state::init(std::path::absolute(self.state_dir)?)?;
         match self.command {
-            Command::Enroll(enroll) => say(enrolment::enrol(
-                enroll.application().map_err(|cause| Exit::BadInput.because(cause))?,
-            )
-            .await?),
+            Command::Enroll(enroll) => {
+                let enrollment =
+                    enroll.validate().map_err(|cause| Exit::BadInput.because(cause))?;
+                say(identity::enroll(enrollment).await?)
+            }
             Command::Serve => {
                 terminal::start_logging();
-                match link::serve().await? {}
+                match serve::run().await? {}
             }
             Command::Status(status) => return status.run().await,
             Command::Begin(begin) => return begin.run().await,
@@ -135,17 +137,16 @@ impl Cli {
 }
 
 impl Enroll {
-    fn application(self) -> Result<Application> {
+    fn validate(self) -> Result<Enrollment> {
         let token = match &self.token_file {
             Some(path) => fs::read_to_string(path)
                 .map_err(|cause| anyhow!("cannot read {}: {cause}", path.display()))?,
             None => self.token.unwrap_or_default(),
         };
-        let labels = self.label.into_iter().collect();
-        Ok(Application {
+        Ok(Enrollment {
             coordinators: self.coordinator,
             token: token.parse()?,
-            labels,
+            labels: self.label.into_iter().collect(),
             allow_scripts: self.allow_scripts,
             force: self.force,
         })

@@ -11,22 +11,22 @@ use noderoll_proto::{Exit, Exiting};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::{Status, Streaming};
 
-use crate::enrolment::Identity;
-use crate::requests::SOCKET;
-use crate::state;
+use crate::host::state;
+use crate::identity::HostIdentity;
+use crate::local_api::SOCKET;
 
-/// The states that a caller waits through.
-pub const UNDER_WAY: [&str; 3] = ["Queued", "Draining", "Finishing"];
-/// Once a call has been answered: long enough for the coordinator's host to reboot.
-pub const RECONNECT_PATIENCE: Duration = Duration::from_secs(10 * 60);
-const PAUSE: Duration = Duration::from_millis(500);
+/// A caller keeps waiting while the change is in one of these states.
+pub const IN_PROGRESS: [&str; 3] = ["Queued", "Draining", "Finishing"];
+/// This applies once a call has been answered. It is long enough for the coordinator's host to reboot.
+pub const RECONNECT_RETRY_PERIOD: Duration = Duration::from_secs(10 * 60);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const SHOW_DEADLINE: Duration = Duration::from_secs(5);
 
 pub struct Call {
     pub request: ChangeRequest,
-    /// How long the coordinator may be out of reach at first.
-    pub patience: Duration,
-    /// After this long, the last status is the answer.
+    /// The coordinator may be unreachable for this long before its first answer.
+    pub retry_period: Duration,
+    /// After this long, the last status is returned as it is.
     pub deadline: Duration,
 }
 
@@ -38,7 +38,7 @@ async fn open(request: ChangeRequest) -> Result<Streaming<ChangeStatus>, Status>
     Ok(client.change(request).await?.into_inner())
 }
 
-/// `None` if the coordinator cannot be asked.
+/// Returns `None` if the coordinator cannot be asked.
 pub async fn show(change: &str) -> Option<ChangeStatus> {
     let request =
         ChangeRequest { verb: Verb::Show.into(), change: change.into(), ..Default::default() };
@@ -55,24 +55,24 @@ pub fn require_root() -> Result<()> {
 }
 
 impl Call {
-    /// The first status for which `is_enough` holds. It says `changed` if anything moved on the way.
+    /// Returns the first status for which `is_enough` holds. Its `changed` is set if the state changed on the way.
     pub async fn until(
         mut self,
         is_enough: impl Fn(&ChangeStatus) -> bool,
     ) -> Result<ChangeStatus> {
         require_root()?;
-        Identity::required()?;
-        let (mut give_up_at, deadline) =
-            (Instant::now() + self.patience, Instant::now() + self.deadline);
+        HostIdentity::required()?;
+        let mut give_up_at = Instant::now() + self.retry_period;
+        let deadline = Instant::now() + self.deadline;
         let mut last = None;
         loop {
-            let heard = last.clone();
+            let was_ever_answered = last.is_some();
             let mut was_answered = false;
             let followed = timeout_at(deadline, async {
                 let mut statuses = open(self.request.clone()).await?;
                 while let Some(status) = statuses.message().await? {
                     was_answered = true;
-                    if is_enough(note(status, &mut last)) {
+                    if is_enough(record(status, &mut last)) {
                         return Ok(());
                     }
                 }
@@ -90,26 +90,28 @@ impl Call {
             }
             if was_answered {
                 remark("The coordinator is away; waiting for it.");
-                give_up_at = Instant::now() + RECONNECT_PATIENCE;
+                give_up_at = Instant::now() + RECONNECT_RETRY_PERIOD;
             } else if Instant::now() >= give_up_at {
-                let exit = if heard.is_some() { Exit::Failed } else { Exit::Refused };
+                let exit = if was_ever_answered { Exit::Failed } else { Exit::Refused };
                 return Err(exit.because(format!(
                     "{}; `noderoll-agent status` says where the host stands",
                     failure.message()
                 )));
             }
-            // Or a request that has failed meanwhile would be tried again.
+            // From now on the call only follows, since repeating the request would retry a change that has failed
+            // meanwhile.
             if last.as_ref().is_some_and(|last| !last.rollout.is_empty()) {
                 self.request.set_verb(Verb::Follow);
             }
-            sleep(PAUSE).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 }
 
-fn note(mut status: ChangeStatus, last: &mut Option<ChangeStatus>) -> &ChangeStatus {
-    let is_under_way = UNDER_WAY.contains(&status.state.as_str());
-    if is_under_way && last.as_ref().is_none_or(|last| last.detail != status.detail) {
+/// Prints progress, and makes `status` the last one, carrying `changed` forward.
+fn record(mut status: ChangeStatus, last: &mut Option<ChangeStatus>) -> &ChangeStatus {
+    let is_in_progress = IN_PROGRESS.contains(&status.state.as_str());
+    if is_in_progress && last.as_ref().is_none_or(|last| last.detail != status.detail) {
         remark(format!("{}: {}", status.state, status.detail));
     }
     status.changed |= last.as_ref().is_some_and(|last| last.changed || last.state != status.state);

@@ -7,11 +7,11 @@ use noderoll_proto::terminal::{say, say_json};
 use noderoll_proto::v1::ChangeStatus;
 use serde_json::json;
 
-use super::change::in_words;
+use super::change::{describe, print};
 use super::{Format, Output, relay};
-use crate::contact::Contact;
-use crate::enrolment::Identity;
-use crate::{distribution, journal, requests};
+use crate::connection::ConnectionStatus;
+use crate::identity::HostIdentity;
+use crate::{distribution, journal, local_api};
 
 #[derive(Args)]
 pub struct Status {
@@ -28,75 +28,67 @@ pub struct Status {
 impl Status {
     pub async fn run(self) -> Result<Exit> {
         relay::require_root()?;
-        let contact = Contact::load()?;
-        let is_connected = contact.as_ref().is_some_and(|contact| contact.connected);
-        let mut changes = requests::remembered()?;
+        let connection = ConnectionStatus::load()?;
+        let is_connected = connection.as_ref().is_some_and(|connection| connection.connected);
+        let mut changes = local_api::saved_statuses()?;
         let Some(name) = &self.change else {
             changes.retain(|it| !matches!(it.state.as_str(), "Finished" | "Withdrawn"));
             let fresh = changes.into_iter().map(|change| refreshed(change, is_connected));
             let changes = futures::future::join_all(fresh).await;
-            return self.of_the_host(contact, &changes).await.map(|()| Exit::Done);
+            return self.show_host(connection, &changes).await.map(|()| Exit::Done);
         };
         let unknown =
             ChangeStatus { change: name.clone(), state: "Unknown".into(), ..Default::default() };
-        let change = refreshed(
-            changes.into_iter().find(|it| it.change == *name).unwrap_or(unknown),
-            is_connected,
-        )
-        .await;
-        match self.output.output {
-            Format::Json => say_json(&change)?,
-            Format::Text => say(in_words(&change)),
-        }
+        let saved = changes.into_iter().find(|it| it.change == *name).unwrap_or(unknown);
+        let change = refreshed(saved, is_connected).await;
+        print(&change, self.output)?;
         let finished = change
             .finished_revision
             .filter(|it| self.revision.as_ref().is_none_or(|wanted| it == wanted));
         Ok(if finished.is_some() { Exit::Done } else { Exit::Failed })
     }
 
-    async fn of_the_host(&self, contact: Option<Contact>, changes: &[ChangeStatus]) -> Result<()> {
-        let (identity, installation) = (Identity::load()?, distribution::detect().await?);
+    async fn show_host(
+        &self,
+        connection: Option<ConnectionStatus>,
+        changes: &[ChangeStatus],
+    ) -> Result<()> {
+        let identity = HostIdentity::load()?;
+        let installation = distribution::detect().await?;
         let last = journal::records()?.pop();
-        let ending = last.as_ref().map(|record| {
-            record.ending.clone().map_or("has not ended".into(), |ending| {
-                ending.into_result().map_or_else(|cause| cause.to_string(), |()| "succeeded".into())
-            })
+        let outcome = last.as_ref().map(|record| {
+            record.outcome.as_ref().map_or("has not ended".into(), ToString::to_string)
         });
         let mut status = json!({
             "enrolled": identity.is_some(),
             "id": identity.as_ref().map(|identity| &identity.host),
             "coordinator": identity.as_ref().map(|identity| identity.coordinators.join(",")),
             "allowScripts": identity.as_ref().map(|identity| identity.allow_scripts),
-            "running": contact.is_some(),
-            "connected": contact.as_ref().is_some_and(|contact| contact.connected),
-            "trouble": contact.as_ref().map(|contact| &contact.trouble),
-            "lease": contact.as_ref().map(|contact| &contact.lease),
+            "running": connection.is_some(),
+            "connected": connection.as_ref().is_some_and(|connection| connection.connected),
+            "trouble": connection.as_ref().map(|connection| &connection.error),
+            "lease": connection.as_ref().map(|connection| &connection.lease),
             "distribution": installation.as_ref().map(|installed| distribution::name(installed.distribution())),
             "node": installation.as_ref().map(|installed| &installed.node_name),
             "lastStep": last.map(|record| record.step),
-            "lastOutcome": ending,
+            "lastOutcome": outcome,
         });
         if self.output.output == Format::Json {
             status["changes"] = json!(changes);
             return Ok(say_json(&status)?);
         }
-        for (key, value) in status
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(_, value)| !value.is_null() && *value != "")
-        {
-            say(format!(
-                "{key:13} {}",
-                value.as_str().map_or_else(|| value.to_string(), str::to_owned)
-            ));
+        for (key, value) in status.as_object().into_iter().flatten() {
+            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            if !value.is_null() && !text.is_empty() {
+                say(format!("{key:13} {text}"));
+            }
         }
-        changes.iter().for_each(|change| say(format!("\n{}", in_words(change))));
+        changes.iter().for_each(|change| say(format!("\n{}", describe(change))));
         Ok(())
     }
 }
 
-/// As the coordinator has it; or else as it was last heard, with the way to finish by hand.
+/// Asks the coordinator for the status. Failing that, it returns the last known one, with advice on finishing by hand.
 async fn refreshed(last: ChangeStatus, is_connected: bool) -> ChangeStatus {
     if is_connected && let Some(fresh) = relay::show(&last.change).await {
         return fresh;

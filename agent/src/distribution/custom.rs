@@ -1,4 +1,4 @@
-//! A kubelet that no other distribution explains. The operator's hooks take it out and bring it back.
+//! A kubelet that belongs to no known distribution. It leaves and joins through the operator's hooks.
 
 use std::path::{Path, PathBuf};
 
@@ -6,10 +6,9 @@ use anyhow::{Result, bail};
 use async_trait::async_trait;
 use noderoll_proto::v1::{Distribution as Kind, Installation, Join};
 
-use super::{Distribution, kubelet};
+use super::{ArtifactSource, Distribution, kubelet};
+use crate::host::process;
 use crate::journal::Log;
-use crate::link::Agent;
-use crate::system;
 
 const NEEDS_HOOKS: &str = "noderoll does not know this host's distribution; give the Cluster `custom: {leave: HOOK, join: HOOK}`";
 
@@ -19,21 +18,14 @@ pub struct Custom;
 impl Distribution for Custom {
     async fn detect(&self) -> Result<Option<Installation>> {
         let Some(process) = kubelet::running()? else { return Ok(None) };
-        let installation = kubelet::installation(
-            Path::new(&process.flag("kubeconfig").unwrap_or_default()),
-            |name| process.flag(name),
-        );
-        let api_server = system::processes()?
-            .into_iter()
-            .find(|process| process.name == "kube-apiserver" && process.is_the_hosts_own());
+        let kubeconfig = process.flag("kubeconfig").unwrap_or_default();
+        let api_server = process::named("kube-apiserver")?.next();
         Ok(Some(Installation {
             distribution: Kind::Custom.into(),
             running: true,
             control_plane: api_server.is_some(),
-            etcd_endpoints: super::endpoints(
-                api_server.and_then(|process| process.flag("etcd-servers")),
-            ),
-            ..installation
+            etcd_endpoints: super::endpoints(api_server.and_then(|it| it.flag("etcd-servers"))),
+            ..kubelet::installation(Path::new(&kubeconfig), |name| process.flag(name))
         }))
     }
 
@@ -41,7 +33,7 @@ impl Distribution for Custom {
         bail!(NEEDS_HOOKS)
     }
 
-    async fn belongings(&self, _: bool) -> Result<Vec<PathBuf>> {
+    async fn owned_paths(&self, _: bool) -> Result<Vec<PathBuf>> {
         Ok(Vec::new())
     }
 
@@ -49,7 +41,7 @@ impl Distribution for Custom {
         Ok(())
     }
 
-    async fn join(&self, _: &Join, _: &Agent, _: &Log) -> Result<()> {
+    async fn join(&self, _: &Join, _: &dyn ArtifactSource, _: &Log) -> Result<()> {
         bail!(NEEDS_HOOKS)
     }
 }

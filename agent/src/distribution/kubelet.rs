@@ -1,4 +1,4 @@
-//! What any kubelet shows of itself.
+//! What can be learned from a kubelet of any distribution: its flags, its kubeconfig and its certificate.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,55 +6,41 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use noderoll_proto::v1::Installation;
-use serde_json::Value;
 use x509_parser::pem::Pem;
 
-use crate::system::{self, Process};
+use crate::host::files;
+use crate::host::process::{self, Process};
 
 pub const DEFAULT_DIR: &str = "/var/lib/kubelet";
 
-/// A kubelet with no kubeconfig, which a blank host restarts for ever, is not one.
+/// Ignores a kubelet whose kubeconfig is missing, such as the one that systemd keeps restarting on a blank host.
 pub fn running() -> Result<Option<Process>> {
     let has_a_cluster = |process: &Process| {
-        let named: Vec<_> = ["kubeconfig", "bootstrap-kubeconfig"]
-            .iter()
-            .filter_map(|flag| process.flag(flag))
-            .collect();
-        // Through its own root, since it may run in a container.
-        named.is_empty()
-            || named
-                .iter()
-                .any(|path| Path::new(&format!("/proc/{}/root/{path}", process.id)).exists())
+        let flags = ["kubeconfig", "bootstrap-kubeconfig"];
+        let named: Vec<_> = flags.iter().filter_map(|flag| process.flag(flag)).collect();
+        // The path is resolved under the kubelet's own root, since it may run in a container.
+        let exists = |path| Path::new(&format!("/proc/{}/root/{path}", process.id)).exists();
+        named.is_empty() || named.iter().any(exists)
     };
-    Ok(system::processes()?.into_iter().find(|process| {
-        process.name == "kubelet" && process.is_the_hosts_own() && has_a_cluster(process)
-    }))
+    Ok(process::named("kubelet")?.find(has_a_cluster))
 }
 
-/// `flag` gives the kubelet's flags.
+/// `flag` looks up the kubelet's flags.
 pub fn installation(kubeconfig: &Path, flag: impl Fn(&str) -> Option<String>) -> Installation {
-    // One that cannot be read is no evidence, and the host is then bound by its machine id.
-    let config: Value = fs::read_to_string(kubeconfig)
-        .ok()
-        .and_then(|text| serde_saphyr::from_str(&text).ok())
-        .unwrap_or_default();
+    // An unreadable kubeconfig gives no node name, and the coordinator then matches the host by its machine id.
+    let config = files::read_yaml(kubeconfig);
     let user = &config["users"][0]["user"];
     let embedded =
         user["client-certificate-data"].as_str().and_then(|data| BASE64_STANDARD.decode(data).ok());
     let certificate = embedded.or_else(|| {
-        fs::read(
-            kubeconfig.with_file_name(PathBuf::new()).join(user["client-certificate"].as_str()?),
-        )
-        .ok()
+        let directory = kubeconfig.with_file_name(PathBuf::new());
+        fs::read(directory.join(user["client-certificate"].as_str()?)).ok()
     });
     Installation {
         node_name: certificate.and_then(|pem| node_name(&pem)).unwrap_or_default(),
         server: config["clusters"][0]["cluster"]["server"].as_str().unwrap_or_default().to_owned(),
         kubelet_dir: flag("root-dir").unwrap_or_else(|| DEFAULT_DIR.into()),
-        runtime_socket: flag("container-runtime-endpoint")
-            .unwrap_or_default()
-            .trim_start_matches("unix://")
-            .to_owned(),
+        runtime_socket: socket_path(flag("container-runtime-endpoint").as_deref()),
         ..Installation::default()
     }
 }
@@ -62,12 +48,10 @@ pub fn installation(kubeconfig: &Path, flag: impl Fn(&str) -> Option<String>) ->
 pub fn node_name(pem: &[u8]) -> Option<String> {
     let block = Pem::iter_from_buffer(pem).flatten().find(|block| block.label == "CERTIFICATE")?;
     let certificate = block.parse_x509().ok()?;
-    certificate
-        .subject()
-        .iter_common_name()
-        .next()?
-        .as_str()
-        .ok()?
-        .strip_prefix("system:node:")
-        .map(str::to_owned)
+    let common_name = certificate.subject().iter_common_name().next()?.as_str().ok()?;
+    common_name.strip_prefix("system:node:").map(str::to_owned)
+}
+
+pub fn socket_path(endpoint: Option<&str>) -> String {
+    endpoint.unwrap_or_default().trim_start_matches("unix://").to_owned()
 }

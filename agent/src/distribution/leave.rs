@@ -9,10 +9,12 @@ use noderoll_proto::v1::{Data, Distribution as Kind, Installation, Stop, Uninsta
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::{Distribution, detect, installed, kubelet};
-use crate::cleanup::{self, Site, Stage, containers, mounts, real};
+use super::{Distribution, detect, installed, kubeadm, kubelet};
+use crate::cleanup::{self, CleanupScope, Stage, containers, mounts};
+use crate::etcd;
+use crate::host::files::{canonical, entries};
+use crate::host::{state, systemd};
 use crate::journal::Log;
-use crate::{etcd, state, system};
 
 const FILE: &str = "departure.json";
 const STOP_DEADLINE: Duration = Duration::from_secs(30);
@@ -20,21 +22,26 @@ const SCRIPT_DEADLINE: Duration = Duration::from_secs(5 * 60);
 const SCRIPT_REFUSED: &str =
     "the vendor's script would destroy what must be kept; leave `uninstall: Script` out";
 
-/// What can be read only while the host is still set up. It is kept until the host has joined again.
+/// Records what can be read only while the host is still set up. It is kept until the host has joined again.
 #[derive(Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-struct Departure {
+pub struct LeaveRecord {
+    #[serde(rename = "distribution")]
     distribution: i32,
+    #[serde(rename = "kubeletDir")]
     kubelet_dir: PathBuf,
+    #[serde(rename = "runtimeSocket")]
     runtime_socket: PathBuf,
+    #[serde(rename = "dataDir")]
     data_dir: PathBuf,
-    /// The administrator's mounts that hold its data.
+    /// The operator's mounts that hold the node's data.
+    #[serde(rename = "mounts")]
     mounts: Vec<PathBuf>,
-    /// What the uninstall has left for the cleaning to delete.
-    doomed: Vec<PathBuf>,
+    /// The paths that the uninstall has left for the cleanup to delete.
+    #[serde(rename = "doomed")]
+    to_delete: Vec<PathBuf>,
 }
 
-impl Departure {
+impl LeaveRecord {
     fn of(installation: &Installation) -> Self {
         Self {
             distribution: installation.distribution,
@@ -53,24 +60,18 @@ impl Departure {
         super::of(Kind::try_from(self.distribution)?)
     }
 
-    fn site(&self, data: &Data) -> Site {
+    fn scope(&self, data: &Data) -> CleanupScope {
         let given = |path: &PathBuf| Some(path.clone()).filter(|path| path.is_absolute());
-        Site {
+        let tool_dirs = |data_dir: PathBuf| {
+            ["data/current/bin/aux", "data/current/bin"].map(|it| data_dir.join(it))
+        };
+        let discarded = data.discard.iter().flat_map(contents);
+        CleanupScope {
             kubelet_dir: given(&self.kubelet_dir).unwrap_or_else(|| kubelet::DEFAULT_DIR.into()),
             runtime_socket: given(&self.runtime_socket),
-            tool_dirs: given(&self.data_dir)
-                .iter()
-                .flat_map(|data| {
-                    ["data/current/bin/aux", "data/current/bin"].map(|tools| data.join(tools))
-                })
-                .collect(),
-            is_server: false,
-            doomed: self
-                .doomed
-                .iter()
-                .cloned()
-                .chain(data.discard.iter().flat_map(contents))
-                .collect(),
+            tool_dirs: given(&self.data_dir).into_iter().flat_map(tool_dirs).collect(),
+            kubelet_credentials: kubeadm::IDENTITY.map(PathBuf::from).into(),
+            to_delete: self.to_delete.iter().cloned().chain(discarded).collect(),
             keep: data.keep.iter().map(PathBuf::from).collect(),
         }
     }
@@ -79,66 +80,72 @@ impl Departure {
 /// A discarded volume that is a disk of its own is emptied, and stays mounted.
 fn contents(volume: impl Into<PathBuf>) -> Vec<PathBuf> {
     let volume = volume.into();
-    let is_a_mount = mounts::table().is_ok_and(|table| table.contains(&volume));
-    let inside = is_a_mount.then(|| system::entries(&volume).ok()).flatten();
-    inside.map_or_else(|| vec![volume], Vec::from_iter)
+    if mounts::table().is_ok_and(|table| table.contains(&volume))
+        && let Ok(inside) = entries(&volume)
+    {
+        return Vec::from_iter(inside);
+    }
+    vec![volume]
 }
 
-/// For `scan` and `clean` by hand.
-pub async fn site() -> Result<Site> {
+/// Returns the scope for a cleanup that is not part of a rollout.
+pub async fn scope() -> Result<CleanupScope> {
     let installation = detect().await?;
-    let departure = installation
-        .as_ref()
-        .map_or_else(Departure::load, |installed| Ok(Departure::of(installed)))?;
-    Ok(Site {
-        is_server: installation.is_some_and(|installed| installed.control_plane || installed.etcd),
-        ..departure.site(&Data::default())
-    })
+    let record = match &installation {
+        Some(installed) => LeaveRecord::of(installed),
+        None => LeaveRecord::load()?,
+    };
+    let mut scope = record.scope(&Data::default());
+    // A server's control plane uses the same CA file.
+    if installation.is_some_and(|installed| installed.control_plane || installed.etcd) {
+        scope.kubelet_credentials.clear();
+    }
+    Ok(scope)
 }
 
-/// Says why the host could not leave, before anything is changed.
+/// Changes nothing, and fails if the host could not leave.
 pub async fn check(uninstall: &Uninstall) -> Result<()> {
     let (distribution, installation) = installed().await?;
-    let site = Departure::of(&installation).site(&uninstall.data.clone().unwrap_or_default());
+    let scope = LeaveRecord::of(&installation).scope(&uninstall.data.clone().unwrap_or_default());
     if !uninstall.custom {
-        distribution
-            .hazard()
-            .await?
-            .require_out_of_reach(&site, &[])
-            .await
-            .context("its distribution would destroy what must be kept")?;
+        let deletions = distribution.deletions().await?;
+        let checked = deletions.require_harmless(&scope, &[]).await;
+        checked.context("its distribution would destroy what must be kept")?;
         distribution.check_uninstall(uninstall).await?;
     }
     if uninstall.by_script {
-        let (script, own) =
-            (distribution.vendor_script().await?, distribution.belongings(true).await?);
-        script.hazard.require_out_of_reach(&site, &own).await.context(SCRIPT_REFUSED)?;
+        let script = distribution.vendor_script().await?;
+        let own = distribution.owned_paths(true).await?;
+        script.deletions.require_harmless(&scope, &own).await.context(SCRIPT_REFUSED)?;
     }
     Ok(())
 }
 
-/// What comes before the stop, whoever does that.
+/// Records how the host is set up, and makes it safe for etcd to stop. It runs before any stop, also one by a hook.
 pub async fn prepare(stop: &Stop, log: &Log) -> Result<()> {
     let Some(installation) = detect().await? else { return Ok(()) };
     ensure!(
         stop.server || !installation.control_plane && !installation.etcd,
         "it has become an etcd or control-plane host; `noderoll skip` it, and apply a rollout for it"
     );
-    // A second attempt, which may find the host half stopped, leaves the first note as it is.
+    // A second attempt may find the host half stopped, so it keeps the record of the first.
     if installation.running || !state::path(FILE).exists() {
-        state::write(FILE, &Departure::of(&installation))?;
+        state::write(FILE, &LeaveRecord::of(&installation))?;
     }
-    match stop.resigning {
-        Some(member) => {
-            super::of(installation.distribution())?.forbid_restart().await?;
-            etcd::resign(member, log).await
+    if let Some(id) = stop.resigning {
+        super::of(installation.distribution())?.forbid_restart().await?;
+        if let Some(access) = super::etcd_access().await? {
+            etcd::remove_own_member(&access, id, log).await?;
         }
-        None if installation.etcd => etcd::require_not_one_of_two_voters().await,
-        None => Ok(()),
+    } else if installation.etcd
+        && let Ok(member) = super::etcd_member().await
+    {
+        etcd::require_not_one_of_two_voters(&member).await?;
     }
+    Ok(())
 }
 
-pub fn forget_departure() -> Result<()> {
+pub fn remove_record() -> Result<()> {
     state::remove(FILE)
 }
 
@@ -146,7 +153,7 @@ pub async fn stop(stop: &Stop, log: &Log) -> Result<()> {
     prepare(stop, log).await?;
     // A host whose join failed early has nothing to stop.
     if detect().await?.is_some() {
-        Departure::load()?.distribution()?.stop(log).await?;
+        LeaveRecord::load()?.distribution()?.stop(log).await?;
     }
     confirm_stopped(stop, log).await
 }
@@ -161,14 +168,14 @@ pub async fn confirm_stopped(stop: &Stop, log: &Log) -> Result<()> {
         require_kubelet_stopped().await?;
     }
     log.say("the kubelet has stopped");
-    let site = Departure::load()?.site(&Data::default());
+    let scope = LeaveRecord::load()?.scope(&Data::default());
     if !stop.server {
-        return containers::end_pods(&site).await;
+        return containers::remove_pods(&scope).await;
     }
     // etcd and the API server may be pods, and must be down before its member is removed.
-    containers::let_api_server_sign_off(&site).await;
-    containers::end_pods(&site).await?;
-    Stage::Shims.clear(&site, log).await
+    containers::stop_api_server(&scope).await;
+    containers::remove_pods(&scope).await?;
+    Stage::Shims.clear(&scope, log).await
 }
 
 pub async fn require_kubelet_stopped() -> Result<()> {
@@ -183,99 +190,87 @@ pub async fn require_kubelet_stopped() -> Result<()> {
 
 pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
     require_kubelet_stopped().await?;
-    let (mut departure, data) = (Departure::load()?, uninstall.data.clone().unwrap_or_default());
-    let is_rke = [Kind::Rke, Kind::RancherDocker].map(i32::from).contains(&departure.distribution);
+    let mut record = LeaveRecord::load()?;
+    let data = uninstall.data.clone().unwrap_or_default();
+    let is_rke = [Kind::Rke, Kind::RancherDocker].map(i32::from).contains(&record.distribution);
     // `rke up` has removed the containers by which RKE is detected, but not all of its files.
-    let belongings = if !uninstall.custom && (is_rke || detect().await?.is_some()) {
+    let owned_paths = if !uninstall.custom && (is_rke || detect().await?.is_some()) {
         let entirely = uninstall.entirely || uninstall.by_script;
-        Some(departure.distribution()?.belongings(entirely).await?)
+        Some(record.distribution()?.owned_paths(entirely).await?)
     } else {
         None
     };
-    let table = mounts::table()?;
-    let holder = |path: &Path| {
-        table
-            .iter()
-            .filter(|mount| real(path).starts_with(mount))
-            .max_by_key(|mount| mount.as_os_str().len())
-            .cloned()
-    };
-    let held = [&departure.kubelet_dir, &departure.data_dir]
-        .into_iter()
-        .cloned()
-        .chain(data.keep.iter().map(PathBuf::from))
+    let mut stored = vec![record.kubelet_dir.clone(), record.data_dir.clone()];
+    stored.extend(data.keep.iter().map(PathBuf::from));
+    if record.data_dir.is_absolute() {
         // etcd may have a disk of its own inside the data directory.
-        .chain(
-            belongings
-                .iter()
-                .flatten()
-                .filter(|it| {
-                    it.starts_with(&departure.data_dir) && departure.data_dir.is_absolute()
-                })
-                .cloned(),
-        );
-    // RKE binds the kubelet's directory onto itself, and a reboot rightly ends that.
-    let is_rkes = |mount: &PathBuf| is_rke && *mount == departure.kubelet_dir;
-    departure.mounts = held
-        .filter_map(|path| holder(&path))
-        .filter(|mount| mount.parent().is_some() && !is_rkes(mount))
-        .collect();
-    departure.mounts.dedup();
-    let Some(belongings) = belongings else { return state::write(FILE, &departure) };
-    let distribution = departure.distribution()?;
-    if uninstall.entirely {
-        distribution.keep_copies(log).await?;
+        let owned = owned_paths.iter().flatten();
+        stored.extend(owned.filter(|path| path.starts_with(&record.data_dir)).cloned());
     }
-    departure.doomed.extend(
-        belongings
-            .iter()
-            .filter(|path| !departure.doomed.contains(path))
-            .cloned()
-            .collect::<Vec<_>>(),
-    );
-    state::write(FILE, &departure)?;
+    record.mounts = mounts_holding(&stored)?;
+    if is_rke {
+        // RKE bind-mounts the kubelet's directory onto itself, and that mount need not survive a reboot.
+        record.mounts.retain(|mount| *mount != record.kubelet_dir);
+    }
+    record.mounts.dedup();
+    let Some(owned_paths) = owned_paths else { return state::write(FILE, &record) };
+    let distribution = record.distribution()?;
+    if uninstall.entirely {
+        distribution.back_up(log).await?;
+    }
+    let mut new = owned_paths.clone();
+    new.retain(|path| !record.to_delete.contains(path));
+    record.to_delete.extend(new);
+    state::write(FILE, &record)?;
     if uninstall.by_script {
-        let (script, site) = (distribution.vendor_script().await?, departure.site(&data));
+        let script = distribution.vendor_script().await?;
+        let scope = record.scope(&data);
         for stage in
             [Stage::Containers, Stage::Shims, Stage::Mounts, Stage::Firewall, Stage::Network]
         {
-            stage.clear(&site, log).await?;
+            stage.clear(&scope, log).await?;
         }
-        script.hazard.require_out_of_reach(&site, &belongings).await.context(SCRIPT_REFUSED)?;
-        // Its exit status proves little. The cleaning that follows looks for itself.
-        let ended = system::attempt(script.command, b"", SCRIPT_DEADLINE).await?;
+        script.deletions.require_harmless(&scope, &owned_paths).await.context(SCRIPT_REFUSED)?;
+        // The script's exit status proves little, so it is only logged. The cleanup that follows scans for itself.
+        let ended = script.command.deadline(SCRIPT_DEADLINE).output().await?;
         log.say(format!("the vendor's script ended with {}", ended.status));
     }
     Ok(())
 }
 
-pub async fn clean(data: Data, log: &Log) -> Result<()> {
-    require_kubelet_stopped().await?;
-    let departure = Departure::load()?;
-    let site = departure.site(&data);
-    data.keep.iter().for_each(|volume| log.say(format!("keeping {volume}")));
-    cleanup::clean(&site, log).await?;
-    // Directories that are now empty, up to the vendor's own. One that holds anything stays.
-    let parents = departure.doomed.iter().flat_map(|path| path.ancestors().skip(1));
-    let is_vendors = |path: &&Path| {
-        path.iter().any(|part| part == "rancher")
-            || departure.data_dir.is_absolute() && path.starts_with(&departure.data_dir)
+/// Returns the innermost mount that holds each path, unless that is the root file system.
+fn mounts_holding(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let table = mounts::table()?;
+    let innermost = |path: &PathBuf| {
+        let above = table.iter().filter(|mount| canonical(path).starts_with(mount));
+        above.max_by_key(|mount| mount.as_os_str().len())
     };
-    parents.filter(is_vendors).for_each(|path| drop(std::fs::remove_dir(path)));
-    if departure
-        .doomed
-        .iter()
-        .any(|path| path.extension().is_some_and(|extension| extension == "service"))
-    {
-        system::systemctl(["daemon-reload"]).await?;
-    }
-    state::write(FILE, &Departure { doomed: Vec::new(), ..departure })
+    Ok(paths.iter().filter_map(innermost).filter(|it| it.parent().is_some()).cloned().collect())
 }
 
-/// A node that starts on the bare directory beneath a missing disk looks new, to itself and to its storage.
-pub fn require_mounts_back() -> Result<()> {
+pub async fn clean(data: Data, log: &Log) -> Result<()> {
+    require_kubelet_stopped().await?;
+    let record = LeaveRecord::load()?;
+    let scope = record.scope(&data);
+    data.keep.iter().for_each(|volume| log.say(format!("keeping {volume}")));
+    cleanup::clean(&scope, log).await?;
+    // Parent directories that are now empty are removed, up to the vendor's own.
+    let parents = record.to_delete.iter().flat_map(|path| path.ancestors().skip(1));
+    let is_vendors = |path: &&Path| {
+        path.iter().any(|part| part == "rancher")
+            || record.data_dir.is_absolute() && path.starts_with(&record.data_dir)
+    };
+    parents.filter(is_vendors).for_each(|path| drop(std::fs::remove_dir(path)));
+    if record.to_delete.iter().any(|path| path.extension() == Some("service".as_ref())) {
+        systemd::reload().await?;
+    }
+    state::write(FILE, &LeaveRecord { to_delete: Vec::new(), ..record })
+}
+
+/// If a disk is not mounted again, the node would start on the empty directory beneath it and appear to have no data.
+pub fn require_mounts_restored() -> Result<()> {
     let table = mounts::table()?;
-    match Departure::load()?.mounts.iter().find(|mount| !table.contains(mount)) {
+    match LeaveRecord::load()?.mounts.iter().find(|mount| !table.contains(mount)) {
         Some(mount) => bail!(
             "{} held the node's data when it left, and is not mounted now; mount it, then retry",
             mount.display()

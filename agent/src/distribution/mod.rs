@@ -1,7 +1,6 @@
 //! The host's half of leaving and joining, a module for each distribution.
 
 mod custom;
-mod hazard;
 pub mod k3s;
 pub mod kubeadm;
 mod kubelet;
@@ -9,6 +8,7 @@ pub mod leave;
 mod rancher;
 mod rke;
 mod system_agent;
+mod vendor;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -18,59 +18,61 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
+use futures::stream::BoxStream;
 use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::invitation::Invitation;
 use noderoll_proto::v1::{Distribution as Kind, Installation, Join, Settings, Uninstall};
 use parking_lot::Mutex;
 
-use self::hazard::Hazard;
+use self::vendor::{VendorDeletions, VendorScript};
+use crate::etcd;
+use crate::host::command::Command;
 use crate::journal::Log;
-use crate::link::Agent;
-use crate::{etcd, system};
 
-/// The agent may die in the middle of any call and make it again, so each is safe to repeat.
+/// One way of installing Kubernetes on a host. The agent may die in the middle of any call and make it again, so each
+/// must be safe to repeat.
 #[async_trait]
 pub trait Distribution: Sync {
     async fn detect(&self) -> Result<Option<Installation>>;
 
-    /// The way to the etcd member that it runs on this host.
+    /// Says how to reach the etcd member that the distribution runs on this host.
     async fn etcd(&self) -> Result<Option<etcd::Access>> {
         Ok(None)
     }
 
-    /// Comes before the host's etcd member is removed while it runs.
+    /// Is called before the host's etcd member is removed while it still runs.
     async fn forbid_restart(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Has the node reach the API through another `HOST` or `HOST:PORT`.
+    /// Makes the node reach the API through another `HOST` or `HOST:PORT`.
     async fn repoint(&self, _: &str, _: &Log) -> Result<()> {
         bail!("noderoll cannot repoint a node of its distribution")
     }
 
-    /// With which another host joins as a server.
+    /// Returns the token with which another host joins as a server.
     async fn server_token(&self) -> Result<String> {
         bail!("it is no k3s or RKE2 server")
     }
 
-    /// The kubelet stays stopped, across a reboot too.
+    /// Stops the kubelet so that it stays stopped, across a reboot too.
     async fn stop(&self, log: &Log) -> Result<()>;
 
-    /// What an uninstall deletes: the node's identity, and with `entirely` the rest too.
-    async fn belongings(&self, entirely: bool) -> Result<Vec<PathBuf>>;
+    /// Lists what an uninstall deletes: the node's identity, and with `entirely` the rest too.
+    async fn owned_paths(&self, entirely: bool) -> Result<Vec<PathBuf>>;
 
-    /// What the distribution's own tools destroy when the node leaves, whatever we do.
-    async fn hazard(&self) -> Result<Hazard> {
-        Ok(Hazard::default())
+    /// Says what the distribution's own tools delete when the node leaves, which the agent cannot prevent.
+    async fn deletions(&self) -> Result<VendorDeletions> {
+        Ok(VendorDeletions::default())
     }
 
-    /// Changes nothing, and fails if this uninstall would take what a join cannot put back.
+    /// Changes nothing, and fails if this uninstall would remove something that a join cannot restore.
     async fn check_uninstall(&self, _: &Uninstall) -> Result<()> {
         Ok(())
     }
 
-    /// Comes before an entire uninstall, for what the operator may have nowhere else.
-    async fn keep_copies(&self, _: &Log) -> Result<()> {
+    /// Is called before an entire uninstall, to copy files that the operator may have nowhere else.
+    async fn back_up(&self, _: &Log) -> Result<()> {
         Ok(())
     }
 
@@ -82,27 +84,28 @@ pub trait Distribution: Sync {
         Ok(Settings::default())
     }
 
-    /// Changes nothing. An invitation, if there is one, has no credentials.
+    /// Changes nothing, and fails if the host could not join. An invitation, if there is one, has no credentials.
     async fn check_join(&self, join: &Join) -> Result<()>;
 
     /// Installs what the host lacks, and joins.
-    async fn join(&self, join: &Join, agent: &Agent, log: &Log) -> Result<()>;
+    async fn join(&self, join: &Join, artifacts: &dyn ArtifactSource, log: &Log) -> Result<()>;
 }
 
-pub struct VendorScript {
-    pub command: tokio::process::Command,
-    pub hazard: Hazard,
+/// Supplies the large files of another host, such as the k3s program and its images.
+#[async_trait]
+pub trait ArtifactSource: Sync {
+    async fn fetch(&self, path: &str) -> Result<BoxStream<'static, Result<Vec<u8>>>>;
 }
 
-/// What wraps another distribution comes before it, and the catch-all last.
+/// A distribution that wraps another comes before it, and the catch-all comes last.
 const DETECTION_ORDER: [Kind; 6] =
     [Kind::RancherSystemAgent, Kind::K3s, Kind::Rke2, Kind::Rke, Kind::Kubeadm, Kind::Custom];
 
 pub fn of(kind: Kind) -> Result<&'static dyn Distribution> {
     Ok(match kind {
         Kind::Kubeadm => &kubeadm::Kubeadm,
-        Kind::K3s => &k3s::Tool::K3s,
-        Kind::Rke2 => &k3s::Tool::Rke2,
+        Kind::K3s => &k3s::Flavor::K3s,
+        Kind::Rke2 => &k3s::Flavor::Rke2,
         Kind::Rke | Kind::RancherDocker => &rke::Rke,
         Kind::RancherSystemAgent => &system_agent::SystemAgent,
         Kind::Custom => &custom::Custom,
@@ -114,7 +117,7 @@ pub fn name(kind: Kind) -> String {
     kind.as_str_name().trim_start_matches("DISTRIBUTION_").to_lowercase().replace('_', "-")
 }
 
-/// Of several, the one in use. Any of them being a server makes the host one.
+/// If several are installed, this returns the one in use. The host counts as a server if any of them is one.
 pub async fn detect() -> Result<Option<Installation>> {
     let mut found = Vec::new();
     for kind in DETECTION_ORDER {
@@ -129,11 +132,8 @@ pub async fn detect() -> Result<Option<Installation>> {
     let (etcd_endpoints, sql_datastore) =
         stores.min_by_key(|(endpoints, sql)| endpoints.is_empty() && !sql).unwrap_or_default();
     let in_use = found.into_iter().min_by_key(|installed| {
-        (
-            !installed.running,
-            installed.distribution() == Kind::Custom,
-            installed.node_name.is_empty(),
-        )
+        let is_custom = installed.distribution() == Kind::Custom;
+        (!installed.running, is_custom, installed.node_name.is_empty())
     });
     let etcd_alone = || {
         etcd.then(|| Installation { distribution: Kind::Custom.into(), ..Installation::default() })
@@ -148,7 +148,11 @@ pub async fn detect() -> Result<Option<Installation>> {
     }))
 }
 
-pub async fn etcd() -> Result<Option<etcd::Access>> {
+pub async fn etcd_member() -> Result<etcd::Member> {
+    etcd::Member::connect(&etcd_access().await?.context("the host runs no etcd")?).await
+}
+
+async fn etcd_access() -> Result<Option<etcd::Access>> {
     for kind in DETECTION_ORDER {
         if let Some(access) = of(kind)?.etcd().await? {
             return Ok(Some(access));
@@ -157,23 +161,19 @@ pub async fn etcd() -> Result<Option<etcd::Access>> {
     etcd::host_service().await
 }
 
-/// The endpoints in an API server's `--etcd-servers`.
+/// Splits the value of an API server's `--etcd-servers`.
 fn endpoints(flag: Option<String>) -> Vec<String> {
     flag.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect()
 }
 
-/// `url` with another `HOST`, or `HOST:PORT`.
+/// Returns `url` with another `HOST`, or `HOST:PORT`.
 fn pointed_at(url: &str, target: &str) -> String {
     let has_port = |authority: &str| {
-        authority
-            .rsplit_once(':')
-            .is_some_and(|(host, _)| !host.contains(':') || host.ends_with(']'))
+        let parts = authority.rsplit_once(':');
+        parts.is_some_and(|(host, _)| !host.contains(':') || host.ends_with(']'))
     };
-    let port = url
-        .trim_end_matches('/')
-        .rsplit_once(':')
-        .and_then(|(_, port)| port.parse().ok())
-        .unwrap_or(443);
+    let port = url.trim_end_matches('/').rsplit_once(':').and_then(|(_, port)| port.parse().ok());
+    let port = port.unwrap_or(443);
     match target.parse() {
         Ok(address) => format!("https://{}", SocketAddr::new(address, port)),
         Err(_) if has_port(target) => format!("https://{target}"),
@@ -186,12 +186,12 @@ pub async fn installed() -> Result<(&'static dyn Distribution, Installation)> {
     Ok((of(installation.distribution())?, installation))
 }
 
-/// Whether the host gets its address by DHCP from now on, so that none may stay pinned.
+/// With `auto` the host gets its address by DHCP from now on, so no address may stay pinned.
 fn has_floating_address(join: &Join) -> bool {
     join.address == "auto"
 }
 
-/// A dual-stack node keeps its address of the other family.
+/// Puts `address` in a comma-separated list. A dual-stack node keeps its address of the other family.
 fn with_address(pinned: &str, address: IpAddr) -> String {
     let mut addresses: Vec<IpAddr> =
         pinned.split(',').filter_map(|old| old.trim().parse().ok()).collect();
@@ -206,21 +206,17 @@ pub fn invitation(join: &Join) -> Option<&Invitation> {
     join.invitation.as_ref()?.invitation.as_ref()
 }
 
-/// The first word of the program's answer that looks like `v1.34.3`. It is asked once for each build.
+/// Returns the first word of the program's output that looks like `v1.34.3`. It is cached until the program changes.
 async fn version(program: &Path, arguments: &[&str]) -> Result<String> {
     static KNOWN: LazyLock<Mutex<HashMap<(PathBuf, SystemTime), String>>> =
         LazyLock::new(Mutex::default);
-    let build = (
-        program.to_owned(),
-        program
-            .metadata()
-            .and_then(|file| file.modified())
-            .with_context(|| format!("cannot find {}", program.display()))?,
-    );
+    let modified = program.metadata().and_then(|file| file.modified());
+    let modified = modified.with_context(|| format!("cannot find {}", program.display()))?;
+    let build = (program.to_owned(), modified);
     if let Some(version) = KNOWN.lock().get(&build) {
         return Ok(version.clone());
     }
-    let answer = system::run(program, arguments).await?;
+    let answer = Command::new(program).args(arguments).run().await?;
     let version = answer
         .split_whitespace()
         .find(|word| minor(word).is_some())

@@ -1,8 +1,8 @@
-//! What both kinds of registration with Rancher are given: `docker run`, and the system agent's installer.
+//! The arguments and variables for registering with Rancher, by `docker run` or by the system agent's installer.
 
 use noderoll_proto::v1::{Join, RancherInvitation};
 
-/// The token goes in the environment.
+/// The token is not among these: it goes in the environment.
 pub fn arguments(join: &Join, invitation: &RancherInvitation) -> Vec<String> {
     let options = [
         ("--server", &invitation.server),
@@ -11,10 +11,8 @@ pub fn arguments(join: &Join, invitation: &RancherInvitation) -> Vec<String> {
         ("--address", &invitation.address),
         ("--internal-address", &invitation.internal_address),
     ];
-    let given = options
-        .into_iter()
-        .chain(invitation.labels.iter().map(|label| ("--label", label)))
-        .filter(|(_, value)| !value.is_empty());
+    let labels = invitation.labels.iter().map(|label| ("--label", label));
+    let given = options.into_iter().chain(labels).filter(|(_, value)| !value.is_empty());
     given
         .flat_map(|(option, value)| [option.to_owned(), value.clone()])
         .chain(["--worker".into()])
@@ -23,9 +21,6 @@ pub fn arguments(join: &Join, invitation: &RancherInvitation) -> Vec<String> {
 }
 
 pub fn environment(invitation: &RancherInvitation) -> impl Iterator<Item = (&str, &String)> {
-    invitation
-        .environment
-        .iter()
-        .map(|(name, value)| (name.as_str(), value))
-        .chain([("CATTLE_TOKEN", &invitation.token)])
+    let given = invitation.environment.iter().map(|(name, value)| (name.as_str(), value));
+    given.chain([("CATTLE_TOKEN", &invitation.token)])
 }

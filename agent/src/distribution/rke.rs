@@ -14,23 +14,24 @@ use bollard::query_parameters::CreateContainerOptions;
 use noderoll_proto::v1::invitation::Invitation;
 use noderoll_proto::v1::{Distribution as Kind, Installation, Join, RancherInvitation};
 
-use super::{Distribution, Hazard, kubelet, rancher};
+use super::{ArtifactSource, Distribution, VendorDeletions, kubelet, rancher};
 use crate::cleanup::containers::{self, POD_LABEL, RANCHER_LABEL, RKE_LABEL, label};
 use crate::etcd::Access;
+use crate::host::command::{Command, find_program};
+use crate::host::process::flag_in;
+use crate::host::{self, state};
 use crate::journal::Log;
-use crate::link::Agent;
-use crate::{facts, state, system};
 
-/// A fixed name, so that a second attempt finds the container of the first.
+/// The container has a fixed name, so that a second attempt finds the container of the first.
 const REGISTRATION: &str = "rancher-agent";
 
-/// The agent's record of `prefix_path`, for the time in which the host has no kubelet to show it.
+/// This file records `prefix_path`, for the time in which the host has no kubelet container to show it.
 const PREFIX_RECORD: &str = "rke-prefix.json";
 
-/// Where RKE's containers see their settings and certificates, whatever the prefix.
+/// RKE's containers see their settings and certificates here, whatever the prefix.
 const SETTINGS: &str = "/etc/kubernetes";
 
-/// Rancher's agent has some hundreds of megabytes, and the link may be slow.
+/// The image of Rancher's agent is hundreds of megabytes, and the link may be slow.
 const PULL_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
 pub struct Rke;
@@ -39,19 +40,15 @@ pub struct Rke;
 impl Distribution for Rke {
     async fn detect(&self) -> Result<Option<Installation>> {
         let all = containers::docker_containers().await?;
-        let part = |name| all.iter().find(|container| label(container, RKE_LABEL) == Some(name));
+        let part = |name| component(&all, name);
         let Some(kubelet) = part("kubelet") else { return Ok(None) };
         let flag = |name: &str| flag_of(kubelet, name);
         let kubeconfig = on_host(&prefix_of(kubelet), &flag("kubeconfig").unwrap_or_default());
-        let by_rancher = all.iter().any(is_ranchers_agent);
+        let image = kubelet.image.as_deref().and_then(|image| image.rsplit_once(':'));
+        let by_rancher = all.iter().any(is_rancher_agent);
         Ok(Some(Installation {
             distribution: if by_rancher { Kind::RancherDocker } else { Kind::Rke }.into(),
-            version: kubelet
-                .image
-                .as_deref()
-                .and_then(|image| image.rsplit_once(':'))
-                .map(|(_, tag)| tag.to_owned())
-                .unwrap_or_default(),
+            version: image.map_or("", |(_, tag)| tag).to_owned(),
             control_plane: part("kube-apiserver").is_some(),
             etcd: part("etcd").is_some(),
             etcd_endpoints: super::endpoints(
@@ -67,40 +64,36 @@ impl Distribution for Rke {
 
     async fn etcd(&self) -> Result<Option<Access>> {
         let all = containers::docker_containers().await?;
-        let member = all.iter().find(|container| label(container, RKE_LABEL) == Some("etcd"));
-        Ok(member.map(|member| {
+        Ok(component(&all, "etcd").map(|member| {
             let prefix = prefix_of(member);
             Access::by_flags(|name| flag_of(member, name).map(|value| on_host(&prefix, &value)))
         }))
     }
 
-    /// Rancher's agent goes first, or it would start the kubelet again.
+    /// Rancher's agent is stopped first, or it would start the kubelet again.
     async fn stop(&self, log: &Log) -> Result<()> {
-        let (docker, all) = (docker().await?, containers::docker_containers().await?);
+        let docker = docker().await?;
+        let all = containers::docker_containers().await?;
         state::write(PREFIX_RECORD, &prefix(&all)?)?;
         let agents = all.iter().filter(|container| label(container, RANCHER_LABEL).is_some());
         let kubelets =
             all.iter().filter(|container| label(container, RKE_LABEL) == Some("kubelet"));
-        for (id, container) in agents
-            .chain(kubelets)
-            .filter_map(|container| Some((container.id.as_deref()?, container)))
-        {
+        for container in agents.chain(kubelets) {
+            let Some(id) = container.id.as_deref() else { continue };
             let name = containers::name(container).unwrap_or(id);
             log.say(format!("stopping the container {name}"));
             let never = ContainerUpdateBody {
                 restart_policy: restart(RestartPolicyNameEnum::NO),
                 ..Default::default()
             };
-            docker
-                .update_container(id, never)
-                .await
-                .and(docker.stop_container(id, None).await)
-                .with_context(|| format!("cannot stop {name}"))?;
+            let updated = docker.update_container(id, never).await;
+            let stopped = docker.stop_container(id, None).await;
+            updated.and(stopped).with_context(|| format!("cannot stop {name}"))?;
         }
         Ok(())
     }
 
-    async fn belongings(&self, _: bool) -> Result<Vec<PathBuf>> {
+    async fn owned_paths(&self, _: bool) -> Result<Vec<PathBuf>> {
         let all = containers::docker_containers().await?;
         let prefix = prefix(&all)?;
         let mut paths: Vec<_> =
@@ -109,17 +102,17 @@ impl Distribution for Rke {
                 .into();
         paths.push("/var/lib/rancher/rke/log".into());
         // Rancher's agent keeps certificates there, and knows of no prefix.
-        if prefix != Path::new("/") && all.iter().any(is_ranchers_agent) {
+        if prefix != Path::new("/") && all.iter().any(is_rancher_agent) {
             paths.push("/etc/kubernetes/ssl".into());
         }
         Ok(paths)
     }
 
-    async fn hazard(&self) -> Result<Hazard> {
+    async fn deletions(&self) -> Result<VendorDeletions> {
         let prefix = prefix(&containers::docker_containers().await?)?;
         let moved = ["etc/kubernetes", "var/lib/cni"].map(|path| prefix.join(path));
         let fixed = ["/etc/cni", "/opt/cni", "/run/calico"].map(PathBuf::from);
-        Ok(Hazard { directories: moved.into_iter().chain(fixed).collect(), words: &[] })
+        Ok(VendorDeletions { directories: moved.into_iter().chain(fixed).collect(), words: &[] })
     }
 
     async fn check_join(&self, join: &Join) -> Result<()> {
@@ -130,15 +123,13 @@ impl Distribution for Rke {
         Ok(())
     }
 
-    async fn join(&self, join: &Join, _: &Agent, log: &Log) -> Result<()> {
+    async fn join(&self, join: &Join, _: &dyn ArtifactSource, log: &Log) -> Result<()> {
         let docker = docker().await?;
         match super::invitation(join) {
             Some(Invitation::Rke(rke)) => {
-                // A name is for `rke` to resolve, from where it runs.
-                let is_ours = rke
-                    .address
-                    .parse()
-                    .map_or(true, |address| facts::addresses().contains(&address));
+                // A host name is not checked, since `rke` resolves it on the machine where it runs.
+                let address = rke.address.parse().ok();
+                let is_ours = address.is_none_or(|it| host::network::addresses().contains(&it));
                 ensure!(
                     is_ours,
                     "cluster.yml would give the node {}, which is not this host's address; set `address` under `overrides`",
@@ -187,24 +178,22 @@ async fn register(
         };
         let options =
             CreateContainerOptions { name: Some(REGISTRATION.into()), ..Default::default() };
-        docker
-            .create_container(Some(options), body)
-            .await
-            .context("cannot create Rancher's agent")?;
+        let created = docker.create_container(Some(options), body).await;
+        created.context("cannot create Rancher's agent")?;
     }
     log.say("starting Rancher's agent");
     docker.start_container(REGISTRATION, None).await.context("cannot start Rancher's agent")
 }
 
-/// Docker's daemon holds no credentials. Its client has root's, with their helper programs, and
+/// Pulls through Docker's client, since the daemon holds no credentials. The client has root's, and
 /// RKE leaves those of the cluster's registries in the kubelet's directory.
 async fn pull(image: &str) -> Result<()> {
     let attempt = async |credentials: Option<&Path>| {
-        let mut command = system::command(client()?, ["--host", "unix:///var/run/docker.sock"]);
-        command.envs(credentials.map(|directory| ("DOCKER_CONFIG", directory)));
-        command.args(["pull", "--", image]);
-        let ended = system::attempt(command, b"", PULL_DEADLINE).await?;
-        ensure!(ended.status.success(), "{}", String::from_utf8_lossy(&ended.stderr).trim());
+        let command = Command::new(client()?)
+            .args(["--host", "unix:///var/run/docker.sock", "pull", "--", image])
+            .envs(credentials.map(|directory| ("DOCKER_CONFIG", directory)));
+        let ended = command.deadline(PULL_DEADLINE).output().await?;
+        ensure!(ended.status.success(), "{}", ended.stderr.trim());
         Ok(())
     };
     let kubelet_dir = prefix(&[])?.join("var/lib/kubelet");
@@ -218,17 +207,21 @@ async fn pull(image: &str) -> Result<()> {
 }
 
 fn client() -> Result<PathBuf> {
-    system::find_program("docker", &["/snap/bin".into()])
+    find_program("docker", &["/snap/bin".into()])
         .context("it has no `docker` program, which pulls Rancher's agent; install Docker's client")
 }
 
-fn is_ranchers_agent(container: &ContainerSummary) -> bool {
+fn component<'a>(all: &'a [ContainerSummary], name: &str) -> Option<&'a ContainerSummary> {
+    all.iter().find(|container| label(container, RKE_LABEL) == Some(name))
+}
+
+fn is_rancher_agent(container: &ContainerSummary) -> bool {
     label(container, RANCHER_LABEL).is_some() && label(container, POD_LABEL).is_none()
 }
 
-/// The host's `prefix_path`, which rke also sets by itself on such systems as Flatcar.
+/// Returns the host's `prefix_path`, which rke also sets by itself on such systems as Flatcar.
 fn prefix(all: &[ContainerSummary]) -> Result<PathBuf> {
-    match all.iter().find(|container| label(container, RKE_LABEL) == Some("kubelet")) {
+    match component(all, "kubelet") {
         Some(kubelet) => Ok(prefix_of(kubelet)),
         None => Ok(state::read(PREFIX_RECORD)?.unwrap_or("/".into())),
     }
@@ -241,7 +234,7 @@ fn prefix_of(container: &ContainerSummary) -> PathBuf {
     Path::new("/").join(prefix.unwrap_or_default())
 }
 
-/// A flag's value, with a path among the container's settings turned into the host's.
+/// Translates a path under the container's settings to the host's. Any other value is returned unchanged.
 fn on_host(prefix: &Path, value: &str) -> String {
     if Path::new(value).starts_with(SETTINGS) {
         prefix.join(value.trim_start_matches('/')).display().to_string()
@@ -253,7 +246,7 @@ fn on_host(prefix: &Path, value: &str) -> String {
 fn flag_of(container: &ContainerSummary, name: &str) -> Option<String> {
     let words: Vec<_> =
         container.command.as_deref()?.split_whitespace().map(str::to_owned).collect();
-    system::flag_in(&words, name)
+    flag_in(&words, name)
 }
 
 fn restart(name: RestartPolicyNameEnum) -> Option<RestartPolicy> {

@@ -9,22 +9,23 @@ use noderoll_proto::v1::invitation::Invitation;
 use noderoll_proto::v1::{Distribution as Kind, Installation, Join};
 use tokio::time::{sleep, timeout};
 
-use super::k3s::Tool;
-use super::{Distribution, invitation, rancher};
+use super::k3s::Flavor;
+use super::{ArtifactSource, Distribution, invitation, rancher};
+use crate::host::command::{Command, find_program};
+use crate::host::systemd::systemctl;
+use crate::host::{files, state};
 use crate::journal::Log;
-use crate::link::Agent;
-use crate::{disk, state, system};
 
 const SERVICE: &str = "rancher-system-agent.service";
 const UNIT: &str = "/etc/systemd/system/rancher-system-agent.service";
-/// With the `cattle-id` in the first, Rancher would take the host for its old Machine.
+/// These must go, since Rancher would take a host with the old `cattle-id` for its old Machine.
 const STATE: [&str; 2] = ["/etc/rancher/agent", "/var/lib/rancher/agent"];
 /// Rancher writes this for a node that it provisions, and not for one of an imported cluster.
 const SETTINGS: &str = "50-rancher.yaml";
-/// In the agent's own directory from a custom node's stop until it has joined, while it may lack those settings.
+/// This marker exists from a custom node's stop until it has joined, since `SETTINGS` may be missing in that time.
 const UNREGISTERED: &str = "rancher-unregistered.json";
 const PROGRAM_DIRS: [&str; 3] = ["/usr/local/bin", "/opt/rancher-system-agent/bin", "/usr/bin"];
-/// The script would go on retrying for six hours.
+/// The install script would go on retrying for six hours.
 const INSTALL_DEADLINE: Duration = Duration::from_secs(3 * 60);
 const START_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
@@ -34,29 +35,30 @@ pub struct SystemAgent;
 impl Distribution for SystemAgent {
     async fn detect(&self) -> Result<Option<Installation>> {
         // Since Rancher 2.15, the nodes of imported clusters have the unit too.
-        let is_custom = Tool::ALL.iter().any(|tool| drop_in(*tool, SETTINGS).exists())
+        let is_custom = Flavor::ALL.iter().any(|flavor| drop_in(*flavor, SETTINGS).exists())
             || state::path(UNREGISTERED).exists();
         if !Path::new(UNIT).exists() || !is_custom {
             return Ok(None);
         }
-        let beneath = beneath().await?.map(|(_, installation)| installation).unwrap_or_default();
-        Ok(Some(Installation { distribution: Kind::RancherSystemAgent.into(), ..beneath }))
+        let underlying =
+            underlying().await?.map(|(_, installation)| installation).unwrap_or_default();
+        Ok(Some(Installation { distribution: Kind::RancherSystemAgent.into(), ..underlying }))
     }
 
     async fn stop(&self, log: &Log) -> Result<()> {
         state::write(UNREGISTERED, &true)?;
-        system::systemctl(["disable", "--now", SERVICE]).await?;
-        match beneath().await? {
-            Some((tool, _)) => tool.stop(log).await,
+        systemctl(["disable", "--now", SERVICE]).await?;
+        match underlying().await? {
+            Some((flavor, _)) => flavor.stop(log).await,
             None => Ok(()),
         }
     }
 
-    async fn belongings(&self, entirely: bool) -> Result<Vec<PathBuf>> {
+    async fn owned_paths(&self, entirely: bool) -> Result<Vec<PathBuf>> {
         let mut paths: Vec<_> = STATE.map(PathBuf::from).into();
-        if let Some((tool, _)) = beneath().await? {
-            paths.push(drop_in(tool, SETTINGS));
-            paths.extend(tool.belongings(entirely).await?);
+        if let Some((flavor, _)) = underlying().await? {
+            paths.push(drop_in(flavor, SETTINGS));
+            paths.extend(flavor.owned_paths(entirely).await?);
         }
         if entirely {
             let programs = PROGRAM_DIRS.iter().flat_map(|directory| {
@@ -71,68 +73,66 @@ impl Distribution for SystemAgent {
     }
 
     async fn check_join(&self, _: &Join) -> Result<()> {
-        system::find_program("curl", &[])
+        find_program("curl", &[])
             .map(drop)
             .context("it has no curl, which Rancher's install script needs")
     }
 
-    async fn join(&self, join: &Join, _: &Agent, log: &Log) -> Result<()> {
+    async fn join(&self, join: &Join, _: &dyn ArtifactSource, log: &Log) -> Result<()> {
         let Some(Invitation::Rancher(invitation)) = invitation(join) else {
             bail!("the invitation is not Rancher's")
         };
         state::write(UNREGISTERED, &true)?;
         // Rancher would keep the taint in its record of the Machine, so it is given to the distribution directly.
-        let holding = Tool::ALL.map(|tool| drop_in(tool, "zz-noderoll-join.yaml"));
-        let taint = format!("node-taint+: [{:?}]\n", join.holding_taint);
-        holding.iter().try_for_each(|path| disk::write(&disk::file(path, 0o644, taint.clone())))?;
+        let holding = Flavor::ALL.map(|flavor| drop_in(flavor, "zz-noderoll-join.yaml"));
+        let taint = format!("node-taint+: {}\n", serde_json::json!([join.holding_taint]));
+        holding.iter().try_for_each(|path| files::write(path, 0o644, &taint))?;
 
-        let mut command = system::command("sh", ["-s", "-"]);
-        command.args(rancher::arguments(join, invitation)).envs(rancher::environment(invitation));
-        let ended = system::attempt(command, &invitation.installer, INSTALL_DEADLINE)
-            .await
-            .context("Rancher's install script")?;
+        let command = Command::new("sh")
+            .args(["-s", "-"])
+            .args(rancher::arguments(join, invitation))
+            .envs(rancher::environment(invitation))
+            .input(invitation.installer.clone())
+            .deadline(INSTALL_DEADLINE);
+        let ended = command.output().await.context("Rancher's install script")?;
         log.say(
-            String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat())
-                .replace(&invitation.token, "[the token]")
-                .trim_end(),
+            (ended.stdout + &ended.stderr).replace(&invitation.token, "[the token]").trim_end(),
         );
         ensure!(ended.status.success(), "Rancher's install script ended with {}", ended.status);
         let started = async {
-            loop {
-                match beneath().await? {
-                    Some((tool, installed))
-                        if !installed.node_name.is_empty() && tool.has_started().await? =>
-                    {
-                        return anyhow::Ok(());
-                    }
-                    _ => sleep(Duration::from_secs(1)).await,
-                }
+            while !has_started().await? {
+                sleep(Duration::from_secs(1)).await;
             }
+            anyhow::Ok(())
         };
         timeout(START_DEADLINE, started)
             .await
             .context(format!("Rancher did not start the node; see `journalctl -u {SERVICE}`"))??;
         for path in holding {
-            system::remove_file(&path)?;
-            // Those of the other distribution, which are empty.
-            path.ancestors()
-                .skip(1)
-                .take(2)
-                .for_each(|directory| drop(std::fs::remove_dir(directory)));
+            files::remove_file(&path)?;
+            // This removes the directories that were made for the other flavor, which are empty.
+            for directory in path.ancestors().skip(1).take(2) {
+                let _ = std::fs::remove_dir(directory);
+            }
         }
         state::remove(UNREGISTERED)
     }
 }
 
-async fn beneath() -> Result<Option<(Tool, Installation)>> {
-    for tool in Tool::ALL {
-        if let Some(installation) = tool.detect().await? {
-            return Ok(Some((tool, installation)));
+async fn underlying() -> Result<Option<(Flavor, Installation)>> {
+    for flavor in Flavor::ALL {
+        if let Some(installation) = flavor.detect().await? {
+            return Ok(Some((flavor, installation)));
         }
     }
     Ok(None)
 }
 
-fn drop_in(tool: Tool, name: &str) -> PathBuf {
-    tool.config_dir().join("config.yaml.d").join(name)
+async fn has_started() -> Result<bool> {
+    let Some((flavor, installed)) = underlying().await? else { return Ok(false) };
+    Ok(!installed.node_name.is_empty() && flavor.has_started().await?)
+}
+
+fn drop_in(flavor: Flavor, name: &str) -> PathBuf {
+    flavor.config_dir().join("config.yaml.d").join(name)
 }

@@ -1,26 +1,37 @@
-//! What a distribution's own tools destroy, and whether anything that must be kept is in their reach.
+//! What a distribution's own tools delete, and the check that they would delete nothing that must be kept.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use crate::cleanup::{self, Site, firewall, mounts, real};
-use crate::system;
+use crate::cleanup::{self, CleanupScope, firewall, mounts};
+use crate::host::command::Command;
+use crate::host::files::{canonical, entries};
+
+/// A distribution's uninstall script, ready to run.
+pub struct VendorScript {
+    pub command: Command,
+    pub deletions: VendorDeletions,
+}
 
 #[derive(Default)]
-pub struct Hazard {
-    /// It empties these, through mounts.
+pub struct VendorDeletions {
+    /// The tool empties these directories, and does not stop at mounts.
     pub directories: Vec<PathBuf>,
-    /// It drops every firewall rule that holds one of these.
+    /// The tool deletes every firewall rule that contains one of these words.
     pub words: &'static [&'static str],
 }
 
-impl Hazard {
-    /// `own` is what the distribution may delete. Unless that is empty, nothing else may be in its directories.
-    pub async fn require_out_of_reach(&self, site: &Site, own: &[PathBuf]) -> Result<()> {
-        let (kubelet_dir, table) = (real(&site.kubelet_dir), mounts::table()?);
-        for directory in self.directories.iter().map(|directory| real(directory)) {
-            if let Some(volume) = site.keep.iter().find(|kept| real(kept).starts_with(&directory)) {
+impl VendorDeletions {
+    /// Fails with the name of the first thing that would be lost. `own` lists the distribution's own files; unless it
+    /// is empty, any other file in the directories counts as a loss.
+    pub async fn require_harmless(&self, scope: &CleanupScope, own: &[PathBuf]) -> Result<()> {
+        let kubelet_dir = canonical(&scope.kubelet_dir);
+        let table = mounts::table()?;
+        for directory in self.directories.iter().map(|directory| canonical(directory)) {
+            if let Some(volume) =
+                scope.keep.iter().find(|kept| canonical(kept).starts_with(&directory))
+            {
                 bail!("the volume at {}", volume.display());
             }
             // The cleaner unmounts the pods' volumes first, or stops there.
@@ -34,27 +45,28 @@ impl Hazard {
             }
             let may_go = |path: &PathBuf| {
                 let is_named = |path: &Path| {
-                    own.iter().chain(&site.doomed).any(|doomed| path.starts_with(real(doomed)))
+                    own.iter()
+                        .chain(&scope.to_delete)
+                        .any(|to_delete| path.starts_with(canonical(to_delete)))
                 };
                 let holds_nothing_else = path.is_dir()
-                    && system::entries(path)
-                        .is_ok_and(|inside| inside.iter().all(|path| is_named(path)));
+                    && entries(path).is_ok_and(|inside| inside.iter().all(|path| is_named(path)));
                 is_named(path)
                     || holds_nothing_else
                     || directory == kubelet_dir && cleanup::is_kubelet_state(path)
             };
-            if let Some(path) = system::entries(&directory)?
-                .into_iter()
-                .find(|path| !own.is_empty() && !may_go(path))
+            let contents = entries(&directory)?;
+            if !own.is_empty()
+                && let Some(path) = contents.iter().find(|path| !may_go(path))
             {
                 bail!("{}", path.display());
             }
         }
-        let rules = if self.words.is_empty() {
-            Vec::new()
-        } else {
-            firewall::theirs_with(site, self.words).await?
-        };
-        rules.first().map_or(Ok(()), |rule| bail!("the firewall rule `{rule}`"))
+        if !self.words.is_empty()
+            && let Some(rule) = firewall::foreign_rules_with(scope, self.words).await?.first()
+        {
+            bail!("the firewall rule `{rule}`");
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Where the host's etcd listens, and which certificate it lets in.
+//! Where the host's etcd listens, and which client certificate it accepts.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,9 +8,10 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
-use crate::disk::Disk;
-use crate::system::{self, flag_in};
-use crate::systemd::unit::Unit;
+use crate::host::disk::Disk;
+use crate::host::process::flag_in;
+use crate::host::systemd;
+use crate::host::systemd::unit::Unit;
 
 const SERVICE: &str = "etcd.service";
 
@@ -23,7 +24,7 @@ pub struct Access {
 }
 
 impl Access {
-    /// `flag` gives etcd's own flags. It accepts its own certificate from a client.
+    /// `flag` looks up etcd's own flags. etcd accepts its server certificate as a client certificate too.
     pub fn by_flags(flag: impl Fn(&str) -> Option<String>) -> Self {
         let urls =
             |name| flag(name).unwrap_or_default().split(',').map(str::to_owned).collect::<Vec<_>>();
@@ -48,10 +49,10 @@ impl Access {
         };
         let mut endpoint = Endpoint::from_shared(self.url.clone())?.connect_timeout(deadline);
         if self.url.starts_with("https") {
-            let mut tls = ClientTlsConfig::new().timeout(deadline);
-            tls = tls.ca_certificate(Certificate::from_pem(read(
-                self.authority.as_ref().context("etcd names no CA; give it `trusted-ca-file`")?,
-            )?));
+            let ca =
+                self.authority.as_ref().context("etcd names no CA; give it `trusted-ca-file`")?;
+            let ca = Certificate::from_pem(read(ca)?);
+            let mut tls = ClientTlsConfig::new().timeout(deadline).ca_certificate(ca);
             if let Some((certificate, key)) = &self.client {
                 tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
             }
@@ -59,26 +60,22 @@ impl Access {
         }
         let connected = endpoint.connect().await.map_err(anyhow::Error::from);
         connected.map_err(|cause| {
-            let kind =
-                cause.root_cause().downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
-            io::Error::new(
-                kind,
-                format!("cannot reach etcd at {}: {}", self.url, cause.root_cause()),
-            )
-            .into()
+            let cause = cause.root_cause();
+            let kind = cause.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
+            io::Error::new(kind, format!("cannot reach etcd at {}: {cause}", self.url)).into()
         })
     }
 }
 
-/// Whether a failure to connect shows that etcd does not run. One that is only slow may still vote.
+/// Only a refused connection shows that etcd is not running. A member that is merely slow may still vote.
 pub fn is_stopped(failure: &anyhow::Error) -> bool {
     failure.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::ConnectionRefused)
 }
 
-/// etcd as a service of its own. One that is enabled counts while it is down, too.
+/// Finds an etcd that runs as a systemd service of its own. One that is enabled counts even while it is down.
 pub async fn host_service() -> Result<Option<Access>> {
     let unit = Unit::load(&Disk::host(), SERVICE.trim_end_matches(".service"))?;
-    if unit.command.is_empty() || !unit.is_enabled() && !system::unit_is_busy(SERVICE).await? {
+    if unit.command.is_empty() || !unit.is_enabled() && !systemd::unit_is_busy(SERVICE).await? {
         return Ok(None);
     }
     of_unit(&Disk::host(), &unit).map(Some)
@@ -99,10 +96,8 @@ fn of_unit(disk: &Disk, unit: &Unit) -> Result<Access> {
                 serde_saphyr::from_str(&disk.text(Path::new(&path))?.unwrap_or_default())
                     .with_context(|| format!("cannot read {path}"))?;
             Access::by_flags(|name| {
-                file[name]
-                    .as_str()
-                    .or(file["client-transport-security"][name].as_str())
-                    .map(str::to_owned)
+                let nested = file["client-transport-security"][name].as_str();
+                file[name].as_str().or(nested).map(str::to_owned)
             })
         }
     };
@@ -114,21 +109,18 @@ fn of_unit(disk: &Disk, unit: &Unit) -> Result<Access> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::disk::file;
+    use crate::host::disk::file;
 
     fn access(service: &str, settings: &str) -> Access {
-        let unit = file(
-            Path::new("/etc/systemd/system/etcd.service"),
-            0o644,
-            format!("[Service]\n{service}\n"),
-        );
+        let unit = format!("[Service]\n{service}\n");
+        let unit = file(Path::new("/etc/systemd/system/etcd.service"), 0o644, unit);
         let disk = Disk::of(&[unit, file(Path::new("/etc/etcd.conf"), 0o644, settings)]);
         of_unit(&disk, &Unit::load(&disk, "etcd").unwrap()).unwrap()
     }
 
     #[tokio::test]
     async fn only_a_refused_connection_shows_that_it_is_stopped() {
-        // Bound, so that no one else has the port, and not listening.
+        // The port is bound, so that nothing else can take it, but nothing listens on it.
         let socket = tokio::net::TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
         for (scheme, stopped) in [("http", true), ("https", false)] {

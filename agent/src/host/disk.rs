@@ -1,4 +1,4 @@
-//! Files as they are on the host, or as they would be: so a change is checked by reading it before it is written.
+//! An in-memory overlay on the host's files, so that a change can be read back and checked before it is written.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use noderoll_proto::v1::File;
 
-use crate::system::{entries, unless_absent};
+use crate::host::files::{self, entries, unless_absent};
 
-/// For whatever may hold a token.
+/// This is the mode of any file that may hold a token.
 pub const PRIVATE: u32 = 0o600;
 
 #[derive(Clone)]
 pub struct Disk {
     over_host: bool,
-    /// `None` hides the host's file.
+    /// A value of `None` hides the host's file.
     changes: BTreeMap<PathBuf, Option<File>>,
 }
 
@@ -55,7 +55,7 @@ impl Disk {
         self.changes.iter().filter(|(_, file)| file.is_none()).map(|(path, _)| path.as_path())
     }
 
-    /// Those that are written or hidden.
+    /// Returns the paths that are written or hidden.
     pub fn changed(&self) -> impl Iterator<Item = &Path> {
         self.changes.keys().map(PathBuf::as_path)
     }
@@ -80,7 +80,7 @@ impl Disk {
         text.ok().with_context(|| format!("{} is not UTF-8; save it as such", path.display()))
     }
 
-    /// What a directory holds, apart from directories, in name order.
+    /// Lists the files in a directory, without its subdirectories.
     pub fn list(&self, directory: &Path) -> Result<BTreeSet<PathBuf>> {
         let mut paths = if self.over_host { entries(directory)? } else { BTreeSet::new() };
         paths.retain(|path| !path.is_dir() && !self.changes.contains_key(path));
@@ -90,18 +90,13 @@ impl Disk {
     }
 }
 
+/// Writes a file to the host. One that was a symlink becomes one again if its target exists.
 pub fn write(file: &File) -> Result<()> {
-    // Through a symlink, since operators link their configuration to a checkout.
-    let path = fs::canonicalize(&file.path).unwrap_or_else(|_| PathBuf::from(&file.path));
-    make_parent(&path)?;
+    let path = files::canonical(Path::new(&file.path));
+    files::make_parent(&path)?;
     if !file.link.is_empty() && !path.exists() && path.with_file_name(&file.link).exists() {
-        crate::system::remove_file(&path)?;
+        files::remove_file(&path)?;
         return symlink(&file.link, &path).with_context(|| format!("cannot link {}", file.path));
     }
-    Ok(noderoll_proto::files::replace(&path, &file.content, file.mode & 0o777)?)
-}
-
-pub fn make_parent(path: &Path) -> Result<()> {
-    let parent = path.parent().unwrap_or(path);
-    fs::create_dir_all(parent).with_context(|| format!("cannot make {}", parent.display()))
+    Ok(files::replace(&path, &file.content, file.mode & 0o777)?)
 }

@@ -1,4 +1,7 @@
-//! The agent's own directory. What is read and written here is JSON, and is replaced whole.
+//! The agent's state directory. Each file that is read or written here is JSON, and is replaced atomically.
+//!
+//! A newer agent must be able to read these files, so every stored type names its keys explicitly, and `tests.rs` holds
+//! the released form of each.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::ErrorKind;
@@ -10,16 +13,18 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::host::files;
+
 pub const DEFAULT_DIRECTORY: &str = "/var/lib/noderoll-agent";
 
 const FORMAT_FILE: &str = "format.json";
-/// It goes up when an older agent would misread the directory.
+/// Raise this when an older agent would misread the directory.
 const FORMAT: u32 = 1;
 
 static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
 
-/// Refuses a directory that a newer agent has written, before anything in it is touched.
-pub fn keep_in(directory: PathBuf) -> Result<()> {
+/// Sets the directory. It refuses one that a newer agent has written, before anything in it is touched.
+pub fn init(directory: PathBuf) -> Result<()> {
     let directory = DIRECTORY.get_or_init(|| directory);
     let format = if path(FORMAT_FILE).exists() { read(FORMAT_FILE)? } else { None };
     let format = format.unwrap_or(FORMAT);
@@ -31,11 +36,11 @@ pub fn keep_in(directory: PathBuf) -> Result<()> {
     Ok(())
 }
 
-pub fn stamp() -> Result<()> {
+pub fn write_format() -> Result<()> {
     write(FORMAT_FILE, &FORMAT)
 }
 
-/// `None` if another process has it. It is held until the file is dropped.
+/// Returns `None` if another process holds the lock. The lock lasts until the file is dropped.
 pub fn lock(name: impl AsRef<Path>) -> Result<Option<File>> {
     let path = path(name);
     make_directory(path.parent().unwrap_or(&path))?;
@@ -66,10 +71,10 @@ pub fn write(name: impl AsRef<Path>, value: &impl Serialize) -> Result<()> {
 }
 
 pub fn remove(name: impl AsRef<Path>) -> Result<()> {
-    crate::system::remove_file(&path(name))
+    files::remove_file(&path(name))
 }
 
-/// Private, and synced into its parent so that a power cut cannot lose it.
+/// Makes a private directory, and syncs its parents so that a power cut cannot lose it.
 pub fn make_directory(path: &Path) -> Result<()> {
     if !path.is_dir() {
         DirBuilder::new()

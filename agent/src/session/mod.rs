@@ -1,4 +1,9 @@
-//! The agent's one stream to the coordinator, opened again whenever it is lost.
+//! The agent's one stream to the coordinator, which is opened again whenever it is lost.
+//!
+//! A session owns the tasks that send on its stream: heartbeats, facts, answers and the output of steps. They end
+//! with it. The steps themselves go on, and the coordinator follows them again in the next session.
+
+mod command;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,238 +11,191 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use backon::{BackoffBuilder, ExponentialBuilder};
-use noderoll_proto::LARGEST_MESSAGE;
-use noderoll_proto::v1::agents_client::AgentsClient;
-use noderoll_proto::v1::{self, from_agent::Message, to_agent};
-use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use noderoll_proto::v1::{self, answer::Answer, from_agent::Message, question::About, to_agent};
+use tokio::sync::{Mutex, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, interval, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::transport::Channel;
 
-use crate::contact::Contact;
-use crate::enrolment::Identity;
-use crate::lease::{self, Lease};
+use crate::connection::{Connection, ConnectionStatus};
+use crate::host::state;
 use crate::steps::Steps;
-use crate::{facts, journal, questions, requests, state};
+use crate::{facts, lease, queries};
 
-const HEARTBEAT: Duration = Duration::from_secs(5);
-const SILENCE: Duration = Duration::from_secs(15);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Facts are also sent after each step, and when a plan asks.
-const FACTS_PAUSE: Duration = Duration::from_secs(15);
-/// With jitter, twice this. A standby that has taken over waits for it.
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const FACTS_INTERVAL: Duration = Duration::from_secs(15);
+/// Jitter may double this. It is short because a standby that has taken over waits for the agents.
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
 const BACKLOG: usize = 16;
 
-pub struct Agent {
-    pub identity: Mutex<Identity>,
-    pub lease: watch::Sender<Lease>,
-    /// Whether the stream that is open has been answered.
-    pub connected: watch::Sender<bool>,
-    pub steps: Steps,
-    hang_up: Mutex<CancellationToken>,
-}
-
-/// The way to the coordinator, for as long as one stream lasts.
 #[derive(Clone)]
-pub struct Uplink {
-    pub agent: Arc<Agent>,
+struct Session {
+    connection: Arc<Connection>,
+    steps: Arc<Steps>,
     outbox: mpsc::Sender<v1::FromAgent>,
-    /// Locked while they are gathered and sent, so that older facts never follow newer ones.
-    last_facts: Arc<tokio::sync::Mutex<v1::Facts>>,
+    /// The lock is held while facts are gathered and sent, so that older ones never follow newer ones.
+    last_facts: Arc<Mutex<v1::Facts>>,
 }
 
-pub async fn serve() -> Result<Infallible> {
-    let identity = Identity::required()?;
-    // A second one would pass for a copy of the host.
-    let _only_one = state::lock("agent.lock")?
-        .context("another agent is running; see `systemctl status noderoll-agent`")?;
-    state::stamp()?;
-    let agent = Arc::new(Agent {
-        identity: Mutex::new(identity),
-        lease: watch::Sender::new(Lease::after_epoch(state::read(lease::EPOCH)?.unwrap_or(0))),
-        connected: watch::Sender::new(false),
-        steps: Steps::load()?,
-        hang_up: Mutex::default(),
-    });
-    journal::prune().unwrap_or_else(|cause| tracing::warn!("{cause:#}"));
-    let socket = requests::Socket::bind(&agent)?;
-    sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
-    tokio::select! {
-        never = agent.stay_connected() => Ok(never),
-        never = agent.steps.reverts.stand_guard(&agent) => Ok(never),
-        failed = feed_watchdog() => failed,
-        failed = socket.serve() => failed,
-    }
-}
-
-async fn feed_watchdog() -> Result<Infallible> {
-    let Some(limit) = sd_notify::watchdog_enabled() else { return std::future::pending().await };
+pub async fn stay_connected(connection: &Arc<Connection>, steps: &Arc<Steps>) -> Infallible {
+    let backoff = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(100))
+        .with_max_delay(MAX_BACKOFF)
+        .with_jitter()
+        .without_max_times();
+    let mut delays = backoff.build();
+    let mut status = ConnectionStatus::default();
     loop {
-        sd_notify::notify(&[sd_notify::NotifyState::Watchdog])?;
-        sleep(limit / 4).await;
+        let token = CancellationToken::new();
+        *connection.session.lock() = token.clone();
+        let session = run_session(connection, steps, &mut status);
+        let error = match token.run_until_cancelled(session).await {
+            Some(Err(cause)) => format!("{cause:#}{}", connection.identity.lock().hint()),
+            None => "it hung up, to test the way back".into(),
+        };
+        connection.connected.send_replace(false);
+        if status.connected {
+            delays = backoff.build();
+        }
+        status.update(false, status.lease.clone(), error);
+        sleep(delays.next().unwrap_or(MAX_BACKOFF)).await;
     }
 }
 
-impl Agent {
-    /// Drops the stream, so that the next one proves that the coordinator can still be reached.
-    pub fn hang_up(&self) {
-        self.connected.send_replace(false);
-        self.hang_up.lock().cancel();
+async fn run_session(
+    connection: &Arc<Connection>,
+    steps: &Arc<Steps>,
+    status: &mut ConnectionStatus,
+) -> Result<Infallible> {
+    let (mut client, address) = connection.dial().await?;
+    let (outbox, outgoing) = mpsc::channel(BACKLOG);
+    let facts = facts::gather(connection.allows_scripts()).await;
+    let last_facts = Arc::new(Mutex::new(facts.clone()));
+    let session =
+        Session { connection: connection.clone(), steps: steps.clone(), outbox, last_facts };
+    let epoch = connection.lease.borrow().epoch;
+    session.send(Message::Hello(v1::Hello { facts: Some(facts), epoch })).await?;
+    let attached = timeout(SILENCE_TIMEOUT, client.attach(ReceiverStream::new(outgoing)))
+        .await
+        .context("the coordinator does not answer")?;
+    if attached.as_ref().is_err_and(|status| status.code() == tonic::Code::AlreadyExists) {
+        connection.update_identity(|identity| identity.is_clone = true)?;
     }
+    let error = |status: tonic::Status| anyhow!("{address}: {}", status.message());
+    let mut incoming = attached.map_err(error)?.into_inner();
 
-    /// Gives the address that answered.
-    pub async fn dial(&self) -> Result<(AgentsClient<Channel>, String)> {
-        let identity = Identity::required()?;
-        self.identity.lock().clone_from(&identity);
-        let (channel, address) = identity.connect().await?;
-        Ok((AgentsClient::new(channel).max_decoding_message_size(LARGEST_MESSAGE), address))
-    }
-
-    async fn stay_connected(self: &Arc<Self>) -> Infallible {
-        let backoff = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(100))
-            .with_max_delay(LONGEST_PAUSE)
-            .with_jitter()
-            .without_max_times();
-        let (mut pauses, mut contact) = (backoff.build(), Contact::default());
-        loop {
-            let hang_up = CancellationToken::new();
-            *self.hang_up.lock() = hang_up.clone();
-            let trouble = match hang_up.run_until_cancelled(self.converse(&mut contact)).await {
-                Some(Err(cause)) => format!("{cause:#}{}", self.identity.lock().hint()),
-                None => "it hung up, to test the way back".into(),
-            };
-            self.connected.send_replace(false);
-            if contact.connected {
-                pauses = backoff.build();
+    let mut tasks = JoinSet::new();
+    tasks.spawn(session.clone().send_heartbeats());
+    tasks.spawn(session.clone().keep_facts_fresh());
+    let mut heard_at = Instant::now();
+    loop {
+        let message = tokio::select! {
+            message = incoming.message() => {
+                message.map_err(error)?.context("the coordinator hung up")?
             }
-            let lease = contact.lease.clone();
-            contact.note(false, lease, trouble);
-            sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
-        }
-    }
-
-    async fn converse(self: &Arc<Self>, contact: &mut Contact) -> Result<Infallible> {
-        let (mut client, address) = self.dial().await?;
-        let (outbox, outgoing) = mpsc::channel(BACKLOG);
-        let facts = self.facts().await;
-        let uplink =
-            Uplink { agent: Arc::clone(self), outbox, last_facts: Arc::new(facts.clone().into()) };
-        let epoch = self.lease.borrow().epoch;
-        uplink.send(Message::Hello(v1::Hello { facts: Some(facts), epoch })).await?;
-        let attached = timeout(SILENCE, client.attach(ReceiverStream::new(outgoing)))
-            .await
-            .context("the coordinator does not answer")?;
-        if attached.as_ref().is_err_and(|status| status.code() == tonic::Code::AlreadyExists) {
-            self.amend(|identity| identity.is_a_copy = true)?;
-        }
-        let said = |status: tonic::Status| anyhow!("{address}: {}", status.message());
-        let mut incoming = attached.map_err(said)?.into_inner();
-
-        let mut tasks = JoinSet::new();
-        tasks.spawn(uplink.clone().beat());
-        tasks.spawn(uplink.clone().keep_facts_fresh());
-        let mut heard = Instant::now();
-        loop {
-            let message = tokio::select! {
-                message = incoming.message() => {
-                    message.map_err(said)?.context("the coordinator hung up")?
-                }
-                Some(ended) = tasks.join_next() => {
-                    ended??;
-                    continue;
-                }
-                () = sleep_until(heard + SILENCE) => anyhow::bail!("{address} has gone silent"),
-            };
-            heard = Instant::now();
-            match message.message {
-                Some(to_agent::Message::Renewal(renewal)) => {
-                    self.renew(&renewal, &address)?;
-                    contact.note(true, renewal.lease, String::new());
-                }
-                Some(to_agent::Message::Command(command)) => {
-                    drop(tasks.spawn(crate::steps::obey(uplink.clone(), command)))
-                }
-                Some(to_agent::Message::Question(question)) => {
-                    drop(tasks.spawn(questions::answer(uplink.clone(), question)))
-                }
-                Some(to_agent::Message::Redirect(redirect))
-                    if redirect.epoch >= self.lease.borrow().epoch =>
-                {
-                    self.redirect(redirect.addresses, &address)?
-                }
-                Some(to_agent::Message::CertificatePem(pem)) => {
-                    self.amend(|identity| identity.certificate = pem)?
-                }
-                Some(to_agent::Message::Redirect(_)) | None => {}
+            Some(ended) = tasks.join_next() => {
+                ended??;
+                continue;
             }
+            () = sleep_until(heard_at + SILENCE_TIMEOUT) => anyhow::bail!("{address} has gone silent"),
+        };
+        heard_at = Instant::now();
+        match message.message {
+            Some(to_agent::Message::Renewal(renewal)) => {
+                session.handle_renewal(&renewal, &address)?;
+                status.update(true, renewal.lease, String::new());
+            }
+            Some(to_agent::Message::Command(command)) => {
+                tasks.spawn(session.clone().handle_command(command));
+            }
+            Some(to_agent::Message::Question(question)) => {
+                tasks.spawn(session.clone().handle_query(question));
+            }
+            Some(to_agent::Message::Redirect(to)) => session.handle_redirect(to, &address)?,
+            Some(to_agent::Message::CertificatePem(pem)) => {
+                connection.update_identity(|identity| identity.certificate = pem)?
+            }
+            None => {}
         }
     }
+}
 
-    fn renew(&self, renewal: &v1::Renewal, from: &str) -> Result<()> {
-        let newest = self.lease.borrow().epoch;
+impl Session {
+    fn handle_renewal(&self, renewal: &v1::Renewal, from: &str) -> Result<()> {
+        let connection = &self.connection;
+        let newest = connection.lease.borrow().epoch;
         ensure!(
             renewal.epoch >= newest,
             "{from} is an older coordinator than one that this host has heard"
         );
         if renewal.epoch > newest {
-            state::write(lease::EPOCH, &renewal.epoch)?;
+            state::write(lease::EPOCH_FILE, &renewal.epoch)?;
         }
-        self.lease.send_modify(|lease| lease.renew(renewal));
-        self.connected.send_if_modified(|connected| !std::mem::replace(connected, true));
+        connection.lease.send_modify(|lease| lease.renew(renewal));
+        connection.connected.send_if_modified(|connected| !std::mem::replace(connected, true));
         if renewal.lease.is_empty() && self.steps.is_idle() {
             self.steps.reverts.disarm()?;
         }
-        let Identity { coordinators, former_coordinators, .. } = self.identity.lock().clone();
-        if !former_coordinators.is_empty() && coordinators.iter().any(|address| address == from) {
-            self.amend(|identity| identity.former_coordinators.clear())?;
+        let known = connection.identity.lock().clone();
+        if !known.former_coordinators.is_empty() && known.coordinators.iter().any(|it| it == from) {
+            connection.update_identity(|identity| identity.former_coordinators.clear())?;
         }
         Ok(())
     }
 
     /// The address in use is kept until a new one has answered.
-    fn redirect(&self, to: Vec<String>, from: &str) -> Result<()> {
-        if self.identity.lock().coordinators != to && !to.is_empty() {
-            self.amend(|identity| {
-                (identity.coordinators, identity.former_coordinators) = (to, vec![from.to_owned()])
+    fn handle_redirect(&self, to: v1::Redirect, from: &str) -> Result<()> {
+        let is_current = to.epoch >= self.connection.lease.borrow().epoch;
+        let is_new = self.connection.identity.lock().coordinators != to.addresses;
+        if is_current && is_new && !to.addresses.is_empty() {
+            self.connection.update_identity(|identity| {
+                identity.coordinators = to.addresses;
+                identity.former_coordinators = vec![from.to_owned()];
             })?;
-            self.hang_up();
+            self.connection.reconnect();
         }
         Ok(())
     }
 
-    fn amend(&self, change: impl FnOnce(&mut Identity)) -> Result<()> {
-        Identity::amend(change).map(|identity| *self.identity.lock() = identity)
+    async fn handle_query(self, v1::Question { id, about }: v1::Question) -> Result<()> {
+        let answer = match about {
+            Some(About::Facts(_)) => Some(self.send_facts().await.map(|()| queries::YES)),
+            Some(about) => Some(queries::answer(about).await),
+            None => None,
+        };
+        let answer =
+            answer.map(|it| it.unwrap_or_else(|cause| Answer::Error(format!("{cause:#}"))));
+        self.send(Message::Answer(v1::Answer { id, answer })).await
     }
 
-    async fn facts(&self) -> v1::Facts {
-        let allow_scripts = self.identity.lock().allow_scripts;
-        facts::gather(allow_scripts).await
-    }
-}
-
-impl Uplink {
-    pub async fn send(&self, message: Message) -> Result<()> {
-        self.outbox
-            .send(v1::FromAgent { message: Some(message) })
-            .await
-            .ok()
-            .context("the stream has closed")
+    async fn send(&self, message: Message) -> Result<()> {
+        let message = v1::FromAgent { message: Some(message) };
+        self.outbox.send(message).await.ok().context("the stream has closed")
     }
 
-    pub async fn heartbeat(&self) -> Result<()> {
-        let (now, mut sequence) = (lease::now()?, 0);
-        self.agent.lease.send_modify(|lease| sequence = lease.heartbeat(now));
+    async fn send_heartbeat(&self) -> Result<()> {
+        let now = lease::now()?;
+        let mut sequence = 0;
+        self.connection.lease.send_modify(|lease| sequence = lease.heartbeat(now));
         self.send(Message::Heartbeat(v1::Heartbeat { sequence })).await
     }
 
-    /// Sends them if they have changed.
-    pub async fn send_facts(&self) -> Result<()> {
+    async fn send_heartbeats(self) -> Result<()> {
+        let mut ticks = interval(HEARTBEAT_INTERVAL);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            self.send_heartbeat().await?;
+        }
+    }
+
+    /// Sends nothing unless the facts have changed.
+    async fn send_facts(&self) -> Result<()> {
         let mut last = self.last_facts.lock().await;
-        let facts = self.agent.facts().await;
+        let facts = facts::gather(self.connection.allows_scripts()).await;
         if *last != facts {
             last.clone_from(&facts);
             self.send(Message::Facts(facts)).await?;
@@ -245,18 +203,9 @@ impl Uplink {
         Ok(())
     }
 
-    async fn beat(self) -> Result<()> {
-        let mut beats = interval(HEARTBEAT);
-        beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        loop {
-            beats.tick().await;
-            self.heartbeat().await?;
-        }
-    }
-
     async fn keep_facts_fresh(self) -> Result<()> {
         loop {
-            sleep(FACTS_PAUSE).await;
+            sleep(FACTS_INTERVAL).await;
             self.send_facts().await?;
         }
     }

@@ -6,22 +6,24 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use noderoll_proto::{files, v1};
+use noderoll_proto::v1;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use crate::journal::{Ending, Entry};
-use crate::system;
+use crate::host::command::Command;
+use crate::host::files::{self, file_name, unless_absent};
+use crate::host::{HOOKS, systemd};
+use crate::journal::{Entry, StepOutcome};
 
-pub const HOOKS: &str = "/etc/noderoll/hooks";
 const WRAPPER: &str = include_str!("wrapper.sh");
 const STATUS_POLL: Duration = Duration::from_millis(20);
 const UNIT_POLL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub enum Program {
+    #[serde(rename = "hook")]
     Hook(PathBuf),
+    #[serde(rename = "script")]
     Script(String),
 }
 
@@ -34,12 +36,10 @@ pub struct Launch {
 }
 
 impl Program {
-    /// The host has the last word on what runs on it.
+    /// Refuses a script unless the host allows scripts, whatever the coordinator asks.
     pub fn permitted(program: Option<&v1::Program>, allow_scripts: bool) -> Result<Self> {
-        match program
-            .and_then(|program| program.program.as_ref())
-            .context("the step names no program")?
-        {
+        let program = program.and_then(|program| program.program.as_ref());
+        match program.context("the step names no program")? {
             v1::program::Program::Hook(name) => Self::hook(name),
             v1::program::Program::Script(text) if allow_scripts => Ok(Self::Script(text.clone())),
             v1::program::Program::Script(_) => {
@@ -51,7 +51,7 @@ impl Program {
     pub fn hook(name: &str) -> Result<Self> {
         let path = Path::new(HOOKS).join(name);
         ensure!(
-            !name.contains('/') && system::is_executable(&path),
+            !name.contains('/') && files::is_executable(&path),
             "{name:?} is not an executable in {HOOKS}"
         );
         Ok(Self::Hook(path))
@@ -59,29 +59,28 @@ impl Program {
 }
 
 pub fn unit(entry: &Entry) -> String {
-    format!("noderoll-step-{}.service", system::file_name(&entry.directory))
+    format!("noderoll-step-{}.service", file_name(&entry.directory))
 }
 
 impl Launch {
-    pub async fn run(&self) -> Result<Ending> {
-        let (unit, started) = (unit(&self.entry), self.file("started"));
+    pub async fn run(&self) -> Result<StepOutcome> {
+        let unit = unit(&self.entry);
+        let started = self.file("started");
         let mut may_start = true;
         loop {
-            // In this order, since it writes its status before its unit ends.
-            let is_busy = system::unit_is_busy(&unit).await?;
-            match self.ending()? {
-                Some(ending) => return Ok(ending),
+            // The unit is checked before the status file, since the wrapper writes that file before the unit ends.
+            let is_busy = systemd::unit_is_busy(&unit).await?;
+            match self.outcome()? {
+                Some(outcome) => return Ok(outcome),
                 None if is_busy => {}
                 None if started.exists() && !self.rerunnable => {
-                    return Ok(Ending::Unknown(
-                        "it was cut short, as by a reboot or a power cut".into(),
-                    ));
+                    let message = "it was cut short, as by a reboot or a power cut";
+                    return Ok(StepOutcome::Unknown(message.into()));
                 }
                 None if std::mem::take(&mut may_start) => self.start(&unit, &started).await?,
                 None => {
-                    return Ok(Ending::Unknown(format!(
-                        "it was killed from outside; see `journalctl -u {unit}`"
-                    )));
+                    let message = format!("it was killed from outside; see `journalctl -u {unit}`");
+                    return Ok(StepOutcome::Unknown(message));
                 }
             }
             let next_look = Instant::now() + UNIT_POLL;
@@ -91,64 +90,51 @@ impl Launch {
         }
     }
 
-    /// The variables and the script are in files: a unit's properties are for anyone to read.
+    /// The variables and the script go in files, since any user can read a unit's properties.
     async fn start(&self, unit: &str, started: &Path) -> Result<()> {
-        system::unless_absent(fs::remove_dir(started), started)?;
+        unless_absent(fs::remove_dir(started), started)?;
         let mut invocation = String::new();
         for (name, value) in &self.env {
             ensure!(noderoll_proto::is_safe_variable(name), "a step may not set {name:?}");
             invocation += &format!("export {name}={}\n", shlex::try_quote(value)?);
         }
-        let program = match &self.program {
-            Program::Hook(path) => path.clone(),
+        let command_line = match &self.program {
+            Program::Hook(path) => shlex::try_quote(&path.display().to_string())?.into_owned(),
             Program::Script(text) => {
-                let interpreter = if text.starts_with("#!") { "" } else { "#!/bin/sh -e\n" };
-                files::replace(
-                    &self.file("script"),
-                    format!("{interpreter}{text}\n").as_bytes(),
-                    0o700,
-                )?;
-                self.file("script")
+                let shebang = if text.starts_with("#!") { "" } else { "#!/bin/sh -e\n" };
+                let script = format!("{shebang}{text}\n");
+                files::replace(&self.file("script"), script.as_bytes(), 0o700)?;
+                // The script is passed to its interpreter, since /var is often mounted noexec.
+                let first_line = script.lines().next().unwrap_or_default();
+                let interpreter = first_line.trim_start_matches("#!").split_whitespace();
+                let path = self.file("script").display().to_string();
+                shlex::try_join(interpreter.chain([path.as_str()]))?
             }
         };
-        invocation +=
-            &format!("exec {}\n", invoke(&program, matches!(self.program, Program::Script(_)))?);
+        invocation += &format!("exec {command_line}\n");
         files::replace(&self.file("invocation"), invocation.as_bytes(), 0o600)?;
         files::replace(&self.file("wrapper"), WRAPPER.as_bytes(), 0o600)?;
-        // A daemon that the hook starts, such as a DHCP client, is left running.
-        let mut command = system::command(
-            "systemd-run",
-            [
-                "--quiet",
-                "--collect",
-                "--property=KillMode=process",
-                "--setenv=HOME=/root",
-                "--unit",
-                unit,
-                "/bin/sh",
-            ],
-        );
-        command
-            .arg(self.file("wrapper"))
-            .arg(&self.entry.directory)
+        // With `KillMode=process`, a daemon that the hook starts, such as a DHCP client, is left running.
+        let command = Command::new("systemd-run")
+            .args(["--quiet", "--collect", "--property=KillMode=process", "--setenv=HOME=/root"])
+            .args(["--unit", unit, "/bin/sh"])
+            .args([&self.file("wrapper"), &self.entry.directory])
             .args([&self.timeout.as_secs().max(1).to_string(), unit]);
-        system::feed(command, b"").await.map(drop)
+        command.run().await.map(drop)
     }
 
-    fn ending(&self) -> Result<Option<Ending>> {
-        let path = self.file("status");
-        let Some(status) = system::unless_absent(fs::read_to_string(&path), &path)? else {
-            return Ok(None);
-        };
+    fn outcome(&self) -> Result<Option<StepOutcome>> {
+        let Some(status) = files::read_text(self.file("status"))? else { return Ok(None) };
         Ok(Some(match status.trim().parse() {
-            Ok(0) => Ending::Succeeded,
-            Ok(code) => Ending::Failed {
+            Ok(0) => StepOutcome::Succeeded,
+            Ok(code) => StepOutcome::Failed {
                 message: format!("it exited with status {code}{}", self.likely_cause(code)),
                 exit_code: Some(code),
             },
-            Err(_) => {
-                Ending::failed(format!("it timed out after {:?}, and was killed", self.timeout))
-            }
+            Err(_) => StepOutcome::failed(format!(
+                "it timed out after {:?}, and was killed",
+                self.timeout
+            )),
         }))
     }
 
@@ -169,17 +155,4 @@ impl Launch {
     fn file(&self, name: &str) -> PathBuf {
         self.entry.directory.join(name)
     }
-}
-
-/// A script is handed to its interpreter, since /var is often mounted noexec.
-fn invoke(program: &Path, is_script: bool) -> Result<String> {
-    let path = program.display().to_string();
-    let first_line = if is_script {
-        fs::read_to_string(program)?.lines().next().unwrap_or_default().to_owned()
-    } else {
-        String::new()
-    };
-    Ok(shlex::try_join(
-        first_line.trim_start_matches("#!").split_whitespace().chain([path.as_str()]),
-    )?)
 }

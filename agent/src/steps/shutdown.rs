@@ -5,56 +5,55 @@
 //! does nothing, and that systemd stops just after the kubelet. A reboot that does not happen has then stopped nothing.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use tokio::time::{Instant, sleep};
 
-use crate::cleanup::{Site, Stage, containers, shims};
-use crate::disk::{self, Disk};
-use crate::distribution::k3s::Tool;
+use crate::cleanup::{CleanupScope, Stage, containers, shims};
+use crate::distribution::k3s::Flavor;
+use crate::host::disk::Disk;
+use crate::host::process::{self, Process};
+use crate::host::systemd::{self, systemctl};
+use crate::host::systemd::{syntax, unit};
+use crate::host::{files, state};
 use crate::journal::Log;
-use crate::state;
-use crate::system::{self, Process};
-use crate::systemd::{syntax, unit};
 
 const UNIT: &str = "noderoll-stop-pods.service";
-/// The runtime is gone by the time that they are needed.
+/// The grace periods are saved before the reboot, since the runtime has stopped by the time they are needed.
 const GRACE_FILE: &str = "grace-periods.json";
-/// Kubernetes' default, for a container that has started since the runtime was asked.
-const USUAL_GRACE: Duration = Duration::from_secs(30);
-/// As long as systemd would have waited.
-const LONGEST_GRACE: Duration = Duration::from_secs(90);
-const PAUSE: Duration = Duration::from_millis(100);
+/// This is Kubernetes' default. It applies to a container that started after the grace periods were saved.
+const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+/// systemd itself would have waited this long.
+const MAX_GRACE: Duration = Duration::from_secs(90);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-pub async fn arm(site: &Site) -> Result<()> {
-    state::write(GRACE_FILE, &containers::grace_periods(site).await)?;
+pub async fn arm(scope: &CleanupScope) -> Result<()> {
+    state::write(GRACE_FILE, &containers::grace_periods(scope).await)?;
     let mut kubelets = vec!["kubelet.service".to_owned()];
-    for tool in Tool::ALL {
-        let names = unit::names(&Disk::host(), tool.name())?;
+    for flavor in Flavor::ALL {
+        let names = unit::names(&Disk::host(), flavor.name())?;
         kubelets.extend(names.iter().map(|name| format!("{name}.service")));
     }
-    // A step may have upgraded the agent, and the kernel then names the file that it replaced.
+    // A step may have upgraded the agent, and the kernel then adds " (deleted)" to the program's path.
     let program = std::env::current_exe()?.display().to_string();
     let text = format!(
         include_str!("stop-pods.service"),
         kubelets = kubelets.join(" "),
         program = syntax::quote(program.trim_end_matches(" (deleted)")),
         state = syntax::quote(&state::path("").display().to_string()),
-        timeout = (LONGEST_GRACE + USUAL_GRACE).as_secs(),
+        timeout = (MAX_GRACE + DEFAULT_GRACE).as_secs(),
     );
-    disk::write(&disk::file(&Path::new("/run/systemd/system").join(UNIT), 0o644, text))?;
-    system::systemctl(["daemon-reload"]).await?;
-    system::systemctl(["start", UNIT]).await
+    files::write(format!("/run/systemd/system/{UNIT}"), 0o644, text)?;
+    systemd::reload().await?;
+    systemctl(["start", UNIT]).await.map(drop)
 }
 
 /// Asks every container to stop, kills each at the end of its own grace period, and then ends the shims.
 pub async fn stop_pods() -> Result<()> {
     // Someone may stop the unit by hand, after a reboot that was refused.
-    let asked = system::run("systemctl", ["show", "--property=SystemState"]).await?;
+    let asked = systemctl(["show", "--property=SystemState"]).await?;
     if asked.trim() != "SystemState=stopping" {
         return Ok(());
     }
@@ -62,30 +61,26 @@ pub async fn stop_pods() -> Result<()> {
     let grace = |container: &Process| {
         let cgroups = container.cgroups();
         let given = periods.iter().find(|(id, _)| cgroups.contains(id.as_str()));
-        given.map_or(USUAL_GRACE, |(_, seconds)| Duration::from_secs(*seconds)).min(LONGEST_GRACE)
+        given.map_or(DEFAULT_GRACE, |(_, seconds)| Duration::from_secs(*seconds)).min(MAX_GRACE)
     };
     let began = Instant::now();
-    containers()?.iter().for_each(|container| signal(container, Signal::SIGTERM));
+    containers()?.iter().for_each(|container| process::signal(container.id, Signal::SIGTERM));
     while let running @ [_, ..] = &containers()?[..]
-        && began.elapsed() <= LONGEST_GRACE
+        && began.elapsed() <= MAX_GRACE
     {
         let overdue = running.iter().filter(|container| began.elapsed() >= grace(container));
-        overdue.for_each(|container| signal(container, Signal::SIGKILL));
-        sleep(PAUSE).await;
+        overdue.for_each(|container| process::signal(container.id, Signal::SIGKILL));
+        sleep(POLL_INTERVAL).await;
     }
-    Stage::Shims.clear(&Site::default(), &Log::default()).await?;
+    Stage::Shims.clear(&CleanupScope::default(), &Log::default()).await?;
     state::remove(GRACE_FILE)
 }
 
-/// The first process of each. A pod's `pause` is left for last, since the containers that share its namespace die with it.
+/// Returns the first process of each container. It leaves out a pod's `pause`, since the containers that share its
+/// namespace would die with it.
 fn containers() -> Result<Vec<Process>> {
-    let mut processes = system::processes()?;
+    let mut processes = process::all()?;
     let shims: Vec<_> = processes.iter().filter(|it| shims::is_shim(it)).map(|it| it.id).collect();
     processes.retain(|process| shims.contains(&process.parent) && process.name != "pause");
     Ok(processes)
-}
-
-/// One that has ended by itself is just as good.
-fn signal(process: &Process, signal: Signal) {
-    let _ = kill(Pid::from_raw(process.id), signal);
 }

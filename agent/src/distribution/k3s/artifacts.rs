@@ -1,4 +1,4 @@
-//! Lent files that are too large to carry along: the program, images, and whatever else has grown big.
+//! Exported files that are too large for one message, such as the program and its images. They are streamed.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -8,31 +8,34 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use anyhow::{Result, anyhow, ensure};
-use noderoll_proto::v1::{Artifact, FetchArtifactRequest};
+use anyhow::{Result, ensure};
+use futures::TryStreamExt;
+use noderoll_proto::v1::Artifact;
 use parking_lot::Mutex;
 use ring::digest;
 
 use super::service::Service;
-use crate::disk;
-use crate::link::Agent;
+use crate::distribution::ArtifactSource;
+use crate::host::files;
 
-/// Whether it is the program or an image archive. A `.txt` among the images only lists some to pull.
-pub fn is_machine_code(service: &Service, path: &Path) -> bool {
+/// The program and image archives are. A `.txt` among the images only lists some to pull.
+pub fn is_architecture_specific(service: &Service, path: &Path) -> bool {
     let is_a_list = path.extension().is_some_and(|end| end == "txt");
     path == service.unit.program() || path.starts_with(service.agent_path("images")) && !is_a_list
 }
 
-/// Each joining host's plan asks, and the images may come to a gigabyte, so a hash is worked out once.
+/// Hashes are cached, since every joining host's plan asks for them and the images may come to a gigabyte.
 pub fn describe(path: &Path) -> Result<Artifact> {
-    /// Its device, its inode and when it last changed.
+    /// A file's device, inode and change time.
     type Version = (u64, u64, i64, i64);
     static HASHES: LazyLock<Mutex<HashMap<Version, String>>> = LazyLock::new(Mutex::default);
     let mut file = File::open(path)?;
-    let (about, mut hashes) = (file.metadata()?, HASHES.lock());
+    let about = file.metadata()?;
+    let mut hashes = HASHES.lock();
     let version = (about.dev(), about.ino(), about.ctime(), about.ctime_nsec());
     if let Entry::Vacant(unknown) = hashes.entry(version) {
-        let (mut digest, mut buffer) = (digest::Context::new(&digest::SHA256), vec![0; 1 << 16]);
+        let mut digest = digest::Context::new(&digest::SHA256);
+        let mut buffer = vec![0; 1 << 16];
         while let length @ 1.. = file.read(&mut buffer)? {
             digest.update(&buffer[..length]);
         }
@@ -46,29 +49,16 @@ pub fn describe(path: &Path) -> Result<Artifact> {
     })
 }
 
-pub async fn fetch(agent: &Agent, artifact: &Artifact, path: &Path) -> Result<()> {
-    disk::make_parent(path)?;
-    let (mut draft, mut digest) = (
-        tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?,
-        digest::Context::new(&digest::SHA256),
-    );
-    let said = |status: tonic::Status| anyhow!("{}", status.message());
-    let mut chunks = agent
-        .dial()
-        .await?
-        .0
-        .fetch_artifact(FetchArtifactRequest { path: artifact.path.clone() })
-        .await
-        .map_err(said)?
-        .into_inner();
-    while let Some(chunk) = chunks.message().await.map_err(said)? {
-        digest.update(&chunk.data);
-        draft.write_all(&chunk.data)?;
+pub async fn fetch(artifacts: &dyn ArtifactSource, artifact: &Artifact, path: &Path) -> Result<()> {
+    files::make_parent(path)?;
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    let mut digest = digest::Context::new(&digest::SHA256);
+    let mut chunks = artifacts.fetch(&artifact.path).await?;
+    while let Some(chunk) = chunks.try_next().await? {
+        digest.update(&chunk);
+        file.write_all(&chunk)?;
     }
     ensure!(hex::encode(digest.finish()) == artifact.sha256, "it arrived damaged");
-    draft.as_file().set_permissions(Permissions::from_mode(artifact.mode & 0o777))?;
-    let draft =
-        tokio::task::spawn_blocking(move || draft.as_file().sync_all().map(|()| draft)).await??;
-    draft.persist(path)?;
-    Ok(())
+    file.as_file().set_permissions(Permissions::from_mode(artifact.mode & 0o777))?;
+    files::persist(file, path).await
 }

@@ -8,14 +8,15 @@ use anyhow::{Result, anyhow};
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
-use super::tool::Tool;
-use crate::disk::Disk;
-use crate::systemd::unit::Unit;
+use super::flavor::Flavor;
+use crate::host::disk::Disk;
+use crate::host::files::file_name;
+use crate::host::systemd::unit::Unit;
 
 const ALIASES: [(&str, &str); 5] =
     [("c", "config"), ("d", "data-dir"), ("i", "node-ip"), ("s", "server"), ("t", "token")];
 
-/// The flags that matter here and can be set by a variable, whose name starts with `K3S_` or `RKE2_`.
+/// These flags can also be set by a variable, whose name starts with `K3S_` or `RKE2_`.
 pub const VARIABLES: [(&str, &str); 14] = [
     ("agent-token", "AGENT_TOKEN"),
     ("agent-token-file", "AGENT_TOKEN_FILE"),
@@ -39,32 +40,34 @@ pub type Keys = BTreeMap<String, Vec<String>>;
 pub struct Argument {
     pub flag: String,
     pub value: String,
-    /// Which words of the command line gave it.
+    /// The indexes of the words on the command line that gave it.
     pub words: Range<usize>,
 }
 
 pub struct Config {
     pub main: PathBuf,
-    /// Those that exist, in the order of loading.
+    /// The files that exist, in the order of loading.
     pub files: Vec<PathBuf>,
     pub arguments: Vec<Argument>,
     pub flags: Keys,
 }
 
 impl Config {
-    pub fn load(disk: &Disk, tool: Tool, unit: &Unit) -> Result<Self> {
+    pub fn load(disk: &Disk, flavor: Flavor, unit: &Unit) -> Result<Self> {
         let arguments = arguments(&unit.words());
-        let variable =
-            |suffix| unit.environment.get(&tool.variable(suffix)).filter(|value| !value.is_empty());
+        let variable = |suffix| {
+            unit.environment.get(&flavor.variable(suffix)).filter(|value| !value.is_empty())
+        };
         let given = arguments.iter().find(|argument| argument.flag == "config");
         let main = variable("CONFIG_FILE").or(given.map(|argument| &argument.value));
-        let main = main.map_or_else(|| tool.default_config(), PathBuf::from);
+        let main = main.map_or_else(|| flavor.default_config(), PathBuf::from);
 
         let drop_ins = disk.list(&drop_in_dir(&main))?.into_iter().filter(|path| {
-            let name = crate::system::file_name(path).to_lowercase();
+            let name = file_name(path).to_lowercase();
             name.ends_with(".yaml") || name.ends_with(".yml")
         });
-        let (mut files, mut flags) = (Vec::new(), Keys::new());
+        let mut files = Vec::new();
+        let mut flags = Keys::new();
         for path in [main.clone()].into_iter().chain(drop_ins) {
             let Some(text) = disk.text(&path)? else { continue };
             for (key, values) in parse(&path, &text)? {
@@ -91,7 +94,7 @@ impl Config {
         self.flags.get(flag).map_or(&[], Vec::as_slice)
     }
 
-    /// For a flag that takes one value: the last wins.
+    /// Returns the last value, which wins for a flag that takes only one.
     pub fn value(&self, flag: &str) -> Option<&str> {
         self.values(flag).last().map(String::as_str).filter(|value| !value.is_empty())
     }
@@ -100,21 +103,21 @@ impl Config {
         self.value(flag).is_some_and(|value| matches!(&*value.to_lowercase(), "true" | "t" | "1"))
     }
 
-    /// That in `token-file`, or else `token`.
+    /// Returns the token in `token-file`, or else the value of `token`.
     pub fn token(&self, disk: &Disk) -> Result<Option<String>> {
         let in_file =
             self.value("token-file").map(|path| disk.text(Path::new(path))).transpose()?;
         Ok(in_file.flatten().or_else(|| self.value("token").map(str::to_owned)))
     }
 
-    /// What `kubelet-arg` sets one of the kubelet's own flags to.
+    /// Returns the value that `kubelet-arg` gives one of the kubelet's own flags.
     pub fn kubelet_flag(&self, flag: &str) -> Option<&str> {
         let mut given = self.values("kubelet-arg").iter().rev().map(|text| component_flag(text));
         given.find(|(name, _)| *name == flag).map(|(_, value)| value)
     }
 }
 
-/// The name and the value in one item of `kubelet-arg`, or of its like.
+/// Splits one item of `kubelet-arg`, or of a similar list, into its name and value.
 pub fn component_flag(text: &str) -> (&str, &str) {
     let text = text.trim_start_matches('-');
     text.split_once('=').unwrap_or((text, ""))
@@ -124,22 +127,23 @@ pub fn drop_in_dir(main: &Path) -> PathBuf {
     main.with_added_extension("d")
 }
 
-/// The flags among `words`. No subcommand of interest takes anything but flags.
+/// Parses the flags among `words`. The `agent` and `server` subcommands take nothing else.
 pub fn arguments(words: &[String]) -> Vec<Argument> {
-    let (mut arguments, mut at) = (Vec::new(), 0);
+    let mut arguments = Vec::new();
+    let mut at = 0;
     while let Some(word) = words.get(at) {
         let flag = word.trim_start_matches('-');
-        // What is passed on to another program may have that program's dashes.
+        if flag == word {
+            at += 1;
+            continue;
+        }
+        // The value of an `-arg` flag is a flag of another program, so it may start with dashes.
         let is_value = |next: &&String| {
             flag.ends_with("-arg")
                 || !next.starts_with('-') && !matches!(next.as_str(), "agent" | "server")
         };
         let (name, value, length) = match (flag.split_once('='), words.get(at + 1).filter(is_value))
         {
-            _ if flag == word => {
-                at += 1;
-                continue;
-            }
             (Some((name, value)), _) => (name, value, 1),
             (None, Some(next)) => (flag, next.as_str(), 2),
             (None, None) => (flag, "true", 1),
@@ -155,12 +159,12 @@ pub fn full_name(flag: &str) -> String {
     ALIASES.iter().find(|(alias, _)| *alias == flag).map_or(flag, |(_, name)| name).to_owned()
 }
 
-/// A fault is given by its place alone, because the text there may be a token.
+/// An error gives only the line number, since the text there may be a token.
 pub fn yaml(path: &Path, text: &str) -> Result<BTreeMap<String, Value>> {
     let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
     let mapping: Option<_> =
-        serde_saphyr::from_str_with_options(text, options).map_err(|fault| {
-            let line = fault.location().map_or(1, |place| place.line());
+        serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+            let line = error.location().map_or(1, |place| place.line());
             anyhow!("{} is not a YAML mapping; mend line {line}", path.display())
         })?;
     Ok(mapping.unwrap_or_default())
@@ -187,10 +191,8 @@ pub fn render(comment: &str, keys: &Keys) -> String {
         };
         let is_plain =
             key.chars().all(|letter| letter.is_ascii_alphanumeric() || "-+".contains(letter));
-        format!(
-            "{}: {value}\n",
-            if is_plain { key.clone() } else { Value::from(key.as_str()).to_string() }
-        )
+        let key = if is_plain { key.clone() } else { Value::from(key.as_str()).to_string() };
+        format!("{key}: {value}\n")
     });
     format!("# {comment}\n{}", lines.collect::<String>())
 }

@@ -5,34 +5,35 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::config::{self, Keys, VARIABLES};
+use super::flavor::Flavor;
 use super::service::{Role, Service};
-use super::tool::Tool;
-use crate::disk::{self, Disk};
-use crate::systemd::syntax;
+use crate::host::disk::{self, Disk};
+use crate::host::systemd::syntax;
 
-/// It is loaded last.
+/// The name sorts last, so this file overrides the others.
 const OUR_FILE: &str = "zz-noderoll.yaml";
-/// For lists that a peer lends. It is loaded just before.
-const LENT_FILE: &str = "zz-noderoll-lent.yaml";
+/// This file holds lists that come from a peer. It is loaded just before `OUR_FILE`.
+const IMPORTED_FILE: &str = "zz-noderoll-lent.yaml";
 
+/// Edits a service's configuration in memory. Each edit reads the files again, so it sees the edits before it.
 pub struct Draft {
-    pub tool: Tool,
+    pub flavor: Flavor,
     pub disk: Disk,
     role: Option<Role>,
 }
 
 impl Draft {
-    /// `role` picks the unit, where the host leaves that open.
-    pub fn new(tool: Tool, role: Option<Role>, disk: Disk) -> Self {
-        Self { tool, disk, role }
+    /// `role` picks the unit if the host has one for each role and uses neither.
+    pub fn new(flavor: Flavor, role: Option<Role>, disk: Disk) -> Self {
+        Self { flavor, disk, role }
     }
 
     pub fn find(&self) -> Result<Option<Service>> {
-        Service::find(self.tool, &self.disk, self.role)
+        Service::find(self.flavor, &self.disk, self.role)
     }
 
     pub fn service(&self) -> Result<Service> {
-        self.find()?.with_context(|| format!("it has no {} service", self.tool))
+        self.find()?.with_context(|| format!("it has no {} service", self.flavor))
     }
 
     pub fn unset(&mut self, flag: &str) -> Result<()> {
@@ -47,7 +48,7 @@ impl Draft {
             self.rewrite(path, |_| Ok(text))?;
         }
         if let Some((_, suffix)) = VARIABLES.iter().find(|(known, _)| *known == flag) {
-            self.unset_variable(&self.tool.variable(suffix))?;
+            self.unset_variable(&self.flavor.variable(suffix))?;
         }
         ensure!(
             self.service()?.config.value(flag).is_none(),
@@ -57,7 +58,7 @@ impl Draft {
         Ok(())
     }
 
-    /// Puts it in a file of our own. With `+` after its name it is added to what the others give.
+    /// Sets the flag in noderoll's own drop-in. With `+` after its name, the values are added to those of other files.
     pub fn set(&mut self, flag: &str, values: Vec<String>) -> Result<()> {
         if !flag.ends_with('+') {
             self.unset(flag)?;
@@ -65,7 +66,7 @@ impl Draft {
         self.put(OUR_FILE, flag, values)
     }
 
-    /// Drops some values of a list. The rest add to whatever the host that takes them has.
+    /// Drops some values of a list. The rest are appended to whatever the host that imports them has.
     pub fn retain(&mut self, flag: &str, keep: impl Fn(&str) -> bool) -> Result<()> {
         let mut values = self.service()?.config.values(flag).to_vec();
         if values.iter().all(|value| keep(value)) {
@@ -73,7 +74,11 @@ impl Draft {
         }
         values.retain(|value| keep(value));
         self.unset(flag)?;
-        if values.is_empty() { Ok(()) } else { self.put(LENT_FILE, &format!("{flag}+"), values) }
+        if values.is_empty() {
+            Ok(())
+        } else {
+            self.put(IMPORTED_FILE, &format!("{flag}+"), values)
+        }
     }
 
     /// Takes a top-level key out of one YAML file.
@@ -125,11 +130,11 @@ impl Draft {
     }
 }
 
-/// Takes the key's lines out, which keeps the comments. A file that this does not suit, such as JSON, is written anew.
+/// Cuts the key's lines out, which keeps the comments. If that breaks the file, as with JSON, it is rewritten whole.
 fn without_key(path: &Path, text: &str, flag: &str) -> Result<String> {
-    let is_it = |key: &str| config::full_name(key.trim_end_matches('+')) == flag;
+    let matches = |key: &str| config::full_name(key.trim_end_matches('+')) == flag;
     let all = config::parse(path, text)?;
-    let rest: Keys = all.clone().into_iter().filter(|(key, _)| !is_it(key)).collect();
+    let rest: Keys = all.clone().into_iter().filter(|(key, _)| !matches(key)).collect();
     if rest == all {
         return Ok(text.to_owned());
     }
@@ -137,7 +142,7 @@ fn without_key(path: &Path, text: &str, flag: &str) -> Result<String> {
     let is_kept = |line: &&str| {
         let continues = line.starts_with([' ', '-', ']']) && !line.starts_with("---");
         let key = line.trim_start_matches('\u{feff}').split(':').next().unwrap_or_default();
-        within = if continues { within } else { is_it(key.trim().trim_matches(['"', '\''])) };
+        within = if continues { within } else { matches(key.trim().trim_matches(['"', '\''])) };
         !within
     };
     let cut: String = text.split_inclusive('\n').filter(is_kept).collect();
@@ -150,10 +155,10 @@ fn without_key(path: &Path, text: &str, flag: &str) -> Result<String> {
 
 #[cfg(test)]
 impl Draft {
-    /// A k3s host that has these files alone.
+    /// Returns a k3s host that has only these files.
     pub fn of(files: &[(&str, &str)]) -> Self {
         let file = |(path, text): &(&str, &str)| disk::file(Path::new(path), 0o600, *text);
-        Self::new(Tool::K3s, None, Disk::of(&files.iter().map(file).collect::<Vec<_>>()))
+        Self::new(Flavor::K3s, None, Disk::of(&files.iter().map(file).collect::<Vec<_>>()))
     }
 }
 

@@ -6,15 +6,15 @@ use std::path::PathBuf;
 use noderoll_proto::v1::Distribution;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tool {
+pub enum Flavor {
     K3s,
     Rke2,
 }
 
-impl Tool {
+impl Flavor {
     pub const ALL: [Self; 2] = [Self::K3s, Self::Rke2];
 
-    /// The name of its program, which is also in its paths and units.
+    /// Returns the name of its program, which is also in its paths and units.
     pub fn name(self) -> &'static str {
         match self {
             Self::K3s => "k3s",
@@ -45,13 +45,12 @@ impl Tool {
         format!("/var/lib/rancher/{self}").into()
     }
 
-    /// k3s has one for each unit.
+    /// k3s has a script for each unit, and RKE2 one for both.
     pub fn uninstall_script(self, unit: &str) -> String {
         format!("{}-uninstall.sh", if self == Self::K3s { unit } else { self.name() })
     }
 
-    /// Where its installers put the program.
-    pub fn usual_programs(self) -> [PathBuf; 3] {
+    pub fn install_paths(self) -> [PathBuf; 3] {
         let fallback = match self {
             Self::K3s => "/opt/bin",
             Self::Rke2 => "/opt/rke2/bin",
@@ -60,7 +59,7 @@ impl Tool {
     }
 }
 
-impl fmt::Display for Tool {
+impl fmt::Display for Flavor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }

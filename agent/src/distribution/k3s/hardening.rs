@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Group, User};
 
+use super::flavor::Flavor;
 use super::service::Service;
-use super::tool::Tool;
-use crate::disk::{self, Disk};
+use crate::host::command::Command;
+use crate::host::disk::Disk;
+use crate::host::files::{self, file_name};
 use crate::journal::Log;
-use crate::system::{self, file_name};
 
-/// It exists while SELinux is on, and holds 1 while that enforces.
+/// This file exists while SELinux is on, and holds 1 while it is enforcing.
 const SELINUX_ENFORCES: &str = "/sys/fs/selinux/enforce";
 const POLICIES: &str = "/usr/share/selinux/packages";
 const SYSCTL_FILE: &str = "/etc/sysctl.d/zz-noderoll-kubelet.conf";
-/// A kubelet sets these by itself, unless it is told to protect the kernel's defaults. It then does not start without them.
+/// A kubelet sets these by itself. With `protect-kernel-defaults` it does not, and refuses to start without them.
 const SYSCTLS: [(&str, &str); 6] = [
     ("kernel.keys.root_maxbytes", "25000000"),
     ("kernel.keys.root_maxkeys", "1000000"),
@@ -26,22 +27,22 @@ const SYSCTLS: [(&str, &str); 6] = [
     ("vm.panic_on_oom", "0"),
 ];
 
-/// The policy comes in a package, which no peer can lend.
+/// The policy comes in a package, so it cannot be copied from a peer.
 pub fn require_selinux_policy(service: &Service, disk: &Disk) -> Result<()> {
-    let tool = service.tool;
+    let flavor = service.flavor;
     let enforces = disk.text(Path::new(SELINUX_ENFORCES))?.is_some_and(|it| it.trim() == "1");
-    let is_it = |policy: &PathBuf| file_name(policy).starts_with(&format!("{tool}.pp"));
+    let matches = |policy: &PathBuf| file_name(policy).starts_with(&format!("{flavor}.pp"));
     ensure!(
         !enforces
             || !service.config.is_on("selinux")
-            || disk.list(Path::new(POLICIES))?.iter().any(is_it),
-        "it enforces SELinux, and has no policy for {tool}; \
-         install the package {tool}-selinux in its image or in a step"
+            || disk.list(Path::new(POLICIES))?.iter().any(matches),
+        "it enforces SELinux, and has no policy for {flavor}; \
+         install the package {flavor}-selinux in its image or in a step"
     );
     Ok(())
 }
 
-/// A new file has its directory's label, with which systemd or the service may not be allowed to use it.
+/// A new file inherits its directory's label, which may keep systemd or the service from using it.
 pub async fn relabel(paths: impl Iterator<Item = PathBuf>) -> Result<()> {
     if !Path::new(SELINUX_ENFORCES).exists() {
         return Ok(());
@@ -52,30 +53,28 @@ pub async fn relabel(paths: impl Iterator<Item = PathBuf>) -> Result<()> {
     all.sort();
     all.dedup();
     if !all.is_empty() {
-        let mut command = system::command("restorecon", ["-i"]);
-        command.args(all);
-        system::feed(command, b"").await?;
+        Command::new("restorecon").arg("-i").args(all).run().await?;
     }
     Ok(())
 }
 
 /// k3s's policy knows only its usual paths, so its installer labels the program directly.
 pub async fn label_program(service: &Service) -> Result<()> {
-    if service.tool == Tool::K3s && Path::new(SELINUX_ENFORCES).exists() {
-        let mut command = system::command("chcon", ["--type=container_runtime_exec_t"]);
-        command.arg(service.unit.program());
-        let labelled = system::feed(command, b"").await;
+    if service.flavor == Flavor::K3s && Path::new(SELINUX_ENFORCES).exists() {
+        let command = Command::new("chcon").arg("--type=container_runtime_exec_t");
+        let labeled = command.arg(service.unit.program()).run().await;
         // Without `selinux` the host need not have the policy that defines this type.
         if service.config.is_on("selinux") {
-            labelled?;
+            labeled?;
         }
     }
     Ok(())
 }
 
-/// Gives a host that takes on settings what their profile needs. Neither survives a reinstall, and a blank host has neither.
-pub async fn provide(service: &Service, log: &Log) -> Result<()> {
-    let profile = service.config.value("profile").filter(|_| service.tool == Tool::Rke2);
+/// Sets up the sysctls and the user that imported settings need. A blank or reinstalled host has neither.
+pub async fn prepare_host(service: &Service, log: &Log) -> Result<()> {
+    let profile =
+        if service.flavor == Flavor::Rke2 { service.config.value("profile") } else { None };
     let is_cis = profile.is_some_and(|profile| profile.starts_with("cis"));
     if is_cis || protects_kernel_defaults(service) {
         log.say(format!("writing {SYSCTL_FILE}, and applying it"));
@@ -95,7 +94,7 @@ fn protects_kernel_defaults(service: &Service) -> bool {
 async fn set_sysctls() -> Result<()> {
     let lines: String = SYSCTLS.iter().map(|(name, value)| format!("{name} = {value}\n")).collect();
     let text = format!("# Written by noderoll: the kubelet does not start without these.\n{lines}");
-    disk::write(&disk::file(Path::new(SYSCTL_FILE), 0o644, text))?;
+    files::write(SYSCTL_FILE, 0o644, text)?;
     for (name, value) in SYSCTLS {
         let path = format!("/proc/sys/{}", name.replace('.', "/"));
         fs::write(path, format!("{value}\n")).with_context(|| format!("cannot set {name}"))?;
@@ -105,12 +104,12 @@ async fn set_sysctls() -> Result<()> {
 
 async fn add_etcd_user(log: &Log) -> Result<()> {
     if Group::from_name("etcd")?.is_none() {
-        system::run("groupadd", ["--system", "etcd"]).await?;
+        Command::new("groupadd").args(["--system", "etcd"]).run().await?;
     }
     if User::from_name("etcd")?.is_none() {
         log.say("adding the user etcd");
         let options = ["--system", "--no-create-home", "--shell=/sbin/nologin", "--gid=etcd"];
-        system::run("useradd", options.into_iter().chain(["etcd"])).await?;
+        Command::new("useradd").args(options).arg("etcd").run().await?;
     }
     Ok(())
 }

@@ -1,9 +1,11 @@
-//! k3s and RKE2. We do the uninstalling, because their scripts delete volumes and the operator's firewall rules.
+//! k3s and RKE2. The agent uninstalls them itself, since their scripts delete volumes and the operator's firewall
+//! rules.
 
 mod address;
 mod artifacts;
 mod config;
 mod draft;
+mod flavor;
 mod hardening;
 mod join;
 mod layout;
@@ -15,7 +17,6 @@ mod settings;
 mod start;
 mod supervisor;
 mod token;
-mod tool;
 mod uninstall;
 
 use std::path::PathBuf;
@@ -26,30 +27,31 @@ use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::{Installation, Join, Settings, Uninstall};
 
 use self::draft::Draft;
+pub use self::flavor::Flavor;
 use self::server::Datastore;
 use self::service::Service;
-pub use self::settings::lends;
-pub use self::tool::Tool;
-use super::{Distribution, VendorScript, kubelet};
-use crate::disk::{self, Disk};
+pub use self::settings::is_exported;
+use super::{ArtifactSource, Distribution, VendorScript, kubelet};
 use crate::etcd::Access;
+use crate::host::disk::{self, Disk};
+use crate::host::systemd::{self, systemctl};
+use crate::host::{self, files};
 use crate::journal::Log;
-use crate::link::Agent;
-use crate::system;
 
-impl Tool {
-    /// Whether its unit has said that it is ready.
+impl Flavor {
+    /// Returns true once its unit has told systemd that it is ready.
     pub async fn has_started(self) -> Result<bool> {
-        Ok(system::unit_state(&Service::on_host(self)?.unit.service()).await? == "active")
+        Ok(systemd::unit_state(&Service::on_host(self)?.unit.service()).await? == "active")
     }
 }
 
 #[async_trait]
-impl Distribution for Tool {
+impl Distribution for Flavor {
     async fn detect(&self) -> Result<Option<Installation>> {
         let Some(service) = Service::installed(*self)? else { return Ok(None) };
-        let (config, data_dir, program) =
-            (&service.config, service.data_dir(), service.unit.program());
+        let config = &service.config;
+        let data_dir = service.data_dir();
+        let program = service.unit.program();
         Ok(Some(Installation {
             etcd_service: false,
             distribution: self.distribution().into(),
@@ -58,20 +60,16 @@ impl Distribution for Tool {
             } else {
                 String::new()
             },
-            control_plane: service.has_served() && !config.is_on("disable-apiserver"),
+            control_plane: service.has_run_as_server() && !config.is_on("disable-apiserver"),
             etcd: service.datastore() == Datastore::Embedded,
             etcd_endpoints: service.etcd_endpoints(),
             sql_datastore: matches!(service.datastore(), Datastore::Sql | Datastore::Sqlite),
-            running: system::unit_is_busy(&service.unit.service()).await?,
+            running: systemd::unit_is_busy(&service.unit.service()).await?,
             node_name: service.node_name().unwrap_or_default(),
             server: config.value("server").unwrap_or_default().to_owned(),
             data_dir: data_dir.display().to_string(),
             kubelet_dir: config.kubelet_flag("root-dir").unwrap_or(kubelet::DEFAULT_DIR).to_owned(),
-            runtime_socket: config
-                .value("container-runtime-endpoint")
-                .unwrap_or_default()
-                .trim_start_matches("unix://")
-                .to_owned(),
+            runtime_socket: kubelet::socket_path(config.value("container-runtime-endpoint")),
         }))
     }
 
@@ -79,13 +77,13 @@ impl Distribution for Tool {
         Ok(Service::installed(*self)?.and_then(|service| service.etcd()))
     }
 
-    /// A server whose member was removed starts afresh, as a new member or a new cluster.
+    /// If it restarted after its member was removed, a server would come up as a new member or a new cluster.
     async fn forbid_restart(&self) -> Result<()> {
         let service = Service::on_host(*self)?;
-        service.remember()?;
+        service.record_unit()?;
         let unit = service.unit;
-        disk::write(&disk::file(&unit.passing_drop_in(), 0o644, "[Service]\nRestart=no\n"))?;
-        system::systemctl(["disable", &unit.service()]).await
+        files::write(unit.temporary_drop_in(), 0o644, "[Service]\nRestart=no\n")?;
+        systemctl(["disable", &unit.service()]).await.map(drop)
     }
 
     /// A running node knows every server already, so this matters only for its next start.
@@ -96,8 +94,8 @@ impl Distribution for Tool {
         draft.set("server", vec![url.clone()])?;
         draft.disk.written().try_for_each(disk::write)?;
         hardening::relabel(draft.disk.written().map(|file| PathBuf::from(&file.path))).await?;
-        log.say(format!("{self} on {} names {url} now", crate::facts::hostname()));
-        system::systemctl(["daemon-reload"]).await
+        log.say(format!("{self} on {} names {url} now", host::hostname()));
+        systemd::reload().await
     }
 
     async fn server_token(&self) -> Result<String> {
@@ -106,13 +104,13 @@ impl Distribution for Tool {
 
     async fn stop(&self, _: &Log) -> Result<()> {
         let service = Service::on_host(*self)?;
-        service.remember()?;
-        system::systemctl(["disable", "--now", &service.unit.service()]).await?;
-        system::remove_file(&service.unit.passing_drop_in())?;
-        system::systemctl(["daemon-reload"]).await
+        service.record_unit()?;
+        systemctl(["disable", "--now", &service.unit.service()]).await?;
+        files::remove_file(&service.unit.temporary_drop_in())?;
+        systemd::reload().await
     }
 
-    async fn belongings(&self, entirely: bool) -> Result<Vec<PathBuf>> {
+    async fn owned_paths(&self, entirely: bool) -> Result<Vec<PathBuf>> {
         match Service::installed(*self)? {
             None => Ok(Vec::new()),
             Some(service) if entirely => uninstall::everything(&service).await,
@@ -124,8 +122,8 @@ impl Distribution for Tool {
         uninstall::check(*self, uninstall).await
     }
 
-    async fn keep_copies(&self, log: &Log) -> Result<()> {
-        uninstall::keep_copies(&Service::on_host(*self)?, log)
+    async fn back_up(&self, log: &Log) -> Result<()> {
+        uninstall::back_up(&Service::on_host(*self)?, log)
     }
 
     async fn vendor_script(&self) -> Result<VendorScript> {
@@ -140,7 +138,7 @@ impl Distribution for Tool {
         join::check(*self, join).await
     }
 
-    async fn join(&self, join: &Join, agent: &Agent, log: &Log) -> Result<()> {
-        join::run(*self, join, agent, log).await
+    async fn join(&self, join: &Join, artifacts: &dyn ArtifactSource, log: &Log) -> Result<()> {
+        join::run(*self, join, artifacts, log).await
     }
 }

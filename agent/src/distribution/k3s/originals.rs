@@ -7,8 +7,8 @@ use anyhow::Result;
 use noderoll_proto::sha256;
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{self, Disk};
-use crate::state;
+use crate::host::disk::{self, Disk};
+use crate::host::state;
 
 pub const FILE: &str = "join-originals.json";
 
@@ -17,9 +17,12 @@ pub struct Originals(BTreeMap<PathBuf, Original>);
 
 #[derive(Serialize, Deserialize)]
 struct Original {
-    /// Its mode, and its content in hex. `None` if the host did not have it.
+    /// The file's mode, and its content in hex. It is `None` if the host did not have the file.
+    #[serde(rename = "before")]
     before: Option<(u32, String)>,
-    /// The hash of what each attempt made of it. A file that is none of these has been edited since, and is the operator's.
+    /// The hash of what each attempt wrote. A file that matches none has been edited by the operator, and is left
+    /// alone.
+    #[serde(rename = "written")]
     written: Vec<Option<String>>,
 }
 
@@ -32,16 +35,18 @@ impl Originals {
         state::write(FILE, self)
     }
 
-    pub fn forget() -> Result<()> {
+    pub fn remove() -> Result<()> {
         state::remove(FILE)
     }
 
-    /// `now`, without what earlier attempts did to it.
+    /// Returns `now` without the changes of earlier attempts.
     pub fn undo(&self, now: &Disk) -> Result<Disk> {
         let mut disk = now.clone();
         for (path, original) in &self.0 {
+            if !original.written.contains(&hash(now, path)?) {
+                continue;
+            }
             match &original.before {
-                _ if !original.written.contains(&hash(now, path)?) => {}
                 Some((mode, content)) => disk.put(disk::file(path, *mode, hex::decode(content)?)),
                 None => disk.hide(path),
             }
@@ -49,8 +54,8 @@ impl Originals {
         Ok(disk)
     }
 
-    /// Notes that `now` is about to become `next`.
-    pub fn note(&mut self, now: &Disk, next: &Disk) -> Result<()> {
+    /// Records that `now` is about to become `next`.
+    pub fn record(&mut self, now: &Disk, next: &Disk) -> Result<()> {
         for path in next.changed() {
             let current = hash(now, path)?;
             let mut original = match self.0.remove(path) {
@@ -77,23 +82,24 @@ mod tests {
 
     #[test]
     fn what_attempts_wrote_is_undone_and_what_the_operator_has_mended_stays() {
-        let [edited, deleted, added, mended] =
+        let [edited, deleted, added, fixed] =
             ["/edited", "/deleted", "/added", "/mended"].map(Path::new);
-        let own = [edited, deleted, mended].map(|path| disk::file(path, 0o600, "own"));
-        let (mut originals, mut host) = (Originals::default(), Disk::of(&own));
+        let own = [edited, deleted, fixed].map(|path| disk::file(path, 0o600, "own"));
+        let mut originals = Originals::default();
+        let mut host = Disk::of(&own);
         for attempt in ["first", "second"] {
             let mut next = originals.undo(&host).unwrap();
             next.hide(deleted);
-            for path in [edited, added, mended] {
+            for path in [edited, added, fixed] {
                 next.put(disk::file(path, 0o644, attempt));
             }
-            originals.note(&host, &next).unwrap();
+            originals.record(&host, &next).unwrap();
             host = next;
         }
-        host.put(disk::file(mended, 0o600, "mended"));
+        host.put(disk::file(fixed, 0o600, "mended"));
 
         let undone = originals.undo(&host).unwrap();
-        let texts = [edited, deleted, added, mended].map(|path| undone.text(path).unwrap());
+        let texts = [edited, deleted, added, fixed].map(|path| undone.text(path).unwrap());
         assert_eq!(
             texts.each_ref().map(Option::as_deref),
             [Some("own"), Some("own"), None, Some("mended")]

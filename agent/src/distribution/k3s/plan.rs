@@ -6,42 +6,47 @@ use anyhow::{Context, Result, ensure};
 use noderoll_proto::v1::{Artifact, File, Join, K3sInvitation, Settings};
 
 use super::draft::Draft;
+use super::flavor::Flavor;
 use super::service::Role;
 use super::token::Token;
-use super::tool::Tool;
 use super::{address, artifacts, config, server};
-use crate::disk::{self, Disk};
 use crate::distribution::has_floating_address;
-use crate::facts;
+use crate::host;
+use crate::host::disk::{self, Disk};
 
-/// What the host is called and where it lives are its own in any cluster.
-const OF_THE_HOST: [&str; 3] = ["node-ip", "node-external-ip", "data-dir"];
-/// What a host that moves must not take along, where no peer has anything to put in its place.
-const OF_THE_CLUSTER: [&str; 4] = ["server", "token", "token-file", "node-label"];
+/// A host keeps these flags when it moves to another cluster.
+const HOST_FLAGS: [&str; 3] = ["node-ip", "node-external-ip", "data-dir"];
+/// A host that moves drops these flags, if no peer's settings replace its own.
+const CLUSTER_FLAGS: [&str; 4] = ["server", "token", "token-file", "node-label"];
 
 pub struct Plan {
     pub draft: Draft,
-    /// What the host lacks and a peer has, each with where it is to go.
+    /// The artifacts that the host lacks, each with its destination.
     pub missing: Vec<(Artifact, PathBuf)>,
 }
 
 impl Plan {
     /// `disk` is the host as it was before any attempt.
-    pub fn make(tool: Tool, disk: Disk, join: &Join, invitation: &K3sInvitation) -> Result<Self> {
+    pub fn make(
+        flavor: Flavor,
+        disk: Disk,
+        join: &Join,
+        invitation: &K3sInvitation,
+    ) -> Result<Self> {
         let role = if join.server { Role::Server } else { Role::Worker };
-        let mut plan = Self { draft: Draft::new(tool, Some(role), disk), missing: Vec::new() };
-        if let Some(lent) = &join.settings {
-            plan.take_on(lent, join, invitation)?;
+        let mut plan = Self { draft: Draft::new(flavor, Some(role), disk), missing: Vec::new() };
+        if let Some(settings) = &join.settings {
+            plan.import_settings(settings, join, invitation)?;
         }
         let draft = &mut plan.draft;
         let own = draft.service()?.role;
-        ensure!(own == role, "its {tool} service is that of {own}, and it is to join as {role}");
+        ensure!(own == role, "its {flavor} service is that of {own}, and it is to join as {role}");
         if join.server {
-            server::point_at_survivor(draft, invitation)?;
+            server::point_at_existing_server(draft, invitation)?;
         }
         address::rename(draft, &join.node_name)?;
         if let Ok(address) = join.address.parse() {
-            address::renumber(draft, address, &facts::addresses())?;
+            address::set_address(draft, address, &host::network::addresses())?;
         }
         if has_floating_address(join) {
             draft.unset("node-ip")?;
@@ -50,39 +55,49 @@ impl Plan {
         Ok(plan)
     }
 
-    /// A file that the host has wins over a lent one, unless it is for the cluster that the host leaves.
-    fn take_on(&mut self, lent: &Settings, join: &Join, invitation: &K3sInvitation) -> Result<()> {
+    /// A file that the host has wins over an imported one, unless the host is moving to another cluster.
+    fn import_settings(
+        &mut self,
+        settings: &Settings,
+        join: &Join,
+        invitation: &K3sInvitation,
+    ) -> Result<()> {
         let draft = &mut self.draft;
-        let theirs = |path: &str| {
-            let inside = Path::new(path).strip_prefix(&lent.data_dir).ok();
+        let in_data_dir = |path: &str| {
+            let inside = Path::new(path).strip_prefix(&settings.data_dir).ok();
             inside.filter(|inside| inside.is_relative()).map(Path::to_owned)
         };
-        let (of_data, of_start): (Vec<_>, Vec<_>) =
-            lent.files.iter().partition(|file| theirs(&file.path).is_some());
+        let (data_files, start_files): (Vec<_>, Vec<_>) =
+            settings.files.iter().partition(|file| in_data_dir(&file.path).is_some());
         let put = |disk: &mut Disk, file: File| {
             if join.moving || !disk.has(Path::new(&file.path)) {
                 disk.put(file);
             }
         };
 
-        let own = if join.moving { give_way(draft, lent, invitation)? } else { Vec::new() };
-        of_start.into_iter().for_each(|file| put(&mut draft.disk, file.clone()));
+        let own =
+            if join.moving { clear_old_cluster(draft, settings, invitation)? } else { Vec::new() };
+        start_files.into_iter().for_each(|file| put(&mut draft.disk, file.clone()));
         if draft.find()?.is_none() {
             write_unit(draft)?;
         }
         own.into_iter().try_for_each(|(flag, values)| draft.set(flag, values))?;
 
-        // Only now is it known where this host keeps its data.
+        // The host's data directory is known only once its configuration is complete.
         let service = draft.service()?;
-        let place = |path: &str| theirs(path).map_or(path.into(), |it| service.data_dir().join(it));
-        for file in of_data {
+        let place =
+            |path: &str| in_data_dir(path).map_or(path.into(), |it| service.data_dir().join(it));
+        for file in data_files {
             let path = place(&file.path).display().to_string();
             put(&mut draft.disk, File { path, ..file.clone() });
         }
-        let runs_here = lent.architecture.is_empty() || lent.architecture == facts::architecture();
-        for artifact in &lent.artifacts {
+        let runs_here =
+            settings.architecture.is_empty() || settings.architecture == host::architecture();
+        for artifact in &settings.artifacts {
             let path = place(&artifact.path);
-            if !path.exists() && (runs_here || !artifacts::is_machine_code(&service, &path)) {
+            if !path.exists()
+                && (runs_here || !artifacts::is_architecture_specific(&service, &path))
+            {
                 self.missing.push((artifact.clone(), path));
             }
         }
@@ -90,23 +105,24 @@ impl Plan {
     }
 }
 
-/// Clears the old cluster's settings away, and gives the flags that are to outlast that.
-fn give_way(
+/// Removes the old cluster's settings, and returns the flags that must be set again afterward.
+fn clear_old_cluster(
     draft: &mut Draft,
-    lent: &Settings,
+    settings: &Settings,
     invitation: &K3sInvitation,
 ) -> Result<Vec<(&'static str, Vec<String>)>> {
     let Some(own) = draft.find()? else { return Ok(Vec::new()) };
-    let set = OF_THE_HOST.into_iter().filter(|flag| own.config.value(flag).is_some());
+    let set = HOST_FLAGS.into_iter().filter(|flag| own.config.value(flag).is_some());
     let mut kept: Vec<_> = set.map(|flag| (flag, own.config.values(flag).to_vec())).collect();
-    // The old cluster's token is never shown to the new one, so only one that names the new one stays.
+    // The old cluster's token must never be sent to the new one, so a token stays only if it names the new cluster's
+    // CA.
     let is_for_it =
         |token: &String| Token::parse(token).is_some_and(|it| it.names(&invitation.authority_hash));
     if let Some(token) = own.config.token(&draft.disk)?.filter(is_for_it) {
         kept.push(("token", vec![token.trim().to_owned()]));
     }
-    if lent.files.is_empty() {
-        OF_THE_CLUSTER.iter().try_for_each(|flag| draft.unset(flag))?;
+    if settings.files.is_empty() {
+        CLUSTER_FLAGS.iter().try_for_each(|flag| draft.unset(flag))?;
     } else {
         own.start_files(&draft.disk).iter().for_each(|path| draft.disk.hide(path));
     }
@@ -114,15 +130,15 @@ fn give_way(
 }
 
 fn write_unit(draft: &mut Draft) -> Result<()> {
-    let tool = draft.tool;
-    let program = tool.usual_programs().into_iter().find(|path| path.exists());
+    let flavor = draft.flavor;
+    let program = flavor.install_paths().into_iter().find(|path| path.exists());
     let program = program.with_context(|| {
         format!(
-            "it has no {tool}, and no worker can lend it; install that in its image or in a step"
+            "it has no {flavor}, and no worker can lend it; install that in its image or in a step"
         )
     })?;
     let unit = include_str!("agent.service").replace("@PROGRAM@", &program.display().to_string());
-    let path = format!("/etc/systemd/system/{tool}-agent.service");
+    let path = format!("/etc/systemd/system/{flavor}-agent.service");
     draft.disk.put(disk::file(Path::new(&path), 0o644, unit));
     Ok(())
 }
@@ -162,7 +178,7 @@ mod tests {
         let join =
             Join { node_name: "w2".into(), settings: Some(settings), moving, ..Default::default() };
         let invitation = K3sInvitation { authority_hash: "new".into(), ..Default::default() };
-        Plan::make(Tool::K3s, Draft::of(host).disk, &join, &invitation).unwrap()
+        Plan::make(Flavor::K3s, Draft::of(host).disk, &join, &invitation).unwrap()
     }
 
     fn missing(plan: &Plan) -> Vec<&str> {
@@ -171,7 +187,7 @@ mod tests {
 
     #[test]
     fn a_spare_host_keeps_its_own_files_and_gets_lent_ones_in_its_own_data_directory() {
-        let plan = plan(&[UNIT, (OWN, "data-dir: /ours\n")], facts::architecture(), false);
+        let plan = plan(&[UNIT, (OWN, "data-dir: /ours\n")], host::architecture(), false);
         assert!(plan.draft.disk.has(Path::new(OWN)));
         assert!(plan.draft.disk.has(Path::new("/ours/agent/etc/kubelet.conf.d/10.conf")));
         assert_eq!(

@@ -12,7 +12,7 @@ use super::token::Token;
 use crate::distribution;
 use crate::etcd::Access;
 
-const USUAL_ETCD: &str = "https://127.0.0.1:2379";
+const DEFAULT_ETCD_URL: &str = "https://127.0.0.1:2379";
 
 #[derive(PartialEq)]
 pub enum Datastore {
@@ -25,8 +25,10 @@ pub enum Datastore {
 
 impl Service {
     pub fn datastore(&self) -> Datastore {
+        if !self.has_run_as_server() {
+            return Datastore::Unknown;
+        }
         match self.config.value("datastore-endpoint") {
-            _ if !self.has_served() => Datastore::Unknown,
             Some(urls) if urls.starts_with("http") => Datastore::ExternalEtcd(urls.to_owned()),
             Some(_) => Datastore::Sql,
             None if self.server_path("db/etcd/member/wal").exists() => Datastore::Embedded,
@@ -63,20 +65,18 @@ impl Service {
         let keys = fs::read_to_string(&path).ok().and_then(|text| config::parse(&path, &text).ok());
         match keys.filter(|keys| keys.contains_key("listen-client-urls")) {
             Some(keys) => Access::by_flags(|name| keys.get(name).map(|urls| urls.join(","))).url,
-            None => USUAL_ETCD.into(),
+            None => DEFAULT_ETCD_URL.into(),
         }
     }
 
     pub fn server_token(&self) -> Result<String> {
-        self.require_room_for_servers()?;
+        self.require_shared_datastore()?;
         let path = self.server_path("token");
-        Ok(fs::read_to_string(&path)
-            .with_context(|| format!("cannot read {}", path.display()))?
-            .trim()
-            .to_owned())
+        let token = fs::read_to_string(&path);
+        Ok(token.with_context(|| format!("cannot read {}", path.display()))?.trim().to_owned())
     }
 
-    pub fn require_room_for_servers(&self) -> Result<()> {
+    pub fn require_shared_datastore(&self) -> Result<()> {
         ensure!(
             self.datastore() != Datastore::Sqlite,
             "it keeps the cluster in SQLite, which takes no second server; restart it with `cluster-init` first"
@@ -85,21 +85,22 @@ impl Service {
     }
 }
 
-/// With no data and no `server`, a server founds a new cluster, and looks healthy. The first one is set up that way.
-pub fn point_at_survivor(draft: &mut Draft, survivor: &K3sInvitation) -> Result<()> {
+/// A server with no data and no `server` would create a new cluster, and look healthy. The first server of a cluster is
+/// configured that way, so this makes it join instead.
+pub fn point_at_existing_server(draft: &mut Draft, invitation: &K3sInvitation) -> Result<()> {
     let config = draft.service()?.config;
     draft.unset("cluster-init")?;
     if config.value("server").is_none() && config.value("datastore-endpoint").is_none() {
-        draft.set("server", vec![survivor.server.clone()])?;
+        draft.set("server", vec![invitation.server.clone()])?;
     }
-    // A plan asks with no token.
-    let Some(current) = Token::parse(&survivor.token) else { return Ok(()) };
+    // The invitation has no token when the join is only being checked.
+    let Some(current) = Token::parse(&invitation.token) else { return Ok(()) };
     let own = config.token(&draft.disk)?.as_deref().and_then(Token::parse);
     let serves =
-        |own: Token| own.trusts(&survivor.authority_hash) && own.secret() == current.secret();
+        |own: Token| own.trusts(&invitation.authority_hash) && own.secret() == current.secret();
     if !own.is_some_and(serves) {
         draft.unset("token-file")?;
-        draft.set("token", vec![survivor.token.clone()])?;
+        draft.set("token", vec![invitation.token.clone()])?;
     }
     Ok(())
 }
@@ -115,12 +116,12 @@ mod tests {
             ("/etc/systemd/system/k3s.service", unit),
             ("/etc/rancher/k3s/config.yaml", "cluster-init: true\ntoken: rotated-since\n"),
         ]);
-        let survivor = K3sInvitation {
+        let invitation = K3sInvitation {
             server: "https://s2:6443".into(),
             token: "K10ab::server:secret".into(),
             ..Default::default()
         };
-        point_at_survivor(&mut draft, &survivor).unwrap();
+        point_at_existing_server(&mut draft, &invitation).unwrap();
 
         let config = draft.service().unwrap().config;
         let flags = ["cluster-init", "server", "token", "debug"].map(|flag| config.value(flag));

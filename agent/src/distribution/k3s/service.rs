@@ -1,4 +1,4 @@
-//! Which of the host's units is the one that counts, and the configuration that it starts with.
+//! The k3s or RKE2 unit that the host uses, and the configuration that it starts with.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -6,15 +6,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::config::Config;
-use super::tool::Tool;
-use crate::cleanup::real;
-use crate::disk::Disk;
+use super::flavor::Flavor;
 use crate::distribution::kubelet;
-use crate::state;
-use crate::system::file_name;
-use crate::systemd::unit::{self, Unit};
+use crate::host::disk::Disk;
+use crate::host::files::{canonical, file_name};
+use crate::host::state;
+use crate::host::systemd::unit::{self, Unit};
 
-/// Names the unit that we stopped. Once that is disabled, nothing else tells RKE2's two units apart for certain.
+/// This file names the unit that was stopped. Once that is disabled, nothing else tells RKE2's two units apart.
 pub const STOPPED_UNIT: &str = "stopped-unit.json";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +23,7 @@ pub enum Role {
 }
 
 pub struct Service {
-    pub tool: Tool,
+    pub flavor: Flavor,
     pub unit: Unit,
     pub config: Config,
     pub role: Role,
@@ -33,17 +32,24 @@ pub struct Service {
 impl Service {
     /// The role is in the command, not in the unit's name. RKE2 installs a unit for each role,
     /// and `wanted` decides between them where the host runs neither and has neither enabled.
-    pub fn find(tool: Tool, disk: &Disk, wanted: Option<Role>) -> Result<Option<Self>> {
+    pub fn find(flavor: Flavor, disk: &Disk, wanted: Option<Role>) -> Result<Option<Self>> {
         let mut services = Vec::new();
-        for name in unit::names(disk, tool.name())? {
+        for name in unit::names(disk, flavor.name())? {
             let unit = Unit::load(disk, &name)?;
             let role = unit.command.iter().skip(1).find_map(|word| match word.text.as_str() {
                 "server" => Some(Role::Server),
                 "agent" => Some(Role::Worker),
                 _ => None,
             });
-            if let Some(role) = role.filter(|_| file_name(unit.program()) == tool.name()) {
-                services.push(Self { tool, role, config: Config::load(disk, tool, &unit)?, unit });
+            if let Some(role) = role
+                && file_name(unit.program()) == flavor.name()
+            {
+                services.push(Self {
+                    flavor,
+                    role,
+                    config: Config::load(disk, flavor, &unit)?,
+                    unit,
+                });
             }
         }
         let stopped: Option<String> =
@@ -54,22 +60,22 @@ impl Service {
                 service.unit.is_enabled(),
                 Some(service.role) == wanted,
                 Some(&service.unit.name) == stopped.as_ref(),
-                service.has_served(),
+                service.has_run_as_server(),
                 service.role == Role::Worker,
             ]
         }))
     }
 
-    pub fn installed(tool: Tool) -> Result<Option<Self>> {
-        Self::find(tool, &Disk::host(), None)
+    pub fn installed(flavor: Flavor) -> Result<Option<Self>> {
+        Self::find(flavor, &Disk::host(), None)
     }
 
-    pub fn on_host(tool: Tool) -> Result<Self> {
-        Self::installed(tool)?.with_context(|| format!("{tool} is not installed on this host"))
+    pub fn on_host(flavor: Flavor) -> Result<Self> {
+        Self::installed(flavor)?.with_context(|| format!("{flavor} is not installed on this host"))
     }
 
-    /// Notes that this is the unit in use, before it is disabled.
-    pub fn remember(&self) -> Result<()> {
+    /// Records that this is the unit in use, before it is disabled.
+    pub fn record_unit(&self) -> Result<()> {
         state::write(STOPPED_UNIT, &self.unit.name)
     }
 
@@ -77,14 +83,14 @@ impl Service {
         self.role == Role::Server
     }
 
-    /// A unit that was installed and never started makes no server.
-    pub fn has_served(&self) -> bool {
+    /// A server unit that was installed and never started does not count.
+    pub fn has_run_as_server(&self) -> bool {
         self.is_server() && self.server_path("tls").exists()
     }
 
     pub fn data_dir(&self) -> PathBuf {
         let given = self.config.value("data-dir");
-        real(&given.map_or_else(|| self.tool.default_data_dir(), PathBuf::from))
+        canonical(&given.map_or_else(|| self.flavor.default_data_dir(), PathBuf::from))
     }
 
     pub fn server_path(&self, path: &str) -> PathBuf {
@@ -114,7 +120,7 @@ mod tests {
     use std::path::Path;
 
     use super::*;
-    use crate::disk::file;
+    use crate::host::disk::file;
 
     #[test]
     fn of_two_idle_units_the_role_is_never_guessed_from_a_directory() {
@@ -124,7 +130,7 @@ mod tests {
             let command = format!("/usr/bin/rke2 {role} --data-dir {}", data.path().display());
             file(Path::new(&unit), 0o644, format!("[Service]\nExecStart={command}\n"))
         }));
-        let role = |wanted| Service::find(Tool::Rke2, &disk, wanted).unwrap().unwrap().role;
+        let role = |wanted| Service::find(Flavor::Rke2, &disk, wanted).unwrap().unwrap().role;
 
         assert_eq!(role(Some(Role::Server)), Role::Server);
         std::fs::create_dir_all(data.path().join("server/manifests")).unwrap();

@@ -9,16 +9,17 @@ use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::{File, Settings};
 
 use super::draft::Draft;
+use super::flavor::Flavor;
 use super::layout::NODE_DIR;
 use super::service::Service;
-use super::tool::Tool;
 use super::{artifacts, config};
-use crate::disk::{self, Disk};
-use crate::system::{entries, file_name, files_below};
-use crate::{distribution, facts};
+use crate::distribution;
+use crate::host;
+use crate::host::disk::{self, Disk};
+use crate::host::files::{entries, file_name, files_below};
 
-/// What names or admits one host. A worker's token is often the servers' own, which no other host may be given.
-const PERSONAL: [&str; 12] = [
+/// These flags identify or admit one host. A worker's token is often the servers' own, so it is never exported.
+const HOST_SPECIFIC: [&str; 12] = [
     "bind-address",
     "node-external-dns",
     "node-external-ip",
@@ -32,8 +33,8 @@ const PERSONAL: [&str; 12] = [
     "vpn-auth",
     "vpn-auth-file",
 ];
-/// The same, among the flags that are passed on to Kubernetes' own programs.
-const PERSONAL_ARGUMENTS: [(&str, &[&str]); 3] = [
+/// These do the same among the flags that are passed on to Kubernetes' own programs.
+const HOST_SPECIFIC_ARGUMENTS: [(&str, &[&str]); 3] = [
     (
         "kubelet-arg",
         &["hostname-override", "node-ip", "node-labels", "provider-id", "register-with-taints"],
@@ -41,52 +42,52 @@ const PERSONAL_ARGUMENTS: [(&str, &[&str]); 3] = [
     ("kube-proxy-arg", &["hostname-override"]),
     ("kube-apiserver-arg", &["advertise-address"]),
 ];
-/// It says which archives this host's containerd has imported. An empty one only asks for such a record.
+/// This file says which archives containerd has imported. An empty one only turns that record on.
 const IMAGE_CACHE: &str = "images/.cache.json";
 /// The files travel in one message, with room to spare. Those that do not fit go as artifacts.
-const ROOM_FOR_FILES: u64 = noderoll_proto::LARGEST_MESSAGE as u64 / 2;
+const MAX_INLINE_BYTES: u64 = noderoll_proto::LARGEST_MESSAGE as u64 / 2;
 
-pub async fn export(tool: Tool, recipient: Recipient) -> Result<Settings> {
-    let service = Service::on_host(tool)?;
+pub async fn export(flavor: Flavor, recipient: Recipient) -> Result<Settings> {
+    let service = Service::on_host(flavor)?;
     ensure!(
         !service.is_server() || recipient != Recipient::Peer,
         "it is a server, whose settings no worker may have"
     );
     if recipient == Recipient::Server {
-        service.require_room_for_servers()?;
+        service.require_shared_datastore()?;
     }
-    let (small, large) = lent_paths(&service, recipient)?;
+    let (small, large) = exported_paths(&service, recipient)?;
     let read = small.iter().filter_map(|path| Disk::host().read(path).transpose());
     let mut files = read.collect::<Result<Vec<_>>>()?;
     if recipient == Recipient::SameHost {
         files.extend(service.links().map(|link| disk::file(&link, 0o777, "")));
-        files.iter_mut().for_each(note_link);
+        files.iter_mut().for_each(record_link);
         if service.agent_path(IMAGE_CACHE).exists() {
             files.push(disk::file(&service.agent_path(IMAGE_CACHE), 0o644, ""));
         }
     } else {
-        let mut draft = Draft::new(tool, Some(service.role), Disk::of(&files));
-        withhold(&mut draft, recipient, &kubelet_files(&service)?)?;
+        let mut draft = Draft::new(flavor, Some(service.role), Disk::of(&files));
+        strip_identity(&mut draft, recipient, &kubelet_files(&service)?)?;
         files = draft.disk.written().cloned().collect();
     }
     let describe =
         move || large.iter().map(|path| artifacts::describe(path)).collect::<Result<_>>();
     Ok(Settings {
-        distribution: tool.distribution().into(),
+        distribution: flavor.distribution().into(),
         version: distribution::version(service.unit.program(), &["--version"]).await?,
         files,
         artifacts: tokio::task::spawn_blocking(describe).await??,
-        architecture: facts::architecture().into(),
+        architecture: host::architecture().into(),
         data_dir: service.data_dir().display().to_string(),
     })
 }
 
-/// Whether the coordinator may read this file as an artifact.
-pub fn lends(path: &Path) -> Result<bool> {
-    for tool in Tool::ALL {
-        let Some(service) = Service::installed(tool)? else { continue };
+/// The coordinator may read only the files that an export lists as artifacts.
+pub fn is_exported(path: &Path) -> Result<bool> {
+    for flavor in Flavor::ALL {
+        let Some(service) = Service::installed(flavor)? else { continue };
         for recipient in [Recipient::Peer, Recipient::Server, Recipient::SameHost] {
-            if lent_paths(&service, recipient)?.1.contains(path) {
+            if exported_paths(&service, recipient)?.1.contains(path) {
                 return Ok(true);
             }
         }
@@ -94,8 +95,8 @@ pub fn lends(path: &Path) -> Result<bool> {
     Ok(false)
 }
 
-/// Those that go as files, and those that go as artifacts.
-fn lent_paths(
+/// Returns the paths that are sent inline, and those that are sent as artifacts.
+fn exported_paths(
     service: &Service,
     recipient: Recipient,
 ) -> Result<(BTreeSet<PathBuf>, BTreeSet<PathBuf>)> {
@@ -110,7 +111,7 @@ fn lent_paths(
         rest.extend(files_below(&service.server_path("static"))?);
     }
     if recipient == Recipient::SameHost {
-        rest.extend(of_this_host(service)?);
+        rest.extend(reinstall_files(service)?);
     }
     let size = |path: &Path| fs::metadata(path).map_or(0, |file| file.len());
     let mut rest: Vec<_> = rest.difference(&small).cloned().collect();
@@ -118,12 +119,13 @@ fn lent_paths(
     let mut total: u64 = small.iter().map(|path| size(path)).sum();
     for path in rest {
         total += size(&path);
-        if total <= ROOM_FOR_FILES { &mut small } else { &mut large }.insert(path);
+        let set = if total <= MAX_INLINE_BYTES { &mut small } else { &mut large };
+        set.insert(path);
     }
     Ok((small, large))
 }
 
-/// What says how the service, its kubelet and its containerd start.
+/// Lists the configuration of the service, its kubelet and its containerd.
 fn configuration(service: &Service, recipient: Recipient) -> Result<BTreeSet<PathBuf>> {
     let mut paths = service.start_files(&Disk::host());
     paths.extend(service.scripts());
@@ -135,15 +137,15 @@ fn configuration(service: &Service, recipient: Recipient) -> Result<BTreeSet<Pat
     }
     paths.extend(registry_files(service)?);
     let secrets = ["agent-token-file", "token-file", "vpn-auth-file"].into_iter();
-    let secrets = secrets.filter(|flag| !withheld(recipient).contains(flag));
+    let secrets = secrets.filter(|flag| !identity_flags(recipient).contains(flag));
     paths.extend(secrets.filter_map(|flag| service.config.value(flag)).map(PathBuf::from));
     Ok(paths)
 }
 
-/// The kubelet's own configuration, without what the service writes or copies among it at every start.
+/// Lists the kubelet's configuration, without the files that the service generates at every start.
 fn kubelet_files(service: &Service) -> Result<BTreeSet<PathBuf>> {
     let directory = service.agent_path("etc/kubelet.conf.d");
-    let defaults = format!("00-{}-defaults.conf", service.tool);
+    let defaults = format!("00-{}-defaults.conf", service.flavor);
     let written =
         [&defaults, "10-cli-config.conf", "20-cli-config-dir"].map(|it| directory.join(it));
     let mut paths = files_below(&directory)?;
@@ -154,10 +156,11 @@ fn kubelet_files(service: &Service) -> Result<BTreeSet<PathBuf>> {
     Ok(paths)
 }
 
-/// `registries.yaml`, and the certificates that it names.
+/// Lists `registries.yaml` and the certificates that it names.
 fn registry_files(service: &Service) -> Result<Vec<PathBuf>> {
     let given = service.config.value("private-registry");
-    let path = given.map_or_else(|| service.tool.config_dir().join("registries.yaml"), Into::into);
+    let path =
+        given.map_or_else(|| service.flavor.config_dir().join("registries.yaml"), Into::into);
     let named = config::yaml(&path, &Disk::host().text(&path)?.unwrap_or_default())?;
     let registries = named.get("configs").and_then(|configs| configs.as_object());
     let certificates = registries.into_iter().flat_map(|it| it.values()).flat_map(|registry| {
@@ -166,9 +169,9 @@ fn registry_files(service: &Service) -> Result<Vec<PathBuf>> {
     Ok(certificates.flatten().map(PathBuf::from).chain([path]).collect())
 }
 
-/// All else that a reinstall or the vendor's script would take, whoever put it there, but for the node's identity and its containers.
-fn of_this_host(service: &Service) -> Result<BTreeSet<PathBuf>> {
-    let mut roots = vec![service.tool.config_dir(), service.share_dir()];
+/// Lists all else that a reinstall or the vendor's script would delete, except the node's identity and its containers.
+fn reinstall_files(service: &Service) -> Result<BTreeSet<PathBuf>> {
+    let mut roots = vec![service.flavor.config_dir(), service.share_dir()];
     roots.push(Path::new(NODE_DIR).join("id"));
     for unit in service.units()? {
         roots.extend(unit.files.iter().map(|(path, _)| path.clone()));
@@ -181,7 +184,8 @@ fn of_this_host(service: &Service) -> Result<BTreeSet<PathBuf>> {
             || kubelet_dir.is_some_and(|directory| directory.starts_with(path))
     };
     roots.extend(entries(service.data_dir().join("agent"))?.into_iter().filter(|it| !is_state(it)));
-    let (identity, mut paths) = (service.identity()?, BTreeSet::new());
+    let identity = service.identity()?;
+    let mut paths = BTreeSet::new();
     for root in roots {
         paths.extend(files_below(&root)?);
     }
@@ -189,24 +193,30 @@ fn of_this_host(service: &Service) -> Result<BTreeSet<PathBuf>> {
     Ok(paths)
 }
 
-fn note_link(file: &mut File) {
+fn record_link(file: &mut File) {
     file.link = fs::read_link(&file.path).map(|it| it.display().to_string()).unwrap_or_default();
 }
 
-fn withheld(recipient: Recipient) -> Vec<&'static str> {
+fn identity_flags(recipient: Recipient) -> Vec<&'static str> {
     let others: &[_] = match recipient {
         Recipient::SameHost => return Vec::new(),
         Recipient::Peer => &["agent-token", "agent-token-file"],
         Recipient::Server => &["advertise-address", "cluster-init", "server"],
     };
-    [&PERSONAL, others].concat()
+    [&HOST_SPECIFIC, others].concat()
 }
 
 /// Takes out whatever would make another host pass for this one.
-fn withhold(draft: &mut Draft, recipient: Recipient, kubelet: &BTreeSet<PathBuf>) -> Result<()> {
-    withheld(recipient).iter().try_for_each(|flag| draft.unset(flag))?;
-    for (list, personal) in PERSONAL_ARGUMENTS {
-        draft.retain(list, |argument| !personal.contains(&config::component_flag(argument).0))?;
+fn strip_identity(
+    draft: &mut Draft,
+    recipient: Recipient,
+    kubelet: &BTreeSet<PathBuf>,
+) -> Result<()> {
+    identity_flags(recipient).iter().try_for_each(|flag| draft.unset(flag))?;
+    for (list, host_specific) in HOST_SPECIFIC_ARGUMENTS {
+        draft.retain(list, |argument| {
+            !host_specific.contains(&config::component_flag(argument).0)
+        })?;
     }
     for path in kubelet {
         if draft.disk.text(path)?.is_some_and(|text| text.contains("providerID")) {
@@ -231,7 +241,7 @@ mod tests {
             (UNIT, "[Service]\nEnvironmentFile=/etc/default/%N\nExecStart=/bin/k3s agent\n"),
             (variables, &(secrets.concat() + "K3S_URL=https://a:6443\n")),
         ]);
-        withhold(&mut draft, Recipient::Peer, &BTreeSet::new()).unwrap();
+        strip_identity(&mut draft, Recipient::Peer, &BTreeSet::new()).unwrap();
         let left = draft.disk.text(Path::new(variables)).unwrap().unwrap();
         assert_eq!(left, "K3S_URL=https://a:6443\n");
     }
@@ -244,7 +254,7 @@ mod tests {
             ("/etc/rancher/k3s/config.yaml", "kubelet-arg: [max-pods=77, node-ip=10.0.0.1]\n"),
             (drop_in, "kind: KubeletConfiguration\nproviderID: metal://1\nmaxPods: 77\n"),
         ]);
-        withhold(&mut draft, Recipient::Peer, &[drop_in.into()].into()).unwrap();
+        strip_identity(&mut draft, Recipient::Peer, &[drop_in.into()].into()).unwrap();
         assert_eq!(draft.service().unwrap().config.values("kubelet-arg"), ["max-pods=77"]);
         let left = draft.disk.text(Path::new(drop_in)).unwrap().unwrap();
         assert_eq!(left, "kind: KubeletConfiguration\nmaxPods: 77\n");

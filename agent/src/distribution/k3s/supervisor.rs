@@ -7,13 +7,14 @@ use reqwest::{Certificate, Client, RequestBuilder, StatusCode, Url, redirect};
 use tokio::net::lookup_host;
 use tokio::time::{sleep, timeout};
 
-use super::tool::Tool;
+use super::flavor::Flavor;
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(4);
-/// One lost request must not cost the host the address that its operator gave it.
+/// One lost request must not cause the operator's `server` to be replaced.
 const TRIES: usize = 3;
-const PAUSE: Duration = Duration::from_secs(1);
-/// Every supervisor's certificate has this name. That of `server:` need not be in it, since k3s itself connects through loopback.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Every supervisor's certificate has this name. It need not have the one in `server:`, since k3s connects through
+/// loopback.
 const SERVER_NAME: &str = "kubernetes";
 
 pub struct Supervisor {
@@ -29,7 +30,7 @@ impl Supervisor {
             if let Ok(supervisor) = Self::reach_once(url, authority_pem).await {
                 return Ok(supervisor);
             }
-            sleep(PAUSE).await;
+            sleep(POLL_INTERVAL).await;
         }
         let reached = Self::reach_once(url, authority_pem).await;
         reached.map_err(|cause| anyhow!("{url}: {}", cause.root_cause()))
@@ -38,7 +39,8 @@ impl Supervisor {
     async fn reach_once(url: &str, authority_pem: &str) -> Result<Self> {
         let mut base = Url::parse(url)?;
         ensure!(base.scheme() == "https", "it is not an https URL");
-        let (host, port) = (base.host_str().context("it has no host")?, base.port().unwrap_or(443));
+        let host = base.host_str().context("it has no host")?;
+        let port = base.port().unwrap_or(443);
         let addresses: Vec<_> =
             timeout(REQUEST_DEADLINE, lookup_host(format!("{host}:{port}"))).await??.collect();
         let client = Client::builder()
@@ -55,9 +57,9 @@ impl Supervisor {
         Ok(supervisor)
     }
 
-    /// Whether it would let a worker in with this password. The file that is asked for is public, and no Node is made.
-    pub async fn accepts(&self, tool: Tool, password: &str) -> Result<bool> {
-        let request = self.get(&format!("/v1-{tool}/server-ca.crt"))?;
+    /// Tests whether a worker could join with this password. The request is for a public file, and creates no Node.
+    pub async fn accepts(&self, flavor: Flavor, password: &str) -> Result<bool> {
+        let request = self.get(&format!("/v1-{flavor}/server-ca.crt"))?;
         let answer = request.basic_auth("node", Some(password)).send().await;
         match answer.with_context(|| format!("cannot try its token at {}", self.url))?.status() {
             StatusCode::OK => Ok(true),

@@ -5,7 +5,7 @@ const BOOTSTRAP_TOKENS_SINCE: [(u32, u32); 4] = [(23, 17), (24, 11), (25, 7), (2
 
 /// It has no `Debug`, so that it cannot reach a log.
 pub struct Token {
-    /// Of the cluster's CA. The short form has none.
+    /// The hash of the cluster's CA. The short form has none.
     authority_hash: Option<String>,
     pub credential: Credential,
 }
@@ -18,7 +18,7 @@ pub enum Credential {
 }
 
 impl Token {
-    /// `None` for one that k3s would not take.
+    /// Returns `None` for a token that k3s would not accept.
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.trim();
         let (hash, user, password) = match text.strip_prefix("K10") {
@@ -31,8 +31,10 @@ impl Token {
                 }
             },
         };
+        if password.is_empty() {
+            return None;
+        }
         let credential = match user {
-            _ if password.is_empty() => return None,
             "" if is_bootstrap(password) => Credential::Bootstrap(password.into()),
             _ => Credential::Password(password.into()),
         };

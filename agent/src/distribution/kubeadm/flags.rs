@@ -1,27 +1,24 @@
 //! The flags that kubeadm gives the kubelet, which a join must give it again.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::Path;
 
 use anyhow::Result;
-use serde_json::Value;
 
 use super::server::{self, StaticPod};
-use crate::{state, system};
+use crate::host::{files, state};
 
 pub const FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
 const INSTANCE_CONFIG: &str = "/var/lib/kubelet/instance-config.yaml";
-/// Where operators pin the kubelet's address or name.
+/// Operators pin the kubelet's address or name in these files.
 pub const EXTRA_FLAGS: [&str; 2] = ["/etc/default/kubelet", "/etc/sysconfig/kubelet"];
-/// The kubelet's flags, while the host is out of its cluster.
+/// This file holds the kubelet's flags while the host is out of its cluster.
 pub const SAVED: &str = "kubeadm.json";
 pub const RUNTIME: &str = "container-runtime-endpoint";
 /// A server's join needs these two of its API server's flags, which are kept among the kubelet's.
 pub const ADVERTISED: &str = "advertise-address";
 pub const PORT: &str = "secure-port";
-/// Flags that name or place one host, and suit no other host or cluster.
-pub const PERSONAL: [&str; 5] =
+/// These flags identify one host, so no other host is given them.
+pub const HOST_SPECIFIC: [&str; 5] =
     [ADVERTISED, "hostname-override", "node-ip", "node-labels", "provider-id"];
 
 pub type Flags = BTreeMap<String, String>;
@@ -29,9 +26,10 @@ pub type Flags = BTreeMap<String, String>;
 /// Changes or removes `--name=value` and `--name value` in an environment file, and nothing else.
 pub fn edit_flag(text: &str, name: &str, change: impl Fn(&str) -> Option<String>) -> String {
     let edit = |line: &str| {
-        let (before, rest) = line
-            .split_once(&format!("--{name}"))
-            .filter(|_| !line.trim_start().starts_with('#'))?;
+        if line.trim_start().starts_with('#') {
+            return None;
+        }
+        let (before, rest) = line.split_once(&format!("--{name}"))?;
         let rest = rest.strip_prefix(['=', ' '])?;
         let (value, after) =
             rest.split_at(rest.find([' ', '"', '\'', '\r', '\n']).unwrap_or(rest.len()));
@@ -44,30 +42,22 @@ pub fn edit_flag(text: &str, name: &str, change: impl Fn(&str) -> Option<String>
     text.split_inclusive('\n').map(|line| edit(line).unwrap_or_else(|| line.to_owned())).collect()
 }
 
-/// Those that kubeadm gave the kubelet: as they are, or as they were when the host left.
+/// Returns the flags that kubeadm gave the kubelet, or the saved ones if the host has left.
 pub fn read() -> Result<Flags> {
-    let Some(text) = system::unless_absent(fs::read_to_string(FLAGS), Path::new(FLAGS))? else {
+    let Some(text) = files::read_text(FLAGS)? else {
         return Ok(state::read(SAVED)?.unwrap_or_default());
     };
-    let words = text
-        .split_once('=')
-        .map_or("", |(_, value)| value.trim().trim_matches('"'))
-        .split_whitespace();
-    let flag = |word: &str| {
-        word.strip_prefix("--")
-            .map(|flag| flag.split_once('=').unwrap_or((flag, "true")))
-            .map(|(name, value)| (name.into(), value.into()))
-    };
-    let mut flags: Flags = words.filter_map(flag).collect();
-    let instance: Value = fs::read_to_string(INSTANCE_CONFIG)
-        .ok()
-        .and_then(|text| serde_saphyr::from_str(&text).ok())
-        .unwrap_or_default();
-    flags.extend(
-        instance["containerRuntimeEndpoint"].as_str().map(|socket| (RUNTIME.into(), socket.into())),
-    );
-    let (api_server, saved) =
-        (StaticPod::read(server::API_SERVER)?, state::read::<Flags>(SAVED)?.unwrap_or_default());
+    let words = text.split_once('=').map_or("", |(_, value)| value.trim().trim_matches('"'));
+    let mut flags = Flags::new();
+    for flag in words.split_whitespace().filter_map(|word| word.strip_prefix("--")) {
+        let (name, value) = flag.split_once('=').unwrap_or((flag, "true"));
+        flags.insert(name.into(), value.into());
+    }
+    if let Some(socket) = files::read_yaml(INSTANCE_CONFIG)["containerRuntimeEndpoint"].as_str() {
+        flags.insert(RUNTIME.into(), socket.into());
+    }
+    let api_server = StaticPod::read(server::API_SERVER)?;
+    let saved = state::read::<Flags>(SAVED)?.unwrap_or_default();
     for name in [ADVERTISED, PORT] {
         let value =
             api_server.as_ref().and_then(|pod| pod.flag(name)).or_else(|| saved.get(name).cloned());

@@ -1,6 +1,5 @@
 //! `kubeadm join`, and the file that it is given.
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -10,8 +9,10 @@ use serde_json::{Value, json};
 use super::flags::{self, ADVERTISED, EXTRA_FLAGS, Flags, PORT, RUNTIME, SAVED, edit_flag};
 use super::{IDENTITY, program, run_with, version};
 use crate::distribution::{has_floating_address, minor, with_address};
+use crate::host::command::Command;
+use crate::host::systemd::systemctl;
+use crate::host::{disk, files};
 use crate::journal::Log;
-use crate::{disk, system};
 
 pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Result<()> {
     let mut flags = match &join.settings {
@@ -22,41 +23,29 @@ pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Resu
             .find(|file| file.path == SAVED)
             .map_or(Ok(Flags::new()), |file| serde_json::from_slice(&file.content))?,
     };
-    for file in join
-        .settings
-        .iter()
-        .flat_map(|settings| &settings.files)
-        .filter(|file| EXTRA_FLAGS.contains(&file.path.as_str()))
-    {
-        if !Path::new(&file.path).exists() {
+    for file in join.settings.iter().flat_map(|settings| &settings.files) {
+        if EXTRA_FLAGS.contains(&file.path.as_str()) && !Path::new(&file.path).exists() {
             disk::write(file)?;
         }
     }
     if let Ok(address) = join.address.parse() {
-        flags.insert(
-            "node-ip".into(),
-            with_address(flags.get("node-ip").map_or("", String::as_str), address),
-        );
+        let pinned = flags.entry("node-ip".into()).or_default();
+        *pinned = with_address(pinned, address);
         flags.insert(ADVERTISED.into(), address.to_string());
     }
     if has_floating_address(join) {
         flags.remove("node-ip");
         flags.remove(ADVERTISED);
     }
-    repin(join, log)?;
-    system::systemctl(["stop", "kubelet"]).await?;
-    IDENTITY.iter().try_for_each(|path| system::remove_file(Path::new(path)))?;
+    update_extra_flags(join, log)?;
+    systemctl(["stop", "kubelet"]).await?;
+    IDENTITY.iter().try_for_each(|path| files::remove_file(Path::new(path)))?;
 
-    // kubeadm takes neither of these beside a file.
+    // kubeadm refuses these two flags beside `--config`, so they move into the file.
     let mut extra = join.extra_args.clone();
     let mut take = |flag: &str| {
-        Some(
-            extra
-                .extract_if(.., |argument| argument.starts_with(flag))
-                .last()?
-                .strip_prefix(flag)?
-                .to_owned(),
-        )
+        let last = extra.extract_if(.., |argument| argument.starts_with(flag)).last()?;
+        last.strip_prefix(flag).map(str::to_owned)
     };
     flags.extend(take("--cri-socket=").map(|socket| (RUNTIME.to_owned(), socket)));
     let patches = take("--patches=");
@@ -67,12 +56,9 @@ pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Resu
     let secrets = [invitation.token.as_str(), &invitation.certificate_key];
     let joined = run_with(&["join"], &configuration.to_string(), &extra, &secrets, log).await;
     if joined.is_err() {
-        // kubeadm can only say that the kubelet did not come up.
-        log.say(
-            system::run("journalctl", ["--quiet", "--output=cat", "--lines=10", "--unit=kubelet"])
-                .await
-                .unwrap_or_default(),
-        );
+        // kubeadm says only that the kubelet did not come up, and the kubelet's log says why.
+        let options = ["--quiet", "--output=cat", "--lines=10", "--unit=kubelet"];
+        log.say(Command::new("journalctl").args(options).run().await.unwrap_or_default());
     }
     joined
 }
@@ -84,14 +70,16 @@ fn configuration(
     minor: Option<u32>,
 ) -> Result<Value> {
     let (key, effect) = join.holding_taint.split_once(':').context("the taint has no effect")?;
-    let (socket, advertised, port) =
-        (flags.remove(RUNTIME), flags.remove(ADVERTISED), flags.remove(PORT));
-    // kubeadm works these out afresh.
+    let socket = flags.remove(RUNTIME);
+    let advertised = flags.remove(ADVERTISED);
+    let port = flags.remove(PORT);
+    // kubeadm sets these again by itself.
     flags.retain(|name, _| {
         !["hostname-override", "pod-infra-container-image", "register-with-taints"]
             .contains(&name.as_str())
     });
-    let (mut taints, mut control_plane) = (json!([{"key": key, "effect": effect}]), Value::Null);
+    let mut taints = json!([{"key": key, "effect": effect}]);
+    let mut control_plane = Value::Null;
     if join.server {
         // kubeadm would taint a server at the end of its join, which may be after the taint was lifted.
         flags.insert("register-with-taints".into(), join.holding_taint.clone());
@@ -116,15 +104,13 @@ fn configuration(
     }))
 }
 
-/// The operator's flags come after kubeadm's, and so would win over a new name or address.
-fn repin(join: &Join, log: &Log) -> Result<()> {
+/// The operator's flags come after kubeadm's, and would override a new name or address.
+fn update_extra_flags(join: &Join, log: &Log) -> Result<()> {
     for path in EXTRA_FLAGS.map(Path::new) {
-        let Some(before) = system::unless_absent(fs::read_to_string(path), path)? else { continue };
+        let Some(before) = files::read_text(path)? else { continue };
         let mut after = edit_flag(&before, "hostname-override", |old| {
-            Some(
-                if old.eq_ignore_ascii_case(&join.node_name) { old } else { &join.node_name }
-                    .to_owned(),
-            )
+            let is_same = old.eq_ignore_ascii_case(&join.node_name);
+            Some(if is_same { old.to_owned() } else { join.node_name.clone() })
         });
         if let Ok(address) = join.address.parse() {
             after = edit_flag(&after, "node-ip", |old| Some(with_address(old, address)));
@@ -134,7 +120,7 @@ fn repin(join: &Join, log: &Log) -> Result<()> {
         }
         if after != before {
             log.say(format!("bringing {} up to date", path.display()));
-            disk::write(&disk::file(path, 0o644, after))?;
+            files::write(path, 0o644, after)?;
         }
     }
     Ok(())

@@ -8,28 +8,30 @@ use noderoll_proto::v1::UploadCertificates;
 use serde_json::{Value, json};
 
 use crate::etcd::Access;
+use crate::host::files::{self, file_name};
+use crate::host::process::flag_in;
+use crate::host::state;
 use crate::journal::Log;
-use crate::{state, system};
 
 const HOME: &str = "/etc/kubernetes";
 pub(super) const API_SERVER: &str = "kube-apiserver";
 pub(super) const ETCD: &str = "etcd";
 const STATIC_PODS: [&str; 4] = [API_SERVER, "kube-controller-manager", "kube-scheduler", ETCD];
 const KUBECONFIGS: [&str; 4] = ["admin", "super-admin", "controller-manager", "scheduler"];
-/// Operators keep other keys beside these.
+/// These are named one by one, since operators keep other keys beside them.
 const CERTIFICATES: [&str; 6] =
     ["ca", "apiserver", "apiserver-kubelet-client", "front-proxy-ca", "front-proxy-client", "sa"];
 /// With an etcd that is not stacked, files of these names are the operator's.
 const ETCD_CERTIFICATES: [&str; 5] =
     ["apiserver-etcd-client", "etcd/ca", "etcd/server", "etcd/peer", "etcd/healthcheck-client"];
 
-/// A static pod, as far as its command line goes.
+/// The command line of a static pod.
 pub(super) struct StaticPod(Vec<String>);
 
 impl StaticPod {
     pub fn read(name: &str) -> Result<Option<Self>> {
         let path = manifest(name);
-        let Some(text) = system::unless_absent(fs::read_to_string(&path), &path)? else {
+        let Some(text) = files::read_text(&path)? else {
             return Ok(None);
         };
         let pod: Value = serde_saphyr::from_str(&text)
@@ -41,7 +43,7 @@ impl StaticPod {
     }
 
     pub fn flag(&self, name: &str) -> Option<String> {
-        system::flag_in(&self.0, name)
+        flag_in(&self.0, name)
     }
 }
 
@@ -64,31 +66,33 @@ pub(super) fn etcd() -> Result<Option<Access>> {
     Ok(StaticPod::read(ETCD)?.map(|pod| Access::by_flags(|name| pod.flag(name))))
 }
 
-/// A join writes them afresh from the cluster's configuration, without what was edited in by hand.
-pub(super) fn keep_copies_of_manifests(log: &Log) -> Result<()> {
+/// A join writes the manifests again from the cluster's configuration, which loses any edits made by hand.
+pub(super) fn back_up_manifests(log: &Log) -> Result<()> {
     let copies = state::path("manifests");
     for path in STATIC_PODS.map(manifest).into_iter().filter(|path| path.exists()) {
         state::make_directory(&copies)?;
-        fs::copy(&path, copies.join(system::file_name(&path)))?;
+        fs::copy(&path, copies.join(file_name(&path)))?;
         log.say(format!("kept a copy of {} in {}", path.display(), copies.display()));
     }
     Ok(())
 }
 
-pub(super) fn belongings() -> Result<Vec<PathBuf>> {
-    let (directory, etcd) = (certificates_dir()?, StaticPod::read(ETCD)?);
-    let names = CERTIFICATES.iter().chain(ETCD_CERTIFICATES.iter().filter(|_| etcd.is_some()));
+pub(super) fn owned_paths() -> Result<Vec<PathBuf>> {
+    let directory = certificates_dir()?;
+    let etcd = StaticPod::read(ETCD)?;
+    let mut names = CERTIFICATES.to_vec();
+    if etcd.is_some() {
+        names.extend(ETCD_CERTIFICATES);
+    }
     let certificates = names
+        .iter()
         .flat_map(|name| ["crt", "key", "pub"].map(|end| directory.join(format!("{name}.{end}"))));
     let kubeconfigs = KUBECONFIGS.map(|name| PathBuf::from(format!("{HOME}/{name}.conf")));
-    let data = etcd
-        .as_ref()
-        .and_then(|pod| pod.flag("data-dir"))
-        .map(|directory| Path::new(&directory).join("member"));
+    let data = etcd.and_then(|pod| pod.flag("data-dir")).map(|it| Path::new(&it).join("member"));
     Ok(certificates.chain(kubeconfigs).chain(data).chain(STATIC_PODS.map(manifest)).collect())
 }
 
-pub(super) fn require_own_authority() -> Result<()> {
+pub(super) fn require_ca_key() -> Result<()> {
     let key = certificates_dir()?.join("ca.key");
     ensure!(
         !manifest(API_SERVER).exists() || key.exists(),
@@ -103,12 +107,6 @@ pub async fn upload_certificates(upload: &UploadCertificates, log: &Log) -> Resu
         .context("cannot read the cluster's kubeadm configuration")?;
     let own = json!({"apiVersion": cluster["apiVersion"], "kind": "InitConfiguration", "certificateKey": upload.key});
     let configuration = format!("---\n{own}\n---\n{cluster}\n");
-    super::run_with(
-        &["init", "phase", "upload-certs", "--upload-certs"],
-        &configuration,
-        &[],
-        &[&upload.key],
-        log,
-    )
-    .await
+    let words = ["init", "phase", "upload-certs", "--upload-certs"];
+    super::run_with(&words, &configuration, &[], &[&upload.key], log).await
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 /// A `KEY=VALUE` of the `[Service]` section, with its continuation lines.
 pub struct Directive {
     pub key: String,
-    /// Comments and line breaks are blanks here, so positions in it are positions in the file.
+    /// Comments and line breaks are replaced by spaces, so that offsets in the value match those in the file.
     pub value: String,
     pub span: Range<usize>,
 }
@@ -23,13 +23,15 @@ impl Directive {
 }
 
 pub fn directives(text: &str) -> Vec<Directive> {
-    let (mut found, mut in_service, mut start) = (Vec::new(), false, 0);
+    let mut found = Vec::new();
+    let mut in_service = false;
+    let mut start = 0;
     for line in join_lines(text).split('\n') {
         let span = start..start + line.len();
         start = span.end + 1;
         if line.trim_start_matches('\u{feff}').trim_start().starts_with('[') {
             in_service = line.contains("[Service]");
-        } else if let Some((key, value)) = line.split_once('=').filter(|_| in_service) {
+        } else if in_service && let Some((key, value)) = line.split_once('=') {
             found.push(Directive { key: key.trim().to_owned(), value: value.to_owned(), span });
         }
     }
@@ -38,7 +40,8 @@ pub fn directives(text: &str) -> Vec<Directive> {
 
 /// Puts each directive on one line and blanks the comments, keeping every byte's position.
 fn join_lines(text: &str) -> String {
-    let (mut joined, mut continuing) = (String::with_capacity(text.len()), false);
+    let mut joined = String::with_capacity(text.len());
+    let mut continuing = false;
     for line in text.split_inclusive('\n') {
         let content = line.trim_end_matches(['\r', '\n']);
         let kept = if is_comment(line) {
@@ -57,13 +60,15 @@ fn is_comment(line: &str) -> bool {
     line.trim_start().starts_with(['#', ';'])
 }
 
-/// Splits as systemd does. Unlike a shell, it honours a backslash between single quotes.
+/// Splits as systemd does. Unlike a shell, it honors a backslash between single quotes.
 pub fn words(text: &str, offset: usize) -> Vec<Word> {
-    let (mut words, mut characters) = (Vec::new(), text.char_indices().peekable());
+    let mut words = Vec::new();
+    let mut characters = text.char_indices().peekable();
     loop {
         while characters.next_if(|(_, character)| character.is_ascii_whitespace()).is_some() {}
         let Some(&(start, _)) = characters.peek() else { return words };
-        let (mut word, mut quote) = (String::new(), None);
+        let mut word = String::new();
+        let mut quote = None;
         while let Some((_, character)) =
             characters.next_if(|(_, next)| quote.is_some() || !next.is_ascii_whitespace())
         {
@@ -84,20 +89,21 @@ pub fn words(text: &str, offset: usize) -> Vec<Word> {
     }
 }
 
-/// One word of a command line, in which systemd expands nothing.
+/// Quotes one word of a command line, so that systemd expands nothing in it.
 pub fn quote(word: &str) -> String {
     let escaped = word.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
     format!("\"{}\"", escaped.replace('%', "%%").replace('$', "$$"))
 }
 
-/// The assignments in an environment file.
+/// Parses the assignments in an environment file.
 pub fn variables(text: &str) -> Vec<(String, String)> {
     let mut lines = text.trim_start_matches('\u{feff}').lines();
     let mut found = Vec::new();
     while let Some(line) = lines.next() {
-        let Some((name, value)) = line.split_once('=').filter(|_| !is_comment(line)) else {
+        if is_comment(line) {
             continue;
-        };
+        }
+        let Some((name, value)) = line.split_once('=') else { continue };
         let mut value = value.trim_start().to_owned();
         if value.starts_with(['\'', '"']) {
             while let (None, Some(next)) = (shlex::split(&value), lines.clone().next()) {

@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::syntax::{self, Word};
-use crate::disk::Disk;
+use crate::host;
+use crate::host::disk::Disk;
+use crate::host::files::file_name;
 
-/// In systemd's order of precedence.
+/// These are in systemd's order of precedence.
 const UNIT_DIRS: [&str; 5] = [
     "/etc/systemd/system",
     "/run/systemd/system",
@@ -18,28 +20,28 @@ const UNIT_DIRS: [&str; 5] = [
     "/lib/systemd/system",
 ];
 
-/// It holds for the first start or the last alone, so it is no part of the host's settings.
-const PASSING_DROP_IN: &str = "zz-noderoll.conf";
+/// This drop-in applies only while the host joins or leaves, so it is not read as part of the host's settings.
+const TEMPORARY_DROP_IN: &str = "zz-noderoll.conf";
 
 pub struct Unit {
-    /// Without `.service`.
+    /// The name has no `.service` suffix.
     pub name: String,
     /// The unit file, then its drop-ins, each with its text.
     pub files: Vec<(PathBuf, String)>,
     environment_files: Vec<PathBuf>,
     pub environment: BTreeMap<String, String>,
-    /// `ExecStart`, expanded. The words that one `$VARIABLE` gave share a span.
+    /// This is `ExecStart`, expanded. Words that came from one `$VARIABLE` share a span.
     pub command: Vec<Word>,
-    /// Which of `files` has the command.
+    /// The index in `files` of the file that has the command.
     command_file: usize,
 }
 
-/// The services whose names start with `prefix`.
+/// Lists the services whose names start with `prefix`.
 pub fn names(disk: &Disk, prefix: &str) -> Result<BTreeSet<String>> {
     let mut names = BTreeSet::new();
     for directory in UNIT_DIRS {
         for path in disk.list(Path::new(directory))? {
-            let name = crate::system::file_name(&path).strip_suffix(".service");
+            let name = file_name(&path).strip_suffix(".service");
             names.extend(name.filter(|name| name.starts_with(prefix)).map(str::to_owned));
         }
     }
@@ -49,14 +51,19 @@ pub fn names(disk: &Disk, prefix: &str) -> Result<BTreeSet<String>> {
 impl Unit {
     pub fn load(disk: &Disk, name: &str) -> Result<Self> {
         let files = files(disk, name)?;
-        let (mut command, mut command_file) = (Vec::new(), 0);
-        let (mut environment, mut environment_files) = (BTreeMap::new(), Vec::new());
+        let mut command = Vec::new();
+        let mut command_file = 0;
+        let mut environment = BTreeMap::new();
+        let mut environment_files = Vec::new();
         for (index, (_, text)) in files.iter().enumerate() {
             for directive in syntax::directives(text) {
                 let mut words = directive.words();
                 words.iter_mut().for_each(|word| word.text = specifiers(&word.text, name));
                 match directive.key.as_str() {
-                    "ExecStart" => (command, command_file) = (words, index),
+                    "ExecStart" => {
+                        command = words;
+                        command_file = index;
+                    }
                     "Environment" if words.is_empty() => environment.clear(),
                     "Environment" => environment.extend(words.iter().filter_map(|word| {
                         word.text.split_once('=').map(|(name, value)| (name.into(), value.into()))
@@ -78,7 +85,7 @@ impl Unit {
         Ok(Self { name, files, environment_files, environment, command, command_file })
     }
 
-    /// The name that systemctl takes.
+    /// Returns the name that `systemctl` takes.
     pub fn service(&self) -> String {
         format!("{}.service", self.name)
     }
@@ -101,14 +108,12 @@ impl Unit {
         Path::new(first.trim_start_matches(['-', '+', '!', ':']))
     }
 
-    /// The environment files that are this unit's alone, unlike `/etc/environment`.
+    /// Returns the environment files that belong to this unit alone, unlike `/etc/environment`.
     pub fn own_environment_files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.environment_files
-            .iter()
-            .filter(|path| crate::system::file_name(path).starts_with(&self.name))
+        self.environment_files.iter().filter(|path| file_name(path).starts_with(&self.name))
     }
 
-    /// The file with the command, and its text without these words.
+    /// Returns the file that has the command, and its text without the words at `indexes`.
     pub fn without_words(&self, indexes: &[usize]) -> Result<(&Path, String)> {
         let (path, text) = &self.files[self.command_file];
         let mut cuts: Vec<(Range<usize>, String)> = Vec::new();
@@ -131,11 +136,11 @@ impl Unit {
         Ok((path, syntax::edit(text, cuts)))
     }
 
-    pub fn passing_drop_in(&self) -> PathBuf {
-        format!("/run/systemd/system/{}.d/{PASSING_DROP_IN}", self.service()).into()
+    pub fn temporary_drop_in(&self) -> PathBuf {
+        format!("/run/systemd/system/{}.d/{TEMPORARY_DROP_IN}", self.service()).into()
     }
 
-    /// A drop-in that adds arguments. The others stay as written, so no variable's secret is spelt out.
+    /// Returns a drop-in that adds arguments. The existing ones stay unexpanded, since a variable may hold a secret.
     pub fn with_arguments(&self, arguments: &[String]) -> String {
         let mut spans: Vec<_> = self.command.iter().map(|word| word.span.clone()).collect();
         spans.dedup();
@@ -148,15 +153,16 @@ impl Unit {
 }
 
 fn files(disk: &Disk, name: &str) -> Result<Vec<(PathBuf, String)>> {
-    let (mut main, mut drop_ins) = (None, BTreeMap::new());
+    let mut main = None;
+    let mut drop_ins = BTreeMap::new();
     for directory in UNIT_DIRS.iter().rev() {
         let path = PathBuf::from(format!("{directory}/{name}.service"));
         main = disk.text(&path)?.map(|text| (path, text)).or(main);
         for path in disk.list(Path::new(&format!("{directory}/{name}.service.d")))? {
-            let file_name = crate::system::file_name(&path).to_owned();
-            if file_name.ends_with(".conf") && file_name != PASSING_DROP_IN {
+            let base_name = file_name(&path).to_owned();
+            if base_name.ends_with(".conf") && base_name != TEMPORARY_DROP_IN {
                 let text = disk.text(&path)?.unwrap_or_default();
-                drop_ins.insert(file_name, (path, text));
+                drop_ins.insert(base_name, (path, text));
             }
         }
     }
@@ -167,12 +173,12 @@ fn specifiers(text: &str, name: &str) -> String {
     let expand = |part: &str| {
         let part = part.replace("%N", name).replace("%p", name);
         let part = part.replace("%n", &format!("{name}.service"));
-        part.replace("%H", &crate::facts::hostname())
+        part.replace("%H", &host::hostname())
     };
     text.split("%%").map(expand).collect::<Vec<_>>().join("%")
 }
 
-/// `$NAME` alone gives any number of words, and `${NAME}` a part of one.
+/// `$NAME` alone expands to any number of words, and `${NAME}` to a part of one.
 fn expand(word: &Word, environment: &BTreeMap<String, String>) -> Vec<Word> {
     let value = |name: &str| environment.get(name).map_or("", String::as_str);
     let in_place = |text| Word { text, span: word.span.clone() };

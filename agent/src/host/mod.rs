@@ -1,0 +1,45 @@
+//! The machine itself: its programs, processes, files, network and systemd. No other module is imported here.
+
+pub mod command;
+pub mod disk;
+pub mod files;
+pub mod network;
+pub mod process;
+pub mod state;
+pub mod systemd;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use sysinfo::System;
+
+pub const HOOKS: &str = "/etc/noderoll/hooks";
+/// Debian's family writes the first, and SUSE's the second.
+const REBOOT_MARKERS: [&str; 2] = ["/run/reboot-required", "/run/reboot-needed"];
+
+pub fn hostname() -> String {
+    System::host_name().unwrap_or_default()
+}
+
+/// Returns the name that Kubernetes uses.
+pub fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+pub fn kernel() -> String {
+    System::kernel_version().unwrap_or_default()
+}
+
+pub fn reboot_is_marked() -> bool {
+    REBOOT_MARKERS.iter().any(|marker| Path::new(marker).exists())
+}
+
+pub fn boot_id() -> Result<String> {
+    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    Ok(id.context("cannot read the boot id")?.trim().to_owned())
+}
