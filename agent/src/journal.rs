@@ -116,9 +116,8 @@ impl Entry {
         let length = file.metadata()?.len();
         if offset == MOST_OUTPUT && length > offset {
             let limit = MOST_OUTPUT >> 20;
-            return Ok(
-                format!("\n[cut at {limit} MiB; the rest is in {}]\n", path.display()).into()
-            );
+            let notice = format!("\n[cut at {limit} MiB; the rest is in {}]\n", path.display());
+            return Ok(notice.into());
         }
         let mut data =
             vec![0; usize::try_from(length.min(MOST_OUTPUT).saturating_sub(offset).min(CHUNK))?];

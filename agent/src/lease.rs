@@ -82,10 +82,7 @@ mod tests {
         let at = Duration::from_secs;
         let sequence = lease.heartbeat(at(0));
         lease.renew(&renewal(sequence, 6));
-        assert!(
-            !lease.permits("a", 6, at(1))
-                && !lease.permits("a", 7, at(1))
-                && !lease.permits("", 6, at(1))
-        );
+        assert!(!lease.permits("a", 6, at(1)) && !lease.permits("a", 7, at(1)));
+        assert!(!lease.permits("", 6, at(1)));
     }
 }

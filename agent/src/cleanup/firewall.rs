@@ -223,26 +223,19 @@ mod tests {
                     let comment =
                         comment.replace('\\', "\\\\").replace('"', "\\\"").replace('\'', "\\'");
                     let is_ours = random.bool();
-                    dump += &format!(
-                        "-A INPUT -m comment --comment \"note {comment}\" -j {}\n",
-                        if is_ours { "KUBE-X" } else { "DROP" }
-                    );
+                    let target = if is_ours { "KUBE-X" } else { "DROP" };
+                    dump +=
+                        &format!("-A INPUT -m comment --comment \"note {comment}\" -j {target}\n");
                     expected.push((table, is_ours));
                 }
                 dump += "COMMIT\n";
             }
-            assert_eq!(
-                lines(&dump, &[]).map(|line| (line.table, line.is_ours)).collect::<Vec<_>>(),
-                expected,
-                "{dump}"
-            );
+            let found: Vec<_> = lines(&dump, &[]).map(|line| (line.table, line.is_ours)).collect();
+            assert_eq!(found, expected, "{dump}");
             let cut: String = dump.chars().take(random.usize(..dump.len())).collect();
-            assert!(
-                lines(&cut, &[])
-                    .zip(&expected)
-                    .all(|(line, (_, is_ours))| !line.is_ours || *is_ours),
-                "{cut}"
-            );
+            for (line, (_, is_ours)) in lines(&cut, &[]).zip(&expected) {
+                assert!(!line.is_ours || *is_ours, "{cut}");
+            }
         }
     }
 

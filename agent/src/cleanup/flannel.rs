@@ -63,15 +63,11 @@ mod tests {
 
     #[test]
     fn a_route_to_the_whole_pod_network_is_the_operators() {
-        assert!(
-            is_within("10.42.3.0/24", "10.42.0.0/16")
-                && is_within("fd00:42:0:1::/64", "fd00:42::/56")
-        );
-        assert!(
-            !["10.42.0.0/16", "10.43.0.0/24", "default", "fd00::/120"]
-                .iter()
-                .any(|route| is_within(route, "10.42.0.0/16"))
-        );
+        assert!(is_within("10.42.3.0/24", "10.42.0.0/16"));
+        assert!(is_within("fd00:42:0:1::/64", "fd00:42::/56"));
+        for route in ["10.42.0.0/16", "10.43.0.0/24", "default", "fd00::/120"] {
+            assert!(!is_within(route, "10.42.0.0/16"), "{route}");
+        }
     }
 
     #[test]

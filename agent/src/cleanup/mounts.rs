@@ -100,10 +100,8 @@ mod tests {
     fn any_path_survives_the_kernels_escaping() {
         let mut random = fastrand::Rng::with_seed(5);
         for _ in 0..2000 {
-            let path: Vec<u8> = [b'/']
-                .into_iter()
-                .chain((0..random.usize(..10)).map(|_| b"a 04\\\t\n#\xff"[random.usize(..9)]))
-                .collect();
+            let mut path = vec![b'/'];
+            path.extend((0..random.usize(..10)).map(|_| b"a 04\\\t\n#\xff"[random.usize(..9)]));
             let escape = |byte: &u8| {
                 if b" \t\n\\".contains(byte) {
                     format!("\\{byte:03o}").into_bytes()
@@ -111,16 +109,10 @@ mod tests {
                     vec![*byte]
                 }
             };
-            let line = [
-                &b"36 35 98:0 /root "[..],
-                &path.iter().flat_map(escape).collect::<Vec<_>>(),
-                b" rw - ext4 /dev/a rw\n",
-            ]
-            .concat();
-            assert_eq!(
-                column(&line, 4).iter().map(|read| read.as_os_str().as_bytes()).collect::<Vec<_>>(),
-                [&path]
-            );
+            let escaped: Vec<_> = path.iter().flat_map(escape).collect();
+            let line = [&b"36 35 98:0 /root "[..], &escaped, b" rw - ext4 /dev/a rw\n"].concat();
+            let read = column(&line, 4);
+            assert_eq!(Vec::from_iter(read.iter().map(|it| it.as_os_str().as_bytes())), [&path]);
         }
     }
 }

@@ -1,4 +1,6 @@
-//! Links, routes, routing rules, BPF filters and IPVS services. A name that an operator might use too needs more evidence.
+//! Links, routes, routing rules, BPF filters and IPVS services.
+//!
+//! A name that an operator might use too needs more evidence.
 
 use std::fs;
 use std::net::IpAddr;
@@ -15,6 +17,9 @@ use crate::host::process;
 const BRIDGES: [&str; 3] = ["cni0", "kube-bridge", "weave"];
 const BPF_PROGRAMS: [&str; 6] =
     ["cil_", "bpf_host", "bpf_netdev", "bpf_network", "bpf_overlay", "cali"];
+const KUBE_ROUTER_TABLES: [&str; 6] =
+    ["77", "78", "79", "kube-router", "kube-router-dsr", "external_ip"];
+const CILIUM_TABLES: [&str; 4] = ["200", "202", "2004", "2005"];
 const NODE_PORTS: std::ops::RangeInclusive<u16> = 30000..=32767;
 
 pub(super) struct Links {
@@ -80,11 +85,8 @@ pub(super) async fn scan(scope: &CleanupScope) -> Result<Vec<Leftover>> {
             || plugins.kube_router && name.starts_with("tun-") && matches!(kind, "ipip" | "ip6tnl");
         // A link with no kind is a physical one, whatever it has been named.
         if is_ours && !kind.is_empty() {
-            found.push(Leftover::new(
-                "link",
-                name,
-                Removal::run(&links.ip, ["link", "delete", name]),
-            ));
+            let removal = Removal::run(&links.ip, ["link", "delete", name]);
+            found.push(Leftover::new("link", name, removal));
         } else if name == "tunl0" && plugins.calico && !links.addresses(name).is_empty() {
             // This link is the kernel's own, and cannot be deleted.
             let removal = Removal::run(&links.ip, ["address", "flush", "dev", name]);
@@ -103,15 +105,10 @@ async fn routes(ip: &Path, family: &str, plugins: &Plugins) -> Result<Vec<Leftov
     if family == "-6" && !Path::new("/proc/net/if_inet6").exists() {
         return Ok(Vec::new());
     }
-    let tables = [
-        (
-            plugins.kube_router,
-            &["77", "78", "79", "kube-router", "kube-router-dsr", "external_ip"][..],
-        ),
-        (plugins.cilium, &["200", "202", "2004", "2005"]),
-    ];
     let is_our_table = |entry: &Value| {
-        tables.iter().any(|(seen, tables)| *seen && tables.contains(&text(&entry["table"])))
+        let table = text(&entry["table"]);
+        plugins.kube_router && KUBE_ROUTER_TABLES.contains(&table)
+            || plugins.cilium && CILIUM_TABLES.contains(&table)
     };
     // Every pod is gone by now, so a routing daemon that still runs is the operator's.
     let processes = process::all()?;
@@ -172,10 +169,8 @@ async fn filters(links: &Links, plugins: &Plugins) -> Result<Vec<Leftover>> {
                 let program = text(&filter["options"]["bpf_name"]);
                 if BPF_PROGRAMS.iter().any(|prefix| program.starts_with(prefix)) {
                     let priority = filter["pref"].to_string();
-                    let removal = Removal::run(
-                        &tc,
-                        ["filter", "delete", "dev", name, side, "pref", &priority],
-                    );
+                    let words = ["filter", "delete", "dev", name, side, "pref", &priority];
+                    let removal = Removal::run(&tc, words);
                     found.push(Leftover::new("filter", format!("{program} on {name}"), removal));
                 }
             }

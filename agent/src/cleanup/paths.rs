@@ -72,9 +72,8 @@ fn candidates(scope: &CleanupScope) -> Result<Vec<PathBuf>> {
         paths.extend(scope.kubelet_credentials.iter().cloned());
     }
     // kubeadm's files are recognized by `kubeadm-flags.env`, which sorts after them and so is deleted last.
-    paths.extend(
-        entries(canonical(&scope.kubelet_dir))?.into_iter().filter(|path| is_kubelet_state(path)),
-    );
+    let kubelet_files = entries(canonical(&scope.kubelet_dir))?;
+    paths.extend(kubelet_files.into_iter().filter(|path| is_kubelet_state(path)));
     let mut seen = BTreeSet::new();
     paths.retain(|path| seen.insert(path.clone()));
     Ok(paths)

@@ -52,9 +52,7 @@ pub(super) fn kill_tree(root: i32) -> Result<()> {
     let mut family = vec![root];
     let mut next = 0;
     while let Some(&parent) = family.get(next) {
-        family.extend(
-            processes.iter().filter(|process| process.parent == parent).map(|process| process.id),
-        );
+        family.extend(processes.iter().filter(|it| it.parent == parent).map(|it| it.id));
         next += 1;
     }
     let targets = if family.len() > 1 { &family[1..] } else { &family[..] };

@@ -1,4 +1,6 @@
-//! Deleting a tree by directory handles. It follows no symlink and enters no mount, not even a bind mount of the same filesystem.
+//! Deleting a tree by directory handles.
+//!
+//! The walk follows no symlink and enters no mount, not even a bind mount of the same filesystem.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -117,10 +119,8 @@ impl Walk {
 /// Unlike a device number, a mount id tells a bind mount from its source.
 fn mount_id(handle: &OwnedFd) -> Result<String> {
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd()))?;
-    info.lines()
-        .find_map(|line| line.strip_prefix("mnt_id:"))
-        .map(str::to_owned)
-        .context("this kernel gives no mount ids")
+    let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"));
+    id.map(str::to_owned).context("this kernel gives no mount ids")
 }
 
 #[cfg(test)]
@@ -146,11 +146,9 @@ mod tests {
         delete(&at("doomed"), &keep).unwrap();
         assert!(!has_deletable(&at("doomed"), &keep).unwrap());
         assert!(at("doomed/deep/volume/data").exists() && at("outside/data").exists());
-        assert!(
-            !at("doomed/a b").exists()
-                && !at("doomed/deep/other").exists()
-                && !at("doomed/link").exists()
-        );
+        for gone in ["doomed/a b", "doomed/deep/other", "doomed/link"] {
+            assert!(!at(gone).exists(), "{gone}");
+        }
     }
 
     #[test]

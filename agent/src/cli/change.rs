@@ -200,10 +200,8 @@ impl Run {
         }
         // Unlike the agent's own children, the caller's command has the terminal, has no deadline, and outlives `run`.
         let mut child = tokio::process::Command::new(program);
-        child
-            .args(arguments)
-            .env("NODEROLL_NODE", &held.node)
-            .env("NODEROLL_ROLLOUT", &held.rollout);
+        child.args(arguments);
+        child.env("NODEROLL_NODE", &held.node).env("NODEROLL_ROLLOUT", &held.rollout);
         if common.output.output == Format::Json {
             child.stdout(Stdio::from(std::io::stderr()));
         }

@@ -94,11 +94,12 @@ async fn refreshed(last: ChangeStatus, is_connected: bool) -> ChangeStatus {
         return fresh;
     }
     let ChangeStatus { change, node, .. } = &last;
-    let next_command = match last.lease.as_str() {
-        "" => String::new(),
-        _ => format!(
+    let next_command = if last.lease.is_empty() {
+        String::new()
+    } else {
+        format!(
             "`noderoll-agent finish --change {change}` once the coordinator is back. By hand: have the host join its cluster if it has left, wait until `kubectl get node {node}` is Ready, and `kubectl uncordon {node}`"
-        ),
+        )
     };
     ChangeStatus {
         detail: "as last heard, since the coordinator cannot be asked".into(),

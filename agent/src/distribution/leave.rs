@@ -108,7 +108,7 @@ pub async fn check(uninstall: &Uninstall) -> Result<()> {
     let (distribution, installation) = installed().await?;
     let scope = LeaveRecord::of(&installation).scope(&uninstall.data.clone().unwrap_or_default());
     if !uninstall.custom {
-        let deletions = distribution.deletions().await?;
+        let deletions = distribution.vendor_deletions().await?;
         let checked = deletions.require_harmless(&scope, &[]).await;
         checked.context("its distribution would destroy what must be kept")?;
         distribution.check_uninstall(uninstall).await?;

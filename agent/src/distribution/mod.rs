@@ -62,7 +62,7 @@ pub trait Distribution: Sync {
     async fn owned_paths(&self, entirely: bool) -> Result<Vec<PathBuf>>;
 
     /// Says what the distribution's own tools delete when the node leaves, which the agent cannot prevent.
-    async fn deletions(&self) -> Result<VendorDeletions> {
+    async fn vendor_deletions(&self) -> Result<VendorDeletions> {
         Ok(VendorDeletions::default())
     }
 
@@ -88,7 +88,7 @@ pub trait Distribution: Sync {
     async fn check_join(&self, join: &Join) -> Result<()>;
 
     /// Installs what the host lacks, and joins.
-    async fn join(&self, join: &Join, artifacts: &dyn ArtifactSource, log: &Log) -> Result<()>;
+    async fn join(&self, join: &Join, source: &dyn ArtifactSource, log: &Log) -> Result<()>;
 }
 
 /// Supplies the large files of another host, such as the k3s program and its images.

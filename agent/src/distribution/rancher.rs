@@ -13,11 +13,8 @@ pub fn arguments(join: &Join, invitation: &RancherInvitation) -> Vec<String> {
     ];
     let labels = invitation.labels.iter().map(|label| ("--label", label));
     let given = options.into_iter().chain(labels).filter(|(_, value)| !value.is_empty());
-    given
-        .flat_map(|(option, value)| [option.to_owned(), value.clone()])
-        .chain(["--worker".into()])
-        .chain(join.extra_args.iter().cloned())
-        .collect()
+    let words = given.flat_map(|(option, value)| [option.to_owned(), value.clone()]);
+    words.chain(["--worker".into()]).chain(join.extra_args.iter().cloned()).collect()
 }
 
 pub fn environment(invitation: &RancherInvitation) -> impl Iterator<Item = (&str, &String)> {

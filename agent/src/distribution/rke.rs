@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use bollard::Docker;
 use bollard::models::{
-    ContainerCreateBody, ContainerSummary, ContainerSummaryStateEnum, ContainerUpdateBody,
+    ContainerCreateBody, ContainerSummary, ContainerSummaryStateEnum as State, ContainerUpdateBody,
     HostConfig, RestartPolicy, RestartPolicyNameEnum,
 };
 use bollard::query_parameters::CreateContainerOptions;
@@ -40,8 +40,8 @@ pub struct Rke;
 impl Distribution for Rke {
     async fn detect(&self) -> Result<Option<Installation>> {
         let all = containers::docker_containers().await?;
-        let part = |name| component(&all, name);
-        let Some(kubelet) = part("kubelet") else { return Ok(None) };
+        let api_server = component(&all, "kube-apiserver");
+        let Some(kubelet) = component(&all, "kubelet") else { return Ok(None) };
         let flag = |name: &str| flag_of(kubelet, name);
         let kubeconfig = on_host(&prefix_of(kubelet), &flag("kubeconfig").unwrap_or_default());
         let image = kubelet.image.as_deref().and_then(|image| image.rsplit_once(':'));
@@ -49,15 +49,10 @@ impl Distribution for Rke {
         Ok(Some(Installation {
             distribution: if by_rancher { Kind::RancherDocker } else { Kind::Rke }.into(),
             version: image.map_or("", |(_, tag)| tag).to_owned(),
-            control_plane: part("kube-apiserver").is_some(),
-            etcd: part("etcd").is_some(),
-            etcd_endpoints: super::endpoints(
-                part("kube-apiserver").and_then(|it| flag_of(it, "etcd-servers")),
-            ),
-            running: matches!(
-                kubelet.state,
-                Some(ContainerSummaryStateEnum::RUNNING | ContainerSummaryStateEnum::RESTARTING)
-            ),
+            control_plane: api_server.is_some(),
+            etcd: component(&all, "etcd").is_some(),
+            etcd_endpoints: super::endpoints(api_server.and_then(|it| flag_of(it, "etcd-servers"))),
+            running: matches!(kubelet.state, Some(State::RUNNING | State::RESTARTING)),
             ..kubelet::installation(Path::new(&kubeconfig), flag)
         }))
     }
@@ -108,7 +103,7 @@ impl Distribution for Rke {
         Ok(paths)
     }
 
-    async fn deletions(&self) -> Result<VendorDeletions> {
+    async fn vendor_deletions(&self) -> Result<VendorDeletions> {
         let prefix = prefix(&containers::docker_containers().await?)?;
         let moved = ["etc/kubernetes", "var/lib/cni"].map(|path| prefix.join(path));
         let fixed = ["/etc/cni", "/opt/cni", "/run/calico"].map(PathBuf::from);

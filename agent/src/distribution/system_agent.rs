@@ -64,9 +64,8 @@ impl Distribution for SystemAgent {
             let programs = PROGRAM_DIRS.iter().flat_map(|directory| {
                 ["", "-uninstall.sh"].map(|end| format!("{directory}/rancher-system-agent{end}"))
             });
-            paths.extend(
-                programs.chain([UNIT.replace(".service", ".env"), UNIT.into()]).map(PathBuf::from),
-            );
+            paths.extend(programs.map(PathBuf::from));
+            paths.extend([Path::new(UNIT).with_extension("env"), UNIT.into()]);
             paths.push(state::path(UNREGISTERED));
         }
         Ok(paths)
@@ -95,9 +94,8 @@ impl Distribution for SystemAgent {
             .input(invitation.installer.clone())
             .deadline(INSTALL_DEADLINE);
         let ended = command.output().await.context("Rancher's install script")?;
-        log.say(
-            (ended.stdout + &ended.stderr).replace(&invitation.token, "[the token]").trim_end(),
-        );
+        let text = ended.stdout + &ended.stderr;
+        log.say(text.replace(&invitation.token, "[the token]").trim_end());
         ensure!(ended.status.success(), "Rancher's install script ended with {}", ended.status);
         let started = async {
             while !has_started().await? {

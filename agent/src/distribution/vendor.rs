@@ -29,25 +29,22 @@ impl VendorDeletions {
         let kubelet_dir = canonical(&scope.kubelet_dir);
         let table = mounts::table()?;
         for directory in self.directories.iter().map(|directory| canonical(directory)) {
-            if let Some(volume) =
-                scope.keep.iter().find(|kept| canonical(kept).starts_with(&directory))
-            {
+            let is_inside = |path: &&PathBuf| canonical(path).starts_with(&directory);
+            if let Some(volume) = scope.keep.iter().find(is_inside) {
                 bail!("the volume at {}", volume.display());
             }
             // The cleaner unmounts the pods' volumes first, or stops there.
-            let is_a_pods = |mount: &Path| {
+            let is_pod_mount = |mount: &Path| {
                 mount.starts_with(&kubelet_dir) && mount != kubelet_dir || mount.starts_with("/run")
             };
             if let Some(mount) =
-                table.iter().find(|mount| mount.starts_with(&directory) && !is_a_pods(mount))
+                table.iter().find(|mount| mount.starts_with(&directory) && !is_pod_mount(mount))
             {
                 bail!("the mount at {}", mount.display());
             }
             let may_go = |path: &PathBuf| {
                 let is_named = |path: &Path| {
-                    own.iter()
-                        .chain(&scope.to_delete)
-                        .any(|to_delete| path.starts_with(canonical(to_delete)))
+                    own.iter().chain(&scope.to_delete).any(|it| path.starts_with(canonical(it)))
                 };
                 let holds_nothing_else = path.is_dir()
                     && entries(path).is_ok_and(|inside| inside.iter().all(|path| is_named(path)));

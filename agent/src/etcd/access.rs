@@ -129,10 +129,8 @@ mod tests {
                 authority: None,
                 client: None,
             };
-            assert_eq!(
-                is_stopped(&access.connect(Duration::from_secs(5)).await.unwrap_err()),
-                stopped
-            );
+            let failure = access.connect(Duration::from_secs(5)).await.unwrap_err();
+            assert_eq!(is_stopped(&failure), stopped);
         }
     }
 
@@ -148,10 +146,8 @@ mod tests {
         assert_eq!(access(flags, ""), expected);
         let variables = "ETCD_LISTEN_CLIENT_URLS=https://10.0.0.1:2379\nETCD_TRUSTED_CA_FILE=/ca\n\
                          ETCD_CERT_FILE=/own\nETCD_KEY_FILE=/own\nETCDCTL_CERT=/crt\nETCDCTL_KEY=/key\n";
-        assert_eq!(
-            access("EnvironmentFile=-/etc/etcd.conf\nExecStart=/usr/bin/etcd", variables),
-            expected
-        );
+        let service = "EnvironmentFile=-/etc/etcd.conf\nExecStart=/usr/bin/etcd";
+        assert_eq!(access(service, variables), expected);
         let yaml = "listen-client-urls: https://10.0.0.1:2379\nclient-transport-security: {trusted-ca-file: /ca, cert-file: /crt, key-file: /key}";
         assert_eq!(access("ExecStart=/usr/bin/etcd --config-file /etc/etcd.conf", yaml), expected);
     }

@@ -49,7 +49,7 @@ impl Member {
             Ok(_) => None,
             Err(_) => Some("it has no quorum, or is far behind".into()),
         };
-        // A learner refuses both the read and this call.
+        // A learner does not list the members.
         let listed =
             answer(READ_DEADLINE, ClusterClient::new(self.0.clone()).member_list(Empty {})).await;
         let listed = if read_error.is_some() { listed.unwrap_or_default() } else { listed? };

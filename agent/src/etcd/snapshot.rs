@@ -1,4 +1,4 @@
-//! Snapshots of etcd, in the agent's own directory, which no cleaning touches.
+//! Snapshots of etcd, in the agent's own directory, which the cleaner never touches.
 
 use std::io::Write;
 use std::time::Duration;

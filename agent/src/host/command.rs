@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
@@ -70,17 +70,13 @@ impl Command {
                 let _ = stdin.write_all(&input).await;
             }
         };
-        let ended = timeout(deadline, async { tokio::join!(feed, child.wait_with_output()).1 });
-        let output = ended
-            .await
-            .ok()
-            .with_context(|| format!("{name} did not end within {deadline:?}"))??;
+        let ended = async { tokio::join!(feed, child.wait_with_output()).1 };
+        let Ok(output) = timeout(deadline, ended).await else {
+            bail!("{name} did not end within {deadline:?}")
+        };
+        let std::process::Output { status, stdout, stderr } = output?;
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Ok(Output {
-            status: output.status,
-            stdout: text(&output.stdout),
-            stderr: text(&output.stderr),
-        })
+        Ok(Output { status, stdout: text(&stdout), stderr: text(&stderr) })
     }
 
     /// Returns the standard output of a program that must succeed.

@@ -15,10 +15,8 @@ pub struct Process {
 /// Leaves out zombies.
 pub fn all() -> Result<Vec<Process>> {
     let stats = procfs::process::all_processes()?.filter_map(|process| process.ok()?.stat().ok());
-    Ok(stats
-        .filter(|stat| stat.state != 'Z')
-        .map(|stat| Process { id: stat.pid, parent: stat.ppid, name: stat.comm })
-        .collect())
+    let alive = stats.filter(|stat| stat.state != 'Z');
+    Ok(alive.map(|stat| Process { id: stat.pid, parent: stat.ppid, name: stat.comm }).collect())
 }
 
 /// Returns the processes of this name that are not inside a container.

@@ -26,6 +26,7 @@ static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
 /// Sets the directory. It refuses one that a newer agent has written, before anything in it is touched.
 pub fn init(directory: PathBuf) -> Result<()> {
     let directory = DIRECTORY.get_or_init(|| directory);
+    // A user who may not enter the directory sees no file, and can still run the commands that need none.
     let format = if path(FORMAT_FILE).exists() { read(FORMAT_FILE)? } else { None };
     let format = format.unwrap_or(FORMAT);
     ensure!(
@@ -77,11 +78,8 @@ pub fn remove(name: impl AsRef<Path>) -> Result<()> {
 /// Makes a private directory, and syncs its parents so that a power cut cannot lose it.
 pub fn make_directory(path: &Path) -> Result<()> {
     if !path.is_dir() {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(path)
-            .with_context(|| format!("cannot make {}", path.display()))?;
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+        made.with_context(|| format!("cannot make {}", path.display()))?;
         path.ancestors().skip(1).take(2).try_for_each(|above| File::open(above)?.sync_all())?;
     }
     Ok(())

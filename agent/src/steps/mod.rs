@@ -181,9 +181,7 @@ impl Steps {
             let _guard = self.built_in_lock.lock().await;
             work.await
         };
-        timeout(limit, locked)
-            .await
-            .ok()
-            .with_context(|| format!("it did not end within {limit:?}"))?
+        let ended = timeout(limit, locked).await.ok();
+        ended.with_context(|| format!("it did not end within {limit:?}"))?
     }
 }

@@ -18,7 +18,7 @@ use super::service::Service;
 use crate::distribution::ArtifactSource;
 use crate::host::files;
 
-/// The program and image archives are. A `.txt` among the images only lists some to pull.
+/// Matches the program and image archives, but not a `.txt` among the images, which only lists some to pull.
 pub fn is_architecture_specific(service: &Service, path: &Path) -> bool {
     let is_a_list = path.extension().is_some_and(|end| end == "txt");
     path == service.unit.program() || path.starts_with(service.agent_path("images")) && !is_a_list
@@ -49,11 +49,11 @@ pub fn describe(path: &Path) -> Result<Artifact> {
     })
 }
 
-pub async fn fetch(artifacts: &dyn ArtifactSource, artifact: &Artifact, path: &Path) -> Result<()> {
+pub async fn fetch(source: &dyn ArtifactSource, artifact: &Artifact, path: &Path) -> Result<()> {
     files::make_parent(path)?;
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     let mut digest = digest::Context::new(&digest::SHA256);
-    let mut chunks = artifacts.fetch(&artifact.path).await?;
+    let mut chunks = source.fetch(&artifact.path).await?;
     while let Some(chunk) = chunks.try_next().await? {
         digest.update(&chunk);
         file.write_all(&chunk)?;

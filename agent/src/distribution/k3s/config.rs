@@ -60,7 +60,7 @@ impl Config {
         };
         let given = arguments.iter().find(|argument| argument.flag == "config");
         let main = variable("CONFIG_FILE").or(given.map(|argument| &argument.value));
-        let main = main.map_or_else(|| flavor.default_config(), PathBuf::from);
+        let main = main.map_or_else(|| flavor.config_dir().join("config.yaml"), PathBuf::from);
 
         let drop_ins = disk.list(&drop_in_dir(&main))?.into_iter().filter(|path| {
             let name = file_name(path).to_lowercase();

@@ -1,4 +1,6 @@
-//! The service's files as they are to be. A flag is changed wherever it is given: in a file, on the command line or in a variable.
+//! The service's files as they are to be.
+//!
+//! A flag is changed wherever it is given: in a file, on the command line or in a variable.
 
 use std::path::Path;
 

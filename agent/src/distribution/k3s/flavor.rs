@@ -37,10 +37,6 @@ impl Flavor {
         format!("/etc/rancher/{self}").into()
     }
 
-    pub fn default_config(self) -> PathBuf {
-        self.config_dir().join("config.yaml")
-    }
-
     pub fn default_data_dir(self) -> PathBuf {
         format!("/var/lib/rancher/{self}").into()
     }

@@ -43,7 +43,7 @@ pub async fn check(flavor: Flavor, join: &Join) -> Result<()> {
 pub async fn run(
     flavor: Flavor,
     join: &Join,
-    artifacts: &dyn ArtifactSource,
+    source: &dyn ArtifactSource,
     log: &Log,
 ) -> Result<()> {
     let invitation = invitation(flavor, join)?;
@@ -66,7 +66,7 @@ pub async fn run(
             log.say(format!("{problem}, so it joins by a new bootstrap token"));
         }
     }
-    let service = write(plan, join, artifacts, log).await?;
+    let service = write(plan, join, source, log).await?;
 
     // These apply only to the first start, so the taint does not stay in the configuration.
     let mut arguments = vec![format!("--node-taint={}", join.holding_taint)];
@@ -194,17 +194,12 @@ fn replace_token(draft: &mut Draft, problem: &str, versions: [&str; 2], token: &
     draft.set("token", vec![token.to_owned()])
 }
 
-async fn write(
-    plan: Plan,
-    join: &Join,
-    artifacts: &dyn ArtifactSource,
-    log: &Log,
-) -> Result<Service> {
+async fn write(plan: Plan, join: &Join, source: &dyn ArtifactSource, log: &Log) -> Result<Service> {
     let service = plan.draft.service()?;
     let disk = &plan.draft.disk;
     for (artifact, path) in &plan.missing {
         log.say(format!("fetching {}", path.display()));
-        let fetched = artifacts::fetch(artifacts, artifact, path).await;
+        let fetched = artifacts::fetch(source, artifact, path).await;
         fetched.with_context(|| format!("cannot fetch {}", artifact.path))?;
     }
     if join.settings.is_some() {

@@ -138,7 +138,7 @@ impl Distribution for Flavor {
         join::check(*self, join).await
     }
 
-    async fn join(&self, join: &Join, artifacts: &dyn ArtifactSource, log: &Log) -> Result<()> {
-        join::run(*self, join, artifacts, log).await
+    async fn join(&self, join: &Join, source: &dyn ArtifactSource, log: &Log) -> Result<()> {
+        join::run(*self, join, source, log).await
     }
 }

@@ -81,9 +81,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_attempts_wrote_is_undone_and_what_the_operator_has_mended_stays() {
+    fn what_attempts_wrote_is_undone_and_what_the_operator_has_fixed_stays() {
         let [edited, deleted, added, fixed] =
-            ["/edited", "/deleted", "/added", "/mended"].map(Path::new);
+            ["/edited", "/deleted", "/added", "/fixed"].map(Path::new);
         let own = [edited, deleted, fixed].map(|path| disk::file(path, 0o600, "own"));
         let mut originals = Originals::default();
         let mut host = Disk::of(&own);
@@ -96,13 +96,13 @@ mod tests {
             originals.record(&host, &next).unwrap();
             host = next;
         }
-        host.put(disk::file(fixed, 0o600, "mended"));
+        host.put(disk::file(fixed, 0o600, "fixed"));
 
         let undone = originals.undo(&host).unwrap();
         let texts = [edited, deleted, added, fixed].map(|path| undone.text(path).unwrap());
         assert_eq!(
             texts.each_ref().map(Option::as_deref),
-            [Some("own"), Some("own"), None, Some("mended")]
+            [Some("own"), Some("own"), None, Some("fixed")]
         );
     }
 }

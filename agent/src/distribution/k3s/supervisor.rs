@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use backon::{ConstantBuilder, Retryable};
 use reqwest::{Certificate, Client, RequestBuilder, StatusCode, Url, redirect};
 use tokio::net::lookup_host;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::flavor::Flavor;
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(4);
 /// One lost request must not cause the operator's `server` to be replaced.
-const TRIES: usize = 3;
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const RETRIES: usize = 2;
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// Every supervisor's certificate has this name. It need not have the one in `server:`, since k3s connects through
 /// loopback.
 const SERVER_NAME: &str = "kubernetes";
@@ -26,13 +27,8 @@ pub struct Supervisor {
 impl Supervisor {
     /// Fails unless a server of the cluster that has this CA answers at `url`.
     pub async fn reach(url: &str, authority_pem: &str) -> Result<Self> {
-        for _ in 1..TRIES {
-            if let Ok(supervisor) = Self::reach_once(url, authority_pem).await {
-                return Ok(supervisor);
-            }
-            sleep(POLL_INTERVAL).await;
-        }
-        let reached = Self::reach_once(url, authority_pem).await;
+        let retries = ConstantBuilder::new().with_delay(RETRY_DELAY).with_max_times(RETRIES);
+        let reached = (|| Self::reach_once(url, authority_pem)).retry(retries).await;
         reached.map_err(|cause| anyhow!("{url}: {}", cause.root_cause()))
     }
 

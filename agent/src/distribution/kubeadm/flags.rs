@@ -81,13 +81,7 @@ mod tests {
             edited,
             "# --node-ip=10.0.0.1\r\nKUBELET_EXTRA_ARGS=\"--v=2 --node-ip=10.9.9.9,fd00::1\"\r\n"
         );
-        assert_eq!(
-            edit_flag(
-                "A=\"--v=2 --register-with-taints=a:NoSchedule\"\n",
-                "register-with-taints",
-                |_| None
-            ),
-            "A=\"--v=2\"\n"
-        );
+        let tainted = "A=\"--v=2 --register-with-taints=a:NoSchedule\"\n";
+        assert_eq!(edit_flag(tainted, "register-with-taints", |_| None), "A=\"--v=2\"\n");
     }
 }

@@ -17,11 +17,10 @@ use crate::journal::Log;
 pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Result<()> {
     let mut flags = match &join.settings {
         None => flags::read()?,
-        Some(settings) => settings
-            .files
-            .iter()
-            .find(|file| file.path == SAVED)
-            .map_or(Ok(Flags::new()), |file| serde_json::from_slice(&file.content))?,
+        Some(settings) => match settings.files.iter().find(|file| file.path == SAVED) {
+            Some(file) => serde_json::from_slice(&file.content)?,
+            None => Flags::new(),
+        },
     };
     for file in join.settings.iter().flat_map(|settings| &settings.files) {
         if EXTRA_FLAGS.contains(&file.path.as_str()) && !Path::new(&file.path).exists() {

@@ -170,11 +170,8 @@ async fn run_with(
         text = text.replace(secret, "[a secret]");
     }
     log.say(text.trim_end());
-    let errors: Vec<_> = text
-        .lines()
-        .map(str::trim)
-        .filter(|line| line.starts_with("[ERROR") || line.starts_with("error"))
-        .collect();
+    let is_error = |line: &&str| line.starts_with("[ERROR") || line.starts_with("error");
+    let errors: Vec<_> = text.lines().map(str::trim).filter(is_error).collect();
     ensure!(ended.status.success(), "`kubeadm {}` says: {}", words.join(" "), errors.join(" "));
     Ok(())
 }
