@@ -1,9 +1,9 @@
-//! What flannel leaves without marking it as its own. It is known by the networks in flannel's file.
+//! The rules and routes that flannel does not mark as its own. They are recognized by the networks in its `subnet.env`.
 
 use std::fs;
 use std::net::IpAddr;
 
-/// The pod networks of the whole cluster.
+/// Returns the pod networks of the whole cluster.
 pub(super) fn networks() -> Vec<String> {
     let settings = fs::read_to_string("/run/flannel/subnet.env").unwrap_or_default();
     let values = settings.lines().filter_map(|line| {
@@ -28,7 +28,7 @@ pub(super) fn is_within(inner: &str, outer: &str) -> bool {
     })
 }
 
-/// The rules that flannel put straight into the built-in chains, with no comment, before it had chains of its own.
+/// Finds the rules that older releases of flannel put straight into the built-in chains, with no comment.
 ///
 /// An operator may have written a rule of the same shape, so they count only where the dump also has
 /// the one that nobody else would write: the exemption for this node's own subnet.
@@ -63,15 +63,11 @@ mod tests {
 
     #[test]
     fn a_route_to_the_whole_pod_network_is_the_operators() {
-        assert!(
-            is_within("10.42.3.0/24", "10.42.0.0/16")
-                && is_within("fd00:42:0:1::/64", "fd00:42::/56")
-        );
-        assert!(
-            !["10.42.0.0/16", "10.43.0.0/24", "default", "fd00::/120"]
-                .iter()
-                .any(|route| is_within(route, "10.42.0.0/16"))
-        );
+        assert!(is_within("10.42.3.0/24", "10.42.0.0/16"));
+        assert!(is_within("fd00:42:0:1::/64", "fd00:42::/56"));
+        for route in ["10.42.0.0/16", "10.43.0.0/24", "default", "fd00::/120"] {
+            assert!(!is_within(route, "10.42.0.0/16"), "{route}");
+        }
     }
 
     #[test]

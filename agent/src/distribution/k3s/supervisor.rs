@@ -3,17 +3,19 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use backon::{ConstantBuilder, Retryable};
 use reqwest::{Certificate, Client, RequestBuilder, StatusCode, Url, redirect};
 use tokio::net::lookup_host;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::tool::Tool;
+use super::flavor::Flavor;
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(4);
-/// One lost request must not cost the host the address that its operator gave it.
-const TRIES: usize = 3;
-const PAUSE: Duration = Duration::from_secs(1);
-/// Every supervisor's certificate has this name. That of `server:` need not be in it, since k3s itself connects through loopback.
+/// One lost request must not cause the operator's `server` to be replaced.
+const RETRIES: usize = 2;
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+/// Every supervisor's certificate has this name. It need not have the one in `server:`, since k3s connects through
+/// loopback.
 const SERVER_NAME: &str = "kubernetes";
 
 pub struct Supervisor {
@@ -25,20 +27,16 @@ pub struct Supervisor {
 impl Supervisor {
     /// Fails unless a server of the cluster that has this CA answers at `url`.
     pub async fn reach(url: &str, authority_pem: &str) -> Result<Self> {
-        for _ in 1..TRIES {
-            if let Ok(supervisor) = Self::reach_once(url, authority_pem).await {
-                return Ok(supervisor);
-            }
-            sleep(PAUSE).await;
-        }
-        let reached = Self::reach_once(url, authority_pem).await;
+        let retries = ConstantBuilder::new().with_delay(RETRY_DELAY).with_max_times(RETRIES);
+        let reached = (|| Self::reach_once(url, authority_pem)).retry(retries).await;
         reached.map_err(|cause| anyhow!("{url}: {}", cause.root_cause()))
     }
 
     async fn reach_once(url: &str, authority_pem: &str) -> Result<Self> {
         let mut base = Url::parse(url)?;
         ensure!(base.scheme() == "https", "it is not an https URL");
-        let (host, port) = (base.host_str().context("it has no host")?, base.port().unwrap_or(443));
+        let host = base.host_str().context("it has no host")?;
+        let port = base.port().unwrap_or(443);
         let addresses: Vec<_> =
             timeout(REQUEST_DEADLINE, lookup_host(format!("{host}:{port}"))).await??.collect();
         let client = Client::builder()
@@ -55,9 +53,9 @@ impl Supervisor {
         Ok(supervisor)
     }
 
-    /// Whether it would let a worker in with this password. The file that is asked for is public, and no Node is made.
-    pub async fn accepts(&self, tool: Tool, password: &str) -> Result<bool> {
-        let request = self.get(&format!("/v1-{tool}/server-ca.crt"))?;
+    /// Tests whether a worker could join with this password. The request is for a public file, and creates no Node.
+    pub async fn accepts(&self, flavor: Flavor, password: &str) -> Result<bool> {
+        let request = self.get(&format!("/v1-{flavor}/server-ca.crt"))?;
         let answer = request.basic_auth("node", Some(password)).send().await;
         match answer.with_context(|| format!("cannot try its token at {}", self.url))?.status() {
             StatusCode::OK => Ok(true),

@@ -1,4 +1,0 @@
-//! Reading and editing systemd's unit files.
-
-pub mod syntax;
-pub mod unit;
