@@ -75,16 +75,15 @@ async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
 
     let cache = coordinator.state.lock().await;
     writable(&[], (!cache.unsaved).into());
-    let newest: BTreeMap<_, _> =
-        cache.rollouts.iter().map(|run| &run.header.name).zip(0..).collect();
+    let newest: BTreeMap<_, _> = cache.runs.iter().map(|run| &run.meta.name).zip(0..).collect();
     for index in newest.into_values() {
         let run = status::rollout_status(&cache, index);
         state(&[&run.name, &run.cluster, &run.state], 1);
         waiting(&[&run.name], (run.exit == Some(Exit::Waiting as u32)).into());
         run.nodes.iter().for_each(|node| nodes(&[&run.name, &node.phase], 1));
-        for turn in cache.rollouts[index].active_turns() {
-            let start = turn.timeline.stints.last().map_or(turn.reached_at, |stint| stint.since);
-            since(&[&run.name, turn.origin.name.as_str(), &status::phase(turn)], start.as_second());
+        for op in cache.runs[index].active_operations() {
+            let start = op.timeline.spans.last().map_or(op.reached_at, |stint| stint.since);
+            since(&[&run.name, op.from.name.as_str(), &status::phase(op)], start.as_second());
         }
     }
     drop(cache);

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use noderoll_engine::Span;
+use noderoll_engine::HumanDuration;
 use noderoll_proto::{Exit, sha256, tls};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName,
@@ -16,7 +16,7 @@ use time::OffsetDateTime;
 
 const YEAR: u64 = 365 * 24 * 3600;
 /// The server's certificate lasts as long, since its key is made at each start and never stored.
-const AUTHORITY_LIFETIME: Span = Span::seconds(30 * YEAR);
+const AUTHORITY_LIFETIME: HumanDuration = HumanDuration::seconds(30 * YEAR);
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
@@ -24,7 +24,7 @@ pub struct Authority {
     /// Enrollment tokens pin this.
     pub fingerprint: String,
     /// The certificates of agents and users last this long.
-    lifetime: Span,
+    lifetime: HumanDuration,
 }
 
 /// A certificate and its private key, as PEM.
@@ -86,7 +86,7 @@ impl Authority {
         })?)
     }
 
-    pub fn read(stored: &str, lifetime: Span) -> Result<Self> {
+    pub fn read(stored: &str, lifetime: HumanDuration) -> Result<Self> {
         let read = || {
             let PemPair { certificate, key } = serde_json::from_str(stored).ok()?;
             let issuer =
@@ -131,7 +131,7 @@ impl Authority {
     }
 }
 
-fn params(organization: &str, name: &str, lifetime: Span) -> Result<CertificateParams> {
+fn params(organization: &str, name: &str, lifetime: HumanDuration) -> Result<CertificateParams> {
     let now = Timestamp::now();
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
@@ -194,7 +194,7 @@ mod tests {
         let requested = PublicKey::requested_by(&request).unwrap();
 
         let authority =
-            Authority::read(&Authority::generate().unwrap(), Span::minutes(60)).unwrap();
+            Authority::read(&Authority::generate().unwrap(), HumanDuration::minutes(60)).unwrap();
         let signed = parsed(&authority.sign(PeerKind::Agent, "h1", &requested).unwrap());
 
         let identity = PeerIdentity::of(&signed).unwrap();
@@ -209,7 +209,7 @@ mod tests {
     #[test]
     fn a_certificate_is_renewed_once_and_only_past_half_its_life() {
         let stored = Authority::generate().unwrap();
-        let lasting = |minutes| Authority::read(&stored, Span::minutes(minutes)).unwrap();
+        let lasting = |minutes| Authority::read(&stored, HumanDuration::minutes(minutes)).unwrap();
         let key = PublicKey::of(&KeyPair::generate().unwrap()).unwrap();
         let mut identity =
             PeerIdentity::of(&parsed(&lasting(60).sign(PeerKind::User, "ops", &key).unwrap()))

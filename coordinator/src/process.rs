@@ -14,7 +14,7 @@ use std::time::Duration;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{AccessFlags, access};
-use noderoll_engine::Span;
+use noderoll_engine::HumanDuration;
 use noderoll_proto::MOST_OUTPUT;
 use tokio::process::{Child, Command};
 
@@ -32,11 +32,11 @@ pub enum Lifetime<'a> {
     /// It is killed when its [`Child`] is dropped.
     Attached,
     /// It is killed after this long, even if the coordinator has died.
-    Limited(Span),
+    Limited(HumanDuration),
     /// It outlives the coordinator, and nothing ends it.
     Detached,
     /// It outlives the coordinator until `timeout`, and leaves its exit status in `exit_file`.
-    Recorded { timeout: Span, exit_file: &'a Path },
+    Recorded { timeout: HumanDuration, exit_file: &'a Path },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -44,7 +44,7 @@ pub enum Failure {
     #[error("it exited with status {0}")]
     Exited(i32),
     #[error("it was killed, or did not end within {0}")]
-    TimedOut(Span),
+    TimedOut(HumanDuration),
     /// The program left no exit status.
     #[error("it was cut short")]
     CutShort,
@@ -53,7 +53,7 @@ pub enum Failure {
 /// Returns a command with no input. Arguments that the caller adds go to `program`.
 pub fn command(program: impl AsRef<OsStr>, lifetime: Lifetime<'_>) -> Command {
     // `timeout` would take 0 for no limit.
-    let seconds = |timeout: Span| timeout.duration().as_secs().max(1).to_string();
+    let seconds = |timeout: HumanDuration| timeout.duration().as_secs().max(1).to_string();
     let mut command = Command::new(match lifetime {
         Lifetime::Attached | Lifetime::Detached => program.as_ref(),
         Lifetime::Limited(_) => "timeout".as_ref(),
@@ -77,7 +77,7 @@ pub fn is_executable(path: &Path) -> bool {
 }
 
 /// Interprets the exit code of a child that had a timeout.
-pub fn check_exit(exit_code: Option<i32>, timeout: Span) -> Result<(), Failure> {
+pub fn check_exit(exit_code: Option<i32>, timeout: HumanDuration) -> Result<(), Failure> {
     match exit_code {
         Some(0) => Ok(()),
         Some(code) if TIMED_OUT.contains(&code) => Err(Failure::TimedOut(timeout)),
@@ -87,7 +87,7 @@ pub fn check_exit(exit_code: Option<i32>, timeout: Span) -> Result<(), Failure> 
 }
 
 /// The file is empty or missing until the child has ended.
-pub fn check_exit_file(exit_file: &Path, timeout: Span) -> Result<(), Failure> {
+pub fn check_exit_file(exit_file: &Path, timeout: HumanDuration) -> Result<(), Failure> {
     let text = std::fs::read_to_string(exit_file).unwrap_or_default();
     check_exit(text.trim().parse().ok(), timeout)
 }

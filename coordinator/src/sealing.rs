@@ -1,7 +1,7 @@
 //! Encrypts what the coordinator leaves in its database or in an agent's journal.
 
 use anyhow::{Context, Result, anyhow};
-use noderoll_engine::rollout::Turn;
+use noderoll_engine::lifecycle::NodeOperation;
 use noderoll_engine::{HostId, RunId, StepId};
 use noderoll_proto::{random, v1};
 use prost::Message;
@@ -46,12 +46,18 @@ impl Sealer {
     }
 
     /// Seals an operation for its host's journal. The host can neither read nor forge the result.
-    pub fn seal_checkpoint(&self, run: &RunId, turn: &Turn) -> Result<Vec<u8>> {
-        self.encrypt(&format!("{run} {}", turn.host), serde_json::to_vec(turn)?)
+    pub fn seal_checkpoint(&self, run: &RunId, op: &NodeOperation) -> Result<Vec<u8>> {
+        self.encrypt(&format!("{run} {}", op.host), serde_json::to_vec(op)?)
     }
 
-    pub fn unseal_checkpoint(&self, run: &RunId, host: &HostId, sealed: Vec<u8>) -> Option<Turn> {
-        serde_json::from_slice(&self.decrypt(&format!("{run} {host}"), sealed)?).ok()
+    pub fn unseal_checkpoint(
+        &self,
+        run: &RunId,
+        host: &HostId,
+        sealed: Vec<u8>,
+    ) -> Result<Option<NodeOperation>> {
+        let text = self.decrypt(&format!("{run} {host}"), sealed);
+        Ok(text.map(|text| serde_json::from_slice(&text)).transpose()?)
     }
 
     fn encrypt(&self, context: &str, mut text: Vec<u8>) -> Result<Vec<u8>> {

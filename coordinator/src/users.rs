@@ -7,7 +7,7 @@ use std::fmt;
 use clap::ValueEnum;
 use jiff::Timestamp;
 use noderoll_engine::UserName;
-use noderoll_engine::pools::Actor;
+use noderoll_engine::registry::Actor;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;

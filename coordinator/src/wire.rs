@@ -1,11 +1,12 @@
 //! The engine's values as protobuf messages, and the other way round.
 
-use noderoll_engine::checks::{Finding, Severity};
+use noderoll_engine::control_plane::Tally;
 use noderoll_engine::draft;
+use noderoll_engine::finding::{Finding, Severity};
 use noderoll_engine::host::{Distribution, Facts, Installation, Storage};
 use noderoll_engine::job::{AgentWork, Stopper, Stopping, Uninstalling, Volumes};
-use noderoll_engine::servers::{EtcdId, Listing, MemberId, Role, Tally, Testimony};
-use noderoll_engine::spec::{Program, Reboot};
+use noderoll_engine::probe::{EtcdId, EtcdMember, EtcdStatus, MemberId};
+use noderoll_engine::spec::{Program, Reboot, Role};
 use noderoll_proto::v1::{self, command::Action, stop::Elsewhere};
 
 const DISTRIBUTIONS: [(Distribution, v1::Distribution); 7] = [
@@ -78,7 +79,7 @@ pub fn action(work: AgentWork) -> Action {
         AgentWork::Reboot(when) => {
             Action::Reboot(v1::Reboot { only_if_required: when == Reboot::IfRequired })
         }
-        AgentWork::KeepChanges => Action::KeepChanges(v1::Nothing {}),
+        AgentWork::DisarmReverts => Action::KeepChanges(v1::Nothing {}),
         AgentWork::Stop(Stopping { by, server, resigning }) => {
             let (leave_hook, elsewhere) = match by {
                 Stopper::Agent => (String::new(), Elsewhere::Nothing),
@@ -120,21 +121,21 @@ pub fn program(program: Program) -> Option<v1::Program> {
     Some(v1::Program { program: Some(program) })
 }
 
-pub fn testimony(said: v1::Testimony) -> Testimony {
-    let listing = |v1::Listing { id, name, peer_urls, client_urls, learner }| Listing {
+pub fn testimony(said: v1::Testimony) -> EtcdStatus {
+    let listing = |v1::Listing { id, name, peer_urls, client_urls, learner }| EtcdMember {
         id: MemberId(id),
         name,
         peer_urls,
         client_urls,
         learner,
     };
-    Testimony {
+    EtcdStatus {
         etcd: EtcdId(said.etcd),
         member: MemberId(said.member),
         leader: MemberId(said.leader),
         members: said.members.into_iter().map(listing).collect(),
         alarms: said.alarms,
-        trouble: said.trouble,
+        error: said.trouble,
         raft_index: said.raft_index,
         version: said.version,
         bytes: said.bytes,
@@ -154,7 +155,7 @@ pub fn is_blocker(finding: &v1::Finding) -> bool {
 }
 
 pub fn is_unchanged(planned: &v1::Planned) -> bool {
-    planned.action == draft::Action::Unchanged.to_string()
+    planned.action == draft::Difference::Unchanged.to_string()
 }
 
 /// What a client needs to know of a node's phase, which travels by name.

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::rollout::Rollout;
+use crate::lifecycle::{Event, IllegalTransition};
+use crate::run::Run;
 
 /// Reading two clocks takes time, and NTP slews. Neither comes to this between two ticks.
 const SMALLEST_JUMP: Duration = Duration::from_secs(1);
@@ -48,23 +49,20 @@ impl Jump {
     }
 
     /// Moves the times of the runs that may still go on, and gives their places.
-    pub fn shift_runs(self, rollouts: &mut [Rollout]) -> Vec<usize> {
+    pub fn shift_runs(
+        self,
+        runs: &mut [Run],
+        now: Timestamp,
+    ) -> Result<Vec<usize>, IllegalTransition> {
         let mut shifted = Vec::new();
-        for (place, run) in rollouts.iter_mut().enumerate() {
-            if !run.has_work() && !run.is_unfinished() {
-                continue;
+        for (index, run) in runs.iter_mut().enumerate() {
+            if run.has_work() || run.is_unfinished() {
+                run.operations
+                    .iter_mut()
+                    .try_for_each(|op| op.apply(Event::ClockSet(self.0), now))?;
+                shifted.push(index);
             }
-            for turn in &mut run.turns {
-                let times = [&mut turn.reached_at]
-                    .into_iter()
-                    .chain(turn.begun.as_mut().map(|begun| &mut begun.at))
-                    .chain(&mut turn.ended_at)
-                    .chain(&mut turn.memory.standing_by_since)
-                    .chain(turn.timeline.stints.iter_mut().map(|stint| &mut stint.since));
-                times.for_each(|time| self.shift(time));
-            }
-            shifted.push(place);
         }
-        shifted
+        Ok(shifted)
     }
 }

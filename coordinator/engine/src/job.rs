@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::host::Distribution;
-use crate::imprint::NodePatch;
-use crate::pools::Machine;
-use crate::rollout::Seat;
-use crate::servers::{MemberId, Roles};
-use crate::spec::{Gate, HookName, NewAddress, Program, Reboot, Revert};
-use crate::{ClusterName, HostId, LeaseId, NodeName, Span, StepId, Wait, drain};
+use crate::kube::NodeRef;
+use crate::node_patch::NodePatch;
+use crate::probe::MemberId;
+use crate::registry::Machine;
+use crate::spec::{Gate, HookName, NewAddress, Program, Reboot, Revert, Roles};
+use crate::{ClusterName, HostId, HumanDuration, LeaseId, NodeName, StepId, Wait, drain};
 
 /// The engine names a job at every tick for as long as it wants it. The edge starts it once, keeps its
 /// report, and cancels it when it is no longer named. After a crash it is named again, so all are safe to repeat.
@@ -23,31 +23,31 @@ pub type Env = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Work {
-    Agent(Order, AgentWork),
+    Agent(StepParams, AgentWork),
     /// On this host, for the sake of the job's.
-    Errand(HostId, Order, AgentWork),
+    OnPeer(HostId, StepParams, AgentWork),
     /// Looks at etcd and the API servers, over and over.
-    Survey,
+    Probe,
     /// Asks the host how far it got in each restored run, and squares them with that.
-    Recall,
+    ReadJournal,
     /// Has the host's journal keep where its turn stands, if its agent is there. It never fails.
-    Note,
+    WriteJournal,
     /// A hook on the coordinator's own host.
     LocalHook {
         hook: HookName,
         env: Env,
-        timeout: Span,
+        timeout: HumanDuration,
         rerunnable: bool,
     },
     Patch(ClusterName, NodePatch),
-    Drain(Seat, drain::Policy),
-    PutBack(Seat),
+    Drain(NodeRef, drain::Policy),
+    RestoreReplicas(NodeRef),
     Preflight(Preflight),
     SaveSettings,
-    Deregister(Seat, Distribution),
-    Join(Order, Joining),
+    Deregister(NodeRef, Distribution),
+    Join(StepParams, Joining),
     /// Ends when the kubelet next renews its Lease.
-    Heartbeat(Seat),
+    Heartbeat(NodeRef),
     Gate {
         gate: Box<Gate>,
         cluster: ClusterName,
@@ -56,22 +56,22 @@ pub enum Work {
     },
     Revoke,
     /// Records the machine. Unless it is a spare host, has its driver make it, and waits for it to enrol.
-    Provide(Box<Machine>),
+    Provision(Box<Machine>),
     /// Has its driver delete it. With `or_revoke`, one that cannot be deleted is revoked.
-    Destroy {
+    DeleteMachine {
         or_revoke: bool,
     },
     /// Strikes the machine off, and with it the identity of a host that is no more.
-    Forget,
+    DeleteMachineRecord,
 }
 
 /// What goes with every command to an agent.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Order {
+pub struct StepParams {
     pub lease: Option<LeaseId>,
     /// It is sent only to the OS that has this enrolment: a later one would run it a second time.
-    pub enrolment: u32,
-    pub timeout: Span,
+    pub enrollment: u32,
+    pub timeout: HumanDuration,
     pub env: Env,
 }
 
@@ -83,7 +83,7 @@ pub enum AgentWork {
         revert: Option<Revert>,
     },
     Reboot(Reboot),
-    KeepChanges,
+    DisarmReverts,
     Stop(Stopping),
     Snapshot,
     MoveLeader(MemberId),
@@ -141,7 +141,7 @@ pub struct Joining {
     pub moving: bool,
     pub roles: Roles,
     /// For a server: the one that lets it in, and its address.
-    pub sponsor: Option<(HostId, String)>,
+    pub join_server: Option<(HostId, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,39 +1,60 @@
 //! The decisions of noderoll, with no I/O and no clock.
 //!
-//! [`tick::tick`] drives every rollout: [`admit`] says which hosts may start, and [`advance`] what each does next.
+//! [`reconcile::reconcile`] drives every run: [`schedule`] says which hosts may start, and [`lifecycle`] what each
+//! does next. The modules are listed in layers, and each imports only from those before it.
 
-pub mod admit;
-pub mod advance;
-pub mod binding;
-pub mod checks;
-pub mod clock;
-pub mod cluster;
-pub mod draft;
-pub mod drain;
-pub mod host;
+// Values.
+mod duration;
 mod ids;
-pub mod imprint;
+mod scalar;
+pub mod text;
+
+// A cluster, and its drain.
+pub mod checks;
+pub mod drain;
+pub mod finding;
+pub mod kube;
+
+// What operators write, and what is known of hosts and machines.
+pub mod host;
+pub mod node_patch;
+pub mod probe;
+pub mod readiness;
+pub mod registry;
+pub mod spec;
+
+// One moment, and what can be told from it.
+pub mod auto_replace;
+pub mod control_plane;
 pub mod job;
+pub mod observed;
+mod wait;
+
+// Runs, and the state machine of each node in them.
+pub mod lifecycle;
+pub mod run;
+pub mod schedule;
+
+// What makes and changes runs.
+pub mod commands;
+pub mod draft;
 pub mod plan;
 pub mod pools;
-pub mod recovery;
 pub mod requests;
-pub mod rollout;
-mod scalar;
-pub mod servers;
-mod span;
-pub mod spec;
-pub mod suggest;
-pub mod tick;
-mod tidy;
-pub mod twins;
-mod wait;
-pub mod world;
+pub mod restore;
+mod supply;
 
+// What the coordinator calls.
+pub mod clock;
+mod idle_nodes;
+pub mod reconcile;
+mod records;
+
+pub use duration::HumanDuration;
 pub use ids::{
     ChangeName, ClusterName, CredentialName, DriverName, HostId, LeaseId, NodeName, PoolName,
     RolloutName, RunId, StepId, TemplateName, Uid, UserName,
 };
-pub use span::Span;
-pub use wait::{Wait, some_of};
-pub use world::World;
+pub use observed::Observed;
+pub use text::some_of;
+pub use wait::{Cause, Outage, Wait};

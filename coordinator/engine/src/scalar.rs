@@ -13,6 +13,14 @@ pub fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(
     deserializer.deserialize_any(Scalar(PhantomData))
 }
 
+/// For `deserialize_with`: a whole number, quoted or not.
+pub fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
+    let text: String = parsed(deserializer)?;
+    let bad =
+        |_| Error::custom(format!("{text:?} is not a count; write a whole number, 0 or more"));
+    text.trim().parse().map_err(bad)
+}
+
 struct Scalar<T>(PhantomData<T>);
 
 impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for Scalar<T> {

@@ -6,21 +6,18 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use crate::admit::budget::{Cause, Outage};
+use crate::control_plane::Unsafe;
 use crate::drain::Blocker;
-use crate::servers::Danger;
-use crate::world::Trouble;
+use crate::observed::ClusterError;
+use crate::text::some_of;
 use crate::{ChangeName, ClusterName, NodeName, RolloutName};
-
-/// How many items of a list fit in a line.
-const SHOWN: usize = 3;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Wait {
     Paused,
     Halted,
     /// As many of the rollout's nodes are under way as its pace allows.
-    Turn,
+    Queue,
     Soak {
         wave: u32,
         until: Timestamp,
@@ -39,7 +36,7 @@ pub enum Wait {
         outages: Arc<[Outage]>,
     },
     Held,
-    AgentAway,
+    AgentDisconnected,
     /// The coordinator has only just started. Until this time, no later node goes in its place.
     AgentReturning {
         until: Timestamp,
@@ -59,16 +56,17 @@ pub enum Wait {
         by: RolloutName,
         failed: bool,
     },
-    Survey,
+    /// A fresh probe of the control plane.
+    Probe,
     /// New nodes, without which none can be taken.
     Capacity {
         coming: bool,
     },
     /// The other old nodes to be drained, and then this time.
-    Standby {
+    BlueGreenSoak {
         until: Option<Timestamp>,
     },
-    Guard(Danger),
+    Guard(Unsafe),
     /// These still point at a server that is to leave.
     Repointing(Vec<String>),
     Taken {
@@ -77,7 +75,7 @@ pub enum Wait {
     /// This rollout left the host out of service.
     FailedIn(RolloutName),
     Quarantined,
-    Cluster(ClusterName, Trouble),
+    Cluster(ClusterName, ClusterError),
     Manual(String),
     /// The caller of a host's request, which is given up at this time.
     Caller {
@@ -86,13 +84,46 @@ pub enum Wait {
     /// The caller has the host, for this change.
     Holder(ChangeName),
     /// After a restore.
-    Squaring,
+    Resync,
     Reinstall {
         started: bool,
     },
     Drain(Arc<[Blocker]>),
     /// Work that is under way, or something that the cluster has yet to show.
     For(String),
+}
+
+/// A node that counts against its cluster's budget.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outage {
+    pub node: NodeName,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cause {
+    Taken(RolloutName),
+    /// Its operation has failed, and still holds its lease.
+    Failed(RolloutName),
+    NotReady,
+    Cordoned,
+}
+
+impl Cause {
+    pub fn needs_a_person(&self) -> bool {
+        matches!(self, Self::Failed(_) | Self::Cordoned)
+    }
+}
+
+impl fmt::Display for Outage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.cause {
+            Cause::Taken(rollout) => write!(f, "{} is taken by {rollout}", self.node),
+            Cause::Failed(rollout) => write!(f, "{} failed in {rollout}", self.node),
+            Cause::NotReady => write!(f, "{} is NotReady", self.node),
+            Cause::Cordoned => write!(f, "{} is cordoned", self.node),
+        }
+    }
 }
 
 impl Wait {
@@ -111,7 +142,7 @@ impl Wait {
             Self::Partner { stopped_short, .. }
             | Self::OtherServer { failed: stopped_short, .. } => *stopped_short,
             Self::Reinstall { started } | Self::Capacity { coming: started } => !started,
-            Self::Cluster(_, trouble) => !matches!(trouble, Trouble::Away(_)),
+            Self::Cluster(_, error) => !matches!(error, ClusterError::Unreachable(_)),
             Self::Budget { limit, outages } => {
                 outages.iter().filter(|outage| outage.cause.needs_a_person()).count() >= *limit
             }
@@ -126,15 +157,15 @@ impl Wait {
             | Self::Caller { until }
             | Self::Soak { until, .. }
             | Self::Window { opens: until } => Some(*until),
-            Self::Standby { until } => *until,
+            Self::BlueGreenSoak { until } => *until,
             _ => None,
         }
     }
 
     /// For the timeline: in words that do not change from one moment to the next.
-    pub(crate) fn gist(&self) -> Option<Cow<'_, str>> {
+    pub(crate) fn summary(&self) -> Option<Cow<'_, str>> {
         Some(match self {
-            Self::Turn => return None,
+            Self::Queue => return None,
             Self::Budget { .. } => "a slot".into(),
             Self::Caller { .. } => "its caller to return".into(),
             Self::For(what) => what.into(),
@@ -152,7 +183,7 @@ impl Wait {
             Self::Halted => format!("noderoll status {rollout}"),
             Self::Approval { .. } | Self::Manual(_) => format!("noderoll approve {rollout}"),
             Self::Held => format!("noderoll release {node}, or noderoll skip {rollout} {node}"),
-            Self::AgentAway | Self::AgentReturning { .. } => {
+            Self::AgentDisconnected | Self::AgentReturning { .. } => {
                 format!("on {node}: systemctl status noderoll-agent")
             }
             Self::Unbound => format!("noderoll get hosts, or noderoll skip {rollout} {node}"),
@@ -163,10 +194,10 @@ impl Wait {
             Self::OtherServer { node, by, failed: true } => {
                 format!("noderoll retry {by} {node}, or noderoll write-off {node}")
             }
-            Self::Guard(danger) => danger.remedy(),
+            Self::Guard(reason) => reason.remedy(),
             Self::Caller { .. } => format!("on {node}: run `noderoll-agent begin` again"),
             Self::Holder(change) => format!("on {node}: noderoll-agent finish --change {change}"),
-            Self::Squaring => {
+            Self::Resync => {
                 "noderoll get hosts; `write-off` a host whose agent will not come back".into()
             }
             Self::Capacity { coming: false } => {
@@ -186,7 +217,9 @@ impl Wait {
             Self::Quarantined => {
                 format!("kubectl uncordon {node} once it is fit, or noderoll skip {rollout} {node}")
             }
-            Self::Cluster(cluster, Trouble::Foreign(_)) => format!("noderoll take-over {cluster}"),
+            Self::Cluster(cluster, ClusterError::Foreign(_)) => {
+                format!("noderoll take-over {cluster}")
+            }
             Self::Cluster(..) => "noderoll get clusters".to_owned(),
             Self::Reinstall { .. } => {
                 format!("noderoll token create --host {node}, and enrol the fresh OS with it")
@@ -206,15 +239,15 @@ impl Wait {
                     Cause::Cordoned => format!("kubectl uncordon {node}, or noderoll hold {node}"),
                 }
             }
-            Self::Turn
+            Self::Queue
             | Self::Soak { .. }
             | Self::Window { .. }
             | Self::Domain(_)
             | Self::Partner { .. }
             | Self::OtherServer { .. }
-            | Self::Survey
+            | Self::Probe
             | Self::Capacity { .. }
-            | Self::Standby { .. }
+            | Self::BlueGreenSoak { .. }
             | Self::For(_) => return None,
         })
     }
@@ -227,7 +260,7 @@ impl fmt::Display for Wait {
         match self {
             Self::Paused => f.write_str("the paused rollout to be resumed"),
             Self::Halted => f.write_str("a person to deal with the failure that halted the rollout"),
-            Self::Turn => f.write_str("its turn"),
+            Self::Queue => f.write_str("its turn"),
             Self::Soak { wave, until, .. } => write!(f, "{} to soak, until {until:.0}", name(wave)),
             Self::Approval { wave } => write!(f, "approval of {}", name(wave)),
             Self::Window { opens } => write!(f, "the maintenance window, which opens at {opens:.0}"),
@@ -236,26 +269,26 @@ impl fmt::Display for Wait {
                 write!(f, "a slot: {} unavailable, {limit} allowed ({})", outages.len(), some_of(outages))
             }
             Self::Held => f.write_str("its hold to be released"),
-            Self::AgentAway | Self::AgentReturning { .. } => f.write_str("its agent to connect"),
+            Self::AgentDisconnected | Self::AgentReturning { .. } => f.write_str("its agent to connect"),
             Self::Unbound => f.write_str("exactly one Node that is known to be this host's"),
             Self::Server => f.write_str("a person: it has become an etcd or control-plane host since the rollout was applied"),
             Self::Partner { node, .. } => write!(f, "the other half of its replacement, {node}"),
             Self::OtherServer { node, by, .. } => write!(f, "its turn: one server is out at a time, and {by} has {node}"),
             Self::Capacity { .. } => f.write_str("a new node to take its place"),
-            Self::Standby { until: None } => f.write_str("the other old nodes to be drained"),
-            Self::Standby { until: Some(until) } => write!(f, "the soak to end, at {until:.0}; until then it can be rolled back"),
-            Self::Survey => f.write_str("a fresh look at etcd and the API servers"),
-            Self::Guard(danger) => write!(f, "the control plane to allow it: {danger}"),
+            Self::BlueGreenSoak { until: None } => f.write_str("the other old nodes to be drained"),
+            Self::BlueGreenSoak { until: Some(until) } => write!(f, "the soak to end, at {until:.0}; until then it can be rolled back"),
+            Self::Probe => f.write_str("a fresh look at etcd and the API servers"),
+            Self::Guard(reason) => write!(f, "the control plane to allow it: {reason}"),
             Self::Repointing(settings) => write!(f, "these to point elsewhere: {}", some_of(settings)),
             Self::Taken { by } => write!(f, "rollout {by} to finish with it"),
             Self::FailedIn(by) => write!(f, "a person: it failed in rollout {by}, and is still out of service"),
             Self::Quarantined => f.write_str("a person: it is quarantined"),
-            Self::Cluster(cluster, trouble) => write!(f, "cluster {cluster}: {trouble}"),
+            Self::Cluster(cluster, error) => write!(f, "cluster {cluster}: {error}"),
             Self::Manual(text) => write!(f, "approval of a manual step: {text}"),
             Self::Reinstall { .. } => f.write_str("its fresh OS to enrol"),
             Self::Caller { until } => write!(f, "its caller to return, until {until:.0}"),
             Self::Holder(change) => write!(f, "its holder to finish {change}"),
-            Self::Squaring => f.write_str("the restored rollouts to be squared with their agents' journals"),
+            Self::Resync => f.write_str("the restored rollouts to be squared with their agents' journals"),
             Self::Drain(blockers) => f.write_str(&some_of(blockers)),
             Self::For(what) => f.write_str(what),
         }
@@ -264,31 +297,4 @@ impl fmt::Display for Wait {
 
 pub(crate) fn wave_name(wave: u32) -> String {
     if wave == 0 { "the canary".to_owned() } else { format!("batch {wave}") }
-}
-
-/// A list short enough for one line.
-pub fn some_of(items: &[impl fmt::Display]) -> String {
-    let mut shown: Vec<String> = items.iter().take(SHOWN).map(ToString::to_string).collect();
-    if items.len() > SHOWN {
-        shown.push(format!("and {} more", items.len() - SHOWN));
-    }
-    shown.join("; ")
-}
-
-/// The same, for items that are too dear to count. `None` if there are none.
-pub(crate) fn first_of(mut items: impl Iterator<Item = String>) -> Option<String> {
-    let mut shown: Vec<_> = items.by_ref().take(SHOWN).collect();
-    shown.extend(items.next().map(|_| "and more".to_owned()));
-    (!shown.is_empty()).then(|| shown.join("; "))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_list_that_is_not_counted_still_says_that_it_goes_on() {
-        let first = |count| super::first_of((0..count).map(|number: u64| number.to_string()));
-        assert_eq!(first(0), None);
-        assert_eq!(first(3).unwrap(), "0; 1; 2");
-        assert_eq!(first(u64::MAX).unwrap(), "0; 1; 2; and more");
-    }
 }

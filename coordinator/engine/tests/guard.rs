@@ -5,41 +5,43 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use noderoll_engine::cluster::{Node, Snapshot};
 use noderoll_engine::host::{Facts, Host, Installation, Marks, Storage};
 use noderoll_engine::job::{Reports, Work};
-use noderoll_engine::pools::{Estate, Machine};
-use noderoll_engine::rollout::{Lease, Memory, Part, Rollout, Stage, Task, Turn};
-use noderoll_engine::servers::{
-    ApiServer, ApiSurvey, EtcdId, Listing, MemberId, Survey, Testimony,
+use noderoll_engine::kube::{Node, Snapshot};
+use noderoll_engine::lifecycle::{Action, Change, Cursor, NodeLease, Removal, State, Status, Task};
+use noderoll_engine::observed::ClusterView;
+use noderoll_engine::probe::{
+    ApiProbe, ApiServer, ControlPlaneProbe, EtcdId, EtcdMember, EtcdStatus, MemberId,
 };
+use noderoll_engine::reconcile::reconcile;
+use noderoll_engine::registry::PoolRegistry;
+use noderoll_engine::run::Run;
 use noderoll_engine::spec::{ClusterSpec, Document, read};
-use noderoll_engine::world::ClusterView;
-use noderoll_engine::{HostId, Span, Wait, World, plan, tick};
+use noderoll_engine::{HostId, HumanDuration, Observed, Wait, plan};
 
 /// Healthy servers `cp1`, `cp2` and so on.
 #[derive(Default)]
 struct Servers {
     hosts: BTreeMap<HostId, Host>,
     snapshot: Snapshot,
-    survey: Survey,
+    probe: ControlPlaneProbe,
     spec: ClusterSpec,
     marks: Marks,
-    estate: Estate,
+    registry: PoolRegistry,
 }
 
 impl Servers {
     fn new(count: u64) -> Self {
-        let (mut servers, mut api) = (Self::default(), ApiSurvey::default());
+        let (mut servers, mut api) = (Self::default(), ApiProbe::default());
         let members: Vec<_> = (1..=count)
-            .map(|id| Listing {
+            .map(|id| EtcdMember {
                 id: MemberId(id),
                 name: format!("cp{id}"),
                 peer_urls: vec![format!("https://cp{id}:2380")],
                 ..Default::default()
             })
             .collect();
-        for Listing { id, name, .. } in &members {
+        for EtcdMember { id, name, .. } in &members {
             let storage = Storage::Etcd(vec!["https://127.0.0.1:2379".into()]);
             let installation = Installation {
                 control_plane: true,
@@ -67,9 +69,9 @@ impl Servers {
                     ..Default::default()
                 },
             );
-            servers.survey.etcd.insert(
+            servers.probe.etcd.insert(
                 name.into(),
-                Ok(Testimony {
+                Ok(EtcdStatus {
                     etcd: EtcdId(7),
                     member: *id,
                     members: members.clone(),
@@ -78,7 +80,7 @@ impl Servers {
             );
             api.servers.push(ApiServer { address: name.clone(), ..Default::default() });
         }
-        servers.survey.clusters.insert("default".into(), Ok(api));
+        servers.probe.clusters.insert("default".into(), Ok(api));
         servers
     }
 
@@ -87,62 +89,61 @@ impl Servers {
     }
 
     fn silence(&mut self, name: &str) {
-        self.survey.etcd.insert(name.into(), Err("it does not answer".into()));
+        self.probe.etcd.insert(name.into(), Err("it does not answer".into()));
     }
 
-    fn world(&self) -> World<'_> {
+    fn observed(&self) -> Observed<'_> {
         let clusters = [(
             "default".into(),
-            ClusterView { spec: &self.spec, snapshot: &self.snapshot, trouble: None },
+            ClusterView { spec: &self.spec, snapshot: &self.snapshot, error: None },
         )];
-        World::new(
-            self.survey.began_at,
+        Observed::new(
+            self.probe.began_at,
             Timestamp::UNIX_EPOCH,
             &self.hosts,
             &self.marks,
             clusters.into(),
-            &self.survey,
-            &self.estate,
+            &self.probe,
+            &self.registry,
         )
     }
 
     /// A run for `cp1`, and the messages of its plan.
-    fn plan(&self, spec: &str) -> (Rollout, String) {
+    fn plan(&self, spec: &str) -> (Run, String) {
         let file = format!(
             "{{apiVersion: noderoll/v1, kind: Rollout, metadata: {{name: r}}, spec: {{nodes: {{names: [cp1]}}, {spec}}}}}"
         );
         let Document::Rollout(name, spec) = read(&file).unwrap().remove(0) else {
             panic!("{file}")
         };
-        let plan = plan::plan(&name, &spec, None, &[], &self.world());
+        let plan = plan::plan(&name, &spec, None, &[], &self.observed()).unwrap();
         (
-            Rollout::new(name, 1, *spec, plan.turns, "", Timestamp::UNIX_EPOCH),
+            Run::new(name, 1, *spec, plan.operations, "", Timestamp::UNIX_EPOCH),
             format!("{:?}", plan.findings),
         )
     }
 
     /// Whether the guard keeps `cp1`, which is half changed, from its next task. If not, that task starts.
-    fn holds_back(&self, spec: &str, part: Part, task: Task) -> bool {
+    fn holds_back(&self, spec: &str, action: Action, task: Task) -> bool {
         let mut runs = vec![self.plan(spec).0];
-        let memory = Memory { changed: true, ..Memory::default() };
-        let (lease, machine) =
-            (Some(Lease { cluster: "default".into(), extra: false }), Some(Machine::default()));
-        runs[0].turns[0] = Turn {
-            stage: Stage::Active,
-            todo: [task].into(),
-            part,
-            memory,
-            lease,
-            machine,
-            ..runs[0].turns[0].clone()
-        };
-        let tick = tick::tick(&mut runs, &self.world(), &Reports::new());
+        let op = &mut runs[0].operations[0];
+        op.action = action;
+        op.machine = Some(Box::default());
+        *op = op.clone().with_status(Status {
+            state: State::Running(Cursor { tasks: [task].into(), started: None }),
+            lease: Some(NodeLease { cluster: "default".into(), is_extra: false }),
+            has_changed_host: true,
+            ..Status::default()
+        });
+        let tick = reconcile(&mut runs, &self.observed(), &Reports::new());
         let is_held_back = matches!(tick.waits.get(&(0, 0)), Some(Wait::Guard(_)));
         assert_ne!(
-            tick.jobs.iter().any(|job| matches!(job.work, Work::Agent(..) | Work::Destroy { .. })),
+            tick.jobs
+                .iter()
+                .any(|job| matches!(job.work, Work::Agent(..) | Work::DeleteMachine { .. })),
             is_held_back,
             "{:?}",
-            runs[0].turns
+            runs[0].operations
         );
         is_held_back
     }
@@ -154,26 +155,34 @@ const REBOOT: &str = "steps: [{reboot: Always}]";
 fn a_half_changed_server_goes_on_unasked_only_once_its_etcd_has_stopped() {
     let mut servers = Servers::new(3);
     ["cp1", "cp2"].into_iter().for_each(|name| servers.silence(name));
-    servers.survey.clusters.clear();
-    assert!(servers.holds_back(REBOOT, Part::Selected, Task::Step(0)));
-    servers.survey.stopped.insert("cp1".into());
-    assert!(!servers.holds_back(REBOOT, Part::Selected, Task::Step(0)));
+    servers.probe.clusters.clear();
+    assert!(servers.holds_back(REBOOT, Action::InPlace(Change::Steps), Task::Step(0)));
+    servers.probe.stopped.insert("cp1".into());
+    assert!(!servers.holds_back(REBOOT, Action::InPlace(Change::Steps), Task::Step(0)));
 }
 
 #[test]
 fn the_wait_for_a_member_does_not_run_out() {
     let mut servers = Servers::new(3);
     servers.silence("cp2");
-    servers.survey.began_at = Span::minutes(24 * 60).after(servers.survey.began_at);
-    assert!(servers.holds_back(REBOOT, Part::Selected, Task::Step(0)));
+    servers.probe.began_at = HumanDuration::minutes(24 * 60).after(servers.probe.began_at);
+    assert!(servers.holds_back(REBOOT, Action::InPlace(Change::Steps), Task::Step(0)));
 }
 
 #[test]
 fn a_server_that_was_given_up_is_not_deleted_while_quorum_needs_it() {
     let mut servers = Servers::new(3);
-    assert!(!servers.holds_back("method: Remove", Part::Scrap, Task::Destroy));
+    assert!(!servers.holds_back(
+        "method: Remove",
+        Action::Remove(Removal::Unreachable),
+        Task::DeleteMachine
+    ));
     servers.silence("cp2");
-    assert!(servers.holds_back("method: Remove", Part::Scrap, Task::Destroy));
+    assert!(servers.holds_back(
+        "method: Remove",
+        Action::Remove(Removal::Unreachable),
+        Task::DeleteMachine
+    ));
 }
 
 #[test]
@@ -187,7 +196,7 @@ fn one_server_on_sqlite_does_not_hide_the_etcd_of_the_rest() {
 #[test]
 fn a_learner_does_not_make_up_for_a_voter() {
     let mut servers = Servers::new(3);
-    servers.survey.etcd.values_mut().flatten().for_each(|said| said.members[2].learner = true);
+    servers.probe.etcd.values_mut().flatten().for_each(|said| said.members[2].learner = true);
     assert!(servers.plan("method: Remove").1.contains("etcd would have one member"));
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::{Stream, TryStreamExt};
-use noderoll_engine::twins::Evidence;
+use noderoll_engine::host::clone_detection::Evidence;
 use noderoll_proto::v1::Chunk;
 use noderoll_proto::v1::agents_server::AgentsServer;
 use noderoll_proto::v1::enrolment_server::EnrolmentServer;

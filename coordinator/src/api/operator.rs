@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
-use noderoll_engine::pools::Actor;
+use noderoll_engine::registry::Actor;
 use noderoll_proto::v1::{self, Nothing, Reply, operator_server::Operator};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -209,7 +209,7 @@ impl Operator for Api {
 
     async fn list_estate(&self, request: Request<Nothing>) -> Answer<v1::Estate> {
         let (coordinator, Caller { actor, .. }, _) = self.admit(request, Role::Viewer)?;
-        Ok(Response::new(coordinator.estate(&actor).await))
+        Ok(Response::new(coordinator.registry(&actor).await))
     }
 
     async fn change_pool(&self, request: Request<v1::PoolRequest>) -> Answer<v1::Applied> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::Args;
 use jiff::Timestamp;
-use noderoll_engine::pools::Actor;
+use noderoll_engine::registry::Actor;
 use noderoll_proto::terminal::say;
 use noderoll_proto::{Exit, Exiting, files, v1};
 

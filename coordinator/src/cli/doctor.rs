@@ -5,10 +5,11 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use clap::Args;
 use jiff::Timestamp;
-use noderoll_engine::checks::{self, Scope, Severity};
-use noderoll_engine::cluster::{Selector, Snapshot};
+use noderoll_engine::checks::{self, Scope};
 use noderoll_engine::drain::{Policy, SingleReplica};
-use noderoll_engine::{NodeName, suggest};
+use noderoll_engine::finding::Severity;
+use noderoll_engine::kube::{Selector, Snapshot};
+use noderoll_engine::{NodeName, text};
 use noderoll_proto::Exit;
 
 use super::{Output, show};
@@ -94,7 +95,7 @@ impl Target {
                     .rsplit_once('/')
                     .filter(|(kind, _)| matches!(*kind, "node" | "nodes" | "no"))
                     .map_or(name.as_str(), |(_, name)| name);
-                let hint = || suggest::hint(name, snapshot.nodes.keys().map(NodeName::as_str));
+                let hint = || text::hint(name, snapshot.nodes.keys().map(NodeName::as_str));
                 snapshot.nodes.get(name).map(|node| node.name.clone()).ok_or_else(|| {
                     Exit::BadInput.because(format!("there is no node {name}{}", hint()))
                 })

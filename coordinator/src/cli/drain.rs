@@ -8,9 +8,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
-use noderoll_engine::cluster::Selector;
-use noderoll_engine::drain::{self as engine, Fate, KubectlFlags, Policy, Refusal, Request};
-use noderoll_engine::{NodeName, Span};
+use noderoll_engine::drain::{
+    self as engine, EvictionRefusal, KubectlFlags, PodAction, Policy, Request,
+};
+use noderoll_engine::kube::Selector;
+use noderoll_engine::{HumanDuration, NodeName};
 use noderoll_proto::Exit;
 use noderoll_proto::terminal::{remark, say};
 use serde_json::json;
@@ -21,7 +23,7 @@ use crate::kubernetes::drain::{self, DrainEvent};
 use crate::kubernetes::{Cluster, Concise};
 
 /// Every wait has a deadline, so this stands in for kubectl's "no timeout".
-const A_DAY: Span = Span::minutes(24 * 60);
+const A_DAY: HumanDuration = HumanDuration::minutes(24 * 60);
 
 #[derive(Args)]
 pub struct Drain {
@@ -40,7 +42,7 @@ pub struct Drain {
     grace_period: i32,
     /// How long to wait for each node. 0 means one day
     #[arg(long, default_value = "0")]
-    timeout: Span,
+    timeout: HumanDuration,
     /// Evict only the pods with these labels
     #[arg(long, value_name = "SELECTOR")]
     pod_selector: Option<Selector>,
@@ -115,13 +117,13 @@ impl Drain {
             refuse_daemons: !self.ignore_daemonsets,
             pod_selector: self.pod_selector.clone(),
             disable_eviction: self.disable_eviction,
-            skip_wait_after: Some(Span::seconds(self.skip_wait_for_delete_timeout.into()))
-                .filter(|span| *span > Span::ZERO),
+            skip_wait_after: Some(HumanDuration::seconds(self.skip_wait_for_delete_timeout.into()))
+                .filter(|span| *span > HumanDuration::ZERO),
         };
-        let timeout = if self.timeout == Span::ZERO { A_DAY } else { self.timeout };
+        let timeout = if self.timeout == HumanDuration::ZERO { A_DAY } else { self.timeout };
         Policy {
             timeout,
-            grace_period: self.grace_period.try_into().ok().map(Span::seconds),
+            grace_period: self.grace_period.try_into().ok().map(HumanDuration::seconds),
             kubectl,
             ..self.flags.policy()
         }
@@ -146,15 +148,15 @@ impl Drain {
     async fn simulate(&self, cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()> {
         let snapshot = cluster.view().snapshot.clone();
         for pod in snapshot.pods.on(node) {
-            let fate = engine::fate(&snapshot, pod, policy, Timestamp::now());
-            if fate == Fate::Stays {
+            let pod_action = engine::pod_action(&snapshot, pod, policy, Timestamp::now());
+            if pod_action == PodAction::Stays {
                 continue;
             }
             let request = Request::Remove {
                 pod: pod.name.clone(),
                 uid: pod.uid.clone(),
                 grace: policy.grace_period,
-                ask_budget: fate != Fate::Deleted,
+                ask_budget: pod_action != PodAction::Deleted,
             };
             let answer = match self.dry_run {
                 DryRunMode::Server => drain::send(cluster, node, &request, true).await,
@@ -162,10 +164,12 @@ impl Drain {
             };
             match answer {
                 Ok(()) => say(format!("evicting pod {} (dry run)", pod.name)),
-                Err(Refusal::Budget) => {
+                Err(EvictionRefusal::Budget) => {
                     bail!("a disruption budget protects pod {} for now", pod.name)
                 }
-                Err(Refusal::Other(words)) => bail!("pod {} cannot be evicted: {words}", pod.name),
+                Err(EvictionRefusal::Other(words)) => {
+                    bail!("pod {} cannot be evicted: {words}", pod.name)
+                }
             }
         }
         Ok(())
@@ -183,7 +187,7 @@ async fn empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()
         DrainEvent::Granted(Request::Surge(deployment, _)) => {
             say(format!("deployment {deployment} scaled to 2"))
         }
-        DrainEvent::Granted(Request::PutBack(deployment, _)) => {
+        DrainEvent::Granted(Request::RestoreReplicas(deployment, _)) => {
             say(format!("deployment {deployment} scaled back to 1"))
         }
         DrainEvent::Waiting(blockers) => {

@@ -21,7 +21,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use noderoll_engine::{Span, spec};
+use noderoll_engine::{HumanDuration, spec};
 use noderoll_proto::manual::Manual;
 use noderoll_proto::terminal::{self, say};
 use noderoll_proto::v1::{self, delete_request, mark_request, steer_request::Verb};
@@ -173,7 +173,7 @@ enum TokenCommand {
     /// Create and print an enrollment token
     Create {
         #[arg(long, default_value = "1h", value_parser = positive)]
-        ttl: Span,
+        ttl: HumanDuration,
         /// How many hosts may enroll with it. By default there is no limit
         #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
         uses: Option<u32>,
@@ -194,7 +194,7 @@ struct RolloutArgs {
 #[derive(Clone, Copy, ValueEnum)]
 enum Deletable {
     #[value(alias = "rollouts", alias = "Rollout")]
-    Rollout,
+    Run,
     #[value(alias = "clusters", alias = "Cluster")]
     Cluster,
     #[value(alias = "hosts", alias = "Host")]
@@ -249,9 +249,9 @@ impl Output {
     }
 }
 
-fn positive(text: &str) -> Result<Span> {
+fn positive(text: &str) -> Result<HumanDuration> {
     let span = text.parse()?;
-    anyhow::ensure!(span >= Span::seconds(1), "it must be at least 1s");
+    anyhow::ensure!(span >= HumanDuration::seconds(1), "it must be at least 1s");
     Ok(span)
 }
 
@@ -330,7 +330,7 @@ async fn delete(
         Deletable::Template => delete_request::Kind::Template,
         Deletable::Driver => delete_request::Kind::Driver,
         Deletable::Credential => delete_request::Kind::Credential,
-        Deletable::Rollout => delete_request::Kind::Rollout,
+        Deletable::Run => delete_request::Kind::Rollout,
         Deletable::Cluster => delete_request::Kind::Cluster,
         Deletable::Host => delete_request::Kind::Host,
     };

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use noderoll_engine::Span;
+use noderoll_engine::HumanDuration;
 use noderoll_proto::{Address, Exit};
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
@@ -50,7 +50,7 @@ pub struct Serve {
     hooks_dir: PathBuf,
     /// How long the certificates of agents and users last. They are renewed at half that time
     #[arg(long, value_name = "TIME", default_value = "8760h", value_parser = positive)]
-    certificate_lifetime: Span,
+    certificate_lifetime: HumanDuration,
     /// Serve /metrics at this address, over plain HTTP
     #[arg(long, value_name = "ADDR:PORT")]
     metrics_listen: Option<SocketAddr>,

@@ -3,7 +3,7 @@
 use comfy_table::{Table, presets};
 use indicatif::HumanBytes;
 use jiff::Timestamp;
-use noderoll_engine::{Span, some_of};
+use noderoll_engine::{HumanDuration, some_of};
 use noderoll_proto::{printable, v1};
 
 use crate::wire::PhaseKind;
@@ -140,9 +140,9 @@ pub fn headline(rollout: &v1::RolloutStatus) -> String {
     )
 }
 
-fn roughly(seconds: u64) -> Span {
+fn roughly(seconds: u64) -> HumanDuration {
     let step = if seconds < 60 { 5 } else { 60 };
-    Span::seconds(seconds.max(1).next_multiple_of(step))
+    HumanDuration::seconds(seconds.max(1).next_multiple_of(step))
 }
 
 pub fn progress(rollout: &v1::RolloutStatus) -> String {
@@ -182,6 +182,8 @@ pub fn time_taken(node: &v1::NodeStatus) -> String {
 pub fn between(start: Option<&String>, end: Option<&String>) -> String {
     let read = |time: Option<&String>| time?.parse::<Timestamp>().ok();
     read(start)
-        .map(|start| Span::between(start, read(end).unwrap_or_else(Timestamp::now)).to_string())
+        .map(|start| {
+            HumanDuration::between(start, read(end).unwrap_or_else(Timestamp::now)).to_string()
+        })
         .unwrap_or_default()
 }

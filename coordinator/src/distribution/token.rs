@@ -5,7 +5,7 @@ use anyhow::{Context as _, Result};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Api, DeleteParams, PostParams};
-use noderoll_engine::{HostId, Span};
+use noderoll_engine::{HostId, HumanDuration};
 use noderoll_proto::{random, sha256};
 use serde_json::json;
 
@@ -13,7 +13,7 @@ use super::Context;
 use crate::kubernetes::ignore_superseded;
 
 /// This is longer than a host is given to join.
-const LIFETIME: Span = Span::minutes(20);
+const LIFETIME: HumanDuration = HumanDuration::minutes(20);
 
 pub struct BootstrapToken {
     pub id: String,

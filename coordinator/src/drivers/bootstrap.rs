@@ -1,7 +1,7 @@
 //! What a new machine runs to enroll.
 
 use anyhow::Result;
-use noderoll_engine::pools::Machine;
+use noderoll_engine::registry::Machine;
 use noderoll_engine::spec::{Place, Program, Step};
 use noderoll_proto::Token;
 use serde::Serialize;
@@ -25,7 +25,7 @@ pub struct Bootstrap {
 
 impl Bootstrap {
     pub fn new(machine: &Machine, coordinator: String, token: &Token) -> Result<Self> {
-        let template = &machine.made_as;
+        let template = &machine.template_spec;
         let token = token.expose();
         let mut programs = template.steps.iter().flat_map(Step::programs);
         let has_scripts = programs.any(|found| matches!(found, (Program::Script(_), Place::Host)));

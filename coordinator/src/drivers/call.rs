@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use noderoll_engine::Span;
+use noderoll_engine::HumanDuration;
 use tokio::process::Child;
 use tokio::time::sleep;
 
@@ -20,7 +20,7 @@ pub struct Call {
     pub arguments: Vec<String>,
     pub env: Vec<(String, String)>,
     pub input: String,
-    pub timeout: Span,
+    pub timeout: HumanDuration,
 }
 
 /// The lock is held while any program works on the machine, even one that an earlier coordinator

@@ -42,7 +42,7 @@ fn call(driver: &Driver, verb: &str, bootstrap: Option<&Bootstrap>) -> Call {
         "name": machine.name,
         "cluster": machine.cluster,
         "pool": machine.pool,
-        "parameters": machine.made_as.parameters,
+        "parameters": machine.template_spec.parameters,
         "credential": driver.secrets.expose(),
         "directory": driver.own_directory().display().to_string(),
         "enrolment": bootstrap,

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use noderoll_engine::pools::Machine;
+use noderoll_engine::registry::Machine;
 use parking_lot::Mutex;
 
 use super::Driver;
@@ -20,9 +20,10 @@ pub(super) fn is_used_by(driver: &Driver) -> bool {
 
 /// Returns the host's `ADDRESS:PORT`.
 pub(super) fn target(machine: &Machine) -> Result<String> {
-    let address = machine.lasting_host();
+    let address = machine.generic_address();
     let address = address.context("its template lacks the parameter `generic-ip-address`")?;
-    let port = machine.made_as.parameters.get("generic-ssh-port").map_or("22", String::as_str);
+    let port =
+        machine.template_spec.parameters.get("generic-ssh-port").map_or("22", String::as_str);
     Ok(format!("{address}:{port}"))
 }
 

@@ -30,7 +30,7 @@ impl Protocol for DockerMachine {
     fn create(&self, driver: &Driver, bootstrap: &Bootstrap) -> Vec<Call> {
         let name = driver.machine.name.as_str();
         let plugin = driver.spec.machine_driver.as_deref().unwrap_or_default();
-        let parameters = driver.machine.made_as.parameters.iter();
+        let parameters = driver.machine.template_spec.parameters.iter();
         let flags: Vec<_> = parameters.map(|(flag, value)| format!("--{flag}={value}")).collect();
         let create = ["create", "--driver", plugin]
             .into_iter()

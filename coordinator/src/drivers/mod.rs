@@ -11,9 +11,9 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use noderoll_engine::pools::Machine;
+use noderoll_engine::registry::Machine;
 use noderoll_engine::spec::DriverSpec;
-use noderoll_engine::{Span, StepId};
+use noderoll_engine::{HumanDuration, StepId};
 use noderoll_proto::sha256;
 use serde::Deserialize;
 
@@ -80,7 +80,7 @@ impl Driver {
         Ok(Self { spec: spec.clone(), machine: machine.clone(), secrets, directory })
     }
 
-    pub fn timeout(&self) -> Span {
+    pub fn timeout(&self) -> HumanDuration {
         self.spec.timeout
     }
 

@@ -1,8 +1,8 @@
 //! A step on a host, followed across any number of lost streams.
 
 use anyhow::Result;
-use noderoll_engine::job::{Env, Order, Report};
-use noderoll_engine::{HostId, Span, StepId, Wait};
+use noderoll_engine::job::{Env, Report, StepParams};
+use noderoll_engine::{HostId, HumanDuration, StepId, Wait};
 use noderoll_proto::v1::outcome::Status;
 use noderoll_proto::v1::program::Program;
 use noderoll_proto::v1::{Command, Nothing, Outcome, command::Action};
@@ -13,16 +13,16 @@ use super::{Executor, JobContext, PAUSE};
 use crate::agents::Progress;
 
 /// This allows for a round trip and a synced write on a busy host.
-const CHECKPOINT_DEADLINE: Span = Span::seconds(10);
+const CHECKPOINT_DEADLINE: HumanDuration = HumanDuration::seconds(10);
 
 impl JobContext {
     pub(super) async fn on_agent(
         &self,
         step: &StepId,
-        order: &Order,
+        params: &StepParams,
         action: Action,
     ) -> Result<Report> {
-        self.on_agent_of(&self.host, step, order, action).await
+        self.on_agent_of(&self.host, step, params, action).await
     }
 
     /// Records the turn in the host's journal, for a coordinator that is restored from a backup.
@@ -30,14 +30,14 @@ impl JobContext {
     /// A failure does not hold up the node: without the checkpoint, that coordinator asks a person.
     pub(super) async fn write_checkpoint(&self, step: &StepId) {
         let Some(session) = self.executor.agents.session(&self.host) else { return };
-        let order = Order {
+        let params = StepParams {
             lease: None,
-            enrolment: session.enrollment,
+            enrollment: session.enrollment,
             timeout: CHECKPOINT_DEADLINE,
             env: Env::new(),
         };
         // The journal has the checkpoint once the step has begun, whatever its outcome.
-        let noted = self.on_agent(step, &order, Action::Note(Nothing {}));
+        let noted = self.on_agent(step, &params, Action::Note(Nothing {}));
         if !matches!(timeout(CHECKPOINT_DEADLINE.duration(), noted).await, Ok(Ok(_))) {
             tracing::warn!(
                 "the journal of host {} did not take the note of step {step}",
@@ -52,21 +52,21 @@ impl JobContext {
         &self,
         host: &HostId,
         step: &StepId,
-        order: &Order,
+        params: &StepParams,
         action: Action,
     ) -> Result<Report> {
         let Executor { agents, store, sealer, .. } = &*self.executor;
         let title = title(&action);
-        let memo = match self.turn.as_deref() {
-            Some((run, turn)) if turn.host == *host => sealer.seal_checkpoint(run, turn)?,
+        let memo = match self.op.as_deref() {
+            Some((run, op)) if op.host == *host => sealer.seal_checkpoint(run, op)?,
             _ => Vec::new(),
         };
         loop {
             if agents.session(host).is_none() {
-                self.waiting(Wait::AgentAway);
+                self.waiting(Wait::AgentDisconnected);
             }
             let session = agents.next_session(host).await;
-            if order.enrolment != session.enrollment {
+            if params.enrollment != session.enrollment {
                 return Ok(Report::Unknown("the host's OS was reinstalled meanwhile".into()));
             }
             if *step == self.id {
@@ -76,10 +76,10 @@ impl JobContext {
             let progress = session.command(Command {
                 step: step.to_string(),
                 epoch: store.epoch,
-                lease: order.lease.as_ref().map(ToString::to_string).unwrap_or_default(),
+                lease: params.lease.as_ref().map(ToString::to_string).unwrap_or_default(),
                 output_offset,
-                timeout_seconds: order.timeout.duration().as_secs(),
-                env: order.env.clone(),
+                timeout_seconds: params.timeout.duration().as_secs(),
+                env: params.env.clone(),
                 memo: memo.clone(),
                 action: Some(action.clone()),
             });

@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 use kube::api::{DynamicObject, ListParams};
 use kube::core::GroupVersion;
 use kube::{Api, ResourceExt};
-use noderoll_engine::job::{Env, Order, Report};
+use noderoll_engine::job::{Env, Report, StepParams};
 use noderoll_engine::spec::{
     Gate, HookName, HttpProbe, Place, Probe, Program, PrometheusProbe, ResourceProbe,
 };
-use noderoll_engine::{NodeName, Span, Wait};
+use noderoll_engine::{HumanDuration, NodeName, Wait};
 use noderoll_proto::random;
 use noderoll_proto::v1::{self, command::Action};
 use reqwest::{Certificate, Response};
@@ -73,7 +73,7 @@ impl JobContext {
         hook: &HookName,
         place: Place,
         env: &Env,
-        timeout: Span,
+        timeout: HumanDuration,
     ) -> Result<()> {
         // Each probe is a step of its own, or it would get the recorded outcome of the last.
         let step = format!("{}.{}", self.id, hex::encode(random::<4>()?)).into();
@@ -82,12 +82,12 @@ impl JobContext {
             std::fs::remove_dir_all(self.executor.paths.of_step(&step))?;
             report
         } else {
-            let enrolment =
+            let enrollment =
                 self.executor.agents.session(&self.host).context("its agent is away")?.enrollment;
             let program = wire::program(Program::Hook(hook.clone()));
             let run = v1::Run { program, rerunnable: true, revert: None, probe: true };
-            let order = Order { lease: None, enrolment, timeout, env: env.clone() };
-            self.on_agent(&step, &order, Action::Run(run)).await?
+            let params = StepParams { lease: None, enrollment, timeout, env: env.clone() };
+            self.on_agent(&step, &params, Action::Run(run)).await?
         };
         match report {
             Report::Failed { message, .. }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use noderoll_engine::job::{Env, Report};
 use noderoll_engine::spec::HookName;
-use noderoll_engine::{Span, StepId};
+use noderoll_engine::{HumanDuration, StepId};
 use noderoll_proto::MOST_OUTPUT;
 use tokio::time::sleep;
 
@@ -30,7 +30,7 @@ impl JobContext {
         step: &StepId,
         hook: &HookName,
         env: &Env,
-        timeout: Span,
+        timeout: HumanDuration,
         rerunnable: bool,
     ) -> Result<Report> {
         if !rerunnable && !self.begins_here(step).await {

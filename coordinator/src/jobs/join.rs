@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
 use noderoll_engine::host::Distribution;
-use noderoll_engine::imprint::HOLDING_TAINT;
-use noderoll_engine::job::{Joining, Order, Report, SettingsFrom};
-use noderoll_engine::rollout::Seat;
+use noderoll_engine::job::{Joining, Report, SettingsFrom, StepParams};
+use noderoll_engine::kube::NodeRef;
+use noderoll_engine::node_patch::HOLDING_TAINT;
 use noderoll_engine::spec::Place;
-use noderoll_engine::{ClusterName, HostId, Span, Wait};
+use noderoll_engine::{ClusterName, HostId, HumanDuration, Wait};
 use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::{self, answer::Answer, command::Action, question::About};
 
@@ -20,7 +20,7 @@ use crate::store::Write;
 use crate::wire;
 
 /// A playbook may visit every host of the cluster.
-const JOIN_HOOK_DEADLINE: Span = Span::minutes(45);
+const JOIN_HOOK_DEADLINE: HumanDuration = HumanDuration::minutes(45);
 
 impl JobContext {
     pub(super) async fn save_settings(&self) -> Result<()> {
@@ -33,26 +33,30 @@ impl JobContext {
         store.commit(&[Write::SavedSettings(self.host.clone(), sealed)]).await
     }
 
-    pub(super) async fn deregister(&self, seat: &Seat, distribution: Distribution) -> Result<()> {
-        let side = ClusterSide::enter(self, &seat.cluster).await?;
+    pub(super) async fn deregister(
+        &self,
+        node_ref: &NodeRef,
+        distribution: Distribution,
+    ) -> Result<()> {
+        let side = ClusterSide::enter(self, &node_ref.cluster).await?;
         let params = &LeaveParams {
             host: self.host.clone(),
-            node: seat.node.clone(),
-            uid: seat.uid.clone(),
+            node: node_ref.node.clone(),
+            uid: node_ref.uid.clone(),
         };
         let adapter = distribution::of(distribution);
         side.run(|context| async move { adapter.deregister(&context, params).await }).await?;
-        self.retry_forever(|| node::delete_daemon_pods(side.registered.cluster(), &seat.node))
+        self.retry_forever(|| node::delete_daemon_pods(side.registered.cluster(), &node_ref.node))
             .await;
         Ok(())
     }
 
-    pub(super) async fn join(&self, order: &Order, joining: &Joining) -> Result<Report> {
+    pub(super) async fn join(&self, step_params: &StepParams, joining: &Joining) -> Result<Report> {
         let executor = &self.executor;
         let adapter = distribution::of(joining.distribution);
         let side = ClusterSide::enter(self, &joining.cluster).await?;
         let params = &JoinParams {
-            join_server: self.join_server(order, joining, &side).await?,
+            join_server: self.join_server(step_params, joining, &side).await?,
             ..join_params(&self.host, joining)
         };
         let invitation =
@@ -65,13 +69,13 @@ impl JobContext {
             if let SettingsFrom::Peer(peer, _) = &joining.settings { peer } else { &self.host };
         let artifacts = join.settings.iter().flat_map(|settings| settings.artifacts.clone());
         executor.artifacts.offer(&self.host, lender, artifacts.collect());
-        let mut report = self.on_agent(&self.id, order, Action::Join(join)).await?;
+        let mut report = self.on_agent(&self.id, step_params, Action::Join(join)).await?;
         if let Some(custom) = &side.registered.spec.custom
             && custom.run_on == Place::Coordinator
             && report == Report::Succeeded
         {
             let step = format!("{}.hook", self.id).into();
-            let mut env = order.env.clone();
+            let mut env = step_params.env.clone();
             env.insert("NODEROLL_HOLDING_TAINT".into(), holding_taint());
             report = self.local_hook(&step, &custom.join, &env, JOIN_HOOK_DEADLINE, false).await?;
             // This makes the agent report what the hook has set up. If it fails, the agent does so
@@ -88,7 +92,7 @@ impl JobContext {
     /// Gets the secret that a new server needs from a running one, as late as possible.
     async fn join_server(
         &self,
-        order: &Order,
+        step_params: &StepParams,
         joining: &Joining,
         side: &ClusterSide<'_>,
     ) -> Result<Option<JoinServer>> {
@@ -96,7 +100,7 @@ impl JobContext {
             return Ok(None);
         }
         let (host, address) = joining
-            .sponsor
+            .join_server
             .clone()
             .context("no other server is Ready, with its agent connected, to let it in")?;
         let agents = &self.executor.agents;
@@ -118,13 +122,13 @@ impl JobContext {
             key: secret.clone(),
             cluster_configuration,
         });
-        let remote_order = Order {
+        let remote_params = StepParams {
             lease: None,
-            enrolment: agents.next_session(&host).await.enrollment,
-            ..order.clone()
+            enrollment: agents.next_session(&host).await.enrollment,
+            ..step_params.clone()
         };
         let step = format!("{}.{host}", self.id).into();
-        match self.on_agent_of(&host, &step, &remote_order, upload).await? {
+        match self.on_agent_of(&host, &step, &remote_params, upload).await? {
             Report::Failed { message, .. } | Report::Unknown(message) => {
                 bail!("the server at {address} could not upload the certificates: {message}")
             }

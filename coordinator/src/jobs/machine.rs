@@ -1,8 +1,8 @@
 //! Making a machine and deleting one, so that no crash leaks it or makes it twice.
 
 use anyhow::{Context, Result, ensure};
-use noderoll_engine::pools::{Actor, Estate, Machine, Source, Standing};
-use noderoll_engine::{HostId, Span, Wait};
+use noderoll_engine::registry::{Actor, CredentialSource, Machine, MachineStatus, PoolRegistry};
+use noderoll_engine::{HostId, HumanDuration, Wait};
 use tokio::time::timeout;
 
 use super::{Executor, JobContext};
@@ -14,9 +14,10 @@ use crate::store::{StoredToken, Write, audit};
 
 impl JobContext {
     pub(super) async fn provision(&self, machine: &Machine) -> Result<()> {
-        let record =
-            |estate: &mut Estate| drop(estate.machines.insert(self.host.clone(), machine.clone()));
-        if !machine.is_made {
+        let record = |registry: &mut PoolRegistry| {
+            drop(registry.machines.insert(self.host.clone(), machine.clone()))
+        };
+        if !machine.has_driver {
             return self.edit_estate(record).await;
         }
         ensure!(
@@ -50,16 +51,16 @@ impl JobContext {
     pub(super) async fn destroy(&self, or_revoke: bool) -> Result<()> {
         let Executor { state, paths, .. } = &*self.executor;
         let log = self.log_writer("driver", "its driver");
-        let machine = state.lock().await.infra.estate.machines.get(&self.host).cloned();
+        let machine = state.lock().await.infra.registry.machines.get(&self.host).cloned();
         let Some(machine) = machine else { return Ok(()) };
         // A host that its driver cannot stop may come back, and must then be cleaned.
-        if !machine.is_made || or_revoke && machine.lasting_host().is_some() {
-            return self.set_standing(Standing::Revoked).await;
+        if !machine.has_driver || or_revoke && machine.generic_address().is_some() {
+            return self.set_status(MachineStatus::Revoked).await;
         }
         // Without its files, a driver would find nothing to delete, and the machine would be
         // leaked.
         let files = drivers::directory(&paths.data, &machine);
-        let lacks_its_files = machine.standing == Standing::Member
+        let lacks_its_files = machine.status == MachineStatus::Member
             && state.lock().await.infra.hosts.contains_key(&self.host)
             && !files.exists();
         ensure!(
@@ -68,15 +69,15 @@ impl JobContext {
             files.display()
         );
         if lacks_its_files {
-            return self.set_standing(Standing::Revoked).await;
+            return self.set_status(MachineStatus::Revoked).await;
         }
-        self.set_standing(Standing::Retiring).await?;
+        self.set_status(MachineStatus::Retiring).await?;
         match async { self.driver(&machine).await?.delete(&log).await }.await {
             Err(cause) if or_revoke => {
                 log(&format!(
                     "The machine could not be deleted ({cause:#}), and is revoked instead.\n"
                 ));
-                self.set_standing(Standing::Revoked).await
+                self.set_status(MachineStatus::Revoked).await
             }
             deleted => deleted,
         }
@@ -85,36 +86,36 @@ impl JobContext {
     /// A host that no driver made keeps its identity, and is a spare again.
     pub(super) async fn delete_machine_record(&self) -> Result<()> {
         let mut cache = self.executor.state.lock().await;
-        let mut estate = cache.infra.estate.clone();
-        match estate.machines.remove(&self.host) {
-            Some(machine) if machine.is_made || machine.standing == Standing::Revoked => {
+        let mut registry = cache.infra.registry.clone();
+        match registry.machines.remove(&self.host) {
+            Some(machine) if machine.has_driver || machine.status == MachineStatus::Revoked => {
                 self.executor.revoke_host(&mut cache, &self.host, &Actor::default()).await
             }
-            _ => cache.commit(Change::of_estate(estate, Vec::new())).await,
+            _ => cache.commit(Change::of_registry(registry, Vec::new())).await,
         }
     }
 
-    async fn set_standing(&self, standing: Standing) -> Result<()> {
-        self.edit_estate(|estate| estate.set_standing(&self.host, standing)).await
+    async fn set_status(&self, standing: MachineStatus) -> Result<()> {
+        self.edit_estate(|registry| registry.set_status(&self.host, standing)).await
     }
 
-    async fn edit_estate(&self, edit: impl FnOnce(&mut Estate)) -> Result<()> {
+    async fn edit_estate(&self, edit: impl FnOnce(&mut PoolRegistry)) -> Result<()> {
         let mut cache = self.executor.state.lock().await;
-        let mut estate = cache.infra.estate.clone();
-        edit(&mut estate);
-        cache.commit(Change::of_estate(estate, Vec::new())).await
+        let mut registry = cache.infra.registry.clone();
+        edit(&mut registry);
+        cache.commit(Change::of_registry(registry, Vec::new())).await
     }
 
     async fn driver(&self, machine: &Machine) -> Result<Driver> {
         let state = &self.executor.state;
         // After a restart, the cluster that holds the credential may not have been listed yet.
         let clusters = state.synced_clusters().await;
-        let estate = state.lock().await.infra.estate.clone();
-        self.executor.driver(machine, &estate, &clusters).await
+        let registry = state.lock().await.infra.registry.clone();
+        self.executor.driver(machine, &registry, &clusters).await
     }
 
     /// Returns what lets a new machine enroll as this job's host, once and within `ttl`.
-    async fn bootstrap(&self, machine: &Machine, ttl: Span) -> Result<Bootstrap> {
+    async fn bootstrap(&self, machine: &Machine, ttl: HumanDuration) -> Result<Bootstrap> {
         let Executor { store, ca_fingerprint, .. } = &*self.executor;
         let (token, stored) =
             StoredToken::generate(ca_fingerprint, ttl, None, Some(self.host.clone()))?;
@@ -129,26 +130,28 @@ impl Executor {
     pub async fn driver(
         &self,
         machine: &Machine,
-        estate: &Estate,
+        registry: &PoolRegistry,
         clusters: &Clusters,
     ) -> Result<Driver> {
-        let read =
-            async |name| match &estate.credentials.get(name).context("it has been deleted")?.source
-            {
-                Source::File(path) => Secrets::from_file(path),
-                Source::Secret(cluster) => {
-                    let registered =
-                        clusters.get(cluster).context("its cluster is not registered")?;
-                    Secrets::from_secret(registered.cluster().client()?, name).await
-                }
-            };
-        let secrets = match &machine.made_as.credential {
+        let read = async |name| match &registry
+            .credentials
+            .get(name)
+            .context("it has been deleted")?
+            .source
+        {
+            CredentialSource::File(path) => Secrets::from_file(path),
+            CredentialSource::Secret(cluster) => {
+                let registered = clusters.get(cluster).context("its cluster is not registered")?;
+                Secrets::from_secret(registered.cluster().client()?, name).await
+            }
+        };
+        let secrets = match &machine.template_spec.credential {
             Some(name) => {
                 read(name).await.with_context(|| format!("cannot read credential {name}"))?
             }
             None => Secrets::default(),
         };
-        let spec = &estate.driver(&machine.made_as.driver)?.spec;
+        let spec = &registry.driver(&machine.template_spec.driver)?.spec;
         Driver::new(spec, machine, secrets, &self.paths.data)
     }
 
@@ -166,9 +169,9 @@ impl Executor {
             let message = format!("revoked the identity of host {host}");
             writes.push(audit(actor, "", &known.facts.hostname, message));
         }
-        let mut estate = cache.infra.estate.clone();
-        estate.machines.remove(host);
-        cache.commit(Change::of_estate(estate, writes)).await?;
+        let mut registry = cache.infra.registry.clone();
+        registry.machines.remove(host);
+        cache.commit(Change::of_registry(registry, writes)).await?;
         self.agents.close(host, None);
         Ok(())
     }

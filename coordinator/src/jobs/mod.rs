@@ -10,15 +10,15 @@ mod join;
 mod machine;
 mod pod_network;
 mod preflight;
+mod probe;
 mod resync;
-mod survey;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use noderoll_engine::job::{Job, Report, Reports, Work};
-use noderoll_engine::rollout::Turn;
+use noderoll_engine::lifecycle::NodeOperation;
 use noderoll_engine::{ClusterName, HostId, RunId, StepId, Wait};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -57,12 +57,16 @@ struct JobContext {
     id: StepId,
     host: HostId,
     /// The turn as it was stored, if this job is its current task.
-    turn: Option<Arc<(RunId, Turn)>>,
+    op: Option<Arc<(RunId, NodeOperation)>>,
 }
 
 impl Executor {
-    pub async fn run(self: Arc<Self>, Job { id, host, work }: Job, turn: Option<(RunId, Turn)>) {
-        let job = JobContext { executor: self, id, host, turn: turn.map(Arc::new) };
+    pub async fn run(
+        self: Arc<Self>,
+        Job { id, host, work }: Job,
+        op: Option<(RunId, NodeOperation)>,
+    ) {
+        let job = JobContext { executor: self, id, host, op: op.map(Arc::new) };
         let result = job.executor.store.while_leading(job.perform(work)).await;
         job.report(result.unwrap_or_else(|cause| Report::failed(format!("{cause:#}"))));
     }
@@ -75,17 +79,17 @@ impl JobContext {
             Work::Agent(order, work) => {
                 return self.on_agent(&self.id, &order, wire::action(work)).await;
             }
-            Work::Errand(host, order, work) => {
+            Work::OnPeer(host, order, work) => {
                 return self.on_agent_of(&host, &self.id, &order, wire::action(work)).await;
             }
-            Work::Note => self.write_checkpoint(&self.id).await,
-            Work::Recall => self.retry_forever(|| executor.resync(&self.host)).await,
-            Work::Survey => loop {
-                executor.survey(&executor.state.clusters().await).await;
+            Work::WriteJournal => self.write_checkpoint(&self.id).await,
+            Work::ReadJournal => self.retry_forever(|| executor.resync(&self.host)).await,
+            Work::Probe => loop {
+                executor.probe(&executor.state.clusters().await).await;
                 sleep(PAUSE).await;
             },
             Work::LocalHook { hook, env, timeout, rerunnable } => {
-                if self.turn.is_some() {
+                if self.op.is_some() {
                     self.write_checkpoint(&format!("{}.note", self.id).into()).await;
                 }
                 return self.local_hook(&self.id, &hook, &env, timeout, rerunnable).await;
@@ -94,24 +98,28 @@ impl JobContext {
             Work::Patch(cluster, patch) => {
                 self.call_api(&cluster, |api| node::patch(api, &patch)).await?
             }
-            Work::Drain(seat, policy) => {
-                let registered = executor.state.registered(&seat.cluster).await?;
+            Work::Drain(node_ref, policy) => {
+                let registered = executor.state.registered(&node_ref.cluster).await?;
                 let on_event = |event: DrainEvent<'_>| {
                     if let DrainEvent::Waiting(blockers) = event {
                         self.waiting(Wait::Drain(blockers.into()));
                     }
                 };
-                drain::run(registered.cluster(), &seat.node, &policy, on_event).await?;
+                drain::run(registered.cluster(), &node_ref.node, &policy, on_event).await?;
             }
-            Work::PutBack(seat) => {
-                self.call_api(&seat.cluster, |api| drain::restore_replicas(api, &seat.node)).await?
+            Work::RestoreReplicas(node_ref) => {
+                self.call_api(&node_ref.cluster, |api| drain::restore_replicas(api, &node_ref.node))
+                    .await?
             }
-            Work::Heartbeat(seat) => {
-                self.call_api(&seat.cluster, |api| node::next_heartbeat(api, &seat.node)).await?
+            Work::Heartbeat(node_ref) => {
+                self.call_api(&node_ref.cluster, |api| node::next_heartbeat(api, &node_ref.node))
+                    .await?
             }
             Work::Preflight(preflight) => self.preflight(&preflight).await?,
             Work::SaveSettings => self.save_settings().await?,
-            Work::Deregister(seat, distribution) => self.deregister(&seat, distribution).await?,
+            Work::Deregister(node_ref, distribution) => {
+                self.deregister(&node_ref, distribution).await?
+            }
             Work::Gate { gate, cluster, node, env } => {
                 self.gate(&gate, &executor.state.registered(&cluster).await?, &node, &env).await?
             }
@@ -119,9 +127,9 @@ impl JobContext {
                 let mut cache = executor.state.lock().await;
                 executor.revoke_host(&mut cache, &self.host, &Default::default()).await?
             }
-            Work::Provide(machine) => self.provision(&machine).await?,
-            Work::Destroy { or_revoke } => self.destroy(or_revoke).await?,
-            Work::Forget => self.delete_machine_record().await?,
+            Work::Provision(machine) => self.provision(&machine).await?,
+            Work::DeleteMachine { or_revoke } => self.destroy(or_revoke).await?,
+            Work::DeleteMachineRecord => self.delete_machine_record().await?,
         }
         Ok(Report::Succeeded)
     }

@@ -4,10 +4,10 @@ use std::fmt::Display;
 
 use anyhow::{Context as _, Result, bail};
 use futures::StreamExt;
-use noderoll_engine::checks::{Finding, Severity};
+use noderoll_engine::finding::{self, Finding, Severity};
 use noderoll_engine::host::Distribution;
 use noderoll_engine::job::{Preflight, SettingsFrom};
-use noderoll_engine::{ClusterName, HostId, NodeName, plan};
+use noderoll_engine::{ClusterName, HostId, NodeName};
 use noderoll_proto::v1::{Invitation, Join, question::About};
 
 use super::join::{join_message, join_params};
@@ -63,7 +63,7 @@ impl Executor {
                     Err(cause) => {
                         let message =
                             format!("hosts cannot leave or join cluster {name}: {cause:#}");
-                        return vec![plan::refusal("membership", name, message, PLAN_REMEDY)];
+                        return vec![finding::refusal("membership", name, message, PLAN_REMEDY)];
                     }
                 }
             }
@@ -139,9 +139,9 @@ impl Executor {
         if let Err(cause) = accepted.await {
             let message = format!("cluster {} cannot take in {node}: {cause:#}", joining.cluster);
             findings.push(if preflight.steps_come_first {
-                plan::warning("join", node, message, STEP_REMEDY)
+                finding::warning("join", node, message, STEP_REMEDY)
             } else {
-                plan::refusal("join", node, message, PLAN_REMEDY)
+                finding::refusal("join", node, message, PLAN_REMEDY)
             });
         }
         findings
@@ -165,9 +165,14 @@ fn find<'a>(
 /// A failure that one of the rollout's steps may fix is only a warning.
 fn host_finding(check: &str, node: &NodeName, cause: impl Display, may_be_fixed: bool) -> Finding {
     if may_be_fixed {
-        plan::warning(check, node, format!("{node} could not {check} now: {cause:#}"), STEP_REMEDY)
+        finding::warning(
+            check,
+            node,
+            format!("{node} could not {check} now: {cause:#}"),
+            STEP_REMEDY,
+        )
     } else {
         let message = format!("{node} cannot {check}: {cause:#}");
-        plan::refusal(check, node, message, "mend that on the host")
+        finding::refusal(check, node, message, "mend that on the host")
     }
 }

@@ -2,8 +2,9 @@
 
 use anyhow::{Result, bail};
 use noderoll_engine::HostId;
-use noderoll_engine::pools::Actor;
-use noderoll_engine::rollout::{self, Recollection, Turn};
+use noderoll_engine::lifecycle::{NodeOperation, Status};
+use noderoll_engine::registry::Actor;
+use noderoll_engine::restore::{self, Checkpoints};
 use noderoll_proto::v1::{answer::Answer, question::About};
 
 use super::Executor;
@@ -18,40 +19,42 @@ impl Executor {
     pub(super) async fn resync(&self, host: &HostId) -> Result<()> {
         let cache = self.state.lock().await;
         let is_enrolled = cache.infra.hosts.contains_key(host);
-        let is_due = |turn: &Turn| turn.host == *host && turn.unsquared && !turn.confirmed_off;
-        let due = cache.rollouts.iter().filter(|run| is_enrolled && run.turns.iter().any(is_due));
-        let asked: Vec<_> = due.map(|run| run.header.id()).collect();
+        let is_due = |op: &NodeOperation| {
+            op.host == *host && op.needs_resync && !op.action.is_confirmed_off()
+        };
+        let due = cache.runs.iter().filter(|run| is_enrolled && run.operations.iter().any(is_due));
+        let asked: Vec<_> = due.map(|run| run.meta.id()).collect();
         drop(cache);
-        let mut checkpoints = Recollection::new();
+        let has_settings = self.store.saved_settings(host.clone()).await?.is_some();
+        let mut checkpoints = Checkpoints::new();
         for id in asked {
             let Answer::Memos(kept) =
                 self.agents.ask(host, About::Memos(format!("{id}.{host}"))).await?
             else {
                 bail!("its agent said nothing of its journal");
             };
-            let unseal = |memo| self.sealer.unseal_checkpoint(&id, host, memo);
-            if let Some(turn) = kept.memos.into_iter().rev().find_map(unseal) {
-                checkpoints.insert(id, turn);
+            let unseal = |memo| self.sealer.unseal_checkpoint(&id, host, memo).transpose();
+            if let Some(op) = kept.memos.into_iter().rev().find_map(unseal).transpose()? {
+                // Settings that were saved after the backup are lost, so the host borrows a peer's.
+                let mut status = Status::clone(&op);
+                status.saved.has_settings &= has_settings;
+                checkpoints.insert(id, op.with_status(status));
             }
         }
 
-        // Settings that were saved after the backup are lost, so the host borrows a peer's.
-        let are_saved = self.store.saved_settings(host.clone()).await?.is_some();
-        checkpoints.values_mut().for_each(|turn| turn.memory.settings_saved &= are_saved);
-
         let mut cache = self.state.lock().await;
         let mut runs: Vec<_> =
-            cache.rollouts.iter().filter(|run| run.is_unsure_of(host)).cloned().collect();
-        let begun_hooks = cache.infra.observe(|world| {
-            runs.iter().try_for_each(|run| world.cluster(run.header.cluster()).map(drop))?;
-            anyhow::Ok(rollout::square(&mut runs, host, &checkpoints, world))
+            cache.runs.iter().filter(|run| run.needs_resync_of(host)).cloned().collect();
+        let begun_hooks = cache.infra.observe(|observed| {
+            runs.iter().try_for_each(|run| observed.cluster(run.meta.cluster()).map(drop))?;
+            anyhow::Ok(restore::resync(&mut runs, host, &checkpoints, observed)?)
         })?;
         let mut writes = Vec::new();
         for run in &runs {
-            for turn in run.turns.iter().filter(|turn| turn.host == *host) {
-                let message = format!("squared with its agent's journal: {}", status::phase(turn));
-                let node = turn.origin.name.as_str();
-                writes.push(audit(&Actor::default(), run.header.name.as_str(), node, message));
+            for op in run.operations.iter().filter(|op| op.host == *host) {
+                let message = format!("resynced with its agent's journal: {}", status::phase(op));
+                let node = op.from.name.as_str();
+                writes.push(audit(&Actor::default(), run.meta.name.as_str(), node, message));
             }
         }
         for step in begun_hooks {

@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use noderoll_engine::NodeName;
-use noderoll_engine::cluster::{
+use noderoll_engine::kube::{
     AntiAffinity, Demand, DisruptionBudget, Kind, Node, NodeTerm, ObjectName, Operator, Owner,
     Placement, Pod, PodPhase, Requirement, Resources, Selector, Taint, Toleration, Volume,
     Workload,

@@ -13,8 +13,8 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{EvictParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use noderoll_engine::clock::Clock;
-use noderoll_engine::cluster::{ObjectName, Topic};
-use noderoll_engine::drain::{self, Blocker, Drain, Policy, Refusal, Request};
+use noderoll_engine::drain::{self, Blocker, Drain, EvictionRefusal, Policy, Request};
+use noderoll_engine::kube::{ObjectName, Topic};
 use noderoll_engine::{NodeName, Uid, some_of};
 use serde_json::json;
 use tokio::sync::Notify;
@@ -116,9 +116,9 @@ pub async fn send(
     node: &NodeName,
     request: &Request,
     dry_run: bool,
-) -> Result<(), Refusal> {
+) -> Result<(), EvictionRefusal> {
     let _permit = cluster.evictions.acquire().await;
-    let client = cluster.client().map_err(|cause| Refusal::Other(cause.to_string()))?;
+    let client = cluster.client().map_err(|cause| EvictionRefusal::Other(cause.to_string()))?;
     let answer = match request {
         Request::Remove { pod, uid, grace, ask_budget } => {
             let mut options = node::delete_by_uid(uid);
@@ -135,15 +135,15 @@ pub async fn send(
             answer.or_else(|cause| if pod_is_gone(&cause) { Ok(()) } else { Err(cause) })
         }
         Request::Surge(deployment, uid) => scale(client, deployment, uid, Some(node)).await,
-        Request::PutBack(deployment, uid) => scale(client, deployment, uid, None).await,
+        Request::RestoreReplicas(deployment, uid) => scale(client, deployment, uid, None).await,
     };
     answer.map_err(|cause| match &cause {
         kube::Error::Api(status)
             if status.code == 429 && status.message.contains("disruption budget") =>
         {
-            Refusal::Budget
+            EvictionRefusal::Budget
         }
-        _ => Refusal::Other(root_message(&cause).to_string()),
+        _ => EvictionRefusal::Other(root_message(&cause).to_string()),
     })
 }
 

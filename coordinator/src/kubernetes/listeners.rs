@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use noderoll_engine::cluster::Topic;
+use noderoll_engine::kube::Topic;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 

@@ -16,8 +16,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
-use noderoll_engine::cluster::Snapshot;
-use noderoll_engine::world::Trouble;
+use noderoll_engine::kube::Snapshot;
+use noderoll_engine::observed::ClusterError;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::task::block_in_place;
@@ -79,11 +79,11 @@ pub struct WatchedCluster {
 }
 
 impl View {
-    pub fn error(&self) -> Option<Trouble> {
+    pub fn error(&self) -> Option<ClusterError> {
         match &self.ownership {
-            Some(lease::Ownership::Theirs(holder)) => Some(Trouble::Foreign(holder.clone())),
+            Some(lease::Ownership::Theirs(holder)) => Some(ClusterError::Foreign(holder.clone())),
             Some(_) if self.listed.is_complete() => None,
-            _ => Some(Trouble::Away(
+            _ => Some(ClusterError::Unreachable(
                 self.failure.clone().unwrap_or_else(|| "it has not answered yet".into()),
             )),
         }
@@ -134,7 +134,7 @@ impl Cluster {
     }
 
     /// Waits until the first attempt to watch it has succeeded or failed.
-    pub async fn await_sync(&self) -> Option<Trouble> {
+    pub async fn await_sync(&self) -> Option<ClusterError> {
         let mut changes = self.changed.subscribe();
         let answered = |view: &View| {
             view.failure.is_some() || view.ownership.is_some() && view.listed.is_complete()

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::runtime::wait::await_condition;
 use kube::{Api, Client};
-use noderoll_engine::imprint::NodePatch;
+use noderoll_engine::node_patch::NodePatch;
 use noderoll_engine::{NodeName, Uid};
 use serde_json::json;
 

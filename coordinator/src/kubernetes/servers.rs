@@ -9,7 +9,8 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Api, Client, Config, ResourceExt};
-use noderoll_engine::servers::{ApiServer, ApiSurvey, Reference, host_in};
+use noderoll_engine::control_plane::host_in;
+use noderoll_engine::probe::{ApiProbe, ApiServer, Reference};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
@@ -97,7 +98,7 @@ async fn probe(config: &Config) -> Result<String> {
 }
 
 impl Cluster {
-    pub async fn survey(&self) -> Result<ApiSurvey> {
+    pub async fn probe(&self) -> Result<ApiProbe> {
         let client = self.client()?;
         let config = self.config.lock().clone().context("the cluster has not answered yet")?;
         let namespaces = Api::<Namespace>::all(client.clone());
@@ -136,7 +137,7 @@ impl Cluster {
             join_all(references),
             join_all(listed.iter().map(|address| probe_server(&config, address)))
         );
-        Ok(ApiSurvey {
+        Ok(ApiProbe {
             identity: identity.into(),
             version,
             servers,
@@ -152,7 +153,7 @@ async fn probe_server(config: &Config, address: &SocketAddr) -> ApiServer {
     let answer = async { probe(&direct(config, address)?).await }.await;
     ApiServer {
         address: address.ip().to_string(),
-        trouble: answer.as_ref().err().map(|cause| format!("{cause:#}")),
+        error: answer.as_ref().err().map(|cause| format!("{cause:#}")),
         version: answer.unwrap_or_default(),
     }
 }

@@ -14,7 +14,7 @@ use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource, ResourceExt};
 use noderoll_engine::NodeName;
-use noderoll_engine::cluster::{Kind, Owner, Snapshot, Topic};
+use noderoll_engine::kube::{Kind, Owner, Snapshot, Topic};
 use serde::de::DeserializeOwned;
 
 use super::{Changed, Cluster, Concise, View, convert};

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use noderoll_engine::rollout::{Part, Rollout, Stage, State, Turn};
+use noderoll_engine::lifecycle::NodeOperation;
+use noderoll_engine::run::{Run, RunState};
 use noderoll_engine::{HostId, RunId, Wait};
 use noderoll_proto::Exit;
 
@@ -14,35 +15,35 @@ use crate::store::Event;
 #[derive(Default)]
 pub(super) struct EventTracker {
     /// The last message of each turn that has begun. The flag marks the removal of a surge node.
-    of_turns: BTreeMap<(RunId, HostId, bool), String>,
+    of_operations: BTreeMap<(RunId, HostId, bool), String>,
     /// Each run's state, and whether it waits for a person. It is `None` until the first pass.
-    of_runs: Option<BTreeMap<RunId, (State, bool)>>,
+    of_runs: Option<BTreeMap<RunId, (RunState, bool)>>,
 }
 
 impl EventTracker {
-    pub fn new(rollouts: &[Rollout]) -> Self {
+    pub fn new(runs: &[Run]) -> Self {
         let mut tracker = Self::default();
-        for rollout in rollouts {
-            for turn in &rollout.turns {
-                tracker.of_turn(rollout, turn);
+        for run in runs {
+            for op in &run.operations {
+                tracker.of_operation(run, op);
             }
         }
         tracker
     }
 
-    pub fn of_turn(&mut self, rollout: &Rollout, turn: &Turn) -> Option<Event> {
-        let message = match &turn.ending {
-            Some(ending) if turn.stage == Stage::Ended && !ending.reason.is_empty() => {
-                format!("{}: {}", status::phase(turn), ending.reason)
+    pub fn of_operation(&mut self, run: &Run, op: &NodeOperation) -> Option<Event> {
+        let message = match op.outcome() {
+            Some(outcome) if op.is_finished() && !outcome.reason.is_empty() => {
+                format!("{}: {}", status::phase(op), outcome.reason)
             }
-            _ => status::phase(turn),
+            _ => status::phase(op),
         };
-        let key = (rollout.header.id(), turn.host.clone(), turn.part == Part::Unsurge);
-        let is_news = turn.stage != Stage::Queued
-            && self.of_turns.insert(key, message.clone()).as_ref() != Some(&message);
+        let key = (run.meta.id(), op.host.clone(), op.action.removes_surge());
+        let is_news = !op.is_queued()
+            && self.of_operations.insert(key, message.clone()).as_ref() != Some(&message);
         is_news.then(|| Event {
-            rollout: rollout.header.name.to_string(),
-            node: turn.origin.name.to_string(),
+            rollout: run.meta.name.to_string(),
+            node: op.from.name.to_string(),
             message,
             ..Default::default()
         })
@@ -52,38 +53,38 @@ impl EventTracker {
     pub fn of_runs(&mut self, cache: &Cache) -> Vec<String> {
         let mut now = BTreeMap::new();
         let mut messages = Vec::new();
-        for (index, run) in cache.rollouts.iter().enumerate() {
-            let turns = || status::turns(cache, index);
-            let id = run.header.id();
+        for (index, run) in cache.runs.iter().enumerate() {
+            let operations = || status::operations(cache, index);
+            let id = run.meta.id();
             let state = run.state();
-            let is_waiting =
-                state == State::Running && status::exit(run, turns()) == Some(Exit::Waiting);
+            let is_waiting = state == RunState::Running
+                && status::exit(run, operations()) == Some(Exit::Waiting);
             let is_new = self
                 .of_runs
                 .as_ref()
                 .is_some_and(|before| before.get(&id) != Some(&(state, is_waiting)));
-            if is_new && (run.header.request.is_none() || is_waiting || state == State::Halted) {
+            if is_new && (run.meta.request().is_none() || is_waiting || state == RunState::Halted) {
                 let cause = if is_waiting {
-                    turns().find(|(_, wait)| wait.is_some_and(Wait::needs_a_person))
-                } else if state == State::Halted {
-                    run.turns.iter().find(|turn| turn.has_failed()).map(|turn| (turn, None))
+                    operations().find(|(_, wait)| wait.is_some_and(Wait::needs_a_person))
+                } else if state == RunState::Halted {
+                    run.operations.iter().find(|op| op.has_failed()).map(|op| (op, None))
                 } else {
                     None
                 };
-                let cause = cause.map(|(turn, wait)| status::node_status(run, turn, wait));
+                let cause = cause.map(|(op, wait)| status::node_status(run, op, wait));
                 let cause =
                     cause.map(|it| format!(". {}: {}", it.node, it.detail)).unwrap_or_default();
                 messages.push(format!(
                     "Rollout {}, run {}, in cluster {}: {state}{cause}",
-                    run.header.name,
-                    run.header.run,
-                    run.header.cluster()
+                    run.meta.name,
+                    run.meta.run,
+                    run.meta.cluster()
                 ));
             }
             now.insert(id, (state, is_waiting));
         }
         if self.of_runs.as_ref().is_some_and(|before| before.len() > now.len()) {
-            self.of_turns.retain(|(run, ..), _| now.contains_key(run));
+            self.of_operations.retain(|(run, ..), _| now.contains_key(run));
         }
         self.of_runs = Some(now);
         messages

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use noderoll_engine::StepId;
 use noderoll_engine::host::Mark;
 use noderoll_engine::job::{Job, Report};
-use noderoll_engine::rollout::{Rollout, superseded};
-use noderoll_engine::tick::{Tick, tick};
+use noderoll_engine::reconcile::{Effects, reconcile};
+use noderoll_engine::run::{Run, superseded};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -56,8 +56,8 @@ struct Delay {
 }
 
 impl Reconciler {
-    pub fn new(executor: Arc<Executor>, notifier: Notifier, rollouts: &[Rollout]) -> Self {
-        let events = EventTracker::new(rollouts);
+    pub fn new(executor: Arc<Executor>, notifier: Notifier, runs: &[Run]) -> Self {
+        let events = EventTracker::new(runs);
         let loop_state = Mutex::new(LoopState { running: HashMap::new(), events, runs_seen: 0 });
         Self { executor, notifier, reconciled: watch::Sender::new(()), loop_state }
     }
@@ -83,30 +83,35 @@ impl Reconciler {
         let loop_state = &mut *self.loop_state.lock().await;
         prune_runs(cache, loop_state).await;
 
-        let Cache { infra, rollouts, unsaved, .. } = cache;
-        let shifted = infra.read_clock().map(|jump| jump.shift_runs(rollouts)).unwrap_or_default();
+        let Cache { infra, runs, unsaved, .. } = cache;
+        let shifted = infra.read_clock().map(|jump| jump.shift_runs(runs, infra.now()));
         let began = Instant::now();
-        let mut tick = infra.observe(|world| tick(rollouts, world, &reports.lock()));
+        let mut effects = infra.observe(|observed| reconcile(runs, observed, &reports.lock()));
         let at_least = LONGEST_REST.min(began.elapsed() * 2);
-        infra.calm_since = std::mem::take(&mut tick.calm_since);
-        tick.rewritten.extend(shifted);
+        infra.healthy_since = std::mem::take(&mut effects.healthy_since);
+        match shifted {
+            Some(Ok(shifted)) => effects.rewritten.extend(shifted),
+            Some(Err(error)) => effects.errors.push(error),
+            None => {}
+        }
+        effects.errors.iter().for_each(|error| tracing::error!("{error}"));
         if *unsaved {
-            tick.rewritten.extend(0..rollouts.len());
+            effects.rewritten.extend(0..runs.len());
         }
 
-        let mut writes = self.record(cache, &tick, &mut loop_state.events);
-        for host in tick.returned {
+        let mut writes = self.record(cache, &effects, &mut loop_state.events);
+        for host in effects.returned {
             if cache.infra.marks.remove(&(host.clone(), Mark::WrittenOff)) {
                 writes.push(Write::Unmark(host, Mark::WrittenOff));
             }
         }
         let all_are_back = !writes.is_empty()
-            && cache.rollouts.iter().flat_map(|run| &run.turns).all(|turn| turn.lease.is_none());
+            && cache.runs.iter().flat_map(|run| &run.operations).all(|op| op.lease.is_none());
         if all_are_back {
             writes.push(Write::ForgetSavedSettings);
         }
         let stored = store.commit(&writes).await;
-        cache.waits = tick.waits;
+        cache.waits = effects.waits;
         cache.unsaved = stored.is_err();
         if let Err(cause) = stored {
             tracing::error!("{cause:#}; nothing new starts until that is mended");
@@ -116,37 +121,37 @@ impl Reconciler {
         for message in loop_state.events.of_runs(cache) {
             self.notifier.post_to_webhook(message);
         }
-        agents.set_leases(tick.leases);
-        self.sync_jobs(tick.jobs, &cache.rollouts, loop_state);
+        agents.set_leases(effects.leases);
+        self.sync_jobs(effects.jobs, &cache.runs, loop_state);
         if all_are_back && let Err(cause) = artifacts.clear() {
             tracing::warn!("{cause:#}");
         }
         self.reconciled.send_replace(());
         let until =
             |at| Duration::try_from(cache.infra.now().duration_until(at)).unwrap_or_default();
-        Delay { at_least, at_most: tick.wake_at.map_or(LONGEST_SLEEP, until).min(LONGEST_SLEEP) }
+        Delay { at_least, at_most: effects.wake_at.map_or(LONGEST_SLEEP, until).min(LONGEST_SLEEP) }
     }
 
     /// Returns the writes for what the engine has changed, and publishes the events among them at
     /// once.
-    fn record(&self, cache: &Cache, tick: &Tick, events: &mut EventTracker) -> Vec<Write> {
-        let whole = tick.rewritten.iter().filter_map(|index| cache.rollouts.get(*index));
+    fn record(&self, cache: &Cache, effects: &Effects, events: &mut EventTracker) -> Vec<Write> {
+        let whole = effects.rewritten.iter().filter_map(|index| cache.runs.get(*index));
         let mut writes: Vec<_> = whole.cloned().map(Write::run).collect();
-        for &(index, place) in &tick.changed {
-            let Some(run) = cache.rollouts.get(index) else { continue };
-            let Some(turn) = run.turns.get(place) else { continue };
-            writes.push(Write::Turn(run.header.id(), place, Box::new(turn.clone())));
-            let Some(event) = events.of_turn(run, turn) else { continue };
+        for &(index, place) in &effects.changed {
+            let Some(run) = cache.runs.get(index) else { continue };
+            let Some(op) = run.operations.get(place) else { continue };
+            writes.push(Write::Operation(run.meta.id(), place, Box::new(op.clone())));
+            let Some(event) = events.of_operation(run, op) else { continue };
             event.log();
-            let (cluster, node) = match &turn.memory.seat {
-                Some(seat) => (&seat.cluster, &seat.node),
-                None => (&turn.origin.cluster, &turn.origin.name),
+            let (cluster, node) = match &op.saved.node {
+                Some(node_ref) => (&node_ref.cluster, &node_ref.node),
+                None => (&op.from.cluster, &op.from.name),
             };
             if let Some(Ok(client)) =
                 cache.infra.clusters.get(cluster).map(|it| it.cluster().client())
             {
-                let phase = crate::status::phase(turn);
-                self.notifier.record_on_node(client, node, &phase, &event, turn.has_failed());
+                let phase = crate::status::phase(op);
+                self.notifier.record_on_node(client, node, &phase, &event, op.has_failed());
             }
             writes.push(Write::Event(event));
         }
@@ -154,12 +159,11 @@ impl Reconciler {
     }
 
     /// Starts each job once, and cancels those that the engine no longer names.
-    fn sync_jobs(&self, wanted: Vec<Job>, rollouts: &[Rollout], loop_state: &mut LoopState) {
+    fn sync_jobs(&self, wanted: Vec<Job>, runs: &[Run], loop_state: &mut LoopState) {
         let named: HashSet<_> = wanted.iter().map(|job| job.id.clone()).collect();
-        let active =
-            rollouts.iter().flat_map(|run| run.active_turns().map(|turn| (&run.header, turn)));
+        let active = runs.iter().flat_map(|run| run.active_operations().map(|op| (&run.meta, op)));
         let current: HashMap<_, _> =
-            active.map(|(header, turn)| (header.step_id(turn), (header, turn))).collect();
+            active.map(|(meta, op)| (meta.step_id(op), (meta, op))).collect();
         loop_state.running.retain(|id, _| named.contains(id));
         let mut reports = self.executor.reports.lock();
         // A task may wait on the cluster after its job has ended, and will read the job's result
@@ -169,8 +173,8 @@ impl Reconciler {
         });
         for job in wanted {
             loop_state.running.entry(job.id.clone()).or_insert_with(|| {
-                let turn = current.get(&job.id).map(|&(header, turn)| (header.id(), turn.clone()));
-                AbortOnDropHandle::new(tokio::spawn(Arc::clone(&self.executor).run(job, turn)))
+                let op = current.get(&job.id).map(|&(meta, op)| (meta.id(), op.clone()));
+                AbortOnDropHandle::new(tokio::spawn(Arc::clone(&self.executor).run(job, op)))
             });
         }
     }
@@ -178,13 +182,12 @@ impl Reconciler {
 
 /// Deletes the runs that newer ones have superseded.
 async fn prune_runs(cache: &mut Cache, loop_state: &mut LoopState) {
-    if loop_state.runs_seen != cache.rollouts.len() {
-        let old: Vec<_> =
-            superseded(&cache.rollouts).into_iter().map(Write::DeleteRollout).collect();
+    if loop_state.runs_seen != cache.runs.len() {
+        let old: Vec<_> = superseded(&cache.runs).into_iter().map(Write::DeleteRollout).collect();
         // If the store refuses this, it will also refuse the pass's own write, which logs the
         // cause.
         if old.is_empty() || cache.commit(old).await.is_ok() {
-            loop_state.runs_seen = cache.rollouts.len();
+            loop_state.runs_seen = cache.runs.len();
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use noderoll_engine::Span;
+use noderoll_engine::HumanDuration;
 use noderoll_proto::printable;
 use noderoll_proto::v1::{NodeReport, Report, RolloutStatus};
 
@@ -40,14 +40,14 @@ impl Axis {
             .clamp(0.0, 100.0)
     }
 
-    fn ticks(&self) -> impl Iterator<Item = (Span, f64)> {
+    fn ticks(&self) -> impl Iterator<Item = (HumanDuration, f64)> {
         let whole = self.seconds as u64;
         let step = TICK_STEPS
             .into_iter()
             .find(|step| whole / step < MOST_TICKS)
             .unwrap_or(whole / MOST_TICKS / 86400 * 86400 + 86400);
         (0..=whole / step).map(move |tick| {
-            (Span::seconds(tick * step), (tick * step) as f64 / self.seconds * 100.0)
+            (HumanDuration::seconds(tick * step), (tick * step) as f64 / self.seconds * 100.0)
         })
     }
 }

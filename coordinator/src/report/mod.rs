@@ -7,7 +7,7 @@ pub mod markdown;
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use noderoll_engine::Span;
+use noderoll_engine::HumanDuration;
 use noderoll_proto::v1::{NodeReport, Report, Stint};
 
 use crate::wire::PhaseKind;
@@ -19,7 +19,7 @@ fn timestamp(text: &str) -> Timestamp {
 fn lasted(from: &str, to: &str) -> String {
     match timestamp(from).duration_until(timestamp(to)).as_secs_f64().max(0.0) {
         seconds if seconds < 10.0 => format!("{seconds:.1}s"),
-        seconds => Span::seconds(seconds.round() as u64).to_string(),
+        seconds => HumanDuration::seconds(seconds.round() as u64).to_string(),
     }
 }
 

@@ -4,11 +4,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use noderoll_engine::draft::{Action, Draft, Intent, Order, Proposal};
-use noderoll_engine::pools::Actor;
+use noderoll_engine::ClusterName;
+use noderoll_engine::draft::{Difference, Draft, Intent, PoolCommand, Proposal};
+use noderoll_engine::finding::{self};
+use noderoll_engine::observed::ClusterError;
+use noderoll_engine::registry::Actor;
 use noderoll_engine::spec::{self, ClusterSpec, Document, Method, Waiver};
-use noderoll_engine::world::Trouble;
-use noderoll_engine::{ClusterName, plan};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, pool_request};
 
@@ -39,7 +40,7 @@ impl Coordinator {
                 Document::Driver(name, spec) => intents.push(Intent::Driver(name, spec)),
                 Document::Template(name, spec) => intents.push(Intent::Template(name, spec)),
                 Document::Pool(name, spec) => {
-                    intents.push(Intent::Pool(name, Order::Declare(spec)))
+                    intents.push(Intent::Pool(name, PoolCommand::Declare(spec)))
                 }
                 Document::Rollout(name, spec) => intents.push(Intent::Rollout(name, spec)),
             }
@@ -54,17 +55,17 @@ impl Coordinator {
         request: v1::PoolRequest,
     ) -> Result<v1::Applied> {
         let order = match request.order {
-            Some(pool_request::Order::Scale(count)) => Order::Scale(count.try_into()?),
-            Some(pool_request::Order::Refresh(_)) => Order::Refresh,
+            Some(pool_request::Order::Scale(count)) => PoolCommand::Scale(count.try_into()?),
+            Some(pool_request::Order::Refresh(_)) => PoolCommand::Refresh,
             Some(pool_request::Order::DeleteMachines(v1::DeleteMachines { machines, waive })) => {
                 let waivers =
                     waive.iter().map(|text| text.parse::<Waiver>()).collect::<Result<_, _>>();
-                Order::DeleteMachines(
+                PoolCommand::DeleteMachines(
                     machines,
                     waivers.map_err(|cause| Exit::BadInput.because(cause))?,
                 )
             }
-            Some(pool_request::Order::Delete(_)) => Order::Delete,
+            Some(pool_request::Order::Delete(_)) => PoolCommand::Delete,
             None => return Err(unknown_command()),
         };
         let intents = vec![Intent::Pool(request.pool.into(), order)];
@@ -74,7 +75,7 @@ impl Coordinator {
     }
 
     pub(super) async fn roll_pool_back(&self, actor: &Actor, pool: &str) -> Result<String> {
-        let intents = vec![Intent::Pool(pool.into(), Order::RollBack)];
+        let intents = vec![Intent::Pool(pool.into(), PoolCommand::RollBack)];
         let applied =
             self.plan_and_apply(actor, ApplyRequest { intents, ..ApplyRequest::default() }).await?;
         require_no_blocker(applied.documents.iter().flat_map(|planned| &planned.findings))?;
@@ -91,7 +92,7 @@ impl Coordinator {
         for (name, spec) in &request.clusters {
             let (action, findings) =
                 self.propose_cluster(actor, name, spec.clone(), &mut clusters).await?;
-            if action != Action::Unchanged
+            if action != Difference::Unchanged
                 && let Some(cluster) = clusters.get(name)
             {
                 registered.insert(name.clone(), cluster.clone());
@@ -106,17 +107,17 @@ impl Coordinator {
         }
         if request.intents.iter().any(|it| matches!(it, Intent::Pool(..) | Intent::Rollout(..))) {
             self.refresh_facts().await;
-            self.executor.survey(&clusters).await;
+            self.executor.probe(&clusters).await;
         }
 
         let make_draft = |cache: &Cache| {
-            let mut draft = Draft::new(&cache.infra.estate, &cache.rollouts, actor, request.again);
+            let mut draft = Draft::new(&cache.infra.registry, &cache.runs, actor, request.again);
             let proposals: Result<Vec<Proposal>, _> =
-                cache.infra.observe_with(&clusters, |world| {
-                    request.intents.iter().map(|intent| draft.propose(intent, world)).collect()
+                cache.infra.observe_with(&clusters, |observed| {
+                    request.intents.iter().map(|intent| draft.propose(intent, observed)).collect()
                 });
-            for run in draft.changed.iter().filter_map(|place| cache.rollouts.get(*place)) {
-                run.require_squared().map_err(refused)?;
+            for run in draft.changed.iter().filter_map(|place| cache.runs.get(*place)) {
+                run.require_resynced().map_err(refused)?;
             }
             proposals.map(|proposals| (draft, proposals)).map_err(refused)
         };
@@ -144,16 +145,16 @@ impl Coordinator {
         for name in registered.keys() {
             writes.push(audit(actor, "", "", format!("applied cluster {name}")));
         }
-        for proposal in proposals.iter().filter(|it| it.action != Action::Unchanged) {
+        for proposal in proposals.iter().filter(|it| it.difference != Difference::Unchanged) {
             writes.extend(audit_entries(actor, proposal, &draft));
         }
-        for (place, run) in draft.rollouts.into_iter().enumerate() {
+        for (place, run) in draft.runs.into_iter().enumerate() {
             if draft.changed.contains(&place) {
                 writes.push(Write::run(run));
             }
         }
-        let estate = Some(draft.estate);
-        cache.commit(Change { writes, estate, clusters: registered.clone() }).await?;
+        let registry = Some(draft.registry);
+        cache.commit(Change { writes, registry, clusters: registered.clone() }).await?;
         self.reconciler.reconcile_now(&mut cache).await;
         drop(cache);
         for cluster in registered.values() {
@@ -170,11 +171,11 @@ impl Coordinator {
         name: &ClusterName,
         mut spec: ClusterSpec,
         clusters: &mut Clusters,
-    ) -> Result<(Action, Vec<v1::Finding>)> {
+    ) -> Result<(Difference, Vec<v1::Finding>)> {
         let before = clusters.get(name).cloned();
         spec.kubeconfig = spec.kubeconfig.or_else(|| before.as_ref()?.spec.kubeconfig.clone());
-        let action = Action::between(before.as_ref().map(|before| &*before.spec), &spec);
-        if action != Action::Unchanged {
+        let action = Difference::between(before.as_ref().map(|before| &*before.spec), &spec);
+        if action != Difference::Unchanged {
             actor.require_admin("register or change a cluster").map_err(refused)?;
         }
         let finding = match before.filter(|before| before.spec.kubeconfig == spec.kubeconfig) {
@@ -182,7 +183,7 @@ impl Coordinator {
                 clusters.insert(name.clone(), Registered { spec: Arc::new(spec), ..before });
                 None
             }
-            None if spec.kubeconfig.is_none() => Some(plan::refusal(
+            None if spec.kubeconfig.is_none() => Some(finding::refusal(
                 "cluster",
                 name,
                 format!("cluster {name} has no kubeconfig"),
@@ -195,12 +196,12 @@ impl Coordinator {
                 clusters.insert(name.clone(), watched);
                 trouble.map(|trouble| {
                     let message = format!("cluster {name}: {trouble}");
-                    if let Trouble::Foreign(_) = trouble {
+                    if let ClusterError::Foreign(_) = trouble {
                         let remedy = format!("noderoll take-over {name}");
-                        plan::warning("cluster", name, message, remedy)
+                        finding::warning("cluster", name, message, remedy)
                     } else {
                         let remedy = "check its kubeconfig on the coordinator";
-                        plan::refusal("cluster", name, message, remedy)
+                        finding::refusal("cluster", name, message, remedy)
                     }
                 })
             }
@@ -219,8 +220,8 @@ fn require_no_blocker<'a>(findings: impl IntoIterator<Item = &'a v1::Finding>) -
 fn require_no_other_removal(proposals: &[Proposal], shown: &[v1::PlannedMachine]) -> Result<()> {
     let removals = proposals
         .iter()
-        .flat_map(|proposal| &proposal.plan.turns)
-        .filter(|turn| turn.method == Method::Remove);
+        .flat_map(|proposal| &proposal.plan.operations)
+        .filter(|op| op.method() == Method::Remove);
     match removals.filter_map(planned_machine).find(|machine| !shown.contains(machine)) {
         Some(other) => Err(Exit::Refused.because(format!(
             "the plan has changed meanwhile, and would remove {}; look at it again",
@@ -232,11 +233,11 @@ fn require_no_other_removal(proposals: &[Proposal], shown: &[v1::PlannedMachine]
 
 /// Every waiver and override gets an entry of its own.
 fn audit_entries(actor: &Actor, proposal: &Proposal, draft: &Draft) -> Vec<Write> {
-    let Proposal { kind, name, action, summary, .. } = proposal;
-    let Some(run) = proposal.run.and_then(|place| draft.rollouts.get(place)) else {
+    let Proposal { kind, name, difference: action, summary, .. } = proposal;
+    let Some(run) = proposal.run.and_then(|place| draft.runs.get(place)) else {
         return vec![audit(actor, "", "", format!("applied {kind} {name} ({action})"))];
     };
-    let spec = &run.header.spec;
+    let spec = &run.meta.spec;
     let mut messages = vec![format!("applied: {summary}")];
     messages.extend(spec.waive.iter().map(|it| format!("waived {} for {}", it.check, it.object)));
     messages.extend(wire::flags([

@@ -3,8 +3,7 @@
 
 use anyhow::Result;
 use noderoll_engine::host::Mark;
-use noderoll_engine::pools::Actor;
-use noderoll_engine::rollout;
+use noderoll_engine::registry::Actor;
 use noderoll_proto::v1::{self, mark_request, steer_request::Verb};
 
 use super::{Coordinator, names, refused, unknown_command};
@@ -17,19 +16,19 @@ impl Coordinator {
         request: v1::SteerRequest,
     ) -> Result<String> {
         let mut cache = self.state.lock().await;
-        let mut run = cache.rollouts[names::rollout(&cache.rollouts, &request.rollout)?].clone();
+        let mut run = cache.runs[names::rollout(&cache.runs, &request.rollout)?].clone();
         if request.verb() != Verb::Pause {
-            run.require_squared().map_err(refused)?;
+            run.require_resynced().map_err(refused)?;
         }
-        if request.verb() == Verb::Rollback && run.header.pool.is_some() {
+        if request.verb() == Verb::Rollback && run.meta.is_pool_change() {
             drop(cache);
             return self.roll_pool_back(actor, &request.rollout).await;
         }
         let node = request.node.as_deref();
         let mut subject = request.node.clone();
         let mut rollback = None;
-        let done = cache.infra.observe(|world| {
-            let now = world.now;
+        let done = cache.infra.observe(|observed| {
+            let now = observed.now;
             let done = match (request.verb(), node) {
                 (Verb::Pause, _) => run.pause().map(|()| "paused; nodes under way will finish"),
                 (Verb::Resume, _) => run.resume(now).map(|()| "resumed"),
@@ -46,7 +45,7 @@ impl Coordinator {
                     Ok("rolling back")
                 }
                 (Verb::Retry, Some(node)) => run.retry(node, now).map(|()| "retrying"),
-                (Verb::Skip, Some(node)) => run.skip(node, world).map(|()| "skipped"),
+                (Verb::Skip, Some(node)) => run.skip(node, observed).map(|()| "skipped"),
                 (Verb::Retry | Verb::Skip | Verb::Unspecified, _) => return Err(unknown_command()),
             };
             done.map_err(refused)
@@ -65,21 +64,21 @@ impl Coordinator {
         let mut cache = self.state.lock().await;
         let name = &request.node;
         let mut writes = Vec::new();
-        let done = cache.infra.observe(|world| {
-            let host = names::host(&cache.rollouts, world, name)?;
+        let done = cache.infra.observe(|observed| {
+            let host = names::host(&cache.runs, observed, name)?;
             match request.verb() {
                 Verb::Hold => {
                     writes.push(Write::Mark(host, Mark::Held));
                     Ok("is held; no rollout touches it until `noderoll release`")
                 }
                 Verb::Release => {
-                    let aliases = world.aliases(&host).into_iter();
+                    let aliases = observed.aliases(&host).into_iter();
                     writes.extend(aliases.map(|alias| Write::Unmark(alias, Mark::Held)));
                     Ok("is not held")
                 }
                 Verb::WriteOff => {
-                    for mut run in cache.rollouts.iter().cloned() {
-                        if rollout::write_off(&mut run, &host, world.now) {
+                    for mut run in cache.runs.iter().cloned() {
+                        if run.write_off(&host, observed.now).map_err(refused)? {
                             writes.push(Write::run(run));
                         }
                     }

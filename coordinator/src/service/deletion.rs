@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use noderoll_engine::ClusterName;
-use noderoll_engine::pools::{Actor, Standing};
-use noderoll_engine::rollout::{Part, Rollout, Turn, Verdict};
+use noderoll_engine::lifecycle::NodeOperation;
+use noderoll_engine::registry::{Actor, MachineStatus};
+use noderoll_engine::run::Run;
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, delete_request::Kind};
 
@@ -23,8 +24,8 @@ impl Coordinator {
             Kind::Cluster => {
                 let registered = cache.infra.cluster(name)?;
                 let name = ClusterName::from(name);
-                cache.infra.estate.may_forget_cluster(actor, &name).map_err(refused)?;
-                require_unused(&name, &cache.rollouts)?;
+                cache.infra.registry.may_forget_cluster(actor, &name).map_err(refused)?;
+                require_unused(&name, &cache.runs)?;
                 cache.commit(vec![Write::DeleteCluster(name), entry]).await?;
                 self.reconciler.reconcile_now(&mut cache).await;
                 drop(cache);
@@ -37,14 +38,20 @@ impl Coordinator {
             }
             Kind::Host => self.delete_host(&mut cache, name, actor).await?,
             Kind::Template => {
-                let mut estate = cache.infra.estate.clone();
-                estate.delete_template(actor, &name.into(), &cache.rollouts).map_err(refused)?;
-                cache.commit(Change::of_estate(estate, vec![entry])).await?;
+                let mut registry = cache.infra.registry.clone();
+                let uses_it = |op: &NodeOperation| {
+                    !op.is_finished()
+                        && op.machine.as_ref().is_some_and(|it| it.template.as_str() == name)
+                };
+                let user = cache.runs.iter().find(|run| run.operations.iter().any(uses_it));
+                let needed_by = user.map(|run| &run.meta.name);
+                registry.delete_template(actor, &name.into(), needed_by).map_err(refused)?;
+                cache.commit(Change::of_registry(registry, vec![entry])).await?;
             }
             Kind::Driver => {
-                let mut estate = cache.infra.estate.clone();
-                estate.delete_driver(actor, &name.into()).map_err(refused)?;
-                cache.commit(Change::of_estate(estate, vec![entry])).await?;
+                let mut registry = cache.infra.registry.clone();
+                registry.delete_driver(actor, &name.into()).map_err(refused)?;
+                cache.commit(Change::of_registry(registry, vec![entry])).await?;
             }
             Kind::Credential => {
                 drop(cache);
@@ -61,16 +68,17 @@ impl Coordinator {
     async fn delete_host(&self, cache: &mut Cache, name: &str, actor: &Actor) -> Result<()> {
         let host = names::host_in(cache, name)?;
         let needs_it =
-            |turn: &Turn| turn.host == host && (turn.lease.is_some() || turn.ending.is_none());
-        if let Some(rollout) = cache.rollouts.iter().find(|run| run.turns.iter().any(needs_it)) {
+            |op: &NodeOperation| op.host == host && (op.lease.is_some() || op.outcome().is_none());
+        if let Some(run) = cache.runs.iter().find(|run| run.operations.iter().any(needs_it)) {
             return Err(Exit::Refused.because(format!(
                 "rollout {} is not done with {name}; `noderoll write-off {name}` first",
-                rollout.header.name
+                run.meta.name
             )));
         }
-        match cache.infra.estate.machines.get(&host).filter(|machine| machine.is_made) {
+        match cache.infra.registry.machines.get(&host).filter(|machine| machine.has_driver) {
             Some(machine)
-                if machine.standing == Standing::Member || self.agents.session(&host).is_some() =>
+                if machine.status == MachineStatus::Member
+                    || self.agents.session(&host).is_some() =>
             {
                 let remedy = machine
                     .pool
@@ -102,34 +110,33 @@ impl Coordinator {
 
 /// Deletes every run of that name.
 async fn delete_rollout(cache: &mut Cache, name: &str, entry: Write) -> Result<()> {
-    names::rollout(&cache.rollouts, name)?;
-    let runs = || cache.rollouts.iter().filter(|rollout| rollout.header.name.as_str() == name);
+    names::rollout(&cache.runs, name)?;
+    let runs = || cache.runs.iter().filter(|run| run.meta.name.as_str() == name);
     runs().try_for_each(require_idle)?;
-    let lingers = |turn: &&Turn| {
-        turn.part == Part::Unsurge
-            && turn.verdict() != Some(Verdict::Done)
-            && cache.infra.estate.machines.get(&turn.host).is_some_and(|it| it.pool.is_none())
+    let lingers = |op: &&NodeOperation| {
+        op.action.removes_surge()
+            && !op.is_done()
+            && cache.infra.registry.machines.get(&op.host).is_some_and(|it| it.pool.is_none())
     };
-    if let Some(node) =
-        runs().flat_map(|run| &run.turns).find(lingers).map(|turn| &turn.origin.name)
+    if let Some(node) = runs().flat_map(|run| &run.operations).find(lingers).map(|op| &op.from.name)
     {
         return Err(Exit::Refused.because(format!(
             "the surge node {node} has yet to go; \
                  `noderoll abort {name}`, or `noderoll retry {name} {node}`"
         )));
     }
-    let deletions = runs().map(|run| Write::DeleteRollout(run.header.id()));
+    let deletions = runs().map(|run| Write::DeleteRollout(run.meta.id()));
     let writes: Vec<_> = deletions.chain([entry]).collect();
     cache.commit(writes).await
 }
 
-fn require_unused(cluster: &ClusterName, rollouts: &[Rollout]) -> Result<()> {
-    let uses_it = |turn: &Turn| turn.origin.cluster == *cluster || turn.goal.cluster == *cluster;
-    for run in rollouts.iter().filter(|run| run.turns.iter().any(uses_it)) {
+fn require_unused(cluster: &ClusterName, runs: &[Run]) -> Result<()> {
+    let uses_it = |op: &NodeOperation| op.from.cluster == *cluster || op.to.cluster == *cluster;
+    for run in runs.iter().filter(|run| run.operations.iter().any(uses_it)) {
         if run.has_work() || require_idle(run).is_err() {
             return Err(Exit::Refused.because(format!(
                 "rollout {} is unfinished in cluster {cluster}; abort and delete it first",
-                run.header.name
+                run.meta.name
             )));
         }
     }
@@ -138,15 +145,15 @@ fn require_unused(cluster: &ClusterName, rollouts: &[Rollout]) -> Result<()> {
 
 /// Deleting a run that holds a lease would free its slot while the node may still be out of
 /// service.
-fn require_idle(rollout: &Rollout) -> Result<()> {
-    rollout.require_squared().map_err(refused)?;
-    let name = &rollout.header.name;
-    if rollout.active_turns().next().is_some() {
+fn require_idle(run: &Run) -> Result<()> {
+    run.require_resynced().map_err(refused)?;
+    let name = &run.meta.name;
+    if run.active_operations().next().is_some() {
         return Err(Exit::Refused.because(format!(
             "rollout {name} has nodes under way; `noderoll abort {name}`, and let them finish"
         )));
     }
-    match rollout.turns.iter().find(|turn| turn.lease.is_some()).map(|turn| &turn.origin.name) {
+    match run.operations.iter().find(|op| op.lease.is_some()).map(|op| &op.from.name) {
         Some(node) => Err(Exit::Refused.because(format!(
             "{node} is still out of service after rollout {name}; \
              retry or skip it, or `noderoll write-off {node}`"

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::host::{Facts, Host};
-use noderoll_engine::pools::Actor;
-use noderoll_engine::{HostId, Span};
+use noderoll_engine::registry::Actor;
+use noderoll_engine::{HostId, HumanDuration};
 use noderoll_proto::{Exit, random, sha256, v1};
 
 use super::{Coordinator, names};
@@ -23,10 +23,10 @@ impl Coordinator {
                 Exit::Refused.because(format!("{host} was never enrolled; leave out --host"))
             );
         }
-        let ttl = Span::seconds(request.ttl_seconds);
+        let ttl = HumanDuration::seconds(request.ttl_seconds);
         let (token, stored) =
             StoredToken::generate(&self.authority.fingerprint, ttl, request.uses, host)?;
-        let message = format!("created an enrolment token that lasts {ttl}");
+        let message = format!("created an enrollment token that lasts {ttl}");
         let entry = audit(actor, "", &request.host.unwrap_or_default(), message);
         cache.commit(vec![Write::Token(stored), entry]).await?;
         Ok(token.expose())
@@ -84,8 +84,8 @@ fn new_host(request: v1::EnrolRequest, id: Option<HostId>, infra: &Infrastructur
     let id = id.unwrap_or(format!("h-{}", hex::encode(random::<6>()?)).into());
     let mut host = match infra.hosts.get(&id).cloned() {
         Some(old) => {
-            let enrolment = old.enrolment + 1;
-            Host { enrolment, facts, connected: false, boots: Default::default(), ..old }
+            let enrollment = old.enrollment + 1;
+            Host { enrollment, facts, connected: false, boots: Default::default(), ..old }
         }
         None => Host { id, facts, ..Host::default() },
     };

@@ -1,7 +1,7 @@
 //! What `get etcd` shows.
 
 use noderoll_engine::HostId;
-use noderoll_engine::servers::{Datastore, Member, Plane};
+use noderoll_engine::control_plane::{ControlPlane, Datastore, Member};
 use noderoll_proto::v1;
 
 use super::Coordinator;
@@ -10,10 +10,10 @@ use crate::wire;
 impl Coordinator {
     pub async fn etcd(&self) -> Vec<v1::EtcdStatus> {
         self.refresh_facts().await;
-        self.executor.survey(&self.state.clusters().await).await;
-        self.state.lock().await.infra.observe(|world| {
+        self.executor.probe(&self.state.clusters().await).await;
+        self.state.lock().await.infra.observe(|observed| {
             let hostname =
-                |host: Option<HostId>| Some(world.hosts.get(&host?)?.facts.hostname.clone());
+                |host: Option<HostId>| Some(observed.hosts.get(&host?)?.facts.hostname.clone());
             let member = |it: Member| v1::MemberStatus {
                 id: it.id.to_string(),
                 name: it.name,
@@ -26,17 +26,17 @@ impl Coordinator {
                     "Voter"
                 }
                 .into(),
-                trouble: it.trouble,
+                trouble: it.error,
                 peer_urls: it.peer_urls,
                 version: it.version,
                 bytes: it.bytes,
             };
             let status = |cluster| {
-                let Plane { datastore, api_servers } = Plane::of(cluster, world);
+                let ControlPlane { datastore, api_servers } = ControlPlane::of(cluster, observed);
                 let api_servers = api_servers.into_iter().map(|(host, it)| v1::ApiServerStatus {
                     address: it.address,
                     hostname: hostname(host),
-                    trouble: it.trouble,
+                    trouble: it.error,
                     version: it.version,
                 });
                 let status = v1::EtcdStatus {
@@ -61,7 +61,7 @@ impl Coordinator {
                     },
                 }
             };
-            world.clusters.keys().map(status).collect()
+            observed.clusters.keys().map(status).collect()
         })
     }
 }

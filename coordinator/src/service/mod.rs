@@ -23,10 +23,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use noderoll_engine::draft::Refusal;
-use noderoll_engine::pools::Estate;
+use noderoll_engine::commands::RunRefusal;
+use noderoll_engine::draft::DraftRefusal;
+use noderoll_engine::registry::{PoolRefusal, PoolRegistry};
 use noderoll_engine::spec::ClusterSpec;
-use noderoll_engine::{ClusterName, Span, rollout};
+use noderoll_engine::{ClusterName, HumanDuration};
 use noderoll_proto::Exit;
 use tokio::sync::Notify;
 
@@ -60,7 +61,7 @@ pub struct Settings {
     pub addresses: Vec<String>,
     /// This registers the cluster `default`, whose other settings are kept.
     pub kubeconfig: Option<PathBuf>,
-    pub certificate_lifetime: Span,
+    pub certificate_lifetime: HumanDuration,
     pub webhook: Option<reqwest::Url>,
 }
 
@@ -71,7 +72,7 @@ impl Coordinator {
         let authority = Authority::read(&authority, certificate_lifetime)?;
         let sealer =
             Sealer::new(&store.setting_or(Setting::SealingKey, Sealer::generate_key).await?)?;
-        let Contents { hosts, users, marks, clusters: mut specs, rollouts, redirect, estate } =
+        let Contents { hosts, users, marks, clusters: mut specs, runs, redirect, registry } =
             store.load().await?;
         if let Some(kubeconfig) = kubeconfig {
             let spec = specs.entry("default".into()).or_default();
@@ -87,9 +88,9 @@ impl Coordinator {
             registered.cluster().enable_lease();
             clusters.insert(name, registered);
         }
-        let estate = Estate { installation: authority.fingerprint.clone(), ..estate };
-        let infra = Infrastructure::new(hosts, marks, clusters, redirect, estate);
-        let state = State::new(Cache::new(infra, rollouts, store.clone(), wake));
+        let registry = PoolRegistry { installation: authority.fingerprint.clone(), ..registry };
+        let infra = Infrastructure::new(hosts, marks, clusters, redirect, registry);
+        let state = State::new(Cache::new(infra, runs, store.clone(), wake));
         let agents = Arc::<AgentSessions>::default();
         let executor = Arc::new(Executor {
             store: store.clone(),
@@ -104,7 +105,7 @@ impl Coordinator {
         });
 
         let mut cache = state.lock().await;
-        let reconciler = Reconciler::new(Arc::clone(&executor), notifier, &cache.rollouts);
+        let reconciler = Reconciler::new(Arc::clone(&executor), notifier, &cache.runs);
         // This comes before any agent connects, or the agent would be told that it holds no lease.
         reconciler.reconcile_now(&mut cache).await;
         drop(cache);
@@ -145,12 +146,10 @@ fn lease_holder(cluster: &ClusterName, authority: &Authority) -> String {
     format!("{cluster}@{:.12}", authority.fingerprint)
 }
 
-fn refused(refusal: impl Into<Refusal>) -> anyhow::Error {
+fn refused(refusal: impl Into<DraftRefusal>) -> anyhow::Error {
     match refusal.into() {
-        unknown @ (Refusal::Rollout(rollout::Refusal::NoSuchNode { .. })
-        | Refusal::Estate(noderoll_engine::pools::Refusal::Unknown { .. })) => {
-            Exit::BadInput.because(unknown)
-        }
+        unknown @ (DraftRefusal::Rollout(RunRefusal::NoSuchNode { .. })
+        | DraftRefusal::Pool(PoolRefusal::Unknown { .. })) => Exit::BadInput.because(unknown),
         other => Exit::Refused.because(other),
     }
 }

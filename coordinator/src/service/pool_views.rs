@@ -1,11 +1,12 @@
 //! What `get` shows of pools, machines, templates, drivers and credentials.
 
-use noderoll_engine::pools::{
-    self, Actor, Driver, Estate, Machine, Pool, Source, Standing, auto_replace,
+use noderoll_engine::pools::{self};
+use noderoll_engine::registry::{
+    Actor, CredentialSource, Driver, Machine, MachineStatus, Pool, PoolRegistry,
 };
-use noderoll_engine::rollout::Rollout;
+use noderoll_engine::run::Run;
 use noderoll_engine::spec::{DriverSpec, INVENTORY};
-use noderoll_engine::{HostId, PoolName, World, imprint};
+use noderoll_engine::{HostId, Observed, PoolName, node_patch};
 use noderoll_proto::v1;
 
 use super::Coordinator;
@@ -14,30 +15,30 @@ use crate::status::time;
 use crate::wire;
 
 impl Coordinator {
-    pub async fn estate(&self, actor: &Actor) -> v1::Estate {
+    pub async fn registry(&self, actor: &Actor) -> v1::Estate {
         let cache = self.state.lock().await;
-        let estate = &cache.infra.estate;
-        let rollouts = &cache.rollouts;
-        cache.infra.observe(|world| {
-            let pools = estate.pools.iter().map(|(name, it)| pool(name, it, rollouts, world));
-            let machines = estate.machines.iter().map(|(id, it)| machine(id, it, rollouts, world));
+        let registry = &cache.infra.registry;
+        let runs = &cache.runs;
+        cache.infra.observe(|observed| {
+            let pools = registry.pools.iter().map(|(name, it)| pool(name, it, runs, observed));
+            let machines = registry.machines.iter().map(|(id, it)| machine(id, it, runs, observed));
             let mut machines: Vec<_> = machines.collect();
             machines.sort_by(|one, other| (&one.pool, &one.name).cmp(&(&other.pool, &other.name)));
             v1::Estate {
                 pools: pools.collect(),
                 machines,
-                templates: templates(actor, estate),
-                drivers: drivers(estate),
-                credentials: credentials(actor, estate),
+                templates: templates(actor, registry),
+                drivers: drivers(registry),
+                credentials: credentials(actor, registry),
             }
         })
     }
 }
 
-fn pool(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_>) -> v1::PoolStatus {
-    let machines = || world.estate.machines_of(name);
-    let nodes = machines().filter_map(|(host, _)| world.node_of(host));
-    let (health, detail) = pools::health(name, pool, rollouts, world);
+fn pool(name: &PoolName, pool: &Pool, runs: &[Run], observed: &Observed<'_>) -> v1::PoolStatus {
+    let machines = || observed.registry.machines_of(name);
+    let nodes = machines().filter_map(|(host, _)| observed.node_of(host));
+    let (health, detail) = pools::health(name, pool, runs, observed);
     v1::PoolStatus {
         name: name.to_string(),
         cluster: pool.spec.cluster.to_string(),
@@ -46,7 +47,9 @@ fn pool(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_>) -
         count: wire::count(pool.spec.count),
         machines: wire::count(machines().count()),
         ready: wire::count(nodes.filter(|(_, node)| node.is_serving()).count()),
-        outdated: wire::count(machines().filter(|(_, it)| world.estate.is_outdated(it)).count()),
+        outdated: wire::count(
+            machines().filter(|(_, it)| observed.registry.is_outdated(it)).count(),
+        ),
         state: health.to_string(),
         detail,
     }
@@ -55,31 +58,30 @@ fn pool(name: &PoolName, pool: &Pool, rollouts: &[Rollout], world: &World<'_>) -
 fn machine(
     host: &HostId,
     machine: &Machine,
-    rollouts: &[Rollout],
-    world: &World<'_>,
+    runs: &[Run],
+    observed: &Observed<'_>,
 ) -> v1::MachineStatus {
-    let node = world.node_of(host).map(|(_, node)| node);
+    let node = observed.node_of(host).map(|(_, node)| node);
     let flags = [
         (true, node.map_or("NoNode", |node| if node.ready { "Ready" } else { "NotReady" })),
-        (node.is_some_and(imprint::is_quarantined), "Quarantined"),
-        (world.estate.is_outdated(machine), "Outdated"),
-        (machine.standing == Standing::Retiring, "Retiring"),
-        (machine.standing == Standing::Revoked, "Revoked"),
+        (node.is_some_and(node_patch::is_quarantined), "Quarantined"),
+        (observed.registry.is_outdated(machine), "Outdated"),
+        (machine.status == MachineStatus::Retiring, "Retiring"),
+        (machine.status == MachineStatus::Revoked, "Revoked"),
     ];
-    let pool = machine.pool.as_ref().and_then(|pool| world.estate.pools.get(pool));
+    let pool = machine.pool.as_ref().and_then(|pool| observed.registry.pools.get(pool));
     let trouble = if node.is_some() { "unreachable" } else { "without a Node" };
-    let detail =
-        match pool.and_then(|pool| auto_replace::countdown(host, &pool.spec, rollouts, world)) {
-            Some(Ok(at)) => format!("{trouble}, and to be replaced at {}", time(at)),
-            Some(Err(spared)) => format!("{trouble}, and spared: {spared}"),
-            None => String::new(),
-        };
+    let detail = match pool.and_then(|pool| pools::countdown(host, &pool.spec, runs, observed)) {
+        Some(Ok(at)) => format!("{trouble}, and to be replaced at {}", time(at)),
+        Some(Err(spared)) => format!("{trouble}, and spared: {spared}"),
+        None => String::new(),
+    };
     v1::MachineStatus {
         name: node.map_or(&machine.name, |node| &node.name).to_string(),
         host: host.to_string(),
         pool: machine.pool.as_ref().map(ToString::to_string),
         template: machine.template.to_string(),
-        driver: if machine.is_made { machine.made_as.driver.as_str() } else { INVENTORY }
+        driver: if machine.has_driver { machine.template_spec.driver.as_str() } else { INVENTORY }
             .to_owned(),
         status: wire::flags(flags),
         detail,
@@ -87,15 +89,15 @@ fn machine(
     }
 }
 
-fn templates(actor: &Actor, estate: &Estate) -> Vec<v1::TemplateStatus> {
-    let own = estate.templates.iter().filter(|(_, template)| actor.owns(&template.owner));
+fn templates(actor: &Actor, registry: &PoolRegistry) -> Vec<v1::TemplateStatus> {
+    let own = registry.templates.iter().filter(|(_, template)| actor.owns(&template.owner));
     let shown = own.map(|(name, template)| v1::TemplateStatus {
         name: name.to_string(),
         owner: template.owner.to_string(),
         driver: template.spec.driver.to_string(),
         credential: template.spec.credential.as_ref().map(ToString::to_string),
         parameters: template.spec.parameters.clone(),
-        pools: estate
+        pools: registry
             .pools
             .iter()
             .filter(|(_, pool)| pool.spec.template == *name)
@@ -107,8 +109,8 @@ fn templates(actor: &Actor, estate: &Estate) -> Vec<v1::TemplateStatus> {
     templates
 }
 
-fn drivers(estate: &Estate) -> Vec<v1::DriverStatus> {
-    let mut drivers = estate.drivers.clone();
+fn drivers(registry: &PoolRegistry) -> Vec<v1::DriverStatus> {
+    let mut drivers = registry.drivers.clone();
     drivers.entry(INVENTORY.into()).or_insert(Driver { spec: DriverSpec::default(), active: true });
     let shown = drivers.into_iter().map(|(name, Driver { spec, active })| v1::DriverStatus {
         kind: if name.as_str() == INVENTORY {
@@ -124,10 +126,10 @@ fn drivers(estate: &Estate) -> Vec<v1::DriverStatus> {
     shown.collect()
 }
 
-fn credentials(actor: &Actor, estate: &Estate) -> Vec<v1::CredentialStatus> {
-    let own = estate.credentials.iter().filter(|(_, credential)| actor.owns(&credential.owner));
+fn credentials(actor: &Actor, registry: &PoolRegistry) -> Vec<v1::CredentialStatus> {
+    let own = registry.credentials.iter().filter(|(_, credential)| actor.owns(&credential.owner));
     let shown = own.map(|(name, credential)| {
-        let users = estate
+        let users = registry
             .templates
             .iter()
             .filter(|(_, template)| template.spec.credential.as_ref() == Some(name));
@@ -135,10 +137,10 @@ fn credentials(actor: &Actor, estate: &Estate) -> Vec<v1::CredentialStatus> {
             name: name.to_string(),
             owner: credential.owner.to_string(),
             source: match &credential.source {
-                Source::Secret(cluster) => {
+                CredentialSource::Secret(cluster) => {
                     format!("Secret {} in cluster {cluster}", secret_name(name))
                 }
-                Source::File(path) => path.display().to_string(),
+                CredentialSource::File(path) => path.display().to_string(),
             },
             templates: users.map(|(name, _)| name.to_string()).collect(),
         }

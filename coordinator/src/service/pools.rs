@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use noderoll_engine::CredentialName;
-use noderoll_engine::pools::{Actor, Estate, Source};
+use noderoll_engine::registry::{Actor, CredentialSource, PoolRefusal, PoolRegistry};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, manage_request::Verb};
 
@@ -27,10 +27,10 @@ impl Coordinator {
             Verb::AssignTemplate => format!("gave template {name} to {}", valid_name(other)?),
             Verb::Unspecified => return Err(unknown_command()),
         };
-        let change = |estate: &mut Estate| match request.verb() {
-            Verb::CloneTemplate => estate.clone_template(actor, &name.into(), &other.into()),
-            Verb::AssignTemplate => estate.assign_template(actor, &name.into(), other.into()),
-            verb => estate.switch_driver(actor, &name.into(), verb == Verb::ActivateDriver),
+        let change = |registry: &mut PoolRegistry| match request.verb() {
+            Verb::CloneTemplate => registry.clone_template(actor, &name.into(), &other.into()),
+            Verb::AssignTemplate => registry.assign_template(actor, &name.into(), other.into()),
+            verb => registry.switch_driver(actor, &name.into(), verb == Verb::ActivateDriver),
         };
         self.edit_estate(actor, done, change).await
     }
@@ -41,24 +41,27 @@ impl Coordinator {
         request: v1::CredentialRequest,
     ) -> Result<String> {
         let name = CredentialName::from(valid_name(&request.name)?);
-        let mut estate = self.state.lock().await.infra.estate.clone();
-        let before = estate.credentials.get(&name).map(|credential| credential.source.clone());
+        let mut registry = self.state.lock().await.infra.registry.clone();
+        let before = registry.credentials.get(&name).map(|credential| credential.source.clone());
         let source = match (request.path.map(PathBuf::from), request.cluster, &before) {
-            (Some(path), ..) if path.is_absolute() => Source::File(path),
+            (Some(path), ..) if path.is_absolute() => CredentialSource::File(path),
             (Some(_), ..) => {
                 return Err(Exit::BadInput
                     .because("--path is a file on the coordinator; give its absolute path"));
             }
-            (None, None, Some(secret @ Source::Secret(_))) => secret.clone(),
-            (None, cluster, _) => Source::Secret(cluster.unwrap_or("default".into()).into()),
+            (None, None, Some(secret @ CredentialSource::Secret(_))) => secret.clone(),
+            (None, cluster, _) => {
+                CredentialSource::Secret(cluster.unwrap_or("default".into()).into())
+            }
         };
-        let declare = |estate: &mut Estate| estate.declare_credential(actor, &name, source.clone());
-        declare(&mut estate).map_err(refused)?;
+        let declare =
+            |registry: &mut PoolRegistry| registry.declare_credential(actor, &name, source.clone());
+        declare(&mut registry).map_err(refused)?;
         match &source {
-            Source::File(path) => {
+            CredentialSource::File(path) => {
                 drop(Secrets::from_file(path).map_err(|cause| Exit::BadInput.because(cause))?)
             }
-            Source::Secret(cluster) => {
+            CredentialSource::Secret(cluster) => {
                 let secrets =
                     Secrets::new(request.values).map_err(|cause| Exit::BadInput.because(cause))?;
                 let registered = self.state.lock().await.infra.cluster(cluster.as_str())?;
@@ -74,19 +77,19 @@ impl Coordinator {
         actor: &Actor,
         name: &CredentialName,
     ) -> Result<String> {
-        let mut estate = self.state.lock().await.infra.estate.clone();
-        let source = estate.credential(actor, name).map_err(refused)?.source.clone();
-        estate.delete_credential(actor, name).map_err(refused)?;
+        let mut registry = self.state.lock().await.infra.registry.clone();
+        let source = registry.credential(actor, name).map_err(refused)?.source.clone();
+        registry.delete_credential(actor, name).map_err(refused)?;
         self.erase(name, Some(source)).await?;
-        self.edit_estate(actor, format!("deleted credential {name}"), |estate| {
-            estate.delete_credential(actor, name)
+        self.edit_estate(actor, format!("deleted credential {name}"), |registry| {
+            registry.delete_credential(actor, name)
         })
         .await
     }
 
     /// Deletes a credential's Secret. A file belongs to the admin who named it, and stays.
-    async fn erase(&self, name: &CredentialName, source: Option<Source>) -> Result<()> {
-        let Some(Source::Secret(cluster)) = source else { return Ok(()) };
+    async fn erase(&self, name: &CredentialName, source: Option<CredentialSource>) -> Result<()> {
+        let Some(CredentialSource::Secret(cluster)) = source else { return Ok(()) };
         Secrets::erase(self.state.registered(&cluster).await?.cluster().client()?, name).await
     }
 
@@ -94,13 +97,13 @@ impl Coordinator {
         &self,
         actor: &Actor,
         done: String,
-        change: impl FnOnce(&mut Estate) -> Result<(), noderoll_engine::pools::Refusal>,
+        change: impl FnOnce(&mut PoolRegistry) -> Result<(), PoolRefusal>,
     ) -> Result<String> {
         let mut cache = self.state.lock().await;
-        let mut estate = cache.infra.estate.clone();
-        change(&mut estate).map_err(refused)?;
+        let mut registry = cache.infra.registry.clone();
+        change(&mut registry).map_err(refused)?;
         cache
-            .commit(Change::of_estate(estate, vec![audit(actor, "", "", &done)]))
+            .commit(Change::of_registry(registry, vec![audit(actor, "", "", &done)]))
             .await
             .map(|()| done)
     }

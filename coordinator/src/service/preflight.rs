@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use noderoll_engine::HostId;
-use noderoll_engine::checks::Finding;
-use noderoll_engine::draft::{Action, Draft, Proposal};
-use noderoll_engine::plan::{self, PlannedVolume};
-use noderoll_engine::pools::Estate;
-use noderoll_engine::rollout::{Part, Turn};
+use noderoll_engine::draft::{Difference, Draft, Proposal};
+use noderoll_engine::finding::{self, Finding};
+use noderoll_engine::lifecycle::NodeOperation;
+use noderoll_engine::plan::PlannedVolume;
+use noderoll_engine::registry::PoolRegistry;
 use noderoll_engine::spec::{Method, Place, Program, RolloutSpec, Step};
 use noderoll_proto::v1::{self, answer::Answer, question::About};
 
@@ -35,14 +35,15 @@ impl Coordinator {
         draft: &Draft,
         clusters: &Clusters,
     ) -> v1::Planned {
-        let Proposal { kind, name, action, summary, mut plan, run } = proposal;
-        let header = run.and_then(|place| draft.rollouts.get(place)).map(|run| &run.header);
+        let Proposal { kind, name, difference: action, summary, mut plan, run } = proposal;
+        let meta = run.and_then(|place| draft.runs.get(place)).map(|run| &run.meta);
         // An edit may reach only nodes that have failed, which are not among its turns.
-        if let Some(header) = header
-            && (!plan.turns.is_empty() || action == Action::Update)
+        if let Some(meta) = meta
+            && (!plan.operations.is_empty() || action == Difference::Update)
         {
-            plan.findings.extend(self.missing_hooks(&header.spec, &plan.turns, clusters));
-            plan.findings.extend(self.driver_faults(&plan.turns, &draft.estate, clusters).await);
+            plan.findings.extend(self.missing_hooks(&meta.spec, &plan.operations, clusters));
+            plan.findings
+                .extend(self.driver_faults(&plan.operations, &draft.registry, clusters).await);
         }
         if !plan.is_refused() {
             plan.findings.extend(self.executor.preflight(clusters, &plan.preflights).await);
@@ -78,15 +79,15 @@ impl Coordinator {
                     quorum: Some(wire::quorum(step.tally)),
                 })
                 .collect(),
-            machines: plan.turns.iter().filter_map(planned_machine).collect(),
-            run: header.map(|header| header.run),
+            machines: plan.operations.iter().filter_map(planned_machine).collect(),
+            run: meta.map(|meta| meta.run),
         }
     }
 
     fn missing_hooks(
         &self,
         spec: &RolloutSpec,
-        turns: &[Turn],
+        operations: &[NodeOperation],
         clusters: &Clusters,
     ) -> Vec<Finding> {
         let custom = |cluster| clusters.get(cluster)?.spec.custom.clone();
@@ -102,15 +103,15 @@ impl Coordinator {
         {
             programs.push((Program::Hook(custom.join), custom.run_on));
         }
-        let added = turns.iter().find(|turn| turn.part == Part::Supply);
-        if let Some(machine) = added.and_then(|turn| turn.machine.as_ref()) {
-            let set_up = machine.made_as.steps.iter().flat_map(Step::programs);
+        let added = operations.iter().find(|op| op.action.provisions());
+        if let Some(machine) = added.and_then(|op| op.machine.as_ref()) {
+            let set_up = machine.template_spec.steps.iter().flat_map(Step::programs);
             programs.extend(set_up.map(|(program, place)| (program.clone(), place)));
         }
         let missing = |found| {
             let (Program::Hook(hook), Place::Coordinator) = found else { return None };
             let message = self.executor.hook_path(&hook).err()?.to_string();
-            Some(plan::refusal(
+            Some(finding::refusal(
                 "missing-hook",
                 &hook,
                 message,
@@ -123,30 +124,30 @@ impl Coordinator {
     /// Finds what is certain to keep a driver from making or deleting these machines.
     async fn driver_faults(
         &self,
-        turns: &[Turn],
-        estate: &Estate,
+        operations: &[NodeOperation],
+        registry: &PoolRegistry,
         clusters: &Clusters,
     ) -> Vec<Finding> {
-        let driven = turns
+        let driven = operations
             .iter()
-            .filter(|turn| turn.is_made() && matches!(turn.method, Method::Add | Method::Remove));
+            .filter(|op| op.has_driver() && matches!(op.method(), Method::Add | Method::Remove));
         let each_kind: BTreeMap<_, _> = driven
-            .filter_map(|turn| turn.machine.as_ref())
-            .map(|it| ((&it.made_as.driver, &it.made_as.credential), it))
+            .filter_map(|op| op.machine.as_ref())
+            .map(|it| ((&it.template_spec.driver, &it.template_spec.credential), it))
             .collect();
         let mut findings = Vec::new();
         for machine in each_kind.into_values() {
-            if let Err(cause) = self.executor.driver(machine, estate, clusters).await {
-                let driver = &machine.made_as.driver;
+            if let Err(cause) = self.executor.driver(machine, registry, clusters).await {
+                let driver = &machine.template_spec.driver;
                 let remedy = "mend that, and plan again";
-                findings.push(plan::refusal("driver", driver, format!("{cause:#}"), remedy));
+                findings.push(finding::refusal("driver", driver, format!("{cause:#}"), remedy));
             }
         }
         if let Err(cause) = self.executor.address_for_machines().await
-            && turns.iter().any(|turn| turn.is_made() && turn.part == Part::Supply)
+            && operations.iter().any(|op| op.has_driver() && op.action.provisions())
         {
             let remedy = "start `noderoll serve` with --advertise HOST";
-            findings.push(plan::refusal("driver", "coordinator", cause.to_string(), remedy));
+            findings.push(finding::refusal("driver", "coordinator", cause.to_string(), remedy));
         }
         findings
     }
@@ -170,14 +171,14 @@ impl Coordinator {
     }
 }
 
-pub(super) fn planned_machine(turn: &Turn) -> Option<v1::PlannedMachine> {
-    let fate = match (turn.method, turn.machine.as_ref()?.is_made) {
+pub(super) fn planned_machine(op: &NodeOperation) -> Option<v1::PlannedMachine> {
+    let fate = match (op.method(), op.machine.as_ref()?.has_driver) {
         (Method::Add, true) => "Created",
         (Method::Add, false) => "Taken",
         (Method::Remove, true) => "Deleted",
-        (Method::Remove, false) if turn.confirmed_off => "Revoked",
+        (Method::Remove, false) if op.action.is_confirmed_off() => "Revoked",
         (Method::Remove, false) => "Returned",
         _ => return None,
     };
-    Some(v1::PlannedMachine { name: turn.origin.name.to_string(), fate: fate.into() })
+    Some(v1::PlannedMachine { name: op.from.name.to_string(), fate: fate.into() })
 }

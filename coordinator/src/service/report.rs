@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use noderoll_engine::rollout::Turn;
+use noderoll_engine::lifecycle::NodeOperation;
 use noderoll_proto::v1;
 
 use super::{Coordinator, names};
@@ -13,13 +13,13 @@ use crate::status::{rollout_status, time};
 impl Coordinator {
     pub async fn report(&self, name: &str) -> Result<v1::Report> {
         let cache = self.state.lock().await;
-        let index = names::rollout(&cache.rollouts, name)?;
-        let run = cache.rollouts[index].clone();
+        let index = names::rollout(&cache.runs, name)?;
+        let run = cache.runs[index].clone();
         let status = rollout_status(&cache, index);
         drop(cache);
 
         let mut outputs = BTreeMap::<_, (String, Vec<u8>)>::new();
-        for (host, entry) in self.store.log_ends(&run.header.id()).await? {
+        for (host, entry) in self.store.log_ends(&run.meta.id()).await? {
             let (step, text) = outputs.entry(host).or_default();
             if *step != entry.step {
                 if !text.is_empty() && !text.ends_with(b"\n") {
@@ -30,20 +30,20 @@ impl Coordinator {
             }
             text.extend(entry.data);
         }
-        let last_end = run.turns.iter().filter_map(|turn| turn.ended_at).max();
-        let last_end = last_end.unwrap_or(run.header.applied_at);
+        let last_end = run.operations.iter().filter_map(|op| op.finished_at()).max();
+        let last_end = last_end.unwrap_or(run.meta.applied_at);
         let until = if run.has_work() { Timestamp::now() } else { last_end };
-        let node = |(turn, status): (&Turn, v1::NodeStatus)| v1::NodeReport {
+        let node = |(op, status): (&NodeOperation, v1::NodeStatus)| v1::NodeReport {
             node: status.node,
             host: status.host,
             phase: status.phase,
             detail: status.detail,
-            queued_for: turn.timeline.queued_for.clone(),
-            phases: phases(turn, until),
-            before: turn.timeline.before.clone(),
-            after: turn.timeline.after.clone(),
+            queued_for: op.timeline.queued_for.clone(),
+            phases: phases(op, until),
+            before: op.timeline.before.clone(),
+            after: op.timeline.after.clone(),
             output: outputs
-                .get(&turn.host)
+                .get(&op.host)
                 .map(|(_, text)| String::from_utf8_lossy(text).into_owned())
                 .unwrap_or_default(),
         };
@@ -55,19 +55,20 @@ impl Coordinator {
             state: status.state,
             method: status.method,
             cluster: status.cluster,
-            applied_at: time(run.header.applied_at),
+            applied_at: time(run.meta.applied_at),
             applied_by: status.applied_by,
             until: precise_time(until),
-            nodes: run.turns.iter().zip(status.nodes).map(node).collect(),
-            deeds: self.store.audit_of_run(&run.header).await?.into_iter().map(entry).collect(),
+            nodes: run.operations.iter().zip(status.nodes).map(node).collect(),
+            deeds: self.store.audit_of_run(&run.meta).await?.into_iter().map(entry).collect(),
         })
     }
 }
 
-fn phases(turn: &Turn, until: Timestamp) -> Vec<v1::Stint> {
-    let stints = &turn.timeline.stints;
-    let ends = stints.iter().skip(1).map(|next| next.since).chain([turn.ended_at.unwrap_or(until)]);
-    let phases = stints.iter().zip(ends).map(|(stint, end)| v1::Stint {
+fn phases(op: &NodeOperation, until: Timestamp) -> Vec<v1::Stint> {
+    let spans = &op.timeline.spans;
+    let ends =
+        spans.iter().skip(1).map(|next| next.since).chain([op.finished_at().unwrap_or(until)]);
+    let phases = spans.iter().zip(ends).map(|(stint, end)| v1::Stint {
         phase: stint.phase.to_string(),
         started_at: precise_time(stint.since),
         ended_at: precise_time(end),

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use noderoll_engine::pools::Actor;
-use noderoll_engine::requests::{self, Asking, Decision, Refusal, Standing};
-use noderoll_engine::rollout::Rollout;
+use noderoll_engine::registry::Actor;
+use noderoll_engine::requests::{self, BeginRequest, Decision, RequestRefusal, RequestState};
+use noderoll_engine::run::Run;
 use noderoll_engine::spec::Method;
-use noderoll_engine::{ChangeName, HostId, RunId, Span, World};
+use noderoll_engine::{ChangeName, HostId, HumanDuration, Observed, RunId};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{ChangeRequest, ChangeStatus, change_request::Verb};
 use tokio::sync::mpsc::Sender;
@@ -54,14 +54,14 @@ impl Coordinator {
         loop {
             let cache = self.state.lock().await;
             cache.infra.authenticate(host, key)?;
-            let (standing, mut status) = change_status(&cache, host, &change, &followed);
+            let (state, mut status) = change_status(&cache, host, &change, &followed);
             drop(cache);
             if followed.is_behind {
-                if standing != Some(Standing::Finishing) {
+                if state != Some(RequestState::Finishing) {
                     followed = self.decide(host, key, request).await?;
                     continue;
                 }
-                status.state = Standing::Queued.to_string();
+                status.state = RequestState::Queued.to_string();
                 status.rollout.clear();
             }
             let is_new = sent.replace(status.clone()).as_ref() != Some(&status);
@@ -84,11 +84,11 @@ impl Coordinator {
         if request.verb() == Verb::Begin {
             self.check_key(host, key).await?;
             self.state.synced_clusters().await;
-            let is_server = |world: &World<'_>| {
-                world.is_server(host, world.node_of(host).map(|(_, node)| node))
+            let is_server = |observed: &Observed<'_>| {
+                observed.is_server(host, observed.node_of(host).map(|(_, node)| node))
             };
             if self.state.lock().await.infra.observe(is_server) {
-                self.executor.survey(&self.state.clusters().await).await;
+                self.executor.probe(&self.state.clusters().await).await;
             }
         }
         let mut cache = self.state.lock().await;
@@ -97,7 +97,7 @@ impl Coordinator {
             is_admin: false,
         };
         let is_open = |change: &ChangeName| {
-            requests::runs(&cache.rollouts, host, change).any(|(_, run)| run.has_work())
+            requests::runs_of(&cache.runs, host, change).any(|(_, run)| run.has_work())
         };
         cache.infra.open_calls.prune(host, is_open);
 
@@ -114,9 +114,9 @@ impl Coordinator {
             Some(Decision::Store(runs)) => {
                 let mut writes = Vec::new();
                 if let Some((_, own)) = runs.last() {
-                    let node = own.turns.first().map_or("", |turn| turn.origin.name.as_str());
-                    writes.push(audit(&actor, own.header.name.as_str(), node, message));
-                    followed.run = Some(own.header.id());
+                    let node = own.operations.first().map_or("", |op| op.from.name.as_str());
+                    writes.push(audit(&actor, own.meta.name.as_str(), node, message));
+                    followed.run = Some(own.meta.id());
                 }
                 writes.extend(runs.into_iter().map(|(_, run)| Write::run(run)));
                 cache.commit(writes).await?;
@@ -158,15 +158,15 @@ fn decision(
     cache: &Cache,
     host: &HostId,
     request: &ChangeRequest,
-) -> Result<(Option<Decision>, String), Refusal> {
+) -> Result<(Option<Decision>, String), RequestRefusal> {
     let change = ChangeName::from(&request.change);
-    let newest = requests::runs(&cache.rollouts, host, &change).next();
-    let amend = |with: &dyn Fn(&mut Rollout) -> Result<(), Refusal>| {
-        let (place, before) = newest.ok_or_else(|| Refusal::NotHeld(change.clone()))?;
+    let newest = requests::runs_of(&cache.runs, host, &change).next();
+    let amend = |with: &dyn Fn(&mut Run) -> Result<(), RequestRefusal>| {
+        let (place, before) = newest.ok_or_else(|| RequestRefusal::NotHeld(change.clone()))?;
         let mut run = before.clone();
         with(&mut run)?;
-        Ok(Some(if run == *before {
-            Decision::Follow(run.header.id())
+        Ok::<_, RequestRefusal>(Some(if run == *before {
+            Decision::Follow(run.meta.id())
         } else {
             Decision::Store(vec![(place, run)])
         }))
@@ -176,15 +176,15 @@ fn decision(
         Verb::Begin => {
             let method = if request.rejoin { Method::Rejoin } else { Method::InPlace };
             let revision = request.revision.clone();
-            let hold = Span::seconds(request.hold_seconds);
+            let hold = HumanDuration::seconds(request.hold_seconds);
             let message = match &revision {
                 Some(revision) => format!("asked to begin: {method}, revision {revision}"),
                 None => format!("asked to begin: {method}"),
             };
-            let asking =
-                Asking { host: host.clone(), change: change.clone(), revision, method, hold };
+            let begin =
+                BeginRequest { host: host.clone(), change: change.clone(), revision, method, hold };
             let begun =
-                cache.infra.observe(|world| requests::begin(&asking, &cache.rollouts, world));
+                cache.infra.observe(|observed| requests::begin(&begin, &cache.runs, observed));
             (Some(begun?), message)
         }
         Verb::Finish => {
@@ -197,7 +197,7 @@ fn decision(
             (amend(&|run| requests::fail(run, &reason, now))?, format!("gave up: {reason}"))
         }
         Verb::Follow | Verb::Show | Verb::Unspecified => {
-            (newest.map(|(_, run)| Decision::Follow(run.header.id())), String::new())
+            (newest.map(|(_, run)| Decision::Follow(run.meta.id())), String::new())
         }
     })
 }
@@ -207,10 +207,11 @@ fn change_status(
     host: &HostId,
     change: &ChangeName,
     followed: &Followed,
-) -> (Option<Standing>, ChangeStatus) {
-    let revision = |run: &Rollout| run.header.request.as_ref()?.revision.clone();
-    let finished =
-        cache.infra.observe(|world| requests::last_finished(&cache.rollouts, host, change, world));
+) -> (Option<RequestState>, ChangeStatus) {
+    let revision = |run: &Run| run.meta.request()?.revision.clone();
+    let finished = cache
+        .infra
+        .observe(|observed| requests::last_finished(&cache.runs, host, change, observed));
     let unknown = ChangeStatus {
         change: change.to_string(),
         state: "Unknown".into(),
@@ -218,20 +219,21 @@ fn change_status(
         finished_revision: finished.map(|run| revision(run).unwrap_or_default()),
         ..Default::default()
     };
-    let found = requests::runs(&cache.rollouts, host, change)
-        .find(|(_, run)| Some(run.header.id()) == followed.run);
-    let Some(((place, run), turn)) = found.zip(found.and_then(|(_, run)| run.turns.first())) else {
+    let found = requests::runs_of(&cache.runs, host, change)
+        .find(|(_, run)| Some(run.meta.id()) == followed.run);
+    let Some(((place, run), op)) = found.zip(found.and_then(|(_, run)| run.operations.first()))
+    else {
         return (None, unknown);
     };
     let wait = cache.waits.get(&(place, 0));
-    let standing = requests::standing(run, wait);
-    let node = status::node_status(run, turn, wait);
-    let (detail, next_command) = match standing {
-        Standing::Held => (
+    let state = requests::state(run, wait);
+    let node = status::node_status(run, op, wait);
+    let (detail, next_command) = match state {
+        RequestState::Held => (
             format!("{} is drained", node.node),
             format!("noderoll-agent finish --change {change}"),
         ),
-        Standing::Failed => (
+        RequestState::Failed => (
             node.detail,
             format!("mend the cause, and `noderoll-agent begin --change {change}` again"),
         ),
@@ -239,18 +241,14 @@ fn change_status(
     };
     let status = ChangeStatus {
         revision: revision(run),
-        state: standing.to_string(),
+        state: state.to_string(),
         node: node.node,
-        rollout: run.header.name.to_string(),
-        lease: turn
-            .lease
-            .as_ref()
-            .map(|_| run.header.lease_id(turn).to_string())
-            .unwrap_or_default(),
+        rollout: run.meta.name.to_string(),
+        lease: op.lease.as_ref().map(|_| run.meta.lease_id(op).to_string()).unwrap_or_default(),
         detail,
         next_command,
         needs_a_person: wait.is_some_and(|wait| wait.needs_a_person()),
         ..unknown
     };
-    (Some(standing), status)
+    (Some(state), status)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use noderoll_engine::HostId;
 use noderoll_engine::host::{Facts, Host};
-use noderoll_engine::pools::Actor;
+use noderoll_engine::registry::Actor;
 use noderoll_proto::v1::{self, to_agent::Message};
 use noderoll_proto::{Address, Exit};
 
@@ -31,9 +31,9 @@ impl Coordinator {
         let mut cache = self.state.lock().await;
         let known = cache.infra.authenticate(host, key)?;
         let mut seen = known.clone();
-        let verdict = seen.recognise(&facts, has_live_session);
+        let outcome_kind = seen.recognize(&facts, has_live_session);
         let mut writes = Vec::new();
-        match &verdict {
+        match &outcome_kind {
             Ok(()) => seen.facts = facts,
             Err(evidence) => {
                 let message = format!("turned away a copy of host {host}: {evidence}");
@@ -44,8 +44,8 @@ impl Coordinator {
             writes.push(Write::Host(Box::new(seen.clone()), key.clone()));
             cache.commit(writes).await?;
         }
-        verdict.with_context(|| format!("this machine is a copy of host {host}"))?;
-        let (session, outgoing) = Session::new(seen.enrolment);
+        outcome_kind.with_context(|| format!("this machine is a copy of host {host}"))?;
+        let (session, outgoing) = Session::new(seen.enrollment);
         // The store does not keep these two.
         seen.connected = true;
         seen.hosts_coordinator = is_this_machine(&seen.facts);

@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use clap::ValueEnum;
 use jiff::Timestamp;
-use noderoll_engine::pools::Actor;
-use noderoll_engine::suggest;
+use noderoll_engine::registry::Actor;
+use noderoll_engine::text;
 use noderoll_proto::{Exit, v1};
 use rcgen::KeyPair;
 
@@ -72,7 +72,7 @@ impl Coordinator {
         let (kept, revoked): (Vec<_>, Vec<_>) =
             all.iter().filter(is_meant).partition(|(key, _)| key == own);
         if revoked.is_empty() {
-            let hint = suggest::hint(name, all.iter().map(|(_, user)| user.name.as_str()));
+            let hint = text::hint(name, all.iter().map(|(_, user)| user.name.as_str()));
             return Err(if kept.is_empty() {
                 Exit::BadInput
                     .because(format!("there is no user {name}{hint} (see `noderoll get users`)"))

@@ -1,12 +1,12 @@
 //! What `get`, `status` and `watch` show.
 
 use anyhow::Result;
-use noderoll_engine::admit::budget::Budget;
-use noderoll_engine::binding::Claim;
-use noderoll_engine::cluster::Node;
+use noderoll_engine::host::binding::Binding;
 use noderoll_engine::host::{Host, Mark};
-use noderoll_engine::world::Trouble;
-use noderoll_engine::{ClusterName, HostId, World, imprint};
+use noderoll_engine::kube::Node;
+use noderoll_engine::observed::ClusterError;
+use noderoll_engine::schedule::NodeBudget;
+use noderoll_engine::{ClusterName, HostId, Observed, node_patch};
 use noderoll_proto::v1;
 
 use super::{Coordinator, names};
@@ -15,19 +15,22 @@ use crate::wire;
 
 impl Coordinator {
     pub async fn hosts(&self) -> Vec<v1::HostStatus> {
-        self.state.lock().await.infra.observe(|world| {
-            let mut hosts: Vec<_> = world
+        self.state.lock().await.infra.observe(|observed| {
+            let mut hosts: Vec<_> = observed
                 .hosts
                 .values()
-                .map(|host| host_status(host, &host.id, world.node_of(&host.id), world))
+                .map(|host| host_status(host, &host.id, observed.node_of(&host.id), observed))
                 .collect();
-            for (cluster, view) in &world.clusters {
+            for (cluster, view) in &observed.clusters {
                 let unbound = view.snapshot.nodes.values().filter(|node| {
-                    !matches!(world.bindings.claim_on(cluster, &node.name), Some(Claim::Bound(_)))
+                    !matches!(
+                        observed.bindings.binding_of(cluster, &node.name),
+                        Some(Binding::Bound(_))
+                    )
                 });
                 for node in unbound {
-                    let id = world.host_of(cluster, node);
-                    hosts.push(host_status(&Host::default(), &id, Some((cluster, node)), world));
+                    let id = observed.host_of(cluster, node);
+                    hosts.push(host_status(&Host::default(), &id, Some((cluster, node)), observed));
                 }
             }
             hosts.sort_by_cached_key(|it| {
@@ -39,12 +42,12 @@ impl Coordinator {
 
     pub async fn rollouts(&self) -> Vec<v1::RolloutStatus> {
         let cache = self.state.lock().await;
-        (0..cache.rollouts.len()).map(|index| rollout_status(&cache, index)).collect()
+        (0..cache.runs.len()).map(|index| rollout_status(&cache, index)).collect()
     }
 
     pub async fn rollout(&self, name: &str) -> Result<v1::RolloutStatus> {
         let cache = self.state.lock().await;
-        Ok(rollout_status(&cache, names::rollout(&cache.rollouts, name)?))
+        Ok(rollout_status(&cache, names::rollout(&cache.runs, name)?))
     }
 
     pub async fn host_named(&self, name: &str) -> Result<HostId> {
@@ -53,8 +56,8 @@ impl Coordinator {
 
     pub async fn clusters(&self) -> Vec<v1::ClusterStatus> {
         let cache = self.state.lock().await;
-        cache.infra.observe(|world| {
-            let clusters = world.clusters.iter().map(|(name, view)| v1::ClusterStatus {
+        cache.infra.observe(|observed| {
+            let clusters = observed.clusters.iter().map(|(name, view)| v1::ClusterStatus {
                 name: name.to_string(),
                 kubeconfig: view
                     .spec
@@ -62,13 +65,13 @@ impl Coordinator {
                     .as_ref()
                     .map(|path| path.display().to_string())
                     .unwrap_or_default(),
-                distribution: world.distribution(name, None).to_string(),
+                distribution: observed.distribution(name, None).to_string(),
                 nodes: wire::count(view.snapshot.nodes.len()),
-                unavailable: Budget::of(name, &cache.rollouts, world)
+                unavailable: NodeBudget::of(name, &cache.runs, observed)
                     .outages()
                     .map(|(_, outage)| outage.to_string())
                     .collect(),
-                trouble: view.trouble.as_ref().map(ToString::to_string),
+                trouble: view.error.as_ref().map(ToString::to_string),
             });
             clusters.collect()
         })
@@ -88,23 +91,18 @@ impl Coordinator {
             vec![v1::LeaseStatus { since: Some(time(cache.infra.leader_since)), ..leader }];
         for (name, registered) in &cache.infra.clusters {
             let (holder, status) = match registered.cluster().view().error() {
-                Some(Trouble::Foreign(holder)) => (holder, "Foreign"),
+                Some(ClusterError::Foreign(holder)) => (holder, "Foreign"),
                 Some(_) => (String::new(), "Unknown"),
                 None => (super::lease_holder(name, &self.authority), "Held"),
             };
             leases.push(lease("Cluster", name.as_str(), &holder, status));
         }
-        for run in &cache.rollouts {
-            for turn in run.turns.iter().filter(|turn| turn.lease.is_some()) {
+        for run in &cache.runs {
+            for op in run.operations.iter().filter(|op| op.lease.is_some()) {
                 leases.push(v1::LeaseStatus {
-                    since: turn.started_at().map(time),
-                    last_contact: self.agents.last_contact(&turn.host).map(time),
-                    ..lease(
-                        "Node",
-                        turn.origin.name.as_str(),
-                        run.header.name.as_str(),
-                        &phase(turn),
-                    )
+                    since: op.started_at().map(time),
+                    last_contact: self.agents.last_contact(&op.host).map(time),
+                    ..lease("Node", op.from.name.as_str(), run.meta.name.as_str(), &phase(op))
                 });
             }
         }
@@ -115,24 +113,25 @@ impl Coordinator {
 fn host_status(
     host: &Host,
     id: &HostId,
-    seat: Option<(&ClusterName, &Node)>,
-    world: &World<'_>,
+    node_ref: Option<(&ClusterName, &Node)>,
+    observed: &Observed<'_>,
 ) -> v1::HostStatus {
     let facts = &host.facts;
-    let node = seat.map(|(_, node)| node);
-    let claim = seat.and_then(|(cluster, node)| world.bindings.claim_on(cluster, &node.name));
+    let node = node_ref.map(|(_, node)| node);
+    let claim =
+        node_ref.and_then(|(cluster, node)| observed.bindings.binding_of(cluster, &node.name));
     let flags = [
         (node.is_some_and(|node| node.ready), "Ready"),
         (node.is_some_and(|node| !node.ready), "NotReady"),
         (node.is_none() && host.is_spare(), "Spare"),
         (node.is_none() && !host.is_spare(), "Unbound"),
         (node.is_some() && claim.is_none(), "NoAgent"),
-        (matches!(claim, Some(Claim::Ambiguous(_))), "Ambiguous"),
+        (matches!(claim, Some(Binding::Ambiguous(_))), "Ambiguous"),
         (node.is_some_and(|node| node.unschedulable), "Cordoned"),
-        (node.is_some_and(imprint::is_quarantined), "Quarantined"),
-        (world.is_marked(id, Mark::Held), "Held"),
-        (world.is_marked(id, Mark::WrittenOff), "WrittenOff"),
-        (world.estate.is_revoked(id), "Revoked"),
+        (node.is_some_and(node_patch::is_quarantined), "Quarantined"),
+        (observed.is_marked(id, Mark::Held), "Held"),
+        (observed.is_marked(id, Mark::WrittenOff), "WrittenOff"),
+        (observed.registry.is_revoked(id), "Revoked"),
         (facts.installation_error.is_some(), "Unreadable"),
         (host.has_been_copied(), "Copied"),
     ];
@@ -140,7 +139,7 @@ fn host_status(
         id: host.id.to_string(),
         hostname: facts.hostname.clone(),
         node: node.map(|node| node.name.to_string()),
-        cluster: seat.map(|(cluster, _)| cluster.to_string()),
+        cluster: node_ref.map(|(cluster, _)| cluster.to_string()),
         connected: host.connected,
         status: wire::flags(flags),
         addresses: match node {

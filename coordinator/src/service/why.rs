@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use noderoll_engine::admit::Slot;
-use noderoll_engine::checks::{self, Scope, Severity};
+use noderoll_engine::checks::{self, Scope};
 use noderoll_engine::drain::{Blocker, Policy};
+use noderoll_engine::finding::Severity;
 use noderoll_engine::host::Mark;
-use noderoll_engine::rollout::{Part, Rollout, Stage, Turn, Verdict};
-use noderoll_engine::{HostId, Wait, World};
+use noderoll_engine::lifecycle::{NodeOperation, OutcomeKind};
+use noderoll_engine::run::{OperationIndex, Run};
+use noderoll_engine::{HostId, Observed, Wait};
 use noderoll_proto::v1::{Explanation, Reason};
 
 use super::{Coordinator, names};
@@ -17,9 +18,9 @@ use crate::status;
 impl Coordinator {
     pub async fn why(&self, name: &str) -> Result<Explanation> {
         let cache = self.state.lock().await;
-        cache.infra.observe(|world| {
-            let host = names::host(&cache.rollouts, world, name)?;
-            Ok(explain(&host, name, &cache.rollouts, &cache.waits, world))
+        cache.infra.observe(|observed| {
+            let host = names::host(&cache.runs, observed, name)?;
+            Ok(explain(&host, name, &cache.runs, &cache.waits, observed))
         })
     }
 }
@@ -29,36 +30,32 @@ impl Coordinator {
 fn explain(
     host: &HostId,
     name: &str,
-    rollouts: &[Rollout],
-    waits: &BTreeMap<Slot, Wait>,
-    world: &World<'_>,
+    runs: &[Run],
+    waits: &BTreeMap<OperationIndex, Wait>,
+    observed: &Observed<'_>,
 ) -> Explanation {
-    let mut turns = Vec::new();
-    for (index, rollout) in rollouts.iter().enumerate().rev() {
-        let own = rollout.turns.iter().enumerate().filter(|(_, turn)| turn.host == *host);
-        turns.extend(own.map(|(place, turn)| (rollout, turn, waits.get(&(index, place)))));
+    let mut operations = Vec::new();
+    for (index, run) in runs.iter().enumerate().rev() {
+        let own = run.operations.iter().enumerate().filter(|(_, op)| op.host == *host);
+        operations.extend(own.map(|(place, op)| (run, op, waits.get(&(index, place)))));
     }
-    let is_open = |rollout: &Rollout, turn: &Turn| {
-        turn.stage != Stage::Ended
-            || turn.lease.is_some()
-            || turn.has_failed() && rollout.is_unfinished()
+    let is_open = |run: &Run, op: &NodeOperation| {
+        !op.is_finished() || op.lease.is_some() || op.has_failed() && run.is_unfinished()
     };
-    if turns.iter().any(|(rollout, turn, _)| is_open(rollout, turn)) {
-        turns.retain(|(rollout, turn, _)| is_open(rollout, turn));
-        turns.sort_by_key(|(_, turn, _)| (turn.stage != Stage::Active, turn.lease.is_none()));
-    } else if let Some(newest) = turns.first().map(|(rollout, ..)| rollout.header.id()) {
-        turns.retain(|(rollout, ..)| rollout.header.id() == newest);
+    if operations.iter().any(|(run, op, _)| is_open(run, op)) {
+        operations.retain(|(run, op, _)| is_open(run, op));
+        operations.sort_by_key(|(_, op, _)| (!op.is_active(), op.lease.is_none()));
+    } else if let Some(newest) = operations.first().map(|(run, ..)| run.meta.id()) {
+        operations.retain(|(run, ..)| run.meta.id() == newest);
     }
 
     let mut reasons: Vec<_> =
-        turns.iter().flat_map(|(rollout, turn, wait)| in_rollout(rollout, turn, *wait)).collect();
-    if turns.first().is_none_or(|(_, turn, _)| turn.stage != Stage::Active) {
-        let policy =
-            turns.first().map(|(rollout, turn, _)| rollout.header.spec_of(turn).drain_policy());
-        reasons.extend(drain_blockers(host, name, &policy.unwrap_or_default(), world));
+        operations.iter().flat_map(|(run, op, wait)| in_rollout(run, op, *wait)).collect();
+    if operations.first().is_none_or(|(_, op, _)| !op.is_active()) {
+        let policy = operations.first().map(|(run, op, _)| run.meta.spec_of(op).drain_policy());
+        reasons.extend(drain_blockers(host, name, &policy.unwrap_or_default(), observed));
     }
-    let standings: Vec<_> =
-        turns.iter().map(|(rollout, turn, _)| standing(rollout, turn)).collect();
+    let standings: Vec<_> = operations.iter().map(|(run, op, _)| standing(run, op)).collect();
     let summary = if standings.is_empty() {
         format!("{name} is in no rollout")
     } else {
@@ -67,12 +64,12 @@ fn explain(
     Explanation { node: name.to_owned(), summary, reasons }
 }
 
-fn standing(rollout: &Rollout, turn: &Turn) -> String {
-    let purpose = if turn.part == Part::Unsurge { ", for its removal as a surge node" } else { "" };
-    format!("{} in rollout {}{purpose}", status::phase(turn), rollout.header.name)
+fn standing(run: &Run, op: &NodeOperation) -> String {
+    let purpose = if op.action.removes_surge() { ", for its removal as a surge node" } else { "" };
+    format!("{} in rollout {}{purpose}", status::phase(op), run.meta.name)
 }
 
-fn in_rollout(rollout: &Rollout, turn: &Turn, wait: Option<&Wait>) -> Vec<Reason> {
+fn in_rollout(run: &Run, op: &NodeOperation, wait: Option<&Wait>) -> Vec<Reason> {
     let of_blocker = |blocker: &Blocker| Reason {
         what: format!("{} {}", blocker.object, blocker.cause),
         whose: blocker.owner.as_ref().map(ToString::to_string).unwrap_or_default(),
@@ -82,18 +79,15 @@ fn in_rollout(rollout: &Rollout, turn: &Turn, wait: Option<&Wait>) -> Vec<Reason
     match wait {
         Some(Wait::Drain(blockers)) => blockers.iter().map(of_blocker).collect(),
         None if matches!(
-            turn.verdict(),
-            Some(Verdict::Done | Verdict::Unneeded | Verdict::Cancelled)
+            op.outcome_kind(),
+            Some(OutcomeKind::Done | OutcomeKind::Unneeded | OutcomeKind::Cancelled)
         ) =>
         {
             Vec::new()
         }
         _ => {
-            let status = status::node_status(rollout, turn, wait);
-            let whose = format!(
-                "rollout {}, applied by {}",
-                rollout.header.name, rollout.header.applied_by
-            );
+            let status = status::node_status(run, op, wait);
+            let whose = format!("rollout {}, applied by {}", run.meta.name, run.meta.applied_by);
             vec![Reason {
                 what: status.detail,
                 whose,
@@ -105,7 +99,12 @@ fn in_rollout(rollout: &Rollout, turn: &Turn, wait: Option<&Wait>) -> Vec<Reason
 }
 
 /// Finds what would stop a drain that began now.
-fn drain_blockers(host: &HostId, name: &str, policy: &Policy, world: &World<'_>) -> Vec<Reason> {
+fn drain_blockers(
+    host: &HostId,
+    name: &str,
+    policy: &Policy,
+    observed: &Observed<'_>,
+) -> Vec<Reason> {
     let lasting = |what: &str, whose: &str, next_command| Reason {
         what: what.into(),
         whose: whose.into(),
@@ -113,27 +112,27 @@ fn drain_blockers(host: &HostId, name: &str, policy: &Policy, world: &World<'_>)
         next_command,
     };
     let mut reasons = Vec::new();
-    if world.is_marked(host, Mark::Held) {
+    if observed.is_marked(host, Mark::Held) {
         reasons.push(lasting("it is held", "", format!("noderoll release {name}")));
     }
-    if !world.is_connected(host) {
+    if !observed.is_connected(host) {
         reasons.push(lasting(
             "it has no connected agent",
             "",
             format!("on {name}: noderoll-agent status"),
         ));
     }
-    for (cluster, view) in &world.clusters {
+    for (cluster, view) in &observed.clusters {
         let nodes: Vec<_> = view
             .snapshot
             .nodes
             .values()
-            .filter(|node| world.host_of(cluster, node) == *host)
+            .filter(|node| observed.host_of(cluster, node) == *host)
             .map(|node| node.name.clone())
             .collect();
         let findings = checks::findings(
             view.snapshot,
-            &Scope { nodes: &nodes, policy, nodes_return: true, has_gate: true, now: world.now },
+            &Scope { nodes: &nodes, policy, nodes_return: true, has_gate: true, now: observed.now },
         );
         let blockers = findings.into_iter().filter(|finding| finding.severity == Severity::Blocker);
         reasons.extend(
@@ -146,33 +145,34 @@ fn drain_blockers(host: &HostId, name: &str, policy: &Policy, world: &World<'_>)
 #[cfg(test)]
 mod tests {
     use jiff::Timestamp;
-    use noderoll_engine::rollout::{Ending, Identity};
+    use noderoll_engine::lifecycle::Source;
+    use noderoll_engine::lifecycle::{Action, Event, Removal};
 
     use super::*;
 
     #[test]
     fn a_surge_node_is_explained_by_its_removal_once_it_has_been_added() {
-        let origin = Identity { name: "s1".into(), ..Identity::default() };
-        let turn =
-            |part| Turn { host: "h".into(), part, origin: origin.clone(), ..Turn::default() };
+        let op = |action| NodeOperation::new("h".into(), action, &"c".into(), &"s1".into());
         let now = Timestamp::UNIX_EPOCH;
-        let turns = vec![turn(Part::Supply), turn(Part::Unsurge)];
-        let mut runs = [Rollout::new("a".into(), 1, Default::default(), turns, "admin", now)];
-        let (hosts, marks, survey, estate) = Default::default();
-        let world = World::new(now, now, &hosts, &marks, BTreeMap::new(), &survey, &estate);
+        let operations = vec![op(Action::Add(Source::Surge)), op(Action::Remove(Removal::Surge))];
+        let mut runs = [Run::new("a".into(), 1, Default::default(), operations, "admin", now)];
+        let (hosts, marks, probe, registry) = Default::default();
+        let observed = Observed::new(now, now, &hosts, &marks, BTreeMap::new(), &probe, &registry);
         let mut waits = BTreeMap::from([((0, 0), Wait::Paused), ((0, 1), Wait::Held)]);
 
-        let both = explain(&"h".into(), "s1", &runs, &waits, &world);
+        let both = explain(&"h".into(), "s1", &runs, &waits, &observed);
         let commands: Vec<_> = both.reasons.iter().map(|it| it.next_command.as_str()).collect();
         assert_eq!(
             commands[..2],
             ["noderoll resume a", "noderoll release s1, or noderoll skip a s1"]
         );
 
-        runs[0].turns[0].stage = Stage::Ended;
-        runs[0].turns[0].ending = Some(Ending { verdict: Verdict::Done, reason: String::new() });
+        let admitted = Event::Admitted { wave: 0, lease: None, before: Default::default() };
+        for event in [admitted, Event::Finished { keeps_lease: false, after: Default::default() }] {
+            runs[0].operations[0].apply(event, now).unwrap();
+        }
         waits.remove(&(0, 0));
-        let removal = explain(&"h".into(), "s1", &runs, &waits, &world);
+        let removal = explain(&"h".into(), "s1", &runs, &waits, &observed);
         assert_eq!(removal.summary, "s1: Queued in rollout a, for its removal as a surge node");
         assert_eq!(removal.reasons[0].what, "waits for its hold to be released");
     }

@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use noderoll_engine::Wait;
-use noderoll_engine::admit::Slot;
-use noderoll_engine::pools::Estate;
-use noderoll_engine::rollout::Rollout;
+use noderoll_engine::registry::PoolRegistry;
+use noderoll_engine::run::{OperationIndex, Run};
 use tokio::sync::Notify;
 
 use super::{Clusters, Infrastructure};
@@ -19,9 +18,9 @@ use crate::store::{Setting, Store, Write};
 pub struct Cache {
     pub infra: Infrastructure,
     /// Every run, the oldest first.
-    pub rollouts: Vec<Rollout>,
+    pub runs: Vec<Run>,
     /// What each operation waited for at the last reconciliation.
-    pub waits: BTreeMap<Slot, Wait>,
+    pub waits: BTreeMap<OperationIndex, Wait>,
     /// The store refused the reconciler's last write, so the cache is ahead of it and no job may
     /// start.
     pub unsaved: bool,
@@ -34,15 +33,15 @@ pub struct Cache {
 pub struct Change {
     pub writes: Vec<Write>,
     /// This replaces the estate. Only the rows that differ are written.
-    pub estate: Option<Estate>,
+    pub registry: Option<PoolRegistry>,
     /// These clusters are registered or replaced.
     pub clusters: Clusters,
 }
 
 impl Change {
-    pub fn of_estate(mut estate: Estate, writes: Vec<Write>) -> Self {
-        estate.drop_deleted_pools();
-        Self { writes, estate: Some(estate), ..Self::default() }
+    pub fn of_registry(mut registry: PoolRegistry, writes: Vec<Write>) -> Self {
+        registry.drop_deleted_pools();
+        Self { writes, registry: Some(registry), ..Self::default() }
     }
 }
 
@@ -53,21 +52,16 @@ impl From<Vec<Write>> for Change {
 }
 
 impl Cache {
-    pub fn new(
-        infra: Infrastructure,
-        rollouts: Vec<Rollout>,
-        store: Store,
-        wake: Arc<Notify>,
-    ) -> Self {
-        Self { infra, rollouts, waits: BTreeMap::new(), unsaved: false, store, wake }
+    pub fn new(infra: Infrastructure, runs: Vec<Run>, store: Store, wake: Arc<Notify>) -> Self {
+        Self { infra, runs, waits: BTreeMap::new(), unsaved: false, store, wake }
     }
 
     /// Stores the change, applies it and wakes the reconciler. If the store refuses, nothing
     /// changes.
     pub async fn commit(&mut self, change: impl Into<Change>) -> Result<()> {
-        let Change { mut writes, estate, clusters } = change.into();
-        if let Some(estate) = &estate {
-            writes.extend(Write::between(&self.infra.estate, estate)?);
+        let Change { mut writes, registry, clusters } = change.into();
+        if let Some(registry) = &registry {
+            writes.extend(Write::between(&self.infra.registry, registry)?);
         }
         for (name, registered) in &clusters {
             writes.push(Write::Cluster(name.clone(), Box::new((*registered.spec).clone())));
@@ -75,8 +69,8 @@ impl Cache {
         self.store.commit(&writes).await?;
 
         writes.into_iter().for_each(|write| self.apply(write));
-        if let Some(estate) = estate {
-            self.infra.estate = estate;
+        if let Some(registry) = registry {
+            self.infra.registry = registry;
         }
         for (name, registered) in clusters {
             registered.cluster().enable_lease();
@@ -87,7 +81,7 @@ impl Cache {
     }
 
     fn apply(&mut self, write: Write) {
-        let Self { infra, rollouts, .. } = self;
+        let Self { infra, runs, .. } = self;
         match write {
             Write::Host(host, key) => {
                 infra.keys.insert(host.id.clone(), key);
@@ -102,21 +96,20 @@ impl Cache {
             Write::Unmark(host, mark) => drop(infra.marks.remove(&(host, mark))),
             Write::DeleteCluster(name) => drop(infra.clusters.remove(&name)),
             Write::Rollout(run) => {
-                let mut namesakes =
-                    rollouts.iter_mut().filter(|it| it.header.name == run.header.name);
-                match namesakes.rfind(|it| it.header.id() == run.header.id()) {
+                let mut namesakes = runs.iter_mut().filter(|it| it.meta.name == run.meta.name);
+                match namesakes.rfind(|it| it.meta.id() == run.meta.id()) {
                     Some(old) => *old = *run,
-                    None => rollouts.push(*run),
+                    None => runs.push(*run),
                 }
             }
-            Write::DeleteRollout(id) => rollouts.retain(|run| run.header.id() != id),
+            Write::DeleteRollout(id) => runs.retain(|run| run.meta.id() != id),
             Write::Setting(Setting::Redirect, list) => {
                 infra.redirect = list.split(',').map(str::to_owned).collect();
             }
             // `commit` applies these from the other fields of the `Change`.
-            Write::Cluster(..) | Write::Estate { .. } => {}
+            Write::Cluster(..) | Write::PoolRegistry { .. } => {}
             // Only the reconciler writes one turn, which it has already changed in place.
-            Write::Turn(..) => {}
+            Write::Operation(..) => {}
             // The cache does not hold these.
             Write::Token(_)
             | Write::User(..)

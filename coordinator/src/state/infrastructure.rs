@@ -7,11 +7,10 @@ use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::clock::{Clock, Jump};
 use noderoll_engine::host::{Host, Marks};
-use noderoll_engine::pools::Estate;
-use noderoll_engine::pools::auto_replace::CalmSince;
-use noderoll_engine::servers::Survey;
-use noderoll_engine::world::ClusterView;
-use noderoll_engine::{HostId, World};
+use noderoll_engine::observed::{ClusterView, HealthySince};
+use noderoll_engine::probe::ControlPlaneProbe;
+use noderoll_engine::registry::PoolRegistry;
+use noderoll_engine::{HostId, Observed};
 use noderoll_proto::Exit;
 use tokio::task::block_in_place;
 
@@ -19,7 +18,7 @@ use super::open_calls::OpenCalls;
 use super::{Clusters, Registered};
 use crate::pki::KeyFingerprint;
 
-/// All that the engine's [`World`] is made from.
+/// All that the engine's [`Observed`] is made from.
 pub struct Infrastructure {
     started: Instant,
     clock: Clock,
@@ -31,10 +30,10 @@ pub struct Infrastructure {
     pub clusters: Clusters,
     /// The addresses that `redirect-agents` gave, if it was used.
     pub redirect: Vec<String>,
-    pub estate: Estate,
+    pub registry: PoolRegistry,
     pub open_calls: OpenCalls,
-    pub survey: Survey,
-    pub calm_since: CalmSince,
+    pub probe: ControlPlaneProbe,
+    pub healthy_since: HealthySince,
 }
 
 impl Infrastructure {
@@ -43,7 +42,7 @@ impl Infrastructure {
         marks: Marks,
         clusters: Clusters,
         redirect: Vec<String>,
-        estate: Estate,
+        registry: PoolRegistry,
     ) -> Self {
         let now = Timestamp::now();
         Self {
@@ -55,10 +54,10 @@ impl Infrastructure {
             marks,
             clusters,
             redirect,
-            estate,
+            registry,
             open_calls: OpenCalls::default(),
-            survey: Survey::default(),
-            calm_since: CalmSince::new(),
+            probe: ControlPlaneProbe::default(),
+            healthy_since: HealthySince::new(),
         }
     }
 
@@ -77,32 +76,44 @@ impl Infrastructure {
             jump.0
         );
         jump.shift(&mut self.leader_since);
-        jump.shift(&mut self.survey.began_at);
+        jump.shift(&mut self.probe.began_at);
         // These count from times that were not read from our clock, so they start afresh.
-        self.calm_since.clear();
+        self.healthy_since.clear();
         self.open_calls.restart_absences(self.now());
         Some(jump)
     }
 
-    pub fn observe<T>(&self, decide: impl FnOnce(&World<'_>) -> T) -> T {
+    pub fn observe<T>(&self, decide: impl FnOnce(&Observed<'_>) -> T) -> T {
         self.observe_with(&self.clusters, decide)
     }
 
     /// No cluster's view changes while `decide` runs.
-    pub fn observe_with<T>(&self, clusters: &Clusters, decide: impl FnOnce(&World<'_>) -> T) -> T {
+    pub fn observe_with<T>(
+        &self,
+        clusters: &Clusters,
+        decide: impl FnOnce(&Observed<'_>) -> T,
+    ) -> T {
         let views: Vec<_> = clusters.values().map(|it| it.cluster().view()).collect();
         let views = clusters.iter().zip(&views).map(|((name, registered), view)| {
             let spec = &*registered.spec;
-            (name.clone(), ClusterView { spec, snapshot: &view.snapshot, trouble: view.error() })
+            (name.clone(), ClusterView { spec, snapshot: &view.snapshot, error: view.error() })
         });
-        let Self { leader_since, hosts, marks, survey, estate, .. } = self;
-        let world = World {
-            calm_since: self.calm_since.clone(),
+        let Self { leader_since, hosts, marks, probe, registry, .. } = self;
+        let observed = Observed {
+            healthy_since: self.healthy_since.clone(),
             callers: self.open_calls.callers(),
-            ..World::new(self.now(), *leader_since, hosts, marks, views.collect(), survey, estate)
+            ..Observed::new(
+                self.now(),
+                *leader_since,
+                hosts,
+                marks,
+                views.collect(),
+                probe,
+                registry,
+            )
         };
         // In a large cluster, a decision takes long enough to hold up the streams on this thread.
-        block_in_place(|| decide(&world))
+        block_in_place(|| decide(&observed))
     }
 
     /// Returns the host, unless `key` is no longer its key.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use noderoll_engine::requests::{Caller, Callers};
+use noderoll_engine::observed::{Caller, Callers};
 use noderoll_engine::{ChangeName, HostId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;

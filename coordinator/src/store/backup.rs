@@ -6,6 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use noderoll_engine::restore::mark_restored;
 use noderoll_proto::{Exit, files};
 use tempfile::TempDir;
 
@@ -54,9 +56,9 @@ impl Backup {
             let store = Store::in_directory(scratch.path()).await?;
             ensure!(store.setting(Setting::Authority).await?.is_some(), "it holds no CA");
             store.first(sql!("SELECT COUNT(*) FROM files"), |row| row.number(0)).await?;
-            let mut rollouts = store.load().await?.rollouts;
-            rollouts.iter_mut().for_each(|run| run.doubt());
-            store.commit(&rollouts.into_iter().map(Write::run).collect::<Vec<_>>()).await?;
+            let mut runs = store.load().await?.runs;
+            runs.iter_mut().try_for_each(|run| mark_restored(run, Timestamp::now()))?;
+            store.commit(&runs.into_iter().map(Write::run).collect::<Vec<_>>()).await?;
             // A token may have been spent since the backup was taken.
             store.write(vec![sql!("DELETE FROM tokens")]).await?;
             Ok(store)

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use noderoll_engine::pools::Estate;
+use noderoll_engine::registry::PoolRegistry;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -12,8 +12,8 @@ use super::sql::sql;
 use super::{Store, Write};
 
 impl Store {
-    pub(super) async fn estate(&self) -> Result<Estate> {
-        Ok(Estate {
+    pub(super) async fn registry(&self) -> Result<PoolRegistry> {
+        Ok(PoolRegistry {
             installation: String::new(),
             drivers: self.all("driver").await?,
             credentials: self.all("credential").await?,
@@ -33,7 +33,7 @@ impl Store {
 }
 
 impl Write {
-    pub fn between(before: &Estate, after: &Estate) -> Result<Vec<Self>> {
+    pub fn between(before: &PoolRegistry, after: &PoolRegistry) -> Result<Vec<Self>> {
         let kinds = [
             changes("driver", &before.drivers, &after.drivers)?,
             changes("credential", &before.credentials, &after.credentials)?,
@@ -53,7 +53,7 @@ fn changes<K: Ord + Borrow<str>, V: PartialEq + Serialize>(
     let names = after.keys().chain(before.keys().filter(|name| !after.contains_key::<K>(name)));
     let write = |name: &K| {
         let record = after.get::<K>(name).map(serde_json::to_string).transpose()?;
-        Ok(Write::Estate { kind, name: name.borrow().to_owned(), record })
+        Ok(Write::PoolRegistry { kind, name: name.borrow().to_owned(), record })
     };
     names.filter(|name| before.get::<K>(name) != after.get::<K>(name)).map(write).collect()
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use noderoll_engine::host::{Host, Marks};
-use noderoll_engine::pools::Estate;
-use noderoll_engine::rollout::{Header, Rollout};
+use noderoll_engine::lifecycle::RunMeta;
+use noderoll_engine::registry::PoolRegistry;
+use noderoll_engine::run::Run;
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::{ClusterName, HostId, RunId, StepId};
 use noderoll_proto::v1::{Event, LogEntry};
@@ -23,21 +24,21 @@ pub struct Contents {
     pub marks: Marks,
     pub clusters: BTreeMap<ClusterName, ClusterSpec>,
     /// The oldest run comes first.
-    pub rollouts: Vec<Rollout>,
+    pub runs: Vec<Run>,
     pub redirect: Vec<String>,
-    pub estate: Estate,
+    pub registry: PoolRegistry,
 }
 
 impl Store {
     /// Only the leader writes, so nothing changes between these queries.
     pub async fn load(&self) -> Result<Contents> {
         let query = sql!("SELECT id, header FROM rollouts ORDER BY sequence");
-        let headers: Vec<(String, Header)> =
+        let headers: Vec<(String, RunMeta)> =
             self.rows(query, |row| Ok((row.text(0)?, row.json(1)?))).await?;
-        let mut rollouts = Vec::new();
-        for (id, header) in headers {
+        let mut runs = Vec::new();
+        for (id, meta) in headers {
             let query = sql!("SELECT record FROM turns WHERE rollout = $1 ORDER BY place", id);
-            rollouts.push(Rollout { header, turns: self.rows(query, |row| row.json(0)).await? });
+            runs.push(Run { meta, operations: self.rows(query, |row| row.json(0)).await? });
         }
         let redirect = self.setting(Setting::Redirect).await?;
         Ok(Contents {
@@ -61,9 +62,9 @@ impl Store {
                     Ok((row.text(0)?.into(), row.json(1)?))
                 })
                 .await?,
-            rollouts,
+            runs,
             redirect: redirect.iter().flat_map(|all| all.split(',')).map(str::to_owned).collect(),
-            estate: self.estate().await?,
+            registry: self.registry().await?,
         })
     }
 
@@ -96,7 +97,7 @@ impl Store {
     }
 
     /// Returns a run's entries in the audit log.
-    pub async fn audit_of_run(&self, run: &Header) -> Result<Vec<Event>> {
+    pub async fn audit_of_run(&self, run: &RunMeta) -> Result<Vec<Event>> {
         let text = "SELECT * FROM audit WHERE rollout = $1 AND at >= $2 ORDER BY sequence";
         self.rows(sql!(text, run.name.as_str(), run.applied_at.as_second()), event).await
     }

@@ -4,8 +4,9 @@ use std::io::Read;
 
 use jiff::Timestamp;
 use noderoll_engine::host::{Host, Mark};
-use noderoll_engine::pools::{Driver, Estate};
-use noderoll_engine::rollout::{Rollout, Stage, Turn};
+use noderoll_engine::lifecycle::{Action, Change, NodeOperation, Status};
+use noderoll_engine::registry::{Driver, PoolRegistry};
+use noderoll_engine::run::Run;
 use noderoll_tests::Postgres;
 use tempfile::TempDir;
 
@@ -33,15 +34,17 @@ impl Place {
 /// Text that a careless query would trip over.
 const AWKWARD: &str = "it's $1; -- ü \\ %";
 
-fn run(name: &str) -> Rollout {
-    let turns = ["h1", "h2"].map(|host| Turn { host: host.into(), ..Turn::default() });
-    Rollout::new(name.into(), 1, Default::default(), turns.into(), AWKWARD, Timestamp::UNIX_EPOCH)
+fn run(name: &str) -> Run {
+    let operations = ["h1", "h2"].map(|host| {
+        NodeOperation::new(host.into(), Action::InPlace(Change::Steps), &"c".into(), &host.into())
+    });
+    Run::new(name.into(), 1, Default::default(), operations.into(), AWKWARD, Timestamp::UNIX_EPOCH)
 }
 
-fn log(run: &Rollout, data: &[u8]) -> Write {
+fn log(run: &Run, data: &[u8]) -> Write {
     Write::Log {
         host: "h1".into(),
-        step: run.header.step_id(&run.turns[0]),
+        step: run.meta.step_id(&run.operations[0]),
         title: AWKWARD.into(),
         data: data.into(),
     }
@@ -57,7 +60,8 @@ async fn fill(store: &Store) -> Result<()> {
         })
     };
     let driver = Driver { spec: Default::default(), active: true };
-    let estate = Estate { drivers: [("vms".into(), driver)].into(), ..Estate::default() };
+    let registry =
+        PoolRegistry { drivers: [("vms".into(), driver)].into(), ..PoolRegistry::default() };
     let kept = run("kept");
     let gone = run("gone");
     let entry = Event {
@@ -79,15 +83,17 @@ async fn fill(store: &Store) -> Result<()> {
         Write::Cluster("default".into(), Box::default()),
         Write::Rollout(Box::new(gone.clone())),
         Write::Rollout(Box::new(kept.clone())),
-        Write::Turn(
-            kept.header.id(),
+        Write::Operation(
+            kept.meta.id(),
             1,
-            Box::new(Turn { stage: Stage::Ended, ..kept.turns[1].clone() }),
+            Box::new(
+                kept.operations[1].clone().with_status(Status { attempt: 7, ..Status::default() }),
+            ),
         ),
         log(&gone, b"forgotten"),
         log(&kept, &[0; 3000]),
         log(&kept, b"\xff\n"),
-        Write::DeleteRollout(gone.header.id()),
+        Write::DeleteRollout(gone.meta.id()),
         Write::Event(Event::default()),
         Write::Audit(entry),
         Write::LocalStep("step".into(), "here".into()),
@@ -101,7 +107,7 @@ async fn fill(store: &Store) -> Result<()> {
         writes.extend([Write::Mark(host.into(), Mark::Held), Write::Mark(host.into(), Mark::Held)]);
     }
     writes.push(Write::DeleteHost("h2".into()));
-    writes.extend(Write::between(&Estate::default(), &estate)?);
+    writes.extend(Write::between(&PoolRegistry::default(), &registry)?);
     store.commit(&writes).await
 }
 
@@ -114,25 +120,19 @@ async fn require_filled(store: &Store) -> Result<()> {
             contents.marks.len(),
             contents.users.len(),
             contents.clusters.len(),
-            contents.estate.drivers.len()
+            contents.registry.drivers.len()
         ],
         [1; 5]
     );
-    assert_eq!(
-        (contents.redirect, contents.rollouts.len()),
-        (vec!["a:1".to_owned(), "b:2".into()], 1)
-    );
-    assert_eq!(
-        (&contents.rollouts[0].header, contents.rollouts[0].turns[1].stage),
-        (&kept.header, Stage::Ended)
-    );
-    let deeds = store.audit_of_run(&kept.header).await?;
+    assert_eq!((contents.redirect, contents.runs.len()), (vec!["a:1".to_owned(), "b:2".into()], 1));
+    assert_eq!((&contents.runs[0].meta, contents.runs[0].operations[1].attempt), (&kept.meta, 7));
+    let deeds = store.audit_of_run(&kept.meta).await?;
     assert_eq!([&deeds[0].node, &deeds[0].message], ["a\u{fffd}b", AWKWARD]);
     assert_eq!(store.events(1).await?.len(), 1);
     assert_eq!(store.logs("h1".into(), 0).await?.len(), 2);
-    assert_eq!(store.log_length(kept.header.step_id(&kept.turns[0])).await?, 3002);
+    assert_eq!(store.log_length(kept.meta.step_id(&kept.operations[0])).await?, 3002);
     let ends: Vec<_> =
-        store.log_ends(&kept.header.id()).await?.into_iter().map(|(_, entry)| entry.data).collect();
+        store.log_ends(&kept.meta.id()).await?.into_iter().map(|(_, entry)| entry.data).collect();
     assert_eq!(ends, [vec![0; 2048], b"\xff\n".into()]);
     assert_eq!(store.saved_settings("h1".into()).await?, Some(vec![0, 255]));
     assert_eq!(store.directory_of(&"step".into()).await?.as_deref(), Some("here"));
@@ -222,7 +222,7 @@ async fn a_backup_restores_with_its_files_and_doubts_its_rollouts(place: Place) 
 
     let restored = place.open().await?;
     let doubted: Vec<_> =
-        restored.load().await?.rollouts[0].turns.iter().map(|turn| turn.unsquared).collect();
+        restored.load().await?.runs[0].operations.iter().map(|op| op.needs_resync).collect();
     assert_eq!(
         (doubted, crate::json_file::read(&data.join("machines/m1/state/id"))?),
         (vec![true, false], Some(7))

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
-use noderoll_engine::{HostId, Span};
+use noderoll_engine::{HostId, HumanDuration};
 use noderoll_proto::{Token, sha256};
 
 pub struct StoredToken {
@@ -16,7 +16,7 @@ impl StoredToken {
     /// Returns a new token and its record. A token for a given host can be used only once.
     pub fn generate(
         ca_fingerprint: &str,
-        ttl: Span,
+        ttl: HumanDuration,
         uses: Option<u32>,
         host: Option<HostId>,
     ) -> Result<(Token, Self)> {

@@ -3,8 +3,9 @@
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::host::{Host, Mark};
-use noderoll_engine::pools::Actor;
-use noderoll_engine::rollout::{Rollout, Turn};
+use noderoll_engine::lifecycle::NodeOperation;
+use noderoll_engine::registry::Actor;
+use noderoll_engine::run::Run;
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::{ClusterName, HostId, RunId, StepId};
 use serde_json::to_string as json;
@@ -28,8 +29,8 @@ pub enum Write {
     Unmark(HostId, Mark),
     Cluster(ClusterName, Box<ClusterSpec>),
     DeleteCluster(ClusterName),
-    Rollout(Box<Rollout>),
-    Turn(RunId, usize, Box<Turn>),
+    Rollout(Box<Run>),
+    Operation(RunId, usize, Box<NodeOperation>),
     DeleteRollout(RunId),
     Event(Event),
     /// An event that someone brought about. It goes into both the event log and the audit log.
@@ -46,7 +47,7 @@ pub enum Write {
     ForgetSavedSettings,
     Setting(Setting, String),
     /// The row is deleted if `record` is `None`.
-    Estate {
+    PoolRegistry {
         kind: &'static str,
         name: String,
         record: Option<String>,
@@ -142,7 +143,7 @@ pub fn audit(actor: &Actor, rollout: &str, node: &str, message: impl Into<String
 }
 
 impl Write {
-    pub fn run(run: Rollout) -> Self {
+    pub fn run(run: Run) -> Self {
         Self::Rollout(Box::new(run))
     }
 
@@ -191,10 +192,10 @@ impl Write {
             Self::DeleteCluster(name) => {
                 vec![sql!("DELETE FROM clusters WHERE name = $1", name.as_str())]
             }
-            Self::Rollout(rollout) => whole(rollout)?,
-            Self::Turn(id, place, turn) => {
+            Self::Rollout(run) => whole(run)?,
+            Self::Operation(id, place, op) => {
                 let text = "UPDATE turns SET record = $1 WHERE rollout = $2 AND place = $3";
-                vec![sql!(text, json(turn)?, id.as_str(), i64::try_from(*place)?)]
+                vec![sql!(text, json(op)?, id.as_str(), i64::try_from(*place)?)]
             }
             Self::DeleteRollout(id) => vec![
                 sql!("DELETE FROM turns WHERE rollout = $1", id.as_str()),
@@ -224,28 +225,28 @@ impl Write {
                 let text = "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
                 vec![sql!(text, setting.name(), value)]
             }
-            Self::Estate { kind, name, record: Some(record) } => {
+            Self::PoolRegistry { kind, name, record: Some(record) } => {
                 let text = "INSERT INTO estate VALUES ($1, $2, $3) ON CONFLICT (kind, name) DO UPDATE SET record = $3";
                 vec![sql!(text, *kind, name, record)]
             }
-            Self::Estate { kind, name, record: None } => {
+            Self::PoolRegistry { kind, name, record: None } => {
                 vec![sql!("DELETE FROM estate WHERE kind = $1 AND name = $2", *kind, name)]
             }
         })
     }
 }
 
-fn whole(rollout: &Rollout) -> Result<Vec<Statement>> {
-    let id = rollout.header.id();
+fn whole(run: &Run) -> Result<Vec<Statement>> {
+    let id = run.meta.id();
     let text = "INSERT INTO rollouts VALUES ($1, (SELECT COALESCE(MAX(sequence), 0) + 1 FROM rollouts), $2) \
                 ON CONFLICT (id) DO UPDATE SET header = $2";
     let mut statements = vec![
-        sql!(text, id.as_str(), json(&rollout.header)?),
+        sql!(text, id.as_str(), json(&run.meta)?),
         sql!("DELETE FROM turns WHERE rollout = $1", id.as_str()),
     ];
-    for (place, turn) in (0_i64..).zip(&rollout.turns) {
+    for (place, op) in (0_i64..).zip(&run.operations) {
         let text = "INSERT INTO turns VALUES ($1, $2, $3)";
-        statements.push(sql!(text, id.as_str(), place, json(turn)?));
+        statements.push(sql!(text, id.as_str(), place, json(op)?));
     }
     Ok(statements)
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Check, Found, Scope, Severity};
 use crate::NodeName;
-use crate::cluster::{Node, NodeTerm, Owner, Pod, Resources, Snapshot};
+use crate::kube::{Node, NodeTerm, Owner, Pod, Resources, Snapshot};
 
 /// What each node that stays in service has left to give, while the pods of one node are placed.
 pub(super) struct Room<'a> {

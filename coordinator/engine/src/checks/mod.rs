@@ -5,74 +5,16 @@ mod others;
 mod volumes;
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use jiff::Timestamp;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 pub use volumes::{LocalVolume, local_volumes};
 pub(crate) use volumes::{is_system_directory, local_volumes_of};
 
 use crate::NodeName;
-use crate::cluster::{Kind, Pod, Snapshot};
-use crate::drain::{self, Fate, Policy, budget, surge};
-
-/// The checks that a waiver can name.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "kebab-case")]
-pub enum Check {
-    BudgetNeverAllows,
-    BudgetNeedsOperator,
-    BudgetExhausted,
-    OverlappingBudgets,
-    UnmanagedPod,
-    DaemonSet,
-    EmptyDir,
-    LocalData,
-    SingleReplica,
-    AllReplicasOnOneNode,
-    SurgeRuledOut,
-    FitsNowhere,
-    OtherNodeManager,
-    StorageWithoutGate,
-    VersionSkew,
-    LoneEtcdMember,
-}
-
-impl fmt::Display for Check {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Finding {
-    pub check: String,
-    pub severity: Severity,
-    pub object: String,
-    pub nodes: Vec<NodeName>,
-    pub message: String,
-    pub remedy: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Severity {
-    /// Certain to stop the work.
-    Blocker,
-    Warning,
-}
-
-impl fmt::Display for Severity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Blocker => "Blocker",
-            Self::Warning => "Warning",
-        })
-    }
-}
+use crate::drain::{self, PodAction, Policy, budget, surge};
+use crate::finding::{Check, Finding, Severity};
+use crate::kube::{Kind, Pod, Snapshot};
 
 pub struct Scope<'a> {
     pub nodes: &'a [NodeName],
@@ -90,16 +32,16 @@ pub fn findings(snapshot: &Snapshot, scope: &Scope<'_>) -> Vec<Finding> {
     for node in scope.nodes {
         room.vacate();
         for pod in snapshot.pods.on(node).filter(|pod| pod.is_live()) {
-            match drain::fate(snapshot, pod, scope.policy, scope.now) {
-                Fate::Stays | Fate::Completes => continue,
-                Fate::Refused(blocker) => {
+            match drain::pod_action(snapshot, pod, scope.policy, scope.now) {
+                PodAction::Stays | PodAction::Completes => continue,
+                PodAction::Refused(blocker) => {
                     let check = blocker.check.unwrap_or(Check::UnmanagedPod);
                     found.add(Severity::Blocker, check, snapshot.subject(pod), node, || {
                         (blocker.to_string(), blocker.remedy.clone())
                     });
                 }
-                Fate::Evicted => guard(snapshot, pod, node, scope.policy, &mut found),
-                Fate::Deleted => {}
+                PodAction::Evicted => guard(snapshot, pod, node, scope.policy, &mut found),
+                PodAction::Deleted => {}
             }
             downtime(snapshot, pod, node, scope.policy, &mut found);
             fit::check(snapshot, pod, node, scope, &mut room, &mut found);

@@ -1,7 +1,7 @@
 //! Other software with a stake in the nodes.
 
 use super::{Check, Found, Scope, Severity};
-use crate::cluster::{Kind, Snapshot};
+use crate::kube::{Kind, Snapshot};
 
 /// By a word in the name of their DaemonSet or Deployment.
 const NODE_MANAGERS: [(&str, &str); 2] = [

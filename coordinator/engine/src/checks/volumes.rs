@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::NodeName;
-use crate::cluster::{Node, NodeTerm, Snapshot};
+use crate::kube::{Node, NodeTerm, Snapshot};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LocalVolume {

@@ -5,24 +5,27 @@ mod rollout;
 
 use std::collections::BTreeSet;
 
-pub use self::pool::Order;
-use crate::plan::{Plan, warning};
-use crate::pools::{self, Actor, Estate};
-use crate::rollout::{Rollout, State};
+pub use self::pool::PoolCommand;
+use crate::commands::RunRefusal;
+use crate::finding::warning;
+use crate::lifecycle::IllegalTransition;
+use crate::plan::Plan;
+use crate::registry::{Actor, PoolRefusal, PoolRegistry};
+use crate::run::{Run, RunState};
 use crate::spec::{DriverSpec, RolloutSpec, TemplateSpec};
-use crate::{DriverName, PoolName, RolloutName, TemplateName, World};
+use crate::{DriverName, Observed, PoolName, RolloutName, TemplateName};
 
 #[derive(Clone, Debug)]
 pub enum Intent {
     Driver(DriverName, Box<DriverSpec>),
     Template(TemplateName, Box<TemplateSpec>),
-    Pool(PoolName, Order),
+    Pool(PoolName, PoolCommand),
     Rollout(RolloutName, Box<RolloutSpec>),
 }
 
 pub struct Draft {
-    pub estate: Estate,
-    pub rollouts: Vec<Rollout>,
+    pub registry: PoolRegistry,
+    pub runs: Vec<Run>,
     /// The places of the runs that are new or changed.
     pub changed: BTreeSet<usize>,
     actor: Actor,
@@ -35,7 +38,7 @@ pub struct Draft {
 pub struct Proposal {
     pub kind: &'static str,
     pub name: String,
-    pub action: Action,
+    pub difference: Difference,
     pub summary: String,
     pub plan: Plan,
     /// The place of the run that it starts, edits or stands for.
@@ -43,7 +46,7 @@ pub struct Proposal {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum Difference {
     Create,
     Update,
     Delete,
@@ -51,18 +54,20 @@ pub enum Action {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum DraftRefusal {
     #[error(transparent)]
-    Estate(#[from] pools::Refusal),
+    Pool(#[from] PoolRefusal),
     #[error(transparent)]
-    Rollout(#[from] crate::rollout::Refusal),
+    Rollout(#[from] RunRefusal),
+    #[error(transparent)]
+    Illegal(#[from] IllegalTransition),
     #[error("run {1} of {0} is still going; wait for it, or `noderoll abort {0}`")]
     StillGoing(RolloutName, u32),
     #[error("a pool's changes are the rollout of its name, and {0} is taken; choose another name")]
     NameTaken(RolloutName),
 }
 
-impl Action {
+impl Difference {
     pub fn between<T: PartialEq>(before: Option<&T>, after: &T) -> Self {
         before.map_or(
             Self::Create,
@@ -71,7 +76,7 @@ impl Action {
     }
 }
 
-impl std::fmt::Display for Action {
+impl std::fmt::Display for Difference {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Self::Create => "create",
@@ -83,11 +88,11 @@ impl std::fmt::Display for Action {
 }
 
 impl Proposal {
-    fn new(kind: &'static str, name: impl ToString, action: Action) -> Self {
+    fn new(kind: &'static str, name: impl ToString, difference: Difference) -> Self {
         Self {
             kind,
             name: name.to_string(),
-            action,
+            difference,
             summary: String::new(),
             plan: Plan::default(),
             run: None,
@@ -96,10 +101,10 @@ impl Proposal {
 }
 
 impl Draft {
-    pub fn new(estate: &Estate, rollouts: &[Rollout], actor: &Actor, again: bool) -> Self {
+    pub fn new(registry: &PoolRegistry, runs: &[Run], actor: &Actor, again: bool) -> Self {
         Self {
-            estate: estate.clone(),
-            rollouts: rollouts.to_vec(),
+            registry: registry.clone(),
+            runs: runs.to_vec(),
             changed: BTreeSet::new(),
             actor: actor.clone(),
             again,
@@ -107,74 +112,89 @@ impl Draft {
     }
 
     /// Each intent sees what those before it did. After a refusal, the draft is of no use.
-    pub fn propose(&mut self, intent: &Intent, world: &World<'_>) -> Result<Proposal, Refusal> {
+    pub fn propose(
+        &mut self,
+        intent: &Intent,
+        observed: &Observed<'_>,
+    ) -> Result<Proposal, DraftRefusal> {
         match intent {
             Intent::Driver(name, spec) => {
-                let action =
-                    Action::between(self.estate.drivers.get(name).map(|driver| &driver.spec), spec);
-                if action != Action::Unchanged {
-                    self.estate.declare_driver(&self.actor, name, (**spec).clone())?;
+                let difference = Difference::between(
+                    self.registry.drivers.get(name).map(|driver| &driver.spec),
+                    spec,
+                );
+                if difference != Difference::Unchanged {
+                    self.registry.declare_driver(&self.actor, name, (**spec).clone())?;
                 }
-                Ok(Proposal::new("NodeDriver", name, action))
+                Ok(Proposal::new("NodeDriver", name, difference))
             }
             Intent::Template(name, spec) => self.template(name, spec),
-            Intent::Pool(name, order) => self.pool(name, order, world),
-            Intent::Rollout(name, spec) => self.rollout(name, spec, world),
+            Intent::Pool(name, command) => self.pool(name, command, observed),
+            Intent::Rollout(name, spec) => self.rollout(name, spec, observed),
         }
     }
 
-    fn template(&mut self, name: &TemplateName, spec: &TemplateSpec) -> Result<Proposal, Refusal> {
-        let action =
-            Action::between(self.estate.templates.get(name).map(|template| &template.spec), spec);
-        self.estate.declare_template(&self.actor, name, spec.clone())?;
-        let mut proposal = Proposal::new("NodeTemplate", name, action);
-        for pool in self.estate.pools.keys() {
+    fn template(
+        &mut self,
+        name: &TemplateName,
+        spec: &TemplateSpec,
+    ) -> Result<Proposal, DraftRefusal> {
+        let difference = Difference::between(
+            self.registry.templates.get(name).map(|template| &template.spec),
+            spec,
+        );
+        self.registry.declare_template(&self.actor, name, spec.clone())?;
+        let mut proposal = Proposal::new("NodeTemplate", name, difference);
+        for pool in self.registry.pools.keys() {
             let outdated = self
-                .estate
+                .registry
                 .machines_of(pool)
-                .filter(|(_, it)| it.template == *name && self.estate.is_outdated(it));
+                .filter(|(_, it)| it.template == *name && self.registry.is_outdated(it));
             let outdated = outdated.count();
-            let message = format!(
-                "{} of pool {pool} came from other parameters, and stay for now",
-                nodes(outdated)
-            );
-            proposal.plan.findings.extend(
-                (outdated > 0).then(|| {
-                    warning("outdated", pool, message, format!("noderoll refresh {pool}"))
-                }),
-            );
+            if outdated > 0 {
+                let message = format!(
+                    "{} of pool {pool} came from other parameters, and stay for now",
+                    nodes(outdated)
+                );
+                let remedy = format!("noderoll refresh {pool}");
+                proposal.plan.findings.push(warning("outdated", pool, message, remedy));
+            }
         }
         Ok(proposal)
     }
 
-    fn latest(&self, name: &RolloutName) -> Option<(usize, &Rollout)> {
-        Rollout::latest(&self.rollouts, name)
+    fn latest(&self, name: &RolloutName) -> Option<(usize, &Run)> {
+        Run::latest(&self.runs, name)
     }
 
     /// Aborts a run that is paused or halted, since another is about to take its place.
-    fn make_way(&mut self, name: &RolloutName, world: &World<'_>) -> Result<(), Refusal> {
+    fn make_way(
+        &mut self,
+        name: &RolloutName,
+        observed: &Observed<'_>,
+    ) -> Result<(), DraftRefusal> {
         let Some((place, run)) = self.latest(name).filter(|(_, run)| run.is_unfinished()) else {
             return Ok(());
         };
-        if run.state() == State::Running || run.active_turns().next().is_some() {
-            return Err(Refusal::StillGoing(name.clone(), run.header.run));
+        if run.state() == RunState::Running || run.active_operations().next().is_some() {
+            return Err(DraftRefusal::StillGoing(name.clone(), run.meta.run));
         }
         self.changed.insert(place);
-        Ok(self.rollouts[place].abort(world.now)?)
+        Ok(self.runs[place].abort(observed.now)?)
     }
 
-    fn start(&mut self, run: Rollout) -> usize {
-        self.changed.insert(self.rollouts.len());
-        self.rollouts.push(run);
-        self.rollouts.len() - 1
+    fn start(&mut self, run: Run) -> usize {
+        self.changed.insert(self.runs.len());
+        self.runs.push(run);
+        self.runs.len() - 1
     }
 }
 
-fn applied_already(run: &Rollout) -> String {
-    let (header, state) = (&run.header, run.state());
+fn applied_already(run: &Run) -> String {
+    let (meta, state) = (&run.meta, run.state());
     format!(
         "run {} was applied at {:.0} by {}, and is {state}; --again starts another",
-        header.run, header.applied_at, header.applied_by
+        meta.run, meta.applied_at, meta.applied_by
     )
 }
 

@@ -1,15 +1,15 @@
 //! A NodePool document, or a command about a pool, changes the estate and starts the run that follows from it.
 
-use super::{Action, Draft, Proposal, Refusal, applied_already, nodes};
-use crate::plan;
-use crate::pools::keeper::CLEANING;
-use crate::pools::{self, Change, Reach};
-use crate::rollout::{Direction, Part, Rollout, State};
+use super::{Difference, Draft, DraftRefusal, Proposal, applied_already, nodes};
+use crate::commands::RunRefusal;
+use crate::lifecycle::Direction;
+use crate::pools::{self, PoolChange, REVOKED_HOSTS, Reach};
+use crate::run::{Run, RunState};
 use crate::spec::{PoolSpec, Waiver};
-use crate::{HostId, PoolName, World};
+use crate::{HostId, Observed, PoolName, plan};
 
 #[derive(Clone, Debug)]
-pub enum Order {
+pub enum PoolCommand {
     Declare(Box<PoolSpec>),
     Scale(usize),
     /// Replaces the outdated machines.
@@ -24,51 +24,50 @@ impl Draft {
     pub(super) fn pool(
         &mut self,
         name: &PoolName,
-        order: &Order,
-        world: &World<'_>,
-    ) -> Result<Proposal, Refusal> {
-        let (mut reach, mut action) = (Reach::Whole, Action::Update);
+        command: &PoolCommand,
+        observed: &Observed<'_>,
+    ) -> Result<Proposal, DraftRefusal> {
+        let (mut reach, mut difference) = (Reach::Whole, Difference::Update);
         let mut waivers = Vec::new();
-        match order {
-            Order::Declare(spec) => return self.declare_pool(name, spec, world),
-            Order::Scale(count) => self.estate.scale(name, *count)?,
-            Order::Refresh => self.estate.refresh(name)?,
-            Order::DeleteMachines(names, given) => {
+        match command {
+            PoolCommand::Declare(spec) => return self.declare_pool(name, spec, observed),
+            PoolCommand::Scale(count) => self.registry.scale(name, *count)?,
+            PoolCommand::Refresh => self.registry.refresh(name)?,
+            PoolCommand::DeleteMachines(names, given) => {
                 waivers.clone_from(given);
-                let hosts = names
-                    .iter()
-                    .map(|machine| pools::machine_named(name, machine, &world.with(&self.estate)));
+                let hosts = names.iter().map(|machine| {
+                    pools::machine_named(name, machine, &observed.with(&self.registry))
+                });
                 let hosts: Vec<HostId> = hosts.collect::<Result<_, _>>()?;
-                hosts.iter().for_each(|host| self.estate.retire(host));
+                hosts.iter().for_each(|host| self.registry.retire(host));
                 reach = Reach::Only(hosts);
             }
-            Order::Delete => {
-                self.estate.delete_pool(name)?;
-                action = Action::Delete;
+            PoolCommand::Delete => {
+                self.registry.delete_pool(name)?;
+                difference = Difference::Delete;
             }
-            Order::RollBack => {
+            PoolCommand::RollBack => {
                 // The old settings come back, but a person can add a waiver only to the present ones.
-                waivers.clone_from(&self.estate.pool(name)?.spec.rollout.waive);
-                let nothing = crate::rollout::Refusal::NothingChanged(name.rollout());
+                waivers.clone_from(&self.registry.pool(name)?.spec.rollout.waive);
+                let nothing = RunRefusal::NothingChanged(name.rollout());
                 let (place, _) = self.latest(&name.rollout()).ok_or(nothing)?;
-                reach =
-                    Reach::Only(pools::roll_back(&mut self.estate, name, &self.rollouts[place])?);
-                self.rollouts[place].abort(world.now)?;
+                reach = Reach::Only(pools::roll_back(&mut self.registry, name, &self.runs[place])?);
+                self.runs[place].abort(observed.now)?;
                 self.changed.insert(place);
             }
         }
-        self.make_way(&name.rollout(), world)?;
-        let mut spec = self.estate.pool(name)?.spec.clone();
+        self.make_way(&name.rollout(), observed)?;
+        let mut spec = self.registry.pool(name)?.spec.clone();
         waivers.retain(|waiver| !spec.rollout.waive.contains(waiver));
         spec.rollout.waive.extend(waivers);
-        if let Order::DeleteMachines(..) = order {
+        if let PoolCommand::DeleteMachines(..) = command {
             spec.blue_green = None;
         }
-        let proposal = self.bring_about(name, &spec, &reach, action, world);
-        if let (Order::RollBack, Some(place)) = (order, proposal.run) {
-            self.rollouts[place].header.direction = Direction::Back { automatic: false };
+        let proposal = self.bring_about(name, &spec, &reach, difference, observed)?;
+        if let (PoolCommand::RollBack, Some(place)) = (command, proposal.run) {
+            self.runs[place].meta.direction = Direction::Back { automatic: false };
         }
-        self.estate.drop_deleted_pools();
+        self.registry.drop_deleted_pools();
         Ok(proposal)
     }
 
@@ -76,48 +75,52 @@ impl Draft {
         &mut self,
         name: &PoolName,
         spec: &PoolSpec,
-        world: &World<'_>,
-    ) -> Result<Proposal, Refusal> {
+        observed: &Observed<'_>,
+    ) -> Result<Proposal, DraftRefusal> {
         let latest = self.latest(&name.rollout());
-        if latest.is_some_and(|(_, run)| run.header.pool.is_none()) || name.as_str() == CLEANING {
-            return Err(Refusal::NameTaken(name.rollout()));
+        if latest.is_some_and(|(_, run)| !run.meta.is_pool_change())
+            || name.as_str() == REVOKED_HOSTS
+        {
+            return Err(DraftRefusal::NameTaken(name.rollout()));
         }
         let before =
-            self.estate.pools.get(name).filter(|pool| !pool.deleting).map(|pool| &pool.spec);
-        let action = Action::between(before, spec);
+            self.registry.pools.get(name).filter(|pool| !pool.deleting).map(|pool| &pool.spec);
+        let difference = Difference::between(before, spec);
         let unsettled = latest.filter(|(_, run)| {
-            !self.again && !matches!(run.state(), State::Succeeded | State::RolledBack)
+            !self.again && !matches!(run.state(), RunState::Succeeded | RunState::RolledBack)
         });
-        if let Some((place, run)) = unsettled.filter(|_| action == Action::Unchanged) {
+        if let Some((place, run)) = unsettled.filter(|_| difference == Difference::Unchanged) {
             return Ok(Proposal {
                 summary: applied_already(run),
                 run: Some(place),
-                ..Proposal::new("NodePool", name, action)
+                ..Proposal::new("NodePool", name, difference)
             });
         }
 
-        let replaced = spec.replaces.as_ref().filter(|old| self.estate.pools.contains_key(*old));
+        let replaced = spec.replaces.as_ref().filter(|old| self.registry.pools.contains_key(*old));
         let same_nodes = replaced.is_none()
             && before.is_some_and(|it| {
                 (it.count, &it.template, &it.adopt) == (spec.count, &spec.template, &spec.adopt)
             });
         let lets_it_run =
-            same_nodes && unsettled.is_some_and(|(_, run)| run.state() == State::Running);
-        self.estate.declare_pool(&self.actor, name, spec.clone())?;
+            same_nodes && unsettled.is_some_and(|(_, run)| run.state() == RunState::Running);
+        self.registry.declare_pool(&self.actor, name, spec.clone())?;
         if lets_it_run {
             let summary = "the run that is going keeps its own settings".to_owned();
-            return Ok(Proposal { summary, ..Proposal::new("NodePool", name, action) });
+            return Ok(Proposal { summary, ..Proposal::new("NodePool", name, difference) });
         }
         [name]
             .into_iter()
             .chain(replaced)
-            .try_for_each(|pool| self.make_way(&pool.rollout(), world))?;
+            .try_for_each(|pool| self.make_way(&pool.rollout(), observed))?;
 
-        let adopted = pools::adopt(name, &world.with(&self.estate))?;
-        let (taken_in, action) =
-            (adopted.len(), if adopted.is_empty() { action } else { action.at_least_update() });
-        self.estate.machines.extend(adopted);
-        let mut proposal = self.bring_about(name, spec, &Reach::Whole, action, world);
+        let adopted = pools::adopt(name, &observed.with(&self.registry))?;
+        let (taken_in, difference) = (
+            adopted.len(),
+            if adopted.is_empty() { difference } else { difference.at_least_update() },
+        );
+        self.registry.machines.extend(adopted);
+        let mut proposal = self.bring_about(name, spec, &Reach::Whole, difference, observed)?;
         if taken_in > 0 {
             proposal.summary = format!("adopts {}; {}", nodes(taken_in), proposal.summary);
         }
@@ -129,41 +132,41 @@ impl Draft {
         name: &PoolName,
         spec: &PoolSpec,
         reach: &Reach,
-        action: Action,
-        world: &World<'_>,
-    ) -> Proposal {
-        let world = &world.with(&self.estate);
-        let Change { run, shortage } =
-            pools::change(name, spec, reach, self.actor.name.as_str(), &self.rollouts, world);
-        let mut plan = plan::of_run(run.clone(), &self.rollouts, world);
+        difference: Difference,
+        observed: &Observed<'_>,
+    ) -> Result<Proposal, DraftRefusal> {
+        let observed = &observed.with(&self.registry);
+        let PoolChange { run, shortage } =
+            pools::change(name, spec, reach, self.actor.name.as_str(), &self.runs, observed);
+        let mut plan = plan::of_run(run.clone(), &self.runs, observed)?;
         plan.findings.extend(shortage);
-        if action != Action::Delete {
-            plan.findings.extend(pools::advice(name, world));
+        if difference != Difference::Delete {
+            plan.findings.extend(pools::advice(name, observed));
         }
 
-        let added = run.turns.iter().filter(|turn| turn.part == Part::Supply).count();
+        let added = run.operations.iter().filter(|op| op.action.provisions()).count();
         let mut proposal = Proposal {
             summary: "no node comes or goes".into(),
-            ..Proposal::new("NodePool", name, action)
+            ..Proposal::new("NodePool", name, difference)
         };
         // Even a run with nothing to do ends the wait for a person that the last one left behind.
         let was_given_up =
-            self.latest(&name.rollout()).is_some_and(|(_, last)| last.state() == State::Aborted);
-        if !run.turns.is_empty() || was_given_up {
+            self.latest(&name.rollout()).is_some_and(|(_, last)| last.state() == RunState::Aborted);
+        if !run.operations.is_empty() || was_given_up {
             proposal.summary = format!(
                 "run {} adds {} and removes {}",
-                run.header.run,
+                run.meta.run,
                 nodes(added),
-                run.turns.len() - added
+                run.operations.len() - added
             );
-            proposal.run = Some(self.start(Rollout { turns: plan.turns.clone(), ..run }));
-            proposal.action = action.at_least_update();
+            proposal.run = Some(self.start(Run { operations: plan.operations.clone(), ..run }));
+            proposal.difference = difference.at_least_update();
         }
-        Proposal { plan, ..proposal }
+        Ok(Proposal { plan, ..proposal })
     }
 }
 
-impl Action {
+impl Difference {
     fn at_least_update(self) -> Self {
         if self == Self::Unchanged { Self::Update } else { self }
     }

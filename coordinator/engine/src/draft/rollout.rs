@@ -1,35 +1,35 @@
 //! A Rollout document starts a run, edits the unfinished one, or changes nothing.
 
-use super::{Action, Draft, Proposal, Refusal, applied_already, nodes};
-use crate::pools::keeper::CLEANING;
-use crate::rollout::{Direction, Rollout};
+use super::{Difference, Draft, DraftRefusal, Proposal, applied_already, nodes};
+use crate::lifecycle::Direction;
+use crate::pools::REVOKED_HOSTS;
+use crate::run::Run;
 use crate::spec::RolloutSpec;
-use crate::{RolloutName, World, plan};
+use crate::{Observed, RolloutName, plan};
 
 impl Draft {
     pub(super) fn rollout(
         &mut self,
         name: &RolloutName,
         spec: &RolloutSpec,
-        world: &World<'_>,
-    ) -> Result<Proposal, Refusal> {
+        observed: &Observed<'_>,
+    ) -> Result<Proposal, DraftRefusal> {
         let latest = self.latest(name);
-        let is_a_pools = self.estate.pools.contains_key(name.as_str())
-            || latest.is_some_and(|(_, run)| run.header.pool.is_some());
-        if is_a_pools || name.as_str() == CLEANING {
-            return Err(Refusal::NameTaken(name.clone()));
+        let is_a_pools = self.registry.pools.contains_key(name.as_str())
+            || latest.is_some_and(|(_, run)| run.meta.is_pool_change());
+        if is_a_pools || name.as_str() == REVOKED_HOSTS {
+            return Err(DraftRefusal::NameTaken(name.clone()));
         }
-        let proposal = |action, summary, plan, run| Proposal {
+        let proposal = |difference, summary, plan, run| Proposal {
             summary,
             plan,
             run: Some(run),
-            ..Proposal::new("Rollout", name, action)
+            ..Proposal::new("Rollout", name, difference)
         };
-        if let Some((place, run)) =
-            latest.filter(|(_, run)| !self.again && run.header.spec == *spec)
+        if let Some((place, run)) = latest.filter(|(_, run)| !self.again && run.meta.spec == *spec)
         {
             return Ok(proposal(
-                Action::Unchanged,
+                Difference::Unchanged,
                 applied_already(run),
                 plan::Plan::default(),
                 place,
@@ -37,44 +37,44 @@ impl Draft {
         }
         spec.surge_template
             .iter()
-            .try_for_each(|template| self.estate.template(&self.actor, template).map(drop))?;
-        spec.nodes.pool.iter().try_for_each(|pool| self.estate.pool(pool).map(drop))?;
+            .try_for_each(|template| self.registry.template(&self.actor, template).map(drop))?;
+        spec.nodes.pool.iter().try_for_each(|pool| self.registry.pool(pool).map(drop))?;
 
         let edited = latest.filter(|(_, run)| {
-            !self.again && run.is_unfinished() && run.header.direction == Direction::Forward
+            !self.again && run.is_unfinished() && run.meta.direction == Direction::Forward
         });
         let mut plan = plan::plan(
             name,
             spec,
             edited.map(|(_, run)| run),
-            &self.rollouts,
-            &world.with(&self.estate),
-        );
-        let nodes = nodes(plan.turns.iter().filter(|turn| turn.part.is_paced()).count());
-        let last = latest.map_or(0, |(_, run)| run.header.run);
+            &self.runs,
+            &observed.with(&self.registry),
+        )?;
+        let nodes = nodes(plan.operations.iter().filter(|op| op.action.is_paced()).count());
+        let last = latest.map_or(0, |(_, run)| run.meta.run);
         if let Some((place, _)) = edited {
-            self.rollouts[place].edit(spec.clone(), plan.turns.clone())?;
+            self.runs[place].edit(spec.clone(), plan.operations.clone())?;
             self.changed.insert(place);
-            plan.findings.extend(plan::after_an_edit(&self.rollouts[place], world));
+            plan.findings.extend(plan::after_an_edit(&self.runs[place], observed)?);
             return Ok(proposal(
-                Action::Update,
+                Difference::Update,
                 format!("the edit reaches the {nodes} that run {last} has not begun"),
                 plan,
                 place,
             ));
         }
 
-        self.make_way(name, world)?;
-        let run = Rollout::new(
+        self.make_way(name, observed)?;
+        let run = Run::new(
             name.clone(),
             last + 1,
             spec.clone(),
-            plan.turns.clone(),
+            plan.operations.clone(),
             self.actor.name.as_str(),
-            world.now,
+            observed.now,
         );
         let summary =
             format!("run {}, {} of {nodes} in cluster {}", last + 1, spec.method, spec.cluster);
-        Ok(proposal(Action::Create, summary, plan, self.start(run)))
+        Ok(proposal(Difference::Create, summary, plan, self.start(run)))
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::fate::Blocker;
+use super::pod_action::Blocker;
 use super::{Policy, surge};
-use crate::checks::Check;
-use crate::cluster::{Demand, DisruptionBudget, ObjectName, Pod, PodPhase, Snapshot};
+use crate::finding::Check;
+use crate::kube::{Demand, DisruptionBudget, ObjectName, Pod, PodPhase, Snapshot};
 
 /// The budgets that the API server would consult. It lets a pod that is not running go unasked.
 pub fn guarding<'a>(
@@ -111,7 +111,7 @@ pub fn explain(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::{Kind, Owner, Selector};
+    use crate::kube::{Kind, Owner, Selector};
 
     #[test]
     fn a_budget_that_one_workload_cannot_satisfy_may_be_satisfied_by_the_others_under_it() {

@@ -1,7 +1,7 @@
 //! Emptying a node: which pods go, in what order, and when to ask again.
 
 pub mod budget;
-mod fate;
+mod pod_action;
 mod policy;
 pub mod surge;
 
@@ -9,19 +9,19 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-pub use fate::{Blocker, Fate, fate};
+pub use pod_action::{Blocker, PodAction, pod_action};
 pub use policy::{KubectlFlags, Policy, Rule, SingleReplica, Undrainable};
 
-use crate::cluster::{ObjectName, Owner, Pod, Snapshot, Topic};
-use crate::{NodeName, Span, Uid};
+use crate::kube::{ObjectName, Owner, Pod, Snapshot, Topic};
+use crate::{HumanDuration, NodeName, Uid};
 
 /// On the pods of a `podNetwork` gate, which no drain need care for.
 pub const PROBE_LABEL: &str = "noderoll/probe";
 
 /// After a refusal that no change to a pod or a budget will announce the end of, such as a webhook's.
-const RETRY: Span = Span::seconds(1);
+const RETRY: HumanDuration = HumanDuration::seconds(1);
 /// A budget that shows no room is still asked this often, in case the server sees it otherwise.
-const ASK_ANYWAY: Span = Span::seconds(10);
+const ASK_ANYWAY: HumanDuration = HumanDuration::seconds(10);
 
 /// One node's drain. It holds only what spares needless requests, so a new one can take over at any point.
 pub struct Drain {
@@ -37,11 +37,11 @@ enum Attempt {
     Withheld(Timestamp),
     /// Sent, or accepted and not yet shown.
     Sent,
-    Refused(Timestamp, Refusal),
+    Refused(Timestamp, EvictionRefusal),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Refusal {
+pub enum EvictionRefusal {
     Budget,
     /// A webhook's denial or a passing error, in the server's words.
     Other(String),
@@ -49,9 +49,9 @@ pub enum Refusal {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
-    Remove { pod: ObjectName, uid: Uid, grace: Option<Span>, ask_budget: bool },
+    Remove { pod: ObjectName, uid: Uid, grace: Option<HumanDuration>, ask_budget: bool },
     Surge(ObjectName, Uid),
-    PutBack(ObjectName, Uid),
+    RestoreReplicas(ObjectName, Uid),
 }
 
 #[derive(Debug, Default)]
@@ -83,7 +83,8 @@ pub fn remaining(
 
 pub fn is_in_the_way(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestamp) -> bool {
     // A DaemonSet replaces its finished pod on the spot, for as long as that keeps failing.
-    fate(snapshot, pod, policy, now) != Fate::Stays && (pod.is_live() || !pod.is_daemon())
+    pod_action(snapshot, pod, policy, now) != PodAction::Stays
+        && (pod.is_live() || !pod.is_daemon())
 }
 
 impl Drain {
@@ -92,9 +93,10 @@ impl Drain {
     }
 
     /// Notes that a request failed, so that a later round makes it again.
-    pub fn refused(&mut self, request: &Request, refusal: Refusal, now: Timestamp) {
-        let (Request::Remove { uid, .. } | Request::Surge(_, uid) | Request::PutBack(_, uid)) =
-            request;
+    pub fn refused(&mut self, request: &Request, refusal: EvictionRefusal, now: Timestamp) {
+        let (Request::Remove { uid, .. }
+        | Request::Surge(_, uid)
+        | Request::RestoreReplicas(_, uid)) = request;
         self.attempts.insert(uid.clone(), Attempt::Refused(now, refusal));
     }
 
@@ -102,11 +104,13 @@ impl Drain {
         let mut round = Round { awaits: vec![Topic::Node(self.node.clone())], ..Round::default() };
         let mut going = Vec::new();
         for pod in snapshot.pods.on(&self.node) {
-            match fate(snapshot, pod, &self.policy, now) {
-                Fate::Stays => {}
+            match pod_action(snapshot, pod, &self.policy, now) {
+                PodAction::Stays => {}
                 // One that is on its way out already loses nothing more by the drain.
-                Fate::Refused(blocker) if pod.due_to_end.is_none() => round.blockers.push(blocker),
-                fate => going.push((pod, fate)),
+                PodAction::Refused(blocker) if pod.due_to_end.is_none() => {
+                    round.blockers.push(blocker)
+                }
+                pod_action => going.push((pod, pod_action)),
             }
         }
         if !round.blockers.is_empty() {
@@ -114,16 +118,22 @@ impl Drain {
         }
         let goes_last = |pod: &Pod| pod.critical || pod.serves_storage();
         let others_remain = going.iter().any(|(pod, _)| !goes_last(pod));
-        for (pod, fate) in &going {
-            let blocker = match fate {
+        for (pod, pod_action) in &going {
+            let blocker = match pod_action {
                 _ if pod.due_to_end.is_some() => self.stopping(snapshot, pod, &mut round, now),
-                Fate::Completes => Blocker::passing(snapshot, pod, "is left to complete"),
+                PodAction::Completes => Blocker::passing(snapshot, pod, "is left to complete"),
                 _ if goes_last(pod) && others_remain => {
                     Blocker::passing(snapshot, pod, "goes after the ordinary pods")
                 }
                 _ => match self.second_pod_first(snapshot, pod, &mut round, now) {
                     Some(blocker) => blocker,
-                    None => self.remove(snapshot, pod, *fate == Fate::Evicted, &mut round, now),
+                    None => self.remove(
+                        snapshot,
+                        pod,
+                        *pod_action == PodAction::Evicted,
+                        &mut round,
+                        now,
+                    ),
                 },
             };
             round.blockers.push(blocker);
@@ -143,9 +153,9 @@ impl Drain {
         round: &mut Round,
         now: Timestamp,
     ) -> Blocker {
-        round.wake_by(fate::given_up_at(snapshot, pod, &self.policy));
+        round.wake_by(pod_action::given_up_at(snapshot, pod, &self.policy));
         if pod.finalizers.is_empty() || pod.due_to_end > Some(now) {
-            return Blocker::passing(snapshot, pod, fate::STOPPING);
+            return Blocker::passing(snapshot, pod, pod_action::STOPPING);
         }
         Blocker::passing(
             snapshot,
@@ -203,7 +213,7 @@ impl Drain {
             }
             let refusal = self.ask(
                 &key,
-                Request::PutBack(owner.name.clone(), deployment.uid.clone()),
+                Request::RestoreReplicas(owner.name.clone(), deployment.uid.clone()),
                 round,
                 now,
             );
@@ -229,7 +239,9 @@ impl Drain {
             round.awaits.push(Topic::Budget(name.clone()));
             let held_since =
                 match self.attempts.entry(pod.uid.clone()).or_insert(Attempt::Withheld(now)) {
-                    Attempt::Withheld(at) | Attempt::Refused(at, Refusal::Budget) => Some(*at),
+                    Attempt::Withheld(at) | Attempt::Refused(at, EvictionRefusal::Budget) => {
+                        Some(*at)
+                    }
                     Attempt::Sent | Attempt::Refused(..) => None,
                 };
             if let Some(since) = held_since {
@@ -248,8 +260,8 @@ impl Drain {
                 self.attempts.remove(&pod.uid);
             }
         }
-        let grace = if fate::is_out_of_reach(snapshot, pod) {
-            Some(fate::UNREACHABLE_GRACE)
+        let grace = if pod_action::is_out_of_reach(snapshot, pod) {
+            Some(pod_action::UNREACHABLE_GRACE)
         } else {
             self.policy.grace_period
         };
@@ -262,7 +274,7 @@ impl Drain {
             (None, Some(guard)) if guard.1.allowed == 0 => {
                 budget::explain(snapshot, pod, guard, &self.policy)
             }
-            (None, _) => Blocker::passing(snapshot, pod, fate::EVICTING),
+            (None, _) => Blocker::passing(snapshot, pod, pod_action::EVICTING),
         }
     }
 
@@ -276,10 +288,10 @@ impl Drain {
     ) -> Option<String> {
         let (due, words) = match self.attempts.get(key) {
             Some(Attempt::Sent) => return None,
-            Some(Attempt::Refused(at, Refusal::Other(words))) => {
+            Some(Attempt::Refused(at, EvictionRefusal::Other(words))) => {
                 (RETRY.after(*at), Some(words.clone()))
             }
-            Some(Attempt::Refused(at, Refusal::Budget)) => {
+            Some(Attempt::Refused(at, EvictionRefusal::Budget)) => {
                 (RETRY.after(*at), Some("a disruption budget refused".into()))
             }
             Some(Attempt::Withheld(_)) | None => (now, None),

@@ -5,20 +5,20 @@ use std::collections::BTreeSet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Span;
-use crate::checks::Check;
-use crate::cluster::{ObjectName, Pod, Selector, Snapshot};
+use crate::HumanDuration;
+use crate::finding::Check;
+use crate::kube::{ObjectName, Pod, Selector, Snapshot};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a drain's settings")]
 pub struct Policy {
-    pub timeout: Span,
+    pub timeout: HumanDuration,
     /// By default, each pod's own.
-    pub grace_period: Option<Span>,
+    pub grace_period: Option<HumanDuration>,
     pub delete_empty_dir_data: bool,
     pub delete_unmanaged_pods: bool,
     pub undrainable_node_behavior: Undrainable,
-    #[serde(deserialize_with = "crate::spec::count")]
+    #[serde(deserialize_with = "crate::scalar::count")]
     pub max_quarantined: usize,
     pub single_replica: SingleReplica,
     /// Has the scheduler prefer nodes that the rollout is done with.
@@ -33,7 +33,7 @@ pub struct Policy {
 impl Default for Policy {
     fn default() -> Self {
         Self {
-            timeout: Span::minutes(20),
+            timeout: HumanDuration::minutes(20),
             grace_period: None,
             delete_empty_dir_data: false,
             delete_unmanaged_pods: false,
@@ -55,7 +55,7 @@ pub struct KubectlFlags {
     pub refuse_daemons: bool,
     pub pod_selector: Option<Selector>,
     pub disable_eviction: bool,
-    pub skip_wait_after: Option<Span>,
+    pub skip_wait_after: Option<HumanDuration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -1,7 +1,7 @@
 //! Giving a one-replica Deployment a second pod before its first goes.
 
 use super::{Policy, SingleReplica};
-use crate::cluster::{Kind, Owner, Pod, Snapshot, Workload};
+use crate::kube::{Kind, Owner, Pod, Snapshot, Workload};
 
 /// The Deployment to surge, or already surged, for this pod's sake.
 pub fn wanted<'a>(

@@ -3,48 +3,42 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use crate::checks::{self, Check, Finding, Severity};
-use crate::cluster::Node;
 use crate::drain::Undrainable;
-use crate::rollout::{Part, Rollout, Task, Turn, Verdict};
+use crate::finding::{Check, Finding, Severity};
+use crate::kube::Node;
+use crate::lifecycle::{NodeOperation, OutcomeKind, Task};
+use crate::run::Run;
 use crate::spec::Method;
-use crate::{ClusterName, NodeName, World, imprint};
+use crate::{ClusterName, NodeName, Observed, checks, node_patch};
 
 pub(super) fn check(
-    going: &[Turn],
-    draft: &Rollout,
-    rollouts: &[Rollout],
-    world: &World<'_>,
+    going: &[NodeOperation],
+    draft: &Run,
+    runs: &[Run],
+    observed: &Observed<'_>,
 ) -> Vec<Finding> {
-    let spec = &draft.header.spec;
-    let Some(view) = world.clusters.get(&spec.cluster).filter(|_| spec.method != Method::Add)
+    let spec = &draft.meta.spec;
+    let Some(view) = observed.clusters.get(&spec.cluster).filter(|_| spec.method != Method::Add)
     else {
         return Vec::new();
     };
     let nodes: Vec<NodeName> = going
         .iter()
-        .filter(|turn| !turn.confirmed_off && turn.method != Method::Add)
-        .map(|turn| turn.origin.name.clone())
+        .filter(|op| !op.action.is_confirmed_off() && op.method() != Method::Add)
+        .map(|op| op.from.name.clone())
         .collect();
     // A replacement has the labels and taints of the node that it replaces.
     let nodes_return =
-        spec.method != Method::Remove && spec.move_to.is_none() && draft.header.pool.is_none();
+        spec.method != Method::Remove && spec.move_to.is_none() && !draft.meta.is_pool_change();
     // A template's nodes are taken to be as large as an old one.
-    let (mut snapshot, model) = (
-        Cow::Borrowed(view.snapshot),
-        nodes.first().and_then(|name| view.snapshot.nodes.get(name)),
-    );
-    for (turn, model) in
-        going.iter().filter(|turn| turn.part == Part::Supply).zip(model.into_iter().cycle())
-    {
-        let imagined = turn
-            .memory
-            .carried
-            .iter()
-            .map(|given| (turn.goal.name.clone(), given.imagine(&turn.goal.name, model)));
-        snapshot.to_mut().nodes.extend(imagined);
+    let mut snapshot = Cow::Borrowed(view.snapshot);
+    let model = nodes.first().and_then(|name| view.snapshot.nodes.get(name));
+    for op in going.iter().filter(|op| op.action.provisions()) {
+        if let Some((given, model)) = op.saved.metadata.as_ref().zip(model) {
+            snapshot.to_mut().nodes.insert(op.to.name.clone(), given.imagine(&op.to.name, model));
+        }
     }
-    for node in given_back(&spec.cluster, rollouts, world) {
+    for node in given_back(&spec.cluster, runs, observed) {
         snapshot.to_mut().nodes.insert(node.name.clone(), node);
     }
     let policy = spec.drain_policy();
@@ -55,7 +49,7 @@ pub(super) fn check(
             policy: &policy,
             nodes_return,
             has_gate: !spec.gates.is_empty(),
-            now: world.now,
+            now: observed.now,
         },
     );
     // The other behaviours go on past a node that will not drain. One whose pods fit nowhere drains all too well.
@@ -71,19 +65,20 @@ pub(super) fn check(
 }
 
 /// The nodes that an aborted run has cordoned or tainted, and not changed, as they are about to be again.
-fn given_back(cluster: &ClusterName, rollouts: &[Rollout], world: &World<'_>) -> Vec<Node> {
+fn given_back(cluster: &ClusterName, runs: &[Run], observed: &Observed<'_>) -> Vec<Node> {
     // A later run has the last word on a host.
-    let turns = rollouts.iter().flat_map(|run| &run.turns);
-    let newest: HashMap<_, _> = turns.map(|turn| (&turn.host, turn)).collect();
-    let cancelled = newest.into_values().filter(|turn| turn.verdict() == Some(Verdict::Cancelled));
+    let operations = runs.iter().flat_map(|run| &run.operations);
+    let newest: HashMap<_, _> = operations.map(|op| (&op.host, op)).collect();
+    let cancelled =
+        newest.into_values().filter(|op| op.outcome_kind() == Some(OutcomeKind::Cancelled));
     let mut nodes = Vec::new();
-    for turn in cancelled {
-        let Some((_, node)) = world.node_of(&turn.host).filter(|(its, _)| *its == cluster) else {
+    for op in cancelled {
+        let Some((_, node)) = observed.node_of(&op.host).filter(|(its, _)| *its == cluster) else {
             continue;
         };
-        let uncordons = turn.todo.contains(&Task::Uncordon);
-        if uncordons || imprint::is_fenced(node) {
-            nodes.push(imprint::imagine_given_back(node, uncordons));
+        let uncordons = op.tasks().contains(&Task::Uncordon);
+        if uncordons || node_patch::is_retiring(node) {
+            nodes.push(node_patch::imagine_given_back(node, uncordons));
         }
     }
     nodes

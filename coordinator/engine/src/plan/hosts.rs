@@ -1,137 +1,117 @@
 //! Whether one selected host can be changed at all: its role, its agent and its hooks.
 
-use super::{refusal, warning};
-use crate::binding::Claim;
-use crate::checks::Finding;
-use crate::cluster::Node;
+use crate::finding::{Finding, refusal, warning};
+use crate::host::binding::Binding;
 use crate::host::{Distribution, Host, Mark};
-use crate::rollout::{Part, Turn, Verdict};
-use crate::servers::skew;
+use crate::kube::{Node, minor_version};
+use crate::lifecycle::{Event, IllegalTransition, NodeOperation, OutcomeKind};
 use crate::spec::{Method, Place, Program, RolloutSpec, Step, Uninstaller};
-use crate::{NodeName, RolloutName, World, suggest};
+use crate::{NodeName, Observed, RolloutName, text};
 
 /// The same for every distribution. Evictions of `policy/v1` and kubeadm's `v1beta3` files came with it.
 const OLDEST_MINOR: u32 = 22;
 
+/// A node that is down is skipped here, so that the run does not wait for it.
 pub(super) fn check(
-    turn: &mut Turn,
+    op: &mut NodeOperation,
     spec: &RolloutSpec,
     taken_by: Option<&RolloutName>,
-    world: &World<'_>,
+    observed: &Observed<'_>,
     findings: &mut Vec<Finding>,
-) {
-    let name = turn.origin.name.clone();
-    let node = world.node(&spec.cluster, &name).filter(|_| turn.method != Method::Add);
-    let host = world.hosts.get(&turn.host).filter(|host| host.connected);
-    let mut refuse = |check, message: String, remedy: &str| {
-        findings.push(refusal(check, &name, message, remedy))
-    };
+) -> Result<(), IllegalTransition> {
+    let name = &op.from.name.clone();
+    let node = if op.method() == Method::Add { None } else { observed.node(&spec.cluster, name) };
+    let host = observed.hosts.get(&op.host).filter(|host| host.connected);
+    if let Some((check, message, remedy)) = obstacle(op, spec, host, node, observed) {
+        findings.push(refusal(check, name, message, remedy));
+    } else if let Some(host) = host {
+        findings.extend(too_old(host, node, name));
+        if op.method().leaves() {
+            findings.extend(way_out(host, op, spec, observed));
+        }
+        findings.extend(programs(host, op, spec, observed));
+        if observed.is_marked(&op.host, Mark::Held) {
+            let message = format!("{name} is held, so the rollout will wait for it");
+            findings.push(warning("held", name, message, format!("noderoll release {name}")));
+        }
+        if let Some(other) = taken_by {
+            let message = format!("rollout {other} is changing {name}, and goes first");
+            findings.push(warning("taken", name, message, format!("noderoll status {other}")));
+        }
+    } else if !op.action.is_confirmed_off() {
+        let reason = "it was NotReady, with no connected agent".into();
+        op.apply(Event::Cancelled(OutcomeKind::Skipped, reason), observed.now)?;
+        let remedy = format!("`noderoll write-off {name}` frees its slot");
+        findings.push(warning(
+            "node-down",
+            name,
+            format!("{name} is down and will be skipped"),
+            remedy,
+        ));
+    }
+    Ok(())
+}
 
-    if turn.hosts_coordinator && turn.method.leaves() {
+/// What rules the host out altogether: the check, the message and the remedy. `host` is set if its agent is connected.
+fn obstacle(
+    op: &NodeOperation,
+    spec: &RolloutSpec,
+    host: Option<&Host>,
+    node: Option<&Node>,
+    observed: &Observed<'_>,
+) -> Option<(&'static str, String, String)> {
+    let (name, is_ready) = (&op.from.name, node.is_some_and(|node| node.ready));
+    let found = |check, message: String, remedy: &str| Some((check, message, remedy.to_owned()));
+    if op.hosts_coordinator && op.method().leaves() {
         let message =
             format!("the coordinator runs on {name}, and changes its own host only in place");
-        return refuse("coordinator-host", message, "leave it out, or move the coordinator first");
+        return found("coordinator-host", message, "leave it out, or move the coordinator first");
     }
-    if let Some(pool) =
-        turn.machine.as_ref().and_then(|machine| machine.pool.as_ref()).filter(|_| {
-            turn.part == Part::Selected
-                && (spec.move_to.is_some() || spec.method == Method::Replace)
-        })
+    if let Some(pool) = op.machine.as_ref().and_then(|machine| machine.pool.as_ref())
+        && op.action.is_selected()
+        && (spec.move_to.is_some() || spec.method == Method::Replace)
     {
-        return refuse(
-            "pool-member",
-            format!("{name} is in pool {pool}, which decides what replaces it"),
-            &format!("noderoll delete-machines {pool} {name}"),
-        );
+        let message = format!("{name} is in pool {pool}, which decides what replaces it");
+        return found("pool-member", message, &format!("noderoll delete-machines {pool} {name}"));
     }
-    if let Some(Claim::Ambiguous(hosts)) =
-        node.and_then(|_| world.bindings.claim_on(&spec.cluster, &name))
+    if let Some(Binding::Ambiguous(hosts)) =
+        node.and(observed.bindings.binding_of(&spec.cluster, name))
     {
-        let hosts: Vec<_> = hosts.iter().map(ToString::to_string).collect();
-        let message = format!(
-            "it is unclear which host runs {name}: the evidence of {} is not unique",
-            hosts.join(" and ")
-        );
-        return refuse(
-            "ambiguous-host",
-            message,
-            "give each machine its own /etc/machine-id, or `noderoll delete host ID` a stale one",
-        );
-    }
-    let alive = node.is_some_and(|node| node.ready);
-    if turn.confirmed_off {
-        if alive || host.is_some() {
-            refuse(
-                "not-off",
-                format!("{name} is under `confirmedOff`, but it is still running"),
-                "power it off, or let it be drained",
-            );
-        }
-        return;
-    }
-    let Some(host) = host else {
+        let hosts = hosts.iter().map(|host| host.as_str()).collect::<Vec<_>>().join(" and ");
+        let message =
+            format!("it is unclear which host runs {name}: the evidence of {hosts} is not unique");
         let remedy =
-            "on the host, run `noderoll-agent enroll` and `systemctl enable --now noderoll-agent`";
-        match turn.method {
-            _ if alive || node.is_none() => {
-                refuse("no-agent", format!("{name} has no connected agent"), remedy)
-            }
-            Method::Remove => refuse(
-                "no-agent",
-                format!("{name} is down"),
-                "if it is powered off for good, list it under `confirmedOff`",
-            ),
-            _ => {
-                turn.back_out(
-                    Verdict::Skipped,
-                    "it was NotReady, with no connected agent",
-                    world.now,
-                );
-                findings.push(warning(
-                    "node-down",
-                    &name,
-                    format!("{name} is down and will be skipped"),
-                    format!("`noderoll write-off {name}` frees its slot"),
-                ));
-            }
+            "give each machine its own /etc/machine-id, or `noderoll delete host ID` a stale one";
+        return found("ambiguous-host", message, remedy);
+    }
+    match host {
+        _ if op.action.is_confirmed_off() && (is_ready || host.is_some()) => {
+            let message = format!("{name} is under `confirmedOff`, but it is still running");
+            found("not-off", message, "power it off, or let it be drained")
         }
-        return;
-    };
-
-    if let Some(error) = host.facts.installation_error.as_ref() {
-        return refuse(
-            "installation",
-            format!("the agent on {name} cannot read its installation: {error}"),
-            "mend that on the host",
-        );
-    }
-    if turn.method == Method::Add && (!host.is_spare() || world.node_of(&host.id).is_some()) {
-        return refuse(
-            "not-spare",
-            format!("{name} is in a cluster already"),
-            "use `method: Rejoin` with `moveTo`, or `Remove` it first",
-        );
-    }
-    findings.extend(too_old(host, node, &name));
-    if turn.method.leaves() {
-        findings.extend(way_out(host, turn, spec, world));
-    }
-    findings.extend(programs(host, turn, spec, world));
-    if world.is_marked(&turn.host, Mark::Held) {
-        findings.push(warning(
-            "held",
-            &name,
-            format!("{name} is held, so the rollout will wait for it"),
-            format!("noderoll release {name}"),
-        ));
-    }
-    if let Some(other) = taken_by {
-        findings.push(warning(
-            "taken",
-            &name,
-            format!("rollout {other} is changing {name}, and goes first"),
-            format!("noderoll status {other}"),
-        ));
+        _ if op.action.is_confirmed_off() => None,
+        None if is_ready || node.is_none() => {
+            let remedy = "on the host, run `noderoll-agent enroll` and `systemctl enable --now noderoll-agent`";
+            found("no-agent", format!("{name} has no connected agent"), remedy)
+        }
+        None if op.method() == Method::Remove => {
+            let remedy = "if it is powered off for good, list it under `confirmedOff`";
+            found("no-agent", format!("{name} is down"), remedy)
+        }
+        None => None,
+        Some(host) => match &host.facts.installation_error {
+            Some(error) => {
+                let message = format!("the agent on {name} cannot read its installation: {error}");
+                found("installation", message, "mend that on the host")
+            }
+            None if op.method() == Method::Add
+                && (!host.is_spare() || observed.node_of(&host.id).is_some()) =>
+            {
+                let remedy = "use `method: Rejoin` with `moveTo`, or `Remove` it first";
+                found("not-spare", format!("{name} is in a cluster already"), remedy)
+            }
+            None => None,
+        },
     }
 }
 
@@ -139,7 +119,7 @@ pub(super) fn check(
 fn too_old(host: &Host, node: Option<&Node>, name: &NodeName) -> Option<Finding> {
     let installed = host.facts.installation.as_ref();
     let version = node.map(|it| &it.kubelet_version).or(installed.map(|it| &it.version))?;
-    (skew::minor(version)? < OLDEST_MINOR).then(|| {
+    (minor_version(version)? < OLDEST_MINOR).then(|| {
         refusal(
             "too-old",
             name,
@@ -152,13 +132,17 @@ fn too_old(host: &Host, node: Option<&Node>, name: &NodeName) -> Option<Finding>
 }
 
 /// Whether the Cluster says enough for this host's distribution to leave.
-fn way_out(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> Option<Finding> {
-    let cluster = world.clusters.get(&spec.cluster)?.spec;
-    let distribution = world.distribution(&spec.cluster, Some(host));
+fn way_out(
+    host: &Host,
+    op: &NodeOperation,
+    spec: &RolloutSpec,
+    observed: &Observed<'_>,
+) -> Option<Finding> {
+    let cluster = observed.clusters.get(&spec.cluster)?.spec;
+    let distribution = observed.distribution(&spec.cluster, Some(host));
     if distribution == Distribution::Custom && spec.uninstall == Uninstaller::Script {
-        let message =
-            format!("{} leaves by a hook, so no vendor's script would run", turn.origin.name);
-        return Some(refusal("distribution", &turn.origin.name, message, "leave `uninstall` out"));
+        let message = format!("{} leaves by a hook, so no vendor's script would run", op.from.name);
+        return Some(refusal("distribution", &op.from.name, message, "leave `uninstall` out"));
     }
     let needs = match distribution {
         Distribution::Custom if cluster.custom.is_none() => "custom: {leave: HOOK, join: HOOK}",
@@ -172,53 +156,38 @@ fn way_out(host: &Host, turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> O
     };
     let message = format!(
         "{} is a {distribution} node, and Cluster {} does not say how one leaves",
-        turn.origin.name, spec.cluster
+        op.from.name, spec.cluster
     );
-    Some(refusal(
-        "distribution",
-        &turn.origin.name,
-        message,
-        format!("add `{needs}` to the Cluster"),
-    ))
+    Some(refusal("distribution", &op.from.name, message, format!("add `{needs}` to the Cluster")))
 }
 
 pub(super) fn programs(
     host: &Host,
-    turn: &Turn,
+    op: &NodeOperation,
     spec: &RolloutSpec,
-    world: &World<'_>,
+    observed: &Observed<'_>,
 ) -> Vec<Finding> {
-    let name = &turn.origin.name;
-    let custom = |cluster| {
-        world.clusters.get(cluster)?.spec.custom.as_ref().filter(|it| it.run_on == Place::Host)
-    };
-    let leave = custom(&turn.origin.cluster)
-        .filter(|_| turn.method.leaves())
-        .map(|custom| custom.leave.clone());
-    let join = custom(&turn.goal.cluster)
-        .filter(|_| turn.method.joins())
-        .map(|custom| custom.join.clone());
-    let own = spec
-        .programs()
-        .into_iter()
-        .filter(|(_, place)| *place == Place::Host && turn.has_steps(spec))
-        .map(|(program, _)| program);
-
-    let template = turn
-        .machine
-        .iter()
-        .filter(|_| turn.part == Part::Supply)
-        .flat_map(|machine| &machine.made_as.steps)
-        .flat_map(Step::programs);
-    let own = own.chain(
-        template.filter(|(_, place)| *place == Place::Host).map(|(program, _)| program.clone()),
-    );
+    let name = &op.from.name;
+    let mut programs = if op.has_steps(spec) { spec.programs() } else { Vec::new() };
+    if let (Some(machine), true) = (&op.machine, op.action.provisions()) {
+        let steps = machine.template_spec.steps.iter().flat_map(Step::programs);
+        programs.extend(steps.map(|(program, place)| (program.clone(), place)));
+    }
+    let custom = |cluster| observed.clusters.get(cluster)?.spec.custom.as_ref();
+    if op.method().leaves() {
+        programs.extend(
+            custom(&op.from.cluster).map(|it| (Program::Hook(it.leave.clone()), it.run_on)),
+        );
+    }
+    if op.method().joins() {
+        programs
+            .extend(custom(&op.to.cluster).map(|it| (Program::Hook(it.join.clone()), it.run_on)));
+    }
     let mut findings = Vec::new();
-    for program in own.chain(leave.into_iter().chain(join).map(Program::Hook)) {
+    for (program, _) in programs.into_iter().filter(|(_, place)| *place == Place::Host) {
         let finding = match program {
             Program::Hook(hook) if !host.facts.hooks.contains(hook.as_str()) => {
-                let hint =
-                    suggest::hint(hook.as_str(), host.facts.hooks.iter().map(String::as_str));
+                let hint = text::hint(hook.as_str(), host.facts.hooks.iter().map(String::as_str));
                 refusal(
                     "missing-hook",
                     name,

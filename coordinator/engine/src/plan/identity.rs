@@ -2,43 +2,42 @@
 
 use std::collections::BTreeSet;
 
-use super::{PlannedVolume, refusal};
-use crate::checks::{self, Check, Finding};
-use crate::cluster::Node;
+use super::PlannedVolume;
+use crate::finding::{Check, Finding, refusal};
 use crate::host::Distribution;
-use crate::rollout::{Identity, Turn};
+use crate::kube::Node;
+use crate::lifecycle::{NodeIdentity, NodeOperation};
 use crate::spec::{Method, NewAddress, RolloutSpec};
-use crate::{World, suggest};
+use crate::{Observed, checks, text};
 
 pub(super) fn check(
-    going: &[Turn],
+    going: &[NodeOperation],
     spec: &RolloutSpec,
     is_partial: bool,
-    world: &World<'_>,
+    observed: &Observed<'_>,
     findings: &mut Vec<Finding>,
 ) -> Vec<PlannedVolume> {
     let mut names = BTreeSet::new();
     let mut volumes = Vec::new();
-    for turn in going {
-        if turn.method.joins() && !turn.nodeless {
+    for op in going {
+        if op.method().joins() && !op.nodeless {
             // A dead host is removed before its replacement joins, which may so take its name and address.
             let dead =
-                turn.after.as_ref().and_then(|host| going.iter().find(|other| other.host == *host));
+                op.after.as_ref().and_then(|host| going.iter().find(|other| other.host == *host));
             let own =
-                dead.or(Some(turn).filter(|_| turn.method == Method::Rejoin)).map(|it| &it.origin);
-            findings.extend(name_is_free(turn, own, names.insert(&turn.goal.name), world));
-            findings.extend(address_is_free(turn, own, world));
-            findings.extend(version_suits(turn, spec, world));
+                dead.or(Some(op).filter(|_| op.method() == Method::Rejoin)).map(|it| &it.from);
+            findings.extend(name_is_free(op, own, names.insert(&op.to.name), observed));
+            findings.extend(address_is_free(op, own, observed));
+            findings.extend(version_suits(op, spec, observed));
         }
-        if turn.method.leaves() && (!turn.confirmed_off || turn.is_made()) {
-            volumes.extend(local_data(turn, spec, world, findings));
+        if op.method().leaves() && (!op.action.is_confirmed_off() || op.has_driver()) {
+            volumes.extend(local_data(op, spec, observed, findings));
         }
     }
     // In an edit or a pool's change, a volume may belong to a node that is not among these.
     for named in spec.keep.iter().chain(&spec.discard).filter(|_| !is_partial) {
         if !volumes.iter().any(|volume| volume.name == named.volume) {
-            let hint =
-                suggest::hint(&named.volume, volumes.iter().map(|volume| volume.name.as_str()));
+            let hint = text::hint(&named.volume, volumes.iter().map(|volume| volume.name.as_str()));
             let message = format!("no selected node has a local volume {}{hint}", named.volume);
             findings.push(refusal(
                 "no-such-volume",
@@ -52,22 +51,21 @@ pub(super) fn check(
 }
 
 fn name_is_free(
-    turn: &Turn,
-    own: Option<&Identity>,
+    op: &NodeOperation,
+    own: Option<&NodeIdentity>,
     first_to_want_it: bool,
-    world: &World<'_>,
+    observed: &Observed<'_>,
 ) -> Option<Finding> {
-    let (node, goal) = (&turn.origin.name, &turn.goal);
-    let keeps_its_own =
-        own.is_some_and(|own| (&goal.cluster, &goal.name) == (&own.cluster, &own.name));
+    let (node, to) = (&op.from.name, &op.to);
+    let keeps_its_own = own.is_some_and(|own| (&to.cluster, &to.name) == (&own.cluster, &own.name));
     let taken =
-        !first_to_want_it || !keeps_its_own && world.node(&goal.cluster, &goal.name).is_some();
+        !first_to_want_it || !keeps_its_own && observed.node(&to.cluster, &to.name).is_some();
     let remedy = format!("give it another under `overrides: {{{node}: {{name: NAME}}}}`");
-    if !crate::spec::is_node_name(goal.name.as_str()) {
+    if !crate::spec::is_node_name(to.name.as_str()) {
         return Some(refusal(
             "node-name",
             node,
-            format!("the hostname {} cannot name a Node", goal.name),
+            format!("the hostname {} cannot name a Node", to.name),
             remedy,
         ));
     }
@@ -75,42 +73,43 @@ fn name_is_free(
         refusal(
             "node-name",
             node,
-            format!("the name {} is taken in cluster {}", goal.name, goal.cluster),
+            format!("the name {} is taken in cluster {}", to.name, to.cluster),
             remedy,
         )
     })
 }
 
-fn address_is_free(turn: &Turn, own: Option<&Identity>, world: &World<'_>) -> Option<Finding> {
-    let Some(NewAddress::Fixed(wanted)) = turn.goal.address else { return None };
-    let mut nodes = world.clusters.get(&turn.goal.cluster)?.snapshot.nodes.values();
+fn address_is_free(
+    op: &NodeOperation,
+    own: Option<&NodeIdentity>,
+    observed: &Observed<'_>,
+) -> Option<Finding> {
+    let Some(NewAddress::Fixed(wanted)) = op.to.address else { return None };
+    let mut nodes = observed.clusters.get(&op.to.cluster)?.snapshot.nodes.values();
     let holder = nodes.find(|node| {
         own.is_none_or(|own| own.name != node.name)
             && node.addresses.iter().any(|address| address.parse() == Ok(wanted))
     })?;
     Some(refusal(
         "node-address",
-        &turn.origin.name,
+        &op.from.name,
         format!("Node {} has the address {wanted}", holder.name),
         "choose a free address",
     ))
 }
 
 /// A host that moves keeps its kubelet, unless it gets another distribution's or a peer's.
-fn version_suits(turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> Option<Finding> {
-    let (node, target) = (&turn.origin.name, &spec.move_to.as_ref()?.cluster);
+fn version_suits(
+    op: &NodeOperation,
+    spec: &RolloutSpec,
+    observed: &Observed<'_>,
+) -> Option<Finding> {
+    let (node, target) = (&op.from.name, &spec.move_to.as_ref()?.cluster);
     let keeps_its_kubelet =
-        [turn.memory.distribution, world.distribution(target, None)] == [Distribution::Kubeadm; 2];
+        [op.saved.distribution, observed.distribution(target, None)] == [Distribution::Kubeadm; 2];
     let waived = spec.waives(Check::VersionSkew, node.as_str());
-    let ours = world.node(&turn.origin.cluster, node)?.minor_version()?;
-    let theirs = world
-        .clusters
-        .get(target)?
-        .snapshot
-        .nodes
-        .values()
-        .filter_map(Node::minor_version)
-        .max()?;
+    let ours = observed.node(&op.from.cluster, node)?.minor_version()?;
+    let theirs = observed.nodes(target).filter_map(Node::minor_version).max()?;
     let message = format!(
         "{node} has Kubernetes 1.{ours}, and kubeadm cannot join that to cluster {target}, which has 1.{theirs}"
     );
@@ -123,13 +122,13 @@ fn version_suits(turn: &Turn, spec: &RolloutSpec, world: &World<'_>) -> Option<F
 }
 
 fn local_data(
-    turn: &Turn,
+    op: &NodeOperation,
     spec: &RolloutSpec,
-    world: &World<'_>,
+    observed: &Observed<'_>,
     findings: &mut Vec<Finding>,
 ) -> Vec<PlannedVolume> {
-    let node = &turn.origin.name;
-    let Some(view) = world.clusters.get(&turn.origin.cluster) else { return Vec::new() };
+    let node = &op.from.name;
+    let Some(view) = observed.clusters.get(&op.from.cluster) else { return Vec::new() };
     let mut planned = Vec::new();
     for volume in checks::local_volumes(view.snapshot, node) {
         let (name, discarded) = (&volume.name, spec.discards(&volume.name));
@@ -148,7 +147,7 @@ fn local_data(
                 ),
                 "take it out of `discard`".into(),
             );
-        } else if !discarded && turn.is_made() && turn.method == Method::Remove {
+        } else if !discarded && op.has_driver() && op.method() == Method::Remove {
             refuse(
                 "local-data",
                 format!("volume {name} would be deleted with the machine {node}"),
@@ -168,7 +167,7 @@ fn local_data(
             );
         } else if !discarded
             && volume.pinned_to_name
-            && turn.goal.name != *node
+            && op.to.name != *node
             && spec.move_to.is_none()
         {
             let message = format!(
@@ -181,7 +180,7 @@ fn local_data(
             );
         }
         planned.push(PlannedVolume {
-            host: turn.host.clone(),
+            host: op.host.clone(),
             node: node.clone(),
             name: volume.name,
             path: volume.path,

@@ -1,20 +1,24 @@
 //! What an edit means for the nodes that have stopped short.
 
-use super::{hosts, warning};
-use crate::World;
-use crate::checks::Finding;
-use crate::rollout::{Rollout, Task};
+use super::hosts;
+use crate::Observed;
+use crate::finding::{Finding, warning};
+use crate::lifecycle::{IllegalTransition, Task};
+use crate::run::Run;
 
 /// `run` has the edit already. The answer comes from retrying each node on a copy.
-pub fn after_an_edit(run: &Rollout, world: &World<'_>) -> Vec<Finding> {
-    let (name, mut copy, mut findings) = (&run.header.name, run.clone(), Vec::new());
-    for (place, stopped) in run.turns.iter().enumerate() {
-        if run.may_retry(stopped).is_err() || !stopped.part.is_paced() {
+pub fn after_an_edit(
+    run: &Run,
+    observed: &Observed<'_>,
+) -> Result<Vec<Finding>, IllegalTransition> {
+    let (name, mut copy, mut findings) = (&run.meta.name, run.clone(), Vec::new());
+    for (place, stopped) in run.operations.iter().enumerate() {
+        if run.may_retry(stopped).is_err() || !stopped.action.is_paced() {
             continue;
         }
-        copy.requeue(place, world.now);
-        let (node, retried) = (&stopped.origin.name, &copy.turns[place]);
-        if retried.revision != run.header.earlier.len() {
+        copy.requeue(place, true, observed.now)?;
+        let (node, retried) = (&stopped.from.name, &copy.operations[place]);
+        if retried.revision != run.meta.earlier.len() {
             findings.push(warning(
                 "retry",
                 node,
@@ -23,8 +27,8 @@ pub fn after_an_edit(run: &Rollout, world: &World<'_>) -> Vec<Finding> {
             ));
             continue;
         }
-        let from = match retried.todo.iter().find_map(Task::step) {
-            _ if !stopped.memory.changed => "from the start".to_owned(),
+        let from = match retried.tasks().iter().find_map(Task::step) {
+            _ if !stopped.has_changed_host => "from the start".to_owned(),
             Some(index) => format!("from step {} on", index + 1),
             None => "and runs no step again".to_owned(),
         };
@@ -34,9 +38,9 @@ pub fn after_an_edit(run: &Rollout, world: &World<'_>) -> Vec<Finding> {
             format!("once it is retried, {node} follows the edited file, {from}"),
             format!("noderoll retry {name} {node}"),
         ));
-        if let Some(host) = world.hosts.get(&stopped.host).filter(|host| host.connected) {
-            findings.extend(hosts::programs(host, retried, &run.header.spec, world));
+        if let Some(host) = observed.hosts.get(&stopped.host).filter(|host| host.connected) {
+            findings.extend(hosts::programs(host, retried, &run.meta.spec, observed));
         }
     }
-    findings
+    Ok(findings)
 }

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use super::refusal;
-use crate::checks::Finding;
-use crate::cluster::Node;
+use crate::control_plane::ControlPlane;
+use crate::finding::{Finding, refusal};
 use crate::host::Distribution;
-use crate::imprint::Carried;
-use crate::rollout::{Identity, Rollout, Turn};
-use crate::servers::{Plane, Role, Roles};
-use crate::spec::{Method, NewAddress, Override, RolloutSpec};
-use crate::{HostId, NodeName, World, suggest};
+use crate::kube::Node;
+use crate::lifecycle::{Action, Change, NodeIdentity, NodeOperation, Removal, Source};
+use crate::node_patch::SavedNodeMetadata;
+use crate::run::Run;
+use crate::schedule::rank;
+use crate::spec::{Method, NewAddress, Override, Role, Roles, RolloutSpec};
+use crate::{HostId, NodeName, Observed, text};
 
 /// A Node, or for `Add` a host, that `nodes` may pick.
 struct Candidate<'a> {
@@ -22,7 +23,7 @@ struct Candidate<'a> {
     /// False for a host that only its name can pick.
     eligible: bool,
     /// The turn that has taken it out of its cluster, and knows what it was there.
-    taken_out_by: Option<&'a Turn>,
+    taken_out_by: Option<&'a NodeOperation>,
 }
 
 impl Candidate<'_> {
@@ -32,36 +33,38 @@ impl Candidate<'_> {
     }
 }
 
-pub(super) fn turns(
+pub(super) fn operations(
     spec: &RolloutSpec,
-    edited: Option<&Rollout>,
-    taken_out: &[&Turn],
-    world: &World<'_>,
+    edited: Option<&Run>,
+    taken_out: &[&NodeOperation],
+    observed: &Observed<'_>,
     findings: &mut Vec<Finding>,
-) -> Vec<Turn> {
-    let plane = Plane::of(&spec.cluster, world);
-    let mut candidates = candidates(spec, &plane, world);
+) -> Vec<NodeOperation> {
+    let plane = ControlPlane::of(&spec.cluster, observed);
+    let mut candidates = candidates(spec, &plane, observed);
     if spec.method != Method::Add {
-        candidates.extend(taken_out.iter().filter_map(|turn| between_nodes(turn, spec, world)));
+        candidates.extend(taken_out.iter().filter_map(|op| between_nodes(op, spec, observed)));
     }
-    let earlier = edited.map_or(&[][..], |rollout| &rollout.turns);
-    let begun = |is_it: &dyn Fn(&Turn) -> bool| {
+    let earlier = edited.map_or(&[][..], |rollout| &rollout.operations);
+    let begun = |is_it: &dyn Fn(&NodeOperation) -> bool| {
         edited.is_some_and(|rollout| {
-            rollout.turns.iter().any(|turn| is_it(turn) && !rollout.edit_reaches(turn))
+            rollout.operations.iter().any(|op| is_it(op) && !rollout.edit_reaches(op))
         })
     };
     let same_selection = edited.is_some_and(|rollout| {
-        (&rollout.header.spec.nodes, rollout.header.spec.method) == (&spec.nodes, spec.method)
+        (&rollout.meta.spec.nodes, rollout.meta.spec.method) == (&spec.nodes, spec.method)
     });
 
     let picks = |candidate: &&Candidate<'_>| match (&spec.nodes.names, &spec.nodes.selector) {
         (None, None) if spec.method == Method::Replace => {
             change_for(spec, |name| candidate.is_named(name)).is_some()
         }
-        _ if same_selection => earlier.iter().any(|turn| turn.host == candidate.host),
-        _ if spec.nodes.pool.is_some() => {
-            world.estate.machines.get(&candidate.host).is_some_and(|it| it.pool == spec.nodes.pool)
-        }
+        _ if same_selection => earlier.iter().any(|op| op.host == candidate.host),
+        _ if spec.nodes.pool.is_some() => observed
+            .registry
+            .machines
+            .get(&candidate.host)
+            .is_some_and(|it| it.pool == spec.nodes.pool),
         (Some(names), _) => names.iter().any(|name| candidate.is_named(name)),
         (None, selector) => {
             candidate.eligible
@@ -71,8 +74,8 @@ pub(super) fn turns(
     let picked: Vec<_> = candidates
         .iter()
         .filter(picks)
-        .filter(|candidate| !world.estate.is_revoked(&candidate.host))
-        .filter(|candidate| !begun(&|turn| turn.host == candidate.host))
+        .filter(|candidate| !observed.registry.is_revoked(&candidate.host))
+        .filter(|candidate| !begun(&|op| op.host == candidate.host))
         .collect();
 
     let what = if spec.method == Method::Add {
@@ -82,13 +85,11 @@ pub(super) fn turns(
     };
     let unknown = |name: &&NodeName, among: &[&Candidate<'_>]| {
         !among.iter().any(|candidate| candidate.is_named(name))
-            && !begun(&|turn| turn.answers_to(name.as_str()))
+            && !begun(&|op| op.answers_to(name.as_str()))
     };
     for name in spec.nodes.names.iter().flatten().filter(|name| unknown(name, &picked)) {
-        let hint = suggest::hint(
-            name.as_str(),
-            candidates.iter().map(|candidate| candidate.name.as_str()),
-        );
+        let hint =
+            text::hint(name.as_str(), candidates.iter().map(|candidate| candidate.name.as_str()));
         findings.push(refusal(
             "no-such-node",
             name,
@@ -100,7 +101,7 @@ pub(super) fn turns(
         spec.overrides.keys().chain(&spec.confirmed_off).filter(|name| unknown(name, &picked))
     {
         let hint =
-            suggest::hint(name.as_str(), picked.iter().map(|candidate| candidate.name.as_str()));
+            text::hint(name.as_str(), picked.iter().map(|candidate| candidate.name.as_str()));
         let message = format!(
             "{name} is under `overrides` or `confirmedOff`, but `nodes` does not select it{hint}"
         );
@@ -133,99 +134,98 @@ pub(super) fn turns(
         spec.nodes.names.iter().flatten().position(|name| candidate.is_named(name))
     };
     let upgrades = spec.kubernetes_version.is_some();
-    let mut turns: Vec<_> = picked
+    let mut operations: Vec<_> = picked
         .into_iter()
-        .map(|candidate| (candidate, turn(candidate, spec, &plane, world)))
+        .map(|candidate| (candidate, operation(candidate, spec, &plane, observed)))
         .collect();
-    turns.sort_by_cached_key(|(candidate, turn)| {
+    operations.sort_by_cached_key(|(candidate, op)| {
         // A member that is down must be mended before another can go, and the leader need then move only once.
-        let member = plane.member_on(&turn.host).map(|it| (it.trouble.is_none(), it.leader));
+        let member = plane.member_on(&op.host).map(|it| (it.error.is_none(), it.leader));
         (
-            turn.rank(upgrades, false),
+            rank(op, upgrades, false),
             member.unwrap_or((true, false)),
-            turn.domain.clone(),
+            op.domain.clone(),
             place(candidate),
             candidate.name.clone(),
         )
     });
-    let is_plain = |(_, turn): &&mut (_, Turn)| turn.rank(upgrades, true) == 0;
+    let is_plain = |(_, op): &&mut (_, NodeOperation)| rank(op, upgrades, true) == 0;
     let (servers, canaries) = (
-        turns.iter_mut().take_while(|it| !is_plain(it)).count(),
-        turns.iter_mut().filter(is_plain).count().min(spec.canary.count),
+        operations.iter_mut().take_while(|it| !is_plain(it)).count(),
+        operations.iter_mut().filter(is_plain).count().min(spec.canary.count),
     );
-    turns[..servers + canaries].rotate_right(canaries);
+    operations[..servers + canaries].rotate_right(canaries);
 
-    let mut turns: Vec<_> = turns.into_iter().map(|(_, turn)| turn).collect();
+    let mut operations: Vec<_> = operations.into_iter().map(|(_, op)| op).collect();
     if spec.method == Method::Replace {
-        let spares = hosts(world).collect::<Vec<_>>();
-        turns = turns
+        let spares = hosts(observed).collect::<Vec<_>>();
+        operations = operations
             .into_iter()
             .flat_map(|old| {
-                replacement(old, &spares, spec, &plane, world).unwrap_or_else(|refused| {
+                replacement(old, &spares, spec, &plane, observed).unwrap_or_else(|refused| {
                     findings.push(*refused);
                     Vec::new()
                 })
             })
             .collect();
     }
-    turns
+    operations
 }
 
 fn change_for(spec: &RolloutSpec, is_named: impl Fn(&NodeName) -> bool) -> Option<&Override> {
     spec.overrides.iter().find(|(name, _)| is_named(name)).map(|(_, change)| change)
 }
 
-fn turn(candidate: &Candidate<'_>, spec: &RolloutSpec, plane: &Plane, world: &World<'_>) -> Turn {
+fn operation(
+    candidate: &Candidate<'_>,
+    spec: &RolloutSpec,
+    plane: &ControlPlane,
+    observed: &Observed<'_>,
+) -> NodeOperation {
+    let host = &candidate.host;
+    let is_off = spec.confirmed_off.iter().any(|name| candidate.is_named(name));
+    let action = match spec.method {
+        Method::InPlace => Action::InPlace(Change::Steps),
+        Method::Rejoin => Action::Rejoin(Change::Steps),
+        Method::Add => Action::Add(Source::Enrolled),
+        Method::Remove | Method::Replace if is_off => Action::Remove(Removal::ConfirmedOff),
+        Method::Remove | Method::Replace => Action::Remove(Removal::Drained),
+    };
     let change = change_for(spec, |name| candidate.is_named(name)).cloned().unwrap_or_default();
-    let address = candidate.address.and_then(|address| address.parse().ok()).map(NewAddress::Fixed);
-    let mut roles = match candidate.taken_out_by {
-        Some(other) => other.roles,
-        None => world.roles(&candidate.host, candidate.node),
+    let mut op = NodeOperation::new(host.clone(), action, &spec.cluster, &candidate.name);
+    op.roles =
+        candidate.taken_out_by.map_or_else(|| observed.roles(host, candidate.node), |it| it.roles);
+    op.roles.etcd |= plane.member_on(host).is_some();
+    op.nodeless = candidate.node.is_none() && candidate.taken_out_by.is_none();
+    op.machine = observed.registry.machines.get(host).cloned().map(Box::new);
+    op.hosts_coordinator = observed.hosts.get(host).is_some_and(|host| host.hosts_coordinator);
+    op.from.address = candidate.address.and_then(|it| it.parse().ok()).map(NewAddress::Fixed);
+    op.to = NodeIdentity {
+        cluster: spec.move_to.as_ref().map_or(&spec.cluster, |target| &target.cluster).clone(),
+        name: change.name.unwrap_or_else(|| candidate.name.clone()),
+        address: change.address,
     };
-    roles.etcd |= plane.member_on(&candidate.host).is_some();
-    let mut turn = Turn {
-        host: candidate.host.clone(),
-        method: spec.method,
-        roles,
-        nodeless: candidate.node.is_none() && candidate.taken_out_by.is_none(),
-        machine: world.estate.machines.get(&candidate.host).cloned(),
-        hosts_coordinator: world
-            .hosts
-            .get(&candidate.host)
-            .is_some_and(|host| host.hosts_coordinator),
-        origin: Identity { cluster: spec.cluster.clone(), name: candidate.name.clone(), address },
-        goal: Identity {
-            cluster: spec.move_to.as_ref().map_or(&spec.cluster, |target| &target.cluster).clone(),
-            name: change.name.unwrap_or_else(|| candidate.name.clone()),
-            address: change.address,
-        },
-        env: change.env,
-        domain: spec
-            .one_at_a_time_by
-            .as_ref()
-            .and_then(|label| candidate.labels.get(label))
-            .cloned(),
-        confirmed_off: spec.confirmed_off.iter().any(|name| candidate.is_named(name)),
-        ..Turn::default()
-    };
-    if spec.method == Method::Add {
-        turn.roles = Roles::from(&spec.roles[..]);
-        turn.nodeless = spec.roles == [Role::Etcd]
-            && world.distribution(&spec.cluster, None) == Distribution::Custom;
-        turn.memory.carried = (!turn.roles.worker).then(|| Carried::dedicated(&spec.cluster));
+    op.env = change.env;
+    op.domain = spec.one_at_a_time_by.as_ref().and_then(|key| candidate.labels.get(key)).cloned();
+    if spec.method != Method::Add {
+        return op;
     }
-    turn
+    op.roles = Roles::from(&spec.roles[..]);
+    op.nodeless = spec.roles == [Role::Etcd]
+        && observed.distribution(&spec.cluster, None) == Distribution::Custom;
+    let dedicated = (!op.roles.worker).then(|| SavedNodeMetadata::dedicated(&spec.cluster));
+    op.with_metadata(dedicated)
 }
 
 /// The `Add` and then the `Remove`; for a host that is off, the other way round.
 fn replacement(
-    old: Turn,
+    mut old: NodeOperation,
     spares: &[Candidate<'_>],
     spec: &RolloutSpec,
-    plane: &Plane,
-    world: &World<'_>,
-) -> Result<Vec<Turn>, Box<Finding>> {
-    let node = &old.origin.name;
+    plane: &ControlPlane,
+    observed: &Observed<'_>,
+) -> Result<Vec<NodeOperation>, Box<Finding>> {
+    let node = &old.from.name;
     let refuse =
         |message: String, remedy: String| Box::new(refusal("replacement", node, message, remedy));
     let change = change_for(spec, |name| {
@@ -246,7 +246,7 @@ fn replacement(
     {
         [spare] => spare,
         [] => {
-            let hint = suggest::hint(
+            let hint = text::hint(
                 wanted.as_str(),
                 spares.iter().filter(|it| it.eligible).map(|it| it.name.as_str()),
             );
@@ -262,71 +262,67 @@ fn replacement(
             ));
         }
     };
-    let mut new = Turn {
-        method: Method::Add,
-        roles: old.roles,
-        nodeless: old.nodeless,
-        env: old.env.clone(),
-        domain: old.domain.clone(),
-        confirmed_off: false,
-        ..turn(spare, spec, plane, world)
-    };
-    new.goal = Identity {
-        name: change.name.clone().unwrap_or_else(|| spare.name.clone()),
-        ..old.goal.clone()
-    };
-    new.memory.carried =
-        world.node(&spec.cluster, node).map(|node| Carried::handed_down(&spec.cluster, node));
-    let old = Turn {
-        method: Method::Remove,
-        goal: Identity { address: None, ..old.origin.clone() },
-        ..old
-    };
-    let (first, second) = if old.confirmed_off { (old, new) } else { (new, old) };
-    let after = Some(first.host.clone());
-    Ok(vec![first, Turn { after, ..second }])
+    let inherited = observed
+        .node(&spec.cluster, node)
+        .map(|it| SavedNodeMetadata::handed_down(&spec.cluster, it));
+    let mut new = operation(spare, spec, plane, observed).with_metadata(inherited);
+    new.action = Action::Add(Source::Enrolled);
+    new.roles = old.roles;
+    new.nodeless = old.nodeless;
+    new.env = old.env.clone();
+    new.domain = old.domain.clone();
+    new.to =
+        NodeIdentity { name: change.name.clone().unwrap_or_else(|| spare.name.clone()), ..old.to };
+    old.to = NodeIdentity { address: None, ..old.from.clone() };
+    let (first, mut second) = if old.action.is_confirmed_off() { (old, new) } else { (new, old) };
+    second.after = Some(first.host.clone());
+    Ok(vec![first, second])
 }
 
-fn hosts<'a>(world: &World<'a>) -> impl Iterator<Item = Candidate<'a>> {
-    world.hosts.values().map(|host| Candidate {
+fn hosts<'a>(observed: &Observed<'a>) -> impl Iterator<Item = Candidate<'a>> {
+    observed.hosts.values().map(|host| Candidate {
         host: host.id.clone(),
         name: host.facts.hostname.to_lowercase().into(),
         node: None,
         labels: &host.labels,
         address: host.facts.addresses.first(),
-        eligible: host.is_spare() && world.node_of(&host.id).is_none(),
+        eligible: host.is_spare() && observed.node_of(&host.id).is_none(),
         taken_out_by: None,
     })
 }
 
 /// A node in the middle of a `Rejoin` has no Node, and is picked by the labels that were saved from it.
 fn between_nodes<'a>(
-    turn: &'a Turn,
+    op: &'a NodeOperation,
     spec: &RolloutSpec,
-    world: &World<'a>,
+    observed: &Observed<'a>,
 ) -> Option<Candidate<'a>> {
-    let has_a_node = world.node_of(&turn.host).is_some()
-        || [&turn.origin, &turn.goal].iter().any(|it| world.node(&it.cluster, &it.name).is_some());
-    if turn.method != Method::Rejoin || turn.origin.cluster != spec.cluster || has_a_node {
+    let has_a_node = observed.node_of(&op.host).is_some()
+        || [&op.from, &op.to].iter().any(|it| observed.node(&it.cluster, &it.name).is_some());
+    if op.method() != Method::Rejoin || op.from.cluster != spec.cluster || has_a_node {
         return None;
     }
     Some(Candidate {
-        host: turn.host.clone(),
-        name: turn.origin.name.clone(),
+        host: op.host.clone(),
+        name: op.from.name.clone(),
         node: None,
-        labels: turn.memory.carried.as_ref()?.labels(),
-        address: world.hosts.get(&turn.host)?.facts.addresses.first(),
+        labels: &op.saved.metadata.as_ref()?.labels,
+        address: observed.hosts.get(&op.host)?.facts.addresses.first(),
         eligible: true,
-        taken_out_by: Some(turn),
+        taken_out_by: Some(op),
     })
 }
 
-fn candidates<'a>(spec: &RolloutSpec, plane: &Plane, world: &World<'a>) -> Vec<Candidate<'a>> {
+fn candidates<'a>(
+    spec: &RolloutSpec,
+    plane: &ControlPlane,
+    observed: &Observed<'a>,
+) -> Vec<Candidate<'a>> {
     if spec.method == Method::Add {
-        return hosts(world).collect();
+        return hosts(observed).collect();
     }
     let of_node = |node: &'a Node| Candidate {
-        host: world.host_of(&spec.cluster, node),
+        host: observed.host_of(&spec.cluster, node),
         name: node.name.clone(),
         node: Some(node),
         labels: &node.labels,
@@ -334,11 +330,13 @@ fn candidates<'a>(spec: &RolloutSpec, plane: &Plane, world: &World<'a>) -> Vec<C
         eligible: true,
         taken_out_by: None,
     };
-    let nodes =
-        world.clusters.get(&spec.cluster).into_iter().flat_map(|view| view.snapshot.nodes.values());
     // A selector for workers is usually the lack of a label, which these would match.
     let is_etcd_alone = |it: &Candidate<'_>| {
-        plane.member_on(&it.host).is_some() && world.node_of(&it.host).is_none() && !it.eligible
+        plane.member_on(&it.host).is_some() && observed.node_of(&it.host).is_none() && !it.eligible
     };
-    nodes.map(of_node).chain(hosts(world).filter(is_etcd_alone)).collect()
+    observed
+        .nodes(&spec.cluster)
+        .map(of_node)
+        .chain(hosts(observed).filter(is_etcd_alone))
+        .collect()
 }

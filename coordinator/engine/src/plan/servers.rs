@@ -1,14 +1,13 @@
 //! Walks the guard through every server of a plan, as the control plane would be by then.
 
-use super::{refusal, warning};
-use crate::checks::{Check, Finding};
+use crate::control_plane::{ControlPlane, Datastore, Member, Tally, references, skew};
+use crate::finding::{Check, Finding, refusal, warning};
 use crate::host::{Distribution, Storage};
-use crate::rollout::Turn;
-use crate::servers::{
-    Allowances, ApiServer, Datastore, Member, Move, Plane, Tally, references, skew,
-};
+use crate::kube::minor_version;
+use crate::lifecycle::NodeOperation;
+use crate::probe::ApiServer;
 use crate::spec::{Method, RolloutSpec, Uninstaller};
-use crate::{NodeName, World, some_of};
+use crate::{NodeName, Observed, some_of};
 
 /// etcd's voters at one point of the rollout.
 #[derive(Debug, PartialEq)]
@@ -18,92 +17,96 @@ pub struct QuorumStep {
 }
 
 pub(super) fn check(
-    going: &[Turn],
+    going: &[NodeOperation],
     spec: &RolloutSpec,
-    world: &World<'_>,
+    observed: &Observed<'_>,
     findings: &mut Vec<Finding>,
 ) -> Vec<QuorumStep> {
-    let now = Plane::of(&spec.cluster, world);
-    findings.extend(versions(going, spec, &now, world));
+    let now = ControlPlane::of(&spec.cluster, observed);
+    findings.extend(versions(going, spec, &now, observed));
     let (mut plane, mut steps) = (now.clone(), Vec::new());
-    for turn in going.iter().filter(|turn| turn.roles.is_server()) {
-        let name = &turn.origin.name;
+    for op in going.iter().filter(|op| op.roles.is_server()) {
+        let name = &op.from.name;
         if steps.is_empty() {
             steps.extend(tally(&plane, "now".into()));
         }
-        findings.extend(unsupported(turn, spec, &now, world));
-        if let Err(danger) = plane.permits(turn, Move::of(turn), Allowances::of(turn, spec)) {
-            findings.push(refusal(&danger.check(), name, danger.to_string(), danger.remedy()));
+        findings.extend(unsupported(op, spec, &now, observed));
+        if let Err(reason) = plane.permits(&op.server_change(spec)) {
+            findings.push(refusal(&reason.check(), name, reason.to_string(), reason.remedy()));
             break;
         }
-        if turn.method != Method::Add {
-            findings.extend(pointers(turn, &now, world));
+        if op.method() != Method::Add {
+            findings.extend(pointers(op, &now, observed));
         }
-        rehearse(turn, &mut plane, &mut steps);
+        rehearse(op, &mut plane, &mut steps);
     }
     steps
 }
 
-fn tally(plane: &Plane, when: String) -> Option<QuorumStep> {
+fn tally(plane: &ControlPlane, when: String) -> Option<QuorumStep> {
     plane.etcd().map(|etcd| QuorumStep { when, tally: etcd.tally() })
 }
 
 /// Takes the host out and, unless it goes for good, brings it back healthy.
-fn rehearse(turn: &Turn, plane: &mut Plane, steps: &mut Vec<QuorumStep>) {
-    let (host, name) = (Some(turn.host.clone()), &turn.origin.name);
-    let returns = turn.method != Method::Remove;
+fn rehearse(op: &NodeOperation, plane: &mut ControlPlane, steps: &mut Vec<QuorumStep>) {
+    let (host, name) = (Some(op.host.clone()), &op.from.name);
+    let returns = op.method() != Method::Remove;
     plane.api_servers.retain(|(on, _)| *on != host);
-    plane.api_servers.extend(
-        (returns && turn.roles.control_plane).then(|| (host.clone(), ApiServer::default())),
-    );
+    plane
+        .api_servers
+        .extend((returns && op.roles.control_plane).then(|| (host.clone(), ApiServer::default())));
     let mut change = |member: Option<Option<String>>, when: String| {
         if let Datastore::Etcd(etcd) = &mut plane.datastore {
             etcd.members.retain(|member| member.host != host);
-            let as_member = |trouble| Member {
+            let as_member = |error| Member {
                 name: name.to_string(),
                 host: host.clone(),
-                trouble,
+                error,
                 ..Member::default()
             };
             etcd.members.extend(member.map(as_member));
         }
         steps.extend(tally(plane, when));
     };
-    match turn.method {
-        _ if !turn.roles.etcd => return,
-        Method::Add => return change(Some(None), format!("with {}", turn.goal.name)),
+    match op.method() {
+        _ if !op.roles.etcd => return,
+        Method::Add => return change(Some(None), format!("with {}", op.to.name)),
         Method::InPlace => change(Some(Some(String::new())), format!("while {name} is down")),
         _ => change(None, format!("without {name}")),
     }
     if returns {
-        change(Some(None), format!("with {} back", turn.goal.name));
+        change(Some(None), format!("with {} back", op.to.name));
     }
 }
 
 fn unsupported(
-    turn: &Turn,
+    op: &NodeOperation,
     spec: &RolloutSpec,
-    plane: &Plane,
-    world: &World<'_>,
+    plane: &ControlPlane,
+    observed: &Observed<'_>,
 ) -> Option<Finding> {
-    let (name, host) = (&turn.origin.name, world.hosts.get(&turn.host));
+    let (name, host) = (&op.from.name, observed.hosts.get(&op.host));
     let distribution =
-        world.distribution(&spec.cluster, host.filter(|_| turn.method != Method::Add));
-    let api = world.survey.api_of(&spec.cluster);
-    let is_murky =
+        observed.distribution(&spec.cluster, host.filter(|_| op.method() != Method::Add));
+    let api = observed.probe.api_of(&spec.cluster);
+    let is_unclear =
         |it: &crate::host::Installation| it.control_plane && it.storage == Storage::Unknown;
     let (check, message, remedy) = match distribution {
-        _ if world.installation(&turn.host).is_some_and(is_murky) && !turn.confirmed_off => (
-            "datastore",
-            format!("the agent on {name} cannot tell which datastore its API server uses"),
-            "start its API server, or mend its configuration".to_owned(),
-        ),
-        _ if turn.confirmed_off && !turn.is_made() && plane.leans_on(&turn.host) => (
+        _ if observed.installation(&op.host).is_some_and(is_unclear)
+            && !op.action.is_confirmed_off() =>
+        {
+            (
+                "datastore",
+                format!("the agent on {name} cannot tell which datastore its API server uses"),
+                "start its API server, or mend its configuration".to_owned(),
+            )
+        }
+        _ if op.action.is_confirmed_off() && !op.has_driver() && plane.depends_on(&op.host) => (
             "not-off",
             format!("{name} is under `confirmedOff`, but its etcd or API server still answers"),
             "power it off".into(),
         ),
-        _ if turn.method == Method::InPlace => return None,
+        _ if op.method() == Method::InPlace => return None,
         _ if spec.move_to.is_some() => (
             "server",
             format!("{name} is a server, and cannot move"),
@@ -120,32 +123,32 @@ fn unsupported(
             "use `method: InPlace`, or give the Cluster `custom` hooks".into(),
         ),
         Distribution::Custom => return None,
-        _ if turn.nodeless || world.installation(&turn.host).is_some_and(|it| it.etcd_service) => (
+        _ if op.nodeless || observed.installation(&op.host).is_some_and(|it| it.etcd_service) => (
             "server",
             format!(
                 "etcd is a service of its own on {name}, and only your hooks know how it leaves and joins"
             ),
             "add `custom: {leave: HOOK, join: HOOK}` to the Cluster".into(),
         ),
-        _ if !turn.method.joins() => return None,
+        _ if !op.method().joins() => return None,
         Distribution::Kubeadm if api.is_some_and(|api| api.lacks_endpoint) => (
             "control-plane-endpoint",
             "kubeadm joins no server to a cluster that has no `controlPlaneEndpoint`".into(),
             "set it, to a load balancer, in the ConfigMap kube-system/kubeadm-config".into(),
         ),
         _ => {
-            let mut theirs: Vec<_> = world
+            let mut theirs: Vec<_> = observed
                 .servers(&spec.cluster)
-                .map(|(host, node)| world.roles(&host, Some(node)))
+                .map(|(host, node)| observed.roles(&host, Some(node)))
                 .collect();
-            if theirs.iter().any(|roles| roles.is_like(turn.roles)) {
+            if theirs.iter().any(|roles| roles.is_like(op.roles)) {
                 return None;
             }
             let example =
                 theirs.pop().map(|roles| format!(", such as [{roles}]")).unwrap_or_default();
             (
                 "roles",
-                format!("no server of the cluster has the roles {}", turn.roles),
+                format!("no server of the cluster has the roles {}", op.roles),
                 format!("give it a server's `roles`{example}"),
             )
         }
@@ -153,10 +156,11 @@ fn unsupported(
     Some(refusal(check, name, message, remedy))
 }
 
-fn pointers(turn: &Turn, plane: &Plane, world: &World<'_>) -> Vec<Finding> {
+fn pointers(op: &NodeOperation, plane: &ControlPlane, observed: &Observed<'_>) -> Vec<Finding> {
     const CHECK: &str = "points-at-server";
-    let (name, found) = (&turn.origin.name, references::to(turn, plane, world));
-    let (leaves, mut findings) = (turn.method.leaves(), Vec::new());
+    let (name, found) =
+        (&op.from.name, references::to(&op.host, &op.from.cluster, &op.from.name, plane, observed));
+    let (leaves, mut findings) = (op.method().leaves(), Vec::new());
     for obstacle in found.obstacles() {
         let (message, remedy) = (
             format!("{obstacle} points at {name}"),
@@ -183,7 +187,7 @@ fn pointers(turn: &Turn, plane: &Plane, world: &World<'_>) -> Vec<Finding> {
     } else {
         "expect them to be NotReady while it is down"
     };
-    warn(found.dependants.iter().map(|it| it.node).collect(), "the server address of", remedy);
+    warn(found.dependents.iter().map(|it| it.node).collect(), "the server address of", remedy);
     if leaves {
         warn(
             found.etcd_clients.iter().map(|(node, _)| *node).collect(),
@@ -191,7 +195,7 @@ fn pointers(turn: &Turn, plane: &Plane, world: &World<'_>) -> Vec<Finding> {
             "have your hooks update `--etcd-servers`",
         );
     }
-    if found.our_kubeconfig && plane.api_servers_without(&turn.host).next().is_some() {
+    if found.our_kubeconfig && plane.api_servers_without(&op.host).next().is_some() {
         let message = format!("the coordinator's kubeconfig points at {name}");
         findings.push(warning(
             CHECK,
@@ -204,16 +208,16 @@ fn pointers(turn: &Turn, plane: &Plane, world: &World<'_>) -> Vec<Finding> {
 }
 
 fn versions(
-    going: &[Turn],
+    going: &[NodeOperation],
     spec: &RolloutSpec,
-    plane: &Plane,
-    world: &World<'_>,
+    plane: &ControlPlane,
+    observed: &Observed<'_>,
 ) -> Option<Finding> {
     let wanted = spec.kubernetes_version.as_ref()?;
     let refuse = |message: String, remedy: &str| {
         Some(refusal(&Check::VersionSkew.to_string(), wanted, message, remedy))
     };
-    let api = world.survey.api_of(&spec.cluster);
+    let api = observed.probe.api_of(&spec.cluster);
     let Some((oldest, newest)) = api.and_then(skew::range) else {
         return refuse(
             "the API servers' versions are unknown".into(),
@@ -221,33 +225,33 @@ fn versions(
         );
     };
     let (target, goes) =
-        (wanted.minor, |host: &crate::HostId| going.iter().any(|turn| turn.host == *host));
+        (wanted.minor, |host: &crate::HostId| going.iter().any(|op| op.host == *host));
     if target > oldest + 1 {
         return refuse(
             format!("an API server is of 1.{oldest}, and no minor version may be skipped"),
             &format!("go to 1.{} first", oldest + 1),
         );
     }
-    if target < newest && going.iter().any(|turn| turn.roles.control_plane) {
+    if target < newest && going.iter().any(|op| op.roles.control_plane) {
         return refuse(
             format!("an API server is of 1.{newest}, and Kubernetes supports no downgrade"),
             "restore a snapshot, if you must go back",
         );
     }
     let staying = plane.api_servers.iter().filter(|(on, _)| !on.as_ref().is_some_and(goes));
-    let oldest = match staying.filter_map(|(_, server)| skew::minor(&server.version)).min() {
-        _ if !going.iter().any(|turn| turn.roles.control_plane) => oldest,
+    let oldest = match staying.filter_map(|(_, server)| minor_version(&server.version)).min() {
+        _ if !going.iter().any(|op| op.roles.control_plane) => oldest,
         left_out => left_out.unwrap_or(target),
     };
     if let Some(cause) = skew::of_kubelet(target, (oldest, newest))
-        .filter(|_| going.iter().any(|turn| !turn.roles.is_server()))
+        .filter(|_| going.iter().any(|op| !op.roles.is_server()))
     {
         return refuse(
             format!("with the servers that it selects, {cause}"),
             "select every server too",
         );
     }
-    let nodes = world.clusters.get(&spec.cluster)?.snapshot.nodes.values();
+    let nodes = observed.clusters.get(&spec.cluster)?.snapshot.nodes.values();
     let (node, cause) = nodes
         .filter_map(|node| Some((node, node.minor_version().filter(|minor| *minor < target)?)))
         .find_map(|(node, minor)| Some((node, skew::of_kubelet(minor, (target, target))?)))?;

@@ -1,79 +1,96 @@
-//! Which nodes would be out together.
+//! Which nodes would be out together: the real admission, run on a copy in which every node succeeds at once.
 
-use crate::admit::budget::Budget;
-use crate::admit::order::Order;
-use crate::admit::pace::{self, Pace};
-use crate::rollout::{Part, Rollout, Stage, Turn};
-use crate::spec::{Checkpoint, Method};
-use crate::{NodeName, Span, World};
+use std::slice;
 
-/// Runs the rollout's own pacing, with every node succeeding at once.
+use crate::lifecycle::{
+    Action, Event, IllegalTransition, NodeLease, NodeOperation, Removal, RunMeta, Task,
+};
+use crate::run::Run;
+use crate::schedule::{Conditions, Holder, NodeBudget, Scheduler};
+use crate::spec::WavePause;
+use crate::{Cause, ClusterName, HumanDuration, NodeName, Observed, Wait};
+
+/// Every window is open and every host is ready. Only the budget is as it is now.
+struct Forecast(NodeBudget);
+
+impl Conditions for Forecast {
+    fn closed_window(&self, _: &RunMeta) -> Option<Wait> {
+        None
+    }
+
+    fn lacks_retiring_taint(&self, _: &NodeOperation) -> bool {
+        false
+    }
+
+    fn lease_for(&self, _: &RunMeta, op: &NodeOperation, _: Holder<'_>) -> Result<NodeLease, Wait> {
+        Ok(op.lease_in(&op.from.cluster))
+    }
+
+    /// etcd takes no new member while another is down.
+    fn guard(&self, run: &Run, op: &NodeOperation) -> Result<(), Wait> {
+        let is_down = |it: &NodeOperation| {
+            it.action == Action::Remove(Removal::Unreachable) && it.is_queued()
+        };
+        let must_wait = op.action.provisions() && run.operations.iter().any(is_down);
+        if must_wait { Err(Wait::Queue) } else { Ok(()) }
+    }
+
+    fn budget(&self, _: &ClusterName, runs: &[Run]) -> NodeBudget {
+        let mut budget = self.0.clone();
+        if budget.has_cluster_limit() {
+            runs.iter().for_each(|run| budget.impose(run));
+        }
+        budget
+    }
+}
+
 pub(super) fn of(
-    mut rollout: Rollout,
-    others: &[Rollout],
-    world: &World<'_>,
-) -> Vec<Vec<NodeName>> {
-    let spec = &mut rollout.header.spec;
-    (spec.canary.soak, spec.canary.approve) = (Span::ZERO, false);
-    spec.batches = spec.batches.map(|_| Checkpoint::default());
-    let through_rke = spec.method != Method::InPlace
-        && world.clusters.get(&spec.cluster).is_some_and(|view| view.spec.rke.is_some());
-    let shared = if spec.method == Method::Add {
-        usize::MAX
-    } else {
-        Budget::of(&spec.cluster, others, world).limit(usize::MAX)
-    };
+    draft: &Run,
+    runs: &[Run],
+    observed: &Observed<'_>,
+) -> Result<Vec<Vec<NodeName>>, IllegalTransition> {
+    let queued = draft.operations.iter().map(|op| match op.is_queued() {
+        true => op.clone().with_tasks([Task::AcquireLease].into()),
+        false => op.clone(),
+    });
+    let mut run = Run { meta: draft.meta.clone(), operations: queued.collect() };
+    let spec = &mut run.meta.spec;
+    spec.canary.soak = HumanDuration::ZERO;
+    spec.canary.approve = false;
+    spec.batches = spec.batches.map(|_| WavePause::default());
 
+    // The draft takes the place of an earlier run of its name, and so of that run's limit.
+    let others = runs.iter().filter(|other| other.meta.name != run.meta.name);
+    let mut forecast = Forecast(NodeBudget::of(&run.meta.spec.cluster, others, observed));
+    forecast.0.retain_outages(|_, outage| !matches!(outage.cause, Cause::Taken(_)));
     let mut waves = Vec::new();
     loop {
-        let (mut order, mut members) = (Order::of(&rollout), Vec::<(usize, &Turn)>::new());
-        let (wave, mut room) = match pace::of(&rollout, world.now) {
-            Pace::Open { wave, room } => (
-                wave,
-                room.min(
-                    order
-                        .capacity
-                        .limit()
-                        .min(shared.saturating_add_signed(order.capacity.excess()))
-                        .max(1),
-                ),
-            ),
-            Pace::Closed(_) => (0, 0),
-        };
-        for (place, turn) in
-            rollout.turns.iter().enumerate().filter(|(_, turn)| turn.stage == Stage::Queued)
-        {
-            let goes_with = |(_, first): &(_, &Turn)| {
-                first.domain == turn.domain
-                    && !first.roles.is_server()
-                    && !turn.roles.is_server()
-                    && !through_rke
-            };
-            let has_room = !turn.part.is_paced() || room > 0;
-            let must_wait = turn.part == Part::Supply
-                && turn.roles.is_server()
-                && rollout
-                    .turns
-                    .iter()
-                    .any(|it| it.part == Part::Scrap && it.stage == Stage::Queued);
-            if has_room
-                && !must_wait
-                && members.first().is_none_or(goes_with)
-                && order.allows(turn, wave, false).is_ok()
-            {
-                order.note_start(turn);
-                members.push((place, turn));
-                room -= usize::from(turn.part.is_paced());
-            }
+        let has_outages = forecast.0.outages().next().is_some();
+        let mut admitted = Vec::new();
+        let mut scheduler = Scheduler::new(slice::from_ref(&run), observed, &forecast);
+        scheduler.go_through(0, |((_, place), decision), is_open| {
+            // Only a node that is counted already could get past a full budget.
+            let is_full = matches!(decision, Err(Wait::Budget { .. })) && !has_outages;
+            admitted.extend(decision.map(|admission| (place, admission)));
+            !is_full && (is_open || !run.operations[place].action.is_paced())
+        });
+        if admitted.is_empty() && !has_outages {
+            return Ok(waves);
+        } else if admitted.is_empty() {
+            // The plan warns that the run will wait for these nodes, and shows how it goes on once they are back.
+            forecast.0.retain_outages(|_, _| false);
+            continue;
         }
-        let (places, names): (Vec<_>, Vec<_>) =
-            members.into_iter().map(|(place, turn)| (place, turn.origin.name.clone())).unzip();
-        if places.is_empty() {
-            return waves;
-        }
-        for place in places {
-            rollout.turns[place].wave = Some(wave);
-            rollout.turns[place].end(false, world.now);
+        let mut names = Vec::new();
+        for (place, admission) in admitted {
+            let (op, wave, lease) = (&mut run.operations[place], admission.wave, admission.lease);
+            op.apply(Event::Admitted { wave, lease, before: Default::default() }, observed.now)?;
+            op.apply(
+                Event::Finished { keeps_lease: false, after: Default::default() },
+                observed.now,
+            )?;
+            forecast.0.retain_outages(|host, _| *host != op.host);
+            names.push(op.from.name.clone());
         }
         waves.push(names);
     }

@@ -1,21 +1,21 @@
 //! What a production cluster should have, and its pools do not give it.
 
-use crate::checks::Finding;
-use crate::plan::warning;
-use crate::servers::Roles;
-use crate::{PoolName, World};
+use crate::finding::{Finding, warning};
+use crate::spec::Roles;
+use crate::{Observed, PoolName};
 
-pub fn advice(name: &PoolName, world: &World<'_>) -> Vec<Finding> {
-    let Some(spec) = world.estate.pools.get(name).map(|pool| &pool.spec) else { return Vec::new() };
-    let pools = world.estate.pools.values().filter(|pool| pool.spec.cluster == spec.cluster);
+pub fn advice(name: &PoolName, observed: &Observed<'_>) -> Vec<Finding> {
+    let Some(spec) = observed.registry.pools.get(name).map(|pool| &pool.spec) else {
+        return Vec::new();
+    };
+    let pools = observed.registry.pools.values().filter(|pool| pool.spec.cluster == spec.cluster);
     let pooled = pools
         .flat_map(|pool| std::iter::repeat_n(Roles::from(&pool.spec.roles[..]), pool.spec.count));
-    let nodes =
-        world.clusters.get(&spec.cluster).into_iter().flat_map(|view| view.snapshot.nodes.values());
-    let hosts = nodes.map(|node| (world.host_of(&spec.cluster, node), node));
+    let hosts =
+        observed.nodes(&spec.cluster).map(|node| (observed.host_of(&spec.cluster, node), node));
     let others = hosts
-        .filter(|(host, _)| !world.estate.machines.contains_key(host))
-        .map(|(host, node)| world.roles(&host, Some(node)));
+        .filter(|(host, _)| !observed.registry.machines.contains_key(host))
+        .map(|(host, node)| observed.roles(&host, Some(node)));
     let all: Vec<_> = pooled.chain(others).collect();
     let count = |has: fn(&Roles) -> bool| all.iter().filter(|roles| has(roles)).count();
 

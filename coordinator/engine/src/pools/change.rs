@@ -1,11 +1,13 @@
 //! The run that brings a pool from the machines that it has to those that it should have.
 
-use super::supply::{Demand, retirement};
-use super::{Estate, Machine, Pool, Refusal, Standing};
-use crate::checks::Finding;
-use crate::rollout::{Direction, Part, PoolRun, Rollout, Stage, Turn, itinerary};
+use crate::finding::Finding;
+use crate::host::Mark;
+use crate::lifecycle::{Action, NodeOperation, Origin, Removal};
+use crate::registry::{Machine, MachineStatus, Pool, PoolRefusal, PoolRegistry};
+use crate::run::Run;
 use crate::spec::{Amount, Method, PoolSpec, RolloutSpec};
-use crate::{HostId, PoolName, World, imprint};
+use crate::supply::{MachineRequest, removal};
+use crate::{HostId, Observed, PoolName, node_patch};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reach {
@@ -17,9 +19,9 @@ pub enum Reach {
     TopUp,
 }
 
-pub struct Change {
+pub struct PoolChange {
     /// It has no turns if there is nothing to do.
-    pub run: Rollout,
+    pub run: Run,
     /// Why it has too few new machines.
     pub shortage: Option<Finding>,
 }
@@ -29,14 +31,14 @@ pub fn change(
     spec: &PoolSpec,
     reach: &Reach,
     by: &str,
-    rollouts: &[Rollout],
-    world: &World<'_>,
-) -> Change {
-    let (mut staying, mut going): (Vec<_>, Vec<_>) = world
-        .estate
+    runs: &[Run],
+    observed: &Observed<'_>,
+) -> PoolChange {
+    let (mut staying, mut going): (Vec<_>, Vec<_>) = observed
+        .registry
         .machines_of(name)
-        .partition(|(_, machine)| machine.standing == Standing::Member);
-    staying.sort_by_cached_key(|(host, machine)| dispensability(host, machine, world));
+        .partition(|(_, machine)| machine.status == MachineStatus::Member);
+    staying.sort_by_cached_key(|(host, machine)| dispensability(host, machine, observed));
     going.extend(staying.drain(spec.count.min(staying.len())..).rev());
     let missing = match reach {
         Reach::Whole => spec.count - staying.len(),
@@ -48,39 +50,39 @@ pub fn change(
         Reach::TopUp => {
             let serving = going
                 .drain(..)
-                .filter_map(|(host, _)| world.node_of(host))
-                .filter(|(_, node)| !imprint::is_quarantined(node));
+                .filter_map(|(host, _)| observed.node_of(host))
+                .filter(|(_, node)| !node_patch::is_quarantined(node));
             spec.count.saturating_sub(staying.len() + serving.count())
         }
     };
-    let demand = Demand {
+    let request = MachineRequest {
         rollout: &name.rollout(),
         cluster: &spec.cluster,
         template: &spec.template,
         like: Some(spec),
         pool: Some(name),
     };
-    let (added, shortage) = match demand.turns(missing, rollouts, world) {
+    let (added, shortage) = match request.operations(missing, runs, observed) {
         (_, Some(_)) if matches!(reach, Reach::Only(_)) => (Vec::new(), None),
         supply => supply,
     };
     let mut removed: Vec<_> =
-        going.into_iter().map(|(host, machine)| retirement(host, machine, spec, world)).collect();
-    removed.sort_by_key(|turn| turn.part != Part::Scrap);
-    let turns = [added, removed].concat();
-    Change { run: run(name, spec, turns, by, rollouts, world), shortage }
+        going.into_iter().map(|(host, machine)| removal(host, machine, spec, observed)).collect();
+    removed.sort_by_key(|op| !op.action.is_confirmed_off());
+    let operations = [added, removed].concat();
+    PoolChange { run: run(name, spec, operations, by, runs, observed), shortage }
 }
 
 /// A pool that shrinks loses its worst nodes first, and then its newest.
-fn dispensability(host: &HostId, machine: &Machine, world: &World<'_>) -> impl Ord + use<> {
-    let node = world.node_of(host).map(|(_, node)| node);
-    let is_needed = world.hosts.get(host).is_some_and(|host| host.hosts_coordinator)
-        || world.is_marked(host, crate::host::Mark::Held);
+fn dispensability(host: &HostId, machine: &Machine, observed: &Observed<'_>) -> impl Ord + use<> {
+    let node = observed.node_of(host).map(|(_, node)| node);
+    let is_needed = observed.hosts.get(host).is_some_and(|host| host.hosts_coordinator)
+        || observed.is_marked(host, Mark::Held);
     (
         !is_needed,
         node.is_none_or(|node| !node.ready),
-        node.is_some_and(imprint::is_quarantined),
-        world.estate.is_outdated(machine),
+        node.is_some_and(node_patch::is_quarantined),
+        observed.registry.is_outdated(machine),
         machine.since,
         machine.name.clone(),
     )
@@ -89,12 +91,12 @@ fn dispensability(host: &HostId, machine: &Machine, world: &World<'_>) -> impl O
 pub(super) fn run(
     name: &PoolName,
     pool: &PoolSpec,
-    mut turns: Vec<Turn>,
+    mut operations: Vec<NodeOperation>,
     by: &str,
-    rollouts: &[Rollout],
-    world: &World<'_>,
-) -> Rollout {
-    let has = |method| turns.iter().any(|turn| turn.method == method);
+    runs: &[Run],
+    observed: &Observed<'_>,
+) -> Run {
+    let has = |method| operations.iter().any(|op| op.method() == method);
     let method = match (has(Method::Add), has(Method::Remove)) {
         (true, true) => Method::Replace,
         (true, false) => Method::Add,
@@ -105,41 +107,43 @@ pub(super) fn run(
         spec.max_surge = Amount::Nodes(1);
     }
     let blue_green = pool.blue_green.filter(|_| method == Method::Replace);
-    for turn in &mut turns {
-        turn.stands_by = blue_green.is_some() && turn.part == Part::Retire;
-        turn.todo = itinerary(&spec, Direction::Forward, turn);
+    for op in &mut operations {
+        if blue_green.is_some() && op.action.scales_down() {
+            op.action = Action::Remove(Removal::BlueGreen);
+        }
     }
-    let number = Rollout::next_number(rollouts, &name.rollout());
-    let mut run = Rollout::new(name.rollout(), number, spec, turns, by, world.now);
-    run.header.pool = Some(PoolRun { blue_green, automatic: false });
+    let mut run = Run::next(&name.rollout(), spec, operations, by, runs, observed.now);
+    run.meta.origin = Origin::Pool { blue_green, automatic: false };
     run
 }
 
 /// Gives the old machines of a migration back to the pool that they were in, and marks the new ones to go.
 /// Says which those are.
 pub fn roll_back(
-    estate: &mut Estate,
+    registry: &mut PoolRegistry,
     name: &PoolName,
-    run: &Rollout,
-) -> Result<Vec<HostId>, Refusal> {
-    let impossible =
-        |why: &str| Err(Refusal::Impossible(format!("pool {name} cannot be rolled back: {why}")));
-    let of_part = |part| run.turns.iter().filter(move |turn| turn.part == part);
-    if run.header.spec.method != Method::Replace {
+    run: &Run,
+) -> Result<Vec<HostId>, PoolRefusal> {
+    let impossible = |why: &str| {
+        Err(PoolRefusal::Impossible(format!("pool {name} cannot be rolled back: {why}")))
+    };
+    let old = || run.operations.iter().filter(|op| op.action.scales_down());
+    let new = || run.operations.iter().filter(|op| op.action.provisions());
+    if run.meta.spec.method != Method::Replace {
         return impossible("its last change replaced no node; `noderoll scale` it instead");
-    } else if of_part(Part::Retire).any(|turn| turn.memory.changed) {
+    } else if old().any(|op| op.has_changed_host) {
         return impossible(
             "an old node has been removed already; point it at the old template, and apply that",
         );
-    } else if of_part(Part::Supply).any(|turn| turn.stage == Stage::Active) {
+    } else if new().any(|op| op.is_active()) {
         return impossible("a new node is on its way in; `noderoll pause` it, and let that finish");
     }
-    let pool = estate.pool(name)?.clone();
-    let old: Vec<_> = of_part(Part::Retire).map(|turn| &turn.host).collect();
+    let pool = registry.pool(name)?.clone();
+    let old: Vec<_> = old().map(|op| &op.host).collect();
     let was_theirs = |before: &(PoolName, PoolSpec)| {
         before.0 != *name
             || old.iter().any(|host| {
-                estate.machines.get(*host).is_some_and(|it| it.template != pool.spec.template)
+                registry.machines.get(*host).is_some_and(|it| it.template != pool.spec.template)
             })
     };
     let (home, spec) = pool
@@ -148,12 +152,12 @@ pub fn roll_back(
         .map(|before| *before)
         .filter(was_theirs)
         .unwrap_or((name.clone(), pool.spec));
-    let new: Vec<_> = of_part(Part::Supply).map(|turn| turn.host.clone()).collect();
-    new.iter().for_each(|host| estate.retire(host));
-    estate.delete_pool(name)?;
-    for (_, machine) in estate.machines.iter_mut().filter(|(host, _)| old.contains(host)) {
-        (machine.pool, machine.standing) = (Some(home.clone()), Standing::Member);
+    let new: Vec<_> = new().map(|op| op.host.clone()).collect();
+    new.iter().for_each(|host| registry.retire(host));
+    registry.delete_pool(name)?;
+    for (_, machine) in registry.machines.iter_mut().filter(|(host, _)| old.contains(host)) {
+        (machine.pool, machine.status) = (Some(home.clone()), MachineStatus::Member);
     }
-    estate.pools.insert(home, Pool { spec, deleting: false, before: None });
+    registry.pools.insert(home, Pool { spec, deleting: false, before: None });
     Ok(new)
 }

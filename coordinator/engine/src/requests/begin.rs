@@ -1,10 +1,16 @@
 //! What `begin` comes to: nothing, the run that is open, another attempt at one that failed, or a new one.
 
-use super::{Refusal, Request, Standing, last_finished, runs, standing};
-use crate::checks::{Finding, Severity};
-use crate::rollout::{Control, Direction, Rollout, Stage, Task, itinerary};
+use super::{RequestRefusal, RequestState, last_finished, runs_of, state};
+use crate::finding::{Finding, Severity};
+use crate::lifecycle::{
+    Action, Change, Control, Direction, IllegalTransition, NodeOperation, Origin, Request, Task,
+    retry, workflow,
+};
+use crate::run::{Run, all_operations};
 use crate::spec::{Canary, Method, Nodes, RolloutSpec};
-use crate::{ChangeName, ClusterName, HostId, RolloutName, RunId, Span, World, imprint, plan};
+use crate::{
+    ChangeName, ClusterName, HostId, HumanDuration, Observed, RolloutName, RunId, node_patch, plan,
+};
 
 /// These pass once the server that is out is back.
 const OF_THE_CONTROL_PLANE: [&str; 3] = ["quorum", "last-api-server", "datastore"];
@@ -12,12 +18,12 @@ const OF_THE_CONTROL_PLANE: [&str; 3] = ["quorum", "last-api-server", "datastore
 const MOST_OPEN: usize = 32;
 
 #[derive(Clone, Debug)]
-pub struct Asking {
+pub struct BeginRequest {
     pub host: HostId,
     pub change: ChangeName,
     pub revision: Option<String>,
     pub method: Method,
-    pub hold: Span,
+    pub hold: HumanDuration,
 }
 
 #[derive(Debug)]
@@ -27,127 +33,132 @@ pub enum Decision {
     /// This run must end first; then ask again.
     Await(RunId),
     /// Runs to store, each at its place. The last stands for the request.
-    Store(Vec<(usize, Rollout)>),
+    Store(Vec<(usize, Run)>),
 }
 
 pub fn begin(
-    asking: &Asking,
-    rollouts: &[Rollout],
-    world: &World<'_>,
-) -> Result<Decision, Refusal> {
-    let Asking { host, change, revision, method, .. } = asking;
-    let has_this_revision = |run: &&Rollout| {
-        revision.is_some() && run.header.request.as_ref().is_some_and(|it| it.revision == *revision)
+    begin: &BeginRequest,
+    runs: &[Run],
+    observed: &Observed<'_>,
+) -> Result<Decision, RequestRefusal> {
+    let BeginRequest { host, change, revision, method, .. } = begin;
+    let has_this_revision = |run: &&Run| {
+        revision.is_some() && run.meta.request().is_some_and(|it| it.revision == *revision)
     };
-    if let Some(run) = last_finished(rollouts, host, change, world).filter(has_this_revision) {
-        return Ok(Decision::Follow(run.header.id()));
+    if let Some(run) = last_finished(runs, host, change, observed).filter(has_this_revision) {
+        return Ok(Decision::Follow(run.meta.id()));
     }
-    let Some((place, run)) = runs(rollouts, host, change).next() else {
-        return Ok(Decision::Store(vec![(rollouts.len(), start(asking, rollouts, world)?)]));
+    let Some((place, run)) = runs_of(runs, host, change).next() else {
+        return Ok(Decision::Store(vec![(runs.len(), start(begin, runs, observed)?)]));
     };
-    let is_counted = run.turns.iter().any(|turn| turn.lease.is_some());
     let mut changed = run.clone();
-    match standing(run, None) {
-        Standing::Finishing => return Ok(Decision::Await(run.header.id())),
-        Standing::Queued | Standing::Draining | Standing::Held => {}
-        Standing::Failed if is_counted && run.is_unfinished() => {
-            try_again(&mut changed, asking, world)
+    match state(run, None) {
+        RequestState::Finishing => return Ok(Decision::Await(run.meta.id())),
+        RequestState::Queued | RequestState::Draining | RequestState::Held => {}
+        RequestState::Failed if run.has_lease() && run.is_unfinished() => {
+            try_again(&mut changed, begin, observed)?
         }
         _ => {
             if run.is_unfinished() {
-                changed.header.control = Control::Aborted;
+                changed.meta.control = Control::Aborted;
             }
-            let next = start(asking, rollouts, world)?;
-            return Ok(Decision::Store(vec![(place, changed), (rollouts.len(), next)]));
+            let next = start(begin, runs, observed)?;
+            return Ok(Decision::Store(vec![(place, changed), (runs.len(), next)]));
         }
     }
-    if run.header.spec.method != *method {
-        return Err(Refusal::OtherMethod(change.clone(), run.header.spec.method));
+    if run.meta.spec.method != *method {
+        return Err(RequestRefusal::OtherMethod(change.clone(), run.meta.spec.method));
     }
-    changed.header.request = Some(request(asking));
+    changed.meta.origin = origin(begin);
     Ok(if changed == *run {
-        Decision::Follow(run.header.id())
+        Decision::Follow(run.meta.id())
     } else {
         Decision::Store(vec![(place, changed)])
     })
 }
 
-fn request(asking: &Asking) -> Request {
-    let Asking { host, change, revision, hold, .. } = asking.clone();
-    Request { host, change, revision, hold, finished: false }
+fn origin(begin: &BeginRequest) -> Origin {
+    let BeginRequest { host, change, revision, hold, .. } = begin.clone();
+    Origin::Request(Request { host, change, revision, hold, finished: false })
 }
 
-fn spec(asking: &Asking, cluster: &ClusterName, world: &World<'_>) -> RolloutSpec {
-    let settings = world.clusters.get(cluster).map(|view| view.spec.host_requests.clone());
+fn spec(begin: &BeginRequest, cluster: &ClusterName, observed: &Observed<'_>) -> RolloutSpec {
+    let settings = observed.clusters.get(cluster).map(|view| view.spec.host_requests.clone());
     RolloutSpec {
         cluster: cluster.clone(),
-        nodes: Nodes { names: Some(vec![asking.host.as_str().into()]), ..Nodes::default() },
-        method: asking.method,
+        nodes: Nodes { names: Some(vec![begin.host.as_str().into()]), ..Nodes::default() },
+        method: begin.method,
         canary: Canary { count: 0, ..Canary::default() },
         ..settings.unwrap_or_default()
     }
 }
 
-fn start(asking: &Asking, rollouts: &[Rollout], world: &World<'_>) -> Result<Rollout, Refusal> {
-    let Asking { host, change, method, .. } = asking;
-    let is_open = |run: &&Rollout| {
-        run.has_work() && run.header.request.as_ref().is_some_and(|it| it.host == *host)
-    };
-    if rollouts.iter().filter(is_open).count() >= MOST_OPEN {
-        return Err(Refusal::TooMany(MOST_OPEN));
+fn start(
+    begin: &BeginRequest,
+    runs: &[Run],
+    observed: &Observed<'_>,
+) -> Result<Run, RequestRefusal> {
+    let BeginRequest { host, change, method, .. } = begin;
+    let is_open =
+        |run: &&Run| run.has_work() && run.meta.request().is_some_and(|it| it.host == *host);
+    if runs.iter().filter(is_open).count() >= MOST_OPEN {
+        return Err(RequestRefusal::TooMany(MOST_OPEN));
     }
-    let holders = || {
-        let turns = rollouts.iter().flat_map(|run| run.turns.iter().map(move |turn| (run, turn)));
-        turns.filter(|(_, turn)| turn.lease.is_some())
-    };
-    let failed_elsewhere = holders().find(|(run, turn)| {
-        turn.host == *host && turn.stage == Stage::Ended && !run.header.is_request_for(change)
-    });
+    let holders = || all_operations(runs).filter(|(_, op)| op.lease.is_some());
+    let failed_elsewhere = holders()
+        .find(|(run, op)| op.host == *host && op.is_finished() && !run.meta.is_request_for(change));
     if let Some((run, _)) = failed_elsewhere {
-        return Err(Refusal::FailedElsewhere(run.header.name.clone()));
+        return Err(RequestRefusal::FailedElsewhere(run.meta.name.clone()));
     }
-    let (cluster, node) = world.node_of(host).ok_or(Refusal::Unbound)?;
-    if imprint::is_quarantined(node) {
-        return Err(Refusal::Quarantined(node.name.clone()));
+    let (cluster, node) = observed.node_of(host).ok_or(RequestRefusal::Unbound)?;
+    if node_patch::is_quarantined(node) {
+        return Err(RequestRefusal::Quarantined(node.name.clone()));
     }
-    if *method != Method::InPlace && world.is_server(host, Some(node)) {
-        return Err(Refusal::Server);
+    if *method != Method::InPlace && observed.is_server(host, Some(node)) {
+        return Err(RequestRefusal::Server);
     }
     let name = RolloutName::from(match cluster.as_str() {
         "default" => format!("{change}@{}", node.name),
         _ => format!("{change}@{cluster}/{}", node.name),
     });
-    let spec = spec(asking, cluster, world);
-    let mut plan = plan::plan(&name, &spec, None, rollouts, world);
+    let spec = spec(begin, cluster, observed);
+    let mut plan = plan::plan(&name, &spec, None, runs, observed)?;
     let a_server_is_out =
-        holders().any(|(_, turn)| turn.roles.is_server() && turn.origin.cluster == *cluster);
+        holders().any(|(_, op)| op.roles.is_server() && op.from.cluster == *cluster);
     let lasts = |finding: &&Finding| {
         finding.severity == Severity::Blocker
             && !(a_server_is_out && OF_THE_CONTROL_PLANE.contains(&finding.check.as_str()))
     };
     if let Some(Finding { message, remedy, .. }) = plan.findings.iter().find(lasts) {
-        return Err(Refusal::Blocked(format!("{message}; {remedy}")));
+        return Err(RequestRefusal::Blocked(format!("{message}; {remedy}")));
     }
-    for turn in &mut plan.turns {
-        turn.requested = true;
-        turn.todo = itinerary(&spec, Direction::Forward, turn);
+    for op in &mut plan.operations {
+        op.action = match op.action {
+            Action::Rejoin(_) => Action::Rejoin(Change::Caller),
+            _ => Action::InPlace(Change::Caller),
+        };
     }
-    let number = Rollout::next_number(rollouts, &name);
-    let mut run =
-        Rollout::new(name, number, spec, plan.turns, &format!("host {}", node.name), world.now);
-    run.header.request = Some(request(asking));
+    let by = format!("host {}", node.name);
+    let mut run = Run::next(&name, spec, plan.operations, &by, runs, observed.now);
+    run.meta.origin = origin(begin);
     Ok(run)
 }
 
-/// Under the cluster's present settings, and from early enough to hand the host over again.
-fn try_again(run: &mut Rollout, asking: &Asking, world: &World<'_>) {
-    run.header.spec = spec(asking, &run.header.spec.cluster, world);
-    for turn in &mut run.turns {
-        let whole = itinerary(&run.header.spec, Direction::Forward, turn);
-        let failed_at =
-            turn.unfinished.front().filter(|_| turn.unfinished.contains(&Task::HandOver));
-        let first = failed_at.filter(|task| whole.contains(task)).copied().unwrap_or(Task::Drain);
-        turn.unfinished = whole.into_iter().skip_while(|task| *task != first).collect();
-    }
-    run.requeue(0, world.now);
+/// The next attempt has the cluster's present settings, and starts early enough to hand the host over again.
+fn try_again(
+    run: &mut Run,
+    begin: &BeginRequest,
+    observed: &Observed<'_>,
+) -> Result<(), IllegalTransition> {
+    run.meta.spec = spec(begin, &run.meta.spec.cluster, observed);
+    let resume = |op: &mut NodeOperation| {
+        let whole = workflow(op, &run.meta.spec, Direction::Forward);
+        let left =
+            op.outcome().map(|it| &it.unfinished).filter(|it| it.contains(&Task::AwaitCaller));
+        let failed_at = left.and_then(|left| left.front()).filter(|task| whole.contains(task));
+        let first = failed_at.copied().unwrap_or(Task::Drain);
+        let unfinished = whole.into_iter().skip_while(|task| *task != first).collect();
+        op.apply(retry(op, &unfinished, &run.meta, false), observed.now)
+    };
+    run.operations.iter_mut().try_for_each(resume)
 }

@@ -2,40 +2,21 @@
 
 mod begin;
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
-pub use self::begin::{Asking, Decision, begin};
-use crate::rollout::{Control, Failure, Header, Rollout, Stage, Task, Turn, Verdict};
+pub use self::begin::{BeginRequest, Decision, begin};
+use crate::lifecycle::{
+    Control, Event, Failure, IllegalTransition, Origin, OutcomeKind, Request, Stop, Task,
+};
+use crate::run::Run;
 use crate::spec::{Method, Step};
-use crate::{ChangeName, HostId, RolloutName, Span, Wait, World};
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Request {
-    pub host: HostId,
-    pub change: ChangeName,
-    pub revision: Option<String>,
-    /// How long its caller may stay away: from the queue, and with the node in hand.
-    pub hold: Span,
-    /// Its caller has said `finish`.
-    pub finished: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Caller {
-    Present,
-    LeftAt(Timestamp),
-}
-
-pub type Callers = BTreeMap<(HostId, ChangeName), Caller>;
+use crate::{ChangeName, HostId, Observed, RolloutName, Wait};
 
 /// Where a request stands, for its caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum RequestState {
     Queued,
     Draining,
     Held,
@@ -47,7 +28,7 @@ pub enum Standing {
     Withdrawn,
 }
 
-impl fmt::Display for Standing {
+impl fmt::Display for RequestState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Queued => "Queued",
@@ -63,7 +44,7 @@ impl fmt::Display for Standing {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum RequestRefusal {
     #[error("this host is bound to no Node; see `noderoll get hosts`")]
     Unbound,
     #[error("{0} is quarantined; `kubectl uncordon {0}` once it is fit")]
@@ -86,135 +67,117 @@ pub enum Refusal {
     TooMany(usize),
     #[error("{0}")]
     Blocked(String),
+    #[error(transparent)]
+    Illegal(#[from] IllegalTransition),
 }
 
 /// The runs of one change on one host, the newest first, each with its place.
-pub fn runs<'a>(
-    rollouts: &'a [Rollout],
+pub fn runs_of<'a>(
+    runs: &'a [Run],
     host: &HostId,
     change: &ChangeName,
-) -> impl Iterator<Item = (usize, &'a Rollout)> {
+) -> impl Iterator<Item = (usize, &'a Run)> {
     let is_it = move |request: &Request| (&request.host, &request.change) == (host, change);
-    rollouts
-        .iter()
-        .enumerate()
-        .rev()
-        .filter(move |(_, run)| run.header.request.as_ref().is_some_and(is_it))
+    runs.iter().enumerate().rev().filter(move |(_, run)| run.meta.request().is_some_and(is_it))
 }
 
 /// The run that made the host what it is, if that one finished. A fresh OS has had no change.
 pub fn last_finished<'a>(
-    rollouts: &'a [Rollout],
+    runs: &'a [Run],
     host: &HostId,
     change: &ChangeName,
-    world: &World<'_>,
-) -> Option<&'a Rollout> {
-    let (_, run) = runs(rollouts, host, change).find(|(_, run)| run.has_changed_a_host())?;
-    let same_os = run.turns.first()?.memory.enrolment == world.hosts.get(host)?.enrolment;
-    (same_os && standing(run, None) == Standing::Finished).then_some(run)
+    observed: &Observed<'_>,
+) -> Option<&'a Run> {
+    let (_, run) = runs_of(runs, host, change).find(|(_, run)| run.has_changed_a_host())?;
+    let same_os = run.operations.first()?.saved.enrollment == observed.hosts.get(host)?.enrollment;
+    (same_os && state(run, None) == RequestState::Finished).then_some(run)
 }
 
-pub fn standing(run: &Rollout, wait: Option<&Wait>) -> Standing {
-    let Some(turn) = run.turns.first() else { return Standing::Withdrawn };
-    let finished = run.header.request.as_ref().is_some_and(|request| request.finished);
-    match (turn.stage, turn.verdict()) {
-        (Stage::Ended, Some(Verdict::Done)) => Standing::Finished,
-        (Stage::Ended, Some(Verdict::Failed(_))) => Standing::Failed,
-        (Stage::Ended, Some(Verdict::Cancelled)) => Standing::Withdrawn,
-        (Stage::Ended, _) => Standing::LeftOut,
-        _ if finished || !turn.todo.contains(&Task::HandOver) => Standing::Finishing,
-        _ if turn.task() == Some(Task::HandOver) && turn.begun.is_some() => Standing::Held,
-        (Stage::Queued, _) if wait != Some(&Wait::Survey) => Standing::Queued,
-        _ => Standing::Draining,
+pub fn state(run: &Run, wait: Option<&Wait>) -> RequestState {
+    let Some(op) = run.operations.first() else { return RequestState::Withdrawn };
+    let is_handed_back = run.meta.request().is_some_and(|request| request.finished)
+        || !op.tasks().contains(&Task::AwaitCaller);
+    match (op.is_finished(), op.outcome_kind()) {
+        (true, Some(OutcomeKind::Done)) => RequestState::Finished,
+        (true, Some(OutcomeKind::Failed(_))) => RequestState::Failed,
+        (true, Some(OutcomeKind::Cancelled)) => RequestState::Withdrawn,
+        (true, _) => RequestState::LeftOut,
+        _ if is_handed_back => RequestState::Finishing,
+        _ if op.task() == Some(Task::AwaitCaller) && op.started().is_some() => RequestState::Held,
+        _ if op.is_queued() && wait != Some(&Wait::Probe) => RequestState::Queued,
+        _ => RequestState::Draining,
     }
 }
 
 /// After a failure it tries again, from where that was. With `reboot`, the host is rebooted first.
 /// A refusal may leave `run` changed, so give it a copy.
-pub fn finish(run: &mut Rollout, reboot: bool, now: Timestamp) -> Result<(), Refusal> {
-    let was = standing(run, None);
-    let is_out = run.has_changed_a_host() && run.turns.iter().any(|turn| turn.lease.is_some());
-    let Some(request) = &mut run.header.request else { return Ok(()) };
+pub fn finish(run: &mut Run, reboot: bool, now: Timestamp) -> Result<(), RequestRefusal> {
+    let (was, is_out) = (state(run, None), run.has_changed_a_host() && run.has_lease());
+    let Origin::Request(request) = &mut run.meta.origin else { return Ok(()) };
+    let change = request.change.clone();
     match was {
-        Standing::Finishing | Standing::Finished => return Ok(()),
-        Standing::Held => request.finished = true,
-        Standing::Failed if is_out => {
-            // That gets the node back, and is no proof that the revision was ever applied.
+        RequestState::Finishing | RequestState::Finished => return Ok(()),
+        RequestState::Held => request.finished = true,
+        RequestState::Failed if is_out => {
+            // This gets the node back, and is no proof that the revision was ever applied.
             request.revision.take_if(|_| !request.finished);
             request.finished = true;
+            run.requeue(0, false, now)?;
         }
-        _ => return Err(Refusal::NotHeld(request.change.clone())),
+        _ => return Err(RequestRefusal::NotHeld(change)),
     }
-    let change = request.change.clone();
-    if was == Standing::Failed {
-        run.requeue(0, now);
+    match run.operations.first_mut() {
+        Some(op) if reboot && !op.tasks().contains(&Task::Step(0)) => {
+            if !op.tasks().contains(&Task::AwaitCaller) {
+                return Err(RequestRefusal::TooLateToReboot(change));
+            }
+            run.meta.spec.steps = vec![Step::reboot()];
+            Ok(op.apply(Event::RebootRequested, now)?)
+        }
+        _ => Ok(()),
     }
-    if let Some(turn) =
-        run.turns.first_mut().filter(|turn| reboot && !turn.todo.contains(&Task::Step(0)))
-    {
-        let place = turn
-            .todo
-            .iter()
-            .position(|task| *task == Task::HandOver)
-            .ok_or(Refusal::TooLateToReboot(change))?;
-        run.header.spec.steps = vec![Step::reboot()];
-        turn.todo.insert(place + 1, Task::Step(0));
-    }
-    Ok(())
 }
 
 /// A host that was handed over stays cordoned and counted. One that was not goes back to work.
-pub fn fail(run: &mut Rollout, reason: &str, now: Timestamp) -> Result<(), Refusal> {
-    let was = standing(run, None);
-    let (Some(request), Some(turn)) = (&run.header.request, run.turns.first_mut()) else {
+pub fn fail(run: &mut Run, reason: &str, now: Timestamp) -> Result<(), RequestRefusal> {
+    use RequestState::{Draining, Failed, Finished, Finishing, Held, LeftOut, Queued, Withdrawn};
+    let was = state(run, None);
+    let (Some(request), Some(op)) = (run.meta.request(), run.operations.first_mut()) else {
         return Ok(());
     };
     match was {
-        Standing::Queued | Standing::Draining if !turn.memory.changed => {
-            turn.back_out(Verdict::Cancelled, "its caller withdrew it", now);
-            run.header.control = Control::Aborted;
+        Queued | Draining if !op.has_changed_host => {
+            op.apply(
+                Event::Cancelled(OutcomeKind::Cancelled, "its caller withdrew it".into()),
+                now,
+            )?;
+            run.meta.control = Control::Aborted;
         }
-        Standing::Queued | Standing::Draining | Standing::Held => {
-            turn.interrupt(Verdict::Failed(Failure::Task), reason, &[Task::Fence], now)
+        Queued | Draining | Held => {
+            let stop = Stop::new(OutcomeKind::Failed(Failure::Task), reason, &[Task::Recordon]);
+            op.apply(Event::Interrupted(stop), now)?;
         }
-        Standing::Finishing if turn.ending.is_none() => {
-            return Err(Refusal::TooLate(request.change.clone()));
+        Finishing if op.outcome().is_none() => {
+            return Err(RequestRefusal::TooLate(request.change.clone()));
         }
-        Standing::Finished => return Err(Refusal::NotHeld(request.change.clone())),
-        Standing::Finishing | Standing::Failed | Standing::LeftOut | Standing::Withdrawn => {}
+        Finished => return Err(RequestRefusal::NotHeld(request.change.clone())),
+        Finishing | Failed | LeftOut | Withdrawn => {}
     }
     Ok(())
 }
 
-/// When a request is given up, if its host is untouched and its caller is not there to take it.
-pub(crate) fn abandoned_at(header: &Header, turn: &Turn, world: &World<'_>) -> Option<Timestamp> {
-    let request = header.request.as_ref().filter(|_| !turn.memory.changed)?;
-    let left_at = match world.callers.get(&(request.host.clone(), request.change.clone())) {
-        Some(Caller::Present) => return None,
-        Some(Caller::LeftAt(at)) => *at,
-        None => world.awake_since,
+/// Ends a request whose caller has stayed away from the queue, or whose host a person has put back in service.
+/// Says whether it did.
+pub(crate) fn expire(run: &mut Run, observed: &Observed<'_>) -> Result<bool, IllegalTransition> {
+    let (Some(request), Some(op)) = (run.meta.request(), run.operations.first_mut()) else {
+        return Ok(false);
     };
-    Some(request.hold.after(left_at.max(turn.reached_at)))
-}
-
-/// Ends a request whose caller has stayed away from the queue, or whose failure a person has mended. Says whether it did.
-pub(crate) fn expire(run: &mut Rollout, world: &World<'_>) -> bool {
-    let (Some(request), Some(turn)) = (&run.header.request, run.turns.first_mut()) else {
-        return false;
-    };
-    let is_mended = turn.stage == Stage::Ended
-        && turn.has_failed()
-        && turn.memory.changed
-        && turn.lease.is_none();
-    if is_mended {
-        return std::mem::replace(&mut run.header.control, Control::Aborted) != Control::Aborted;
-    }
-    let is_due = turn.stage == Stage::Queued
-        && abandoned_at(&run.header, turn, world).is_some_and(|at| at <= world.now);
-    if is_due {
+    if op.is_queued() && run.meta.abandoned_at(op, observed).is_some_and(|at| at <= observed.now) {
         let reason = format!("its caller did not return within {}", request.hold);
-        turn.back_out(Verdict::Cancelled, reason, world.now);
-        run.header.control = Control::Aborted;
+        op.apply(Event::Cancelled(OutcomeKind::Cancelled, reason), observed.now)?;
+    } else if op.is_open() || !op.has_failed() || !op.has_changed_host || run.is_aborted() {
+        return Ok(false);
     }
-    is_due
+    run.meta.control = Control::Aborted;
+    Ok(true)
 }

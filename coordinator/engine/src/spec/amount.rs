@@ -64,17 +64,6 @@ impl<'de> Deserialize<'de> for Amount {
     }
 }
 
-/// For `deserialize_with`: a whole number, quoted or not.
-pub(crate) fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
-    let text: String = crate::scalar::parsed(deserializer)?;
-    let bad = |_| {
-        serde::de::Error::custom(format!(
-            "{text:?} is not a count; write a whole number, 0 or more"
-        ))
-    };
-    text.trim().parse().map_err(bad)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

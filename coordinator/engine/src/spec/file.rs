@@ -9,7 +9,7 @@ use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter};
 
 use super::validate::{self, Problem};
 use super::{ClusterSpec, DriverSpec, INVENTORY, PoolSpec, RolloutSpec, TemplateSpec};
-use crate::{ClusterName, DriverName, PoolName, RolloutName, TemplateName, suggest};
+use crate::{ClusterName, DriverName, PoolName, RolloutName, TemplateName, text};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Document {
@@ -214,13 +214,11 @@ impl BadFile {
 impl From<Error> for BadFile {
     fn from(error: Error) -> Self {
         use serde_saphyr::MessageFormatter;
-        let unknown = |what, word: &str, known: &[&str]| match suggest::nearest(
-            word,
-            known.iter().copied(),
-        ) {
-            Some(near) => format!("unknown {what} `{word}`; did you mean `{near}`?"),
-            None => format!("unknown {what} `{word}`; use one of {}", known.join(", ")),
-        };
+        let unknown =
+            |what, word: &str, known: &[&str]| match text::nearest(word, known.iter().copied()) {
+                Some(near) => format!("unknown {what} `{word}`; did you mean `{near}`?"),
+                None => format!("unknown {what} `{word}`; use one of {}", known.join(", ")),
+            };
         let message = match error.without_snippet() {
             Error::SerdeUnknownField { field, expected, .. } => unknown("key", field, expected),
             Error::SerdeUnknownVariant { variant, expected, .. } => {

@@ -6,16 +6,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{HookName, Place};
-use crate::Span;
-use crate::cluster::Selector;
+use crate::HumanDuration;
+use crate::kube::Selector;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Written", into = "Written")]
 pub struct Gate {
     pub probe: Probe,
     /// How long the probe must pass without a break.
-    pub stable_for: Span,
-    pub timeout: Span,
+    pub stable_for: HumanDuration,
+    pub timeout: HumanDuration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -112,8 +112,8 @@ struct Written {
     run_on: Place,
     resource: Option<ResourceProbe>,
     pod_network: Option<PodNetworkProbe>,
-    stable_for: Span,
-    timeout: Option<Span>,
+    stable_for: HumanDuration,
+    timeout: Option<HumanDuration>,
 }
 
 impl TryFrom<Written> for Gate {
@@ -156,7 +156,7 @@ impl TryFrom<Written> for Gate {
             }
             _ => {}
         }
-        let timeout = written.timeout.unwrap_or(Span::minutes(10));
+        let timeout = written.timeout.unwrap_or(HumanDuration::minutes(10));
         if timeout <= written.stable_for {
             return Err(
                 "this gate could never pass: its `timeout` (10m by default) must be longer than `stableFor`",

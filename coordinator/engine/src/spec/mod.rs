@@ -5,6 +5,7 @@ mod cluster;
 mod file;
 mod gate;
 mod pool;
+mod roles;
 mod rollout;
 mod schema;
 mod step;
@@ -12,7 +13,6 @@ mod validate;
 mod window;
 
 pub use amount::Amount;
-pub(crate) use amount::count;
 pub use cluster::{ClusterSpec, Credential, CustomSpec, JoinSpec, RancherSpec, RkeSpec};
 pub use file::{BadFile, Document, LARGEST_FILE, read};
 pub use gate::{Gate, HttpProbe, PodNetworkProbe, Probe, PrometheusProbe, ResourceProbe};
@@ -20,9 +20,10 @@ pub use pool::{
     AutoReplace, BlueGreen, DriverSpec, Effect, GivenTaint, INVENTORY, MOST_NODES, PoolSpec,
     TemplateSpec,
 };
+pub use roles::{Role, Roles};
 pub use rollout::{
-    Canary, Checkpoint, Hooks, Method, MoveTo, NewAddress, Nodes, OnGateFailure, Override,
-    RolloutSpec, Uninstaller, VolumeName, Waiver,
+    Canary, Hooks, Irreversible, Method, MoveTo, NewAddress, Nodes, OnGateFailure, Override,
+    RolloutSpec, Uninstaller, VolumeName, Waiver, WavePause,
 };
 pub use schema::schema;
 pub use step::{HookName, Place, Program, Reboot, Revert, Step, StepKind};

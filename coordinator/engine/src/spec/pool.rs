@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::amount::count;
 use super::{Amount, Nodes, RolloutSpec, Step};
-use crate::cluster::{Labels, Selector, Taint};
-use crate::servers::Role;
-use crate::{ClusterName, CredentialName, DriverName, PoolName, Span, TemplateName};
+use crate::kube::{Labels, Selector, Taint};
+use crate::scalar::count;
+use crate::spec::Role;
+use crate::{ClusterName, CredentialName, DriverName, HumanDuration, PoolName, TemplateName};
 
 /// The driver that needs no document: it takes enrolled hosts that are in no cluster.
 pub const INVENTORY: &str = "inventory";
@@ -30,7 +30,7 @@ pub struct DriverSpec {
     /// Those that must come from a credential, beside any whose name says so.
     pub secret_parameters: Vec<String>,
     /// For each call, and again for a new machine to enrol.
-    pub timeout: Span,
+    pub timeout: HumanDuration,
 }
 
 impl Default for DriverSpec {
@@ -39,7 +39,7 @@ impl Default for DriverSpec {
             program: PathBuf::new(),
             machine_driver: None,
             secret_parameters: Vec::new(),
-            timeout: Span::minutes(20),
+            timeout: HumanDuration::minutes(20),
         }
     }
 }
@@ -187,12 +187,12 @@ pub struct BlueGreen {
     /// How many old nodes are drained at once.
     pub batch_size: Amount,
     /// How long they all stand drained before they are removed.
-    pub soak: Span,
+    pub soak: HumanDuration,
 }
 
 impl Default for BlueGreen {
     fn default() -> Self {
-        Self { batch_size: Amount::Nodes(1), soak: Span::minutes(60) }
+        Self { batch_size: Amount::Nodes(1), soak: HumanDuration::minutes(60) }
     }
 }
 
@@ -205,7 +205,7 @@ impl Default for BlueGreen {
 )]
 pub struct AutoReplace {
     /// How long a node may be unreachable. Zero is off.
-    pub after: Span,
+    pub after: HumanDuration,
     pub allow_servers: bool,
     pub allow_volumes: bool,
     /// With more of the cluster's nodes down than this, none is replaced.
@@ -218,7 +218,7 @@ pub struct AutoReplace {
 impl Default for AutoReplace {
     fn default() -> Self {
         Self {
-            after: Span::ZERO,
+            after: HumanDuration::ZERO,
             allow_servers: false,
             allow_volumes: false,
             max_down: Amount::Percent(25),

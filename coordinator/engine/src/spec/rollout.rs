@@ -8,14 +8,13 @@ use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::amount::count;
 use super::{Amount, Gate, Place, Probe, Program, Step, StepKind, Window};
-use crate::checks::Check;
-use crate::cluster::Selector;
-use crate::rollout::Task;
-use crate::servers::Role;
-use crate::servers::skew::Version;
-use crate::{ClusterName, NodeName, PoolName, Span, TemplateName, drain};
+use crate::finding::Check;
+use crate::kube::Selector;
+use crate::kube::Version;
+use crate::scalar::count;
+use crate::spec::Role;
+use crate::{ClusterName, HumanDuration, NodeName, PoolName, TemplateName, drain};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a rollout's settings")]
@@ -41,7 +40,7 @@ pub struct RolloutSpec {
     pub move_to: Option<MoveTo>,
     pub uninstall: Uninstaller,
     pub canary: Canary,
-    pub batches: Option<Checkpoint>,
+    pub batches: Option<WavePause>,
     /// A percentage is of the nodes selected. By default 1, and 0 beside a surge.
     pub max_unavailable: Option<Amount>,
     pub max_surge: Amount,
@@ -55,9 +54,9 @@ pub struct RolloutSpec {
     pub windows: Vec<Window>,
     pub drain: drain::Policy,
     /// How long a changed node may take to be Ready, with its DaemonSet pods.
-    pub verify_timeout: Span,
+    pub verify_timeout: HumanDuration,
     /// How long the workloads that a node displaced may take to recover.
-    pub settle_timeout: Span,
+    pub settle_timeout: HumanDuration,
     pub gates: Vec<Gate>,
     pub on_gate_failure: OnGateFailure,
     pub keep: Vec<VolumeName>,
@@ -94,8 +93,8 @@ impl Default for RolloutSpec {
             one_at_a_time_by: None,
             windows: Vec::new(),
             drain: drain::Policy::default(),
-            verify_timeout: Span::minutes(10),
-            settle_timeout: Span::minutes(15),
+            verify_timeout: HumanDuration::minutes(10),
+            settle_timeout: HumanDuration::minutes(15),
             gates: Vec::new(),
             on_gate_failure: OnGateFailure::default(),
             keep: Vec::new(),
@@ -145,9 +144,32 @@ impl RolloutSpec {
         self.steps.iter().any(|step| matches!(step.kind, StepKind::Reinstall(_)))
     }
 
+    pub fn require_reversible(&self) -> Result<(), Irreversible> {
+        match self.method {
+            Method::Add | Method::Remove | Method::Replace => {
+                Err(Irreversible::Method(self.method))
+            }
+            _ if self.reinstalls() => Err(Irreversible::Reinstalled),
+            _ if self.undo.is_empty() && !self.steps.is_empty() => Err(Irreversible::NoUndo),
+            Method::InPlace | Method::Rejoin => Ok(()),
+        }
+    }
+
     pub fn discards(&self, volume: &str) -> bool {
         self.discard.iter().any(|named| named.volume == volume)
     }
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Irreversible {
+    #[error("{0} cannot be rolled back; write a rollout that does the opposite")]
+    Method(Method),
+    #[error(
+        "the rollout has no `undo` steps, so nothing says how to reverse its `steps`; add them, or write a rollout that does"
+    )]
+    NoUndo,
+    #[error("a reinstalled OS cannot be rolled back; write a rollout that installs the old one")]
+    Reinstalled,
 }
 
 /// Each is one step, of `hook` or `run`.
@@ -167,15 +189,6 @@ pub struct Hooks {
 }
 
 impl Hooks {
-    pub(crate) fn of(&self, task: Task) -> Option<&Step> {
-        match task {
-            Task::BeforeDrain => self.before_drain.as_ref(),
-            Task::AfterJoin => self.after_join.as_ref(),
-            Task::OnFailure => self.on_failure.as_ref(),
-            _ => None,
-        }
-    }
-
     /// Those that are set, each with its key.
     pub(crate) fn all(&self) -> impl Iterator<Item = (&'static str, &Step)> {
         let all = [
@@ -310,21 +323,21 @@ pub enum Uninstaller {
 pub struct Canary {
     #[serde(deserialize_with = "count")]
     pub count: usize,
-    pub soak: Span,
+    pub soak: HumanDuration,
     pub approve: bool,
 }
 
 impl Default for Canary {
     fn default() -> Self {
-        Self { count: 1, soak: Span::ZERO, approve: false }
+        Self { count: 1, soak: HumanDuration::ZERO, approve: false }
     }
 }
 
 /// What comes between one wave and the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "{soak: TIME, approve: BOOLEAN}")]
-pub struct Checkpoint {
-    pub soak: Span,
+pub struct WavePause {
+    pub soak: HumanDuration,
     pub approve: bool,
 }
 

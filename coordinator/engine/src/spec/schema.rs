@@ -10,9 +10,9 @@ use super::window::{Clock, Day, Zone};
 use super::{
     Amount, ClusterSpec, DriverSpec, HookName, NewAddress, PoolSpec, RolloutSpec, TemplateSpec,
 };
-use crate::Span;
-use crate::cluster::{ObjectName, Selector};
-use crate::servers::skew::Version;
+use crate::HumanDuration;
+use crate::kube::Version;
+use crate::kube::{ObjectName, Selector};
 
 pub fn schema() -> Value {
     let mut generator = SchemaSettings::draft07().into_generator();
@@ -69,7 +69,7 @@ written_as! {
     ObjectName: "string", "NAMESPACE/NAME";
     Scalar: ["string", "number", "boolean"], "Text";
     Selector: "string", "A label selector, in kubectl's syntax";
-    Span: ["string", "integer"], "A length of time, such as 90s, 10m or 1h30m";
+    HumanDuration: ["string", "integer"], "A length of time, such as 90s, 10m or 1h30m";
     Version: ["string", "number"], "A Kubernetes version, such as v1.34.3";
     Zone: "string", "UTC, or a name such as Europe/Berlin";
 }

@@ -5,13 +5,13 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Span;
+use crate::HumanDuration;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Written", into = "Written")]
 pub struct Step {
     pub kind: StepKind,
-    timeout: Option<Span>,
+    timeout: Option<HumanDuration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -57,7 +57,7 @@ pub enum Reboot {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Revert {
     pub program: Program,
-    pub unless_reconnected_within: Span,
+    pub unless_reconnected_within: HumanDuration,
 }
 
 impl Step {
@@ -66,11 +66,11 @@ impl Step {
     }
 
     /// `None` for a step that waits for a person.
-    pub fn timeout(&self) -> Option<Span> {
+    pub fn timeout(&self) -> Option<HumanDuration> {
         self.timeout.or(match self.kind {
             // Long enough for a distribution upgrade on a slow mirror, or a server's memory test.
-            StepKind::Run { .. } | StepKind::Reboot(_) => Some(Span::minutes(30)),
-            StepKind::Reinstall(_) => Some(Span::minutes(120)),
+            StepKind::Run { .. } | StepKind::Reboot(_) => Some(HumanDuration::minutes(30)),
+            StepKind::Reinstall(_) => Some(HumanDuration::minutes(120)),
             StepKind::Manual(_) => None,
         })
     }
@@ -152,7 +152,7 @@ struct Written {
     reboot: Option<Reboot>,
     manual: Option<String>,
     reinstall: Option<WrittenProgram>,
-    timeout: Option<Span>,
+    timeout: Option<HumanDuration>,
     run_on: Place,
     rerunnable: bool,
     revert: Option<WrittenRevert>,
@@ -174,7 +174,7 @@ struct WrittenProgram {
 struct WrittenRevert {
     hook: Option<HookName>,
     run: Option<String>,
-    unless_reconnected_within: Option<Span>,
+    unless_reconnected_within: Option<HumanDuration>,
 }
 
 impl WrittenProgram {
@@ -212,8 +212,9 @@ impl TryFrom<WrittenRevert> for Revert {
     fn try_from(
         WrittenRevert { hook, run, unless_reconnected_within }: WrittenRevert,
     ) -> Result<Self, Self::Error> {
-        let unless_reconnected_within = unless_reconnected_within.unwrap_or(Span::minutes(5));
-        if unless_reconnected_within < Span::seconds(1) {
+        let unless_reconnected_within =
+            unless_reconnected_within.unwrap_or(HumanDuration::minutes(5));
+        if unless_reconnected_within < HumanDuration::seconds(1) {
             return Err("`unlessReconnectedWithin` must be at least 1s");
         }
         Ok(Self { program: WrittenProgram { hook, run }.try_into()?, unless_reconnected_within })
@@ -235,7 +236,7 @@ impl TryFrom<Written> for Step {
             rerunnable,
             revert,
         } = written;
-        if timeout.is_some_and(|timeout| timeout < Span::seconds(1)) {
+        if timeout.is_some_and(|timeout| timeout < HumanDuration::seconds(1)) {
             return Err("a step's `timeout` must be at least 1s");
         }
         if revert.is_some() && place == Place::Coordinator {

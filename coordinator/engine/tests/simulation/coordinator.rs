@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use noderoll_engine::admit::Slot;
-use noderoll_engine::draft::{Draft, Intent, Order};
+use noderoll_engine::draft::{Draft, Intent, PoolCommand};
 use noderoll_engine::host::Mark;
 use noderoll_engine::job::{AgentWork, Job, Reports, Work};
-use noderoll_engine::pools::Actor;
-use noderoll_engine::requests;
-use noderoll_engine::rollout::{Rollout, Stage, Verdict, square};
+use noderoll_engine::lifecycle::OutcomeKind;
+use noderoll_engine::reconcile::reconcile;
+use noderoll_engine::registry::Actor;
+use noderoll_engine::restore::{mark_restored, resync};
+use noderoll_engine::run::{OperationIndex, Run};
 use noderoll_engine::spec::{Document, read};
-use noderoll_engine::tick::tick;
-use noderoll_engine::{HostId, LeaseId, Span, StepId, Wait};
+use noderoll_engine::{HostId, HumanDuration, LeaseId, StepId, Wait, requests};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::guarantees;
 use crate::model::Model;
@@ -20,13 +22,13 @@ const MOST_SECONDS: u32 = 3000;
 
 #[derive(Default)]
 pub struct Coordinator {
-    pub rollouts: Vec<Rollout>,
+    pub runs: Vec<Run>,
     /// Has only what a tick said had changed.
-    store: Vec<Rollout>,
+    store: Vec<Run>,
     pub reports: Reports,
     pub running: BTreeMap<StepId, Job>,
     pub leases: BTreeMap<HostId, LeaseId>,
-    pub waits: BTreeMap<Slot, Wait>,
+    pub waits: BTreeMap<OperationIndex, Wait>,
     /// The patches that an earlier leader had in hand when it was paused, and sends when it wakes.
     stale: Vec<Job>,
 }
@@ -39,30 +41,37 @@ pub fn intent(kind: &str, name: &str, spec: &str) -> Intent {
     match read(&file).unwrap().remove(0) {
         Document::Driver(name, spec) => Intent::Driver(name, spec),
         Document::Template(name, spec) => Intent::Template(name, spec),
-        Document::Pool(name, spec) => Intent::Pool(name, Order::Declare(spec)),
+        Document::Pool(name, spec) => Intent::Pool(name, PoolCommand::Declare(spec)),
         Document::Rollout(name, spec) => Intent::Rollout(name, spec),
         Document::Cluster(..) => panic!("the model has one cluster"),
     }
+}
+
+/// What comes back from the store.
+fn stored<T: Serialize + DeserializeOwned>(value: &T) -> T {
+    serde_json::from_str(&serde_json::to_string(value).unwrap()).unwrap()
 }
 
 impl Coordinator {
     /// Stores the draft unless it is refused, and gives the cause if it is.
     pub fn propose(&mut self, intents: &[Intent], model: &mut Model) -> Result<(), String> {
         let mut draft = Draft::new(
-            &model.estate,
-            &self.rollouts,
+            &model.registry,
+            &self.runs,
             &Actor { name: "admin".into(), is_admin: true },
             false,
         );
         for intent in intents {
-            let plan =
-                draft.propose(intent, &model.world()).map_err(|refusal| refusal.to_string())?.plan;
+            let plan = draft
+                .propose(intent, &model.observed())
+                .map_err(|refusal| refusal.to_string())?
+                .plan;
             if plan.is_refused() {
                 return Err(format!("{:?}", plan.findings));
             }
         }
-        draft.changed.iter().for_each(|place| self.adopt(*place, draft.rollouts[*place].clone()));
-        model.estate = draft.estate;
+        draft.changed.iter().for_each(|place| self.adopt(*place, draft.runs[*place].clone()));
+        model.registry = draft.registry;
         Ok(())
     }
 
@@ -76,21 +85,21 @@ impl Coordinator {
         self.propose(&[intent(kind, name, spec)], model)
     }
 
-    pub fn steer(&mut self, run: usize, command: impl FnOnce(&mut Rollout)) {
-        command(&mut self.rollouts[run]);
-        self.store[run].clone_from(&self.rollouts[run]);
+    pub fn steer(&mut self, run: usize, command: impl FnOnce(&mut Run)) {
+        command(&mut self.runs[run]);
+        self.store[run].clone_from(&self.runs[run]);
     }
 
     /// A place past the end is a new one.
-    pub fn adopt(&mut self, place: usize, run: Rollout) {
-        for runs in [&mut self.store, &mut self.rollouts] {
+    pub fn adopt(&mut self, place: usize, run: Run) {
+        for runs in [&mut self.store, &mut self.runs] {
             runs.splice(place..runs.len().min(place + 1), [run.clone()]);
         }
     }
 
-    pub fn restore(&mut self, backup: Vec<Rollout>, model: &mut Model) {
+    pub fn restore(&mut self, backup: Vec<Run>, model: &mut Model) {
         self.store = backup;
-        self.store.iter_mut().for_each(Rollout::doubt);
+        self.store.iter_mut().for_each(|run| mark_restored(run, model.now).unwrap());
         self.crash(model);
     }
 
@@ -99,7 +108,7 @@ impl Coordinator {
         match model.random.u32(..100) {
             0..4 if model.faulty => self.crash(model),
             // Long past any lease, and any deadline.
-            4 if model.faulty => model.now = Span::minutes(90).after(model.now),
+            4 if model.faulty => model.now = HumanDuration::minutes(90).after(model.now),
             5..15 => self.retry_failures(model),
             _ => {}
         }
@@ -118,27 +127,27 @@ impl Coordinator {
                 return;
             }
         }
-        let waits = tick(&mut self.rollouts, &model.world(), &self.reports).waits;
-        for (index, run) in self.rollouts.iter().enumerate() {
-            for (place, turn) in run
-                .turns
+        let waits = reconcile(&mut self.runs, &model.observed(), &self.reports).waits;
+        for (index, run) in self.runs.iter().enumerate() {
+            for (place, op) in run
+                .operations
                 .iter()
                 .enumerate()
-                .filter(|(_, turn)| turn.verdict() != Some(Verdict::Done))
+                .filter(|(_, op)| op.outcome_kind() != Some(OutcomeKind::Done))
             {
                 println!(
                     "{} ({}), {}: {:?} {:?} {:?} {:?}",
-                    run.header.name,
+                    run.meta.name,
                     run.state(),
-                    turn.origin.name,
-                    turn.lease,
-                    turn.task(),
-                    turn.ending,
+                    op.from.name,
+                    op.lease,
+                    op.task(),
+                    op.outcome(),
                     waits.get(&(index, place))
                 );
             }
         }
-        let begin = |asking| requests::begin(asking, &self.rollouts, &model.world()).map(drop);
+        let begin = |begin| requests::begin(begin, &self.runs, &model.observed()).map(drop);
         panic!(
             "it does not end; callers are told {:?}",
             model.askers.iter().map(begin).collect::<Vec<_>>()
@@ -150,25 +159,26 @@ impl Coordinator {
     }
 
     /// `check` is given the runs as they were before the tick, and as they are after it.
-    pub fn tick_and_check(&mut self, model: &mut Model, check: fn(&[Rollout], &[Rollout], &Model)) {
-        let tick = tick(&mut self.rollouts, &model.world(), &self.reports);
-        check(&self.store, &self.rollouts, model);
+    pub fn tick_and_check(&mut self, model: &mut Model, check: fn(&[Run], &[Run], &Model)) {
+        let tick = reconcile(&mut self.runs, &model.observed(), &self.reports);
+        assert_eq!(tick.errors, []);
+        check(&self.store, &self.runs, model);
         for host in tick.returned {
             model.marks.remove(&(host, Mark::WrittenOff));
         }
-        model.calm_since = tick.calm_since;
+        model.healthy_since = tick.healthy_since;
         for place in tick.rewritten {
-            self.store.resize(self.store.len().max(place + 1), self.rollouts[place].clone());
-            self.store[place] = self.rollouts[place].clone();
+            self.store.resize(self.store.len().max(place + 1), self.runs[place].clone());
+            let Run { meta, operations } = &self.runs[place];
+            self.store[place] = Run { meta: stored(meta), operations: stored(operations) };
         }
-        for (rollout, turn) in tick.changed {
-            let record = serde_json::to_string(&self.rollouts[rollout].turns[turn]).unwrap();
-            self.store[rollout].turns[turn] = serde_json::from_str(&record).unwrap();
+        for (rollout, op) in tick.changed {
+            self.store[rollout].operations[op] = stored(&self.runs[rollout].operations[op]);
         }
-        assert!(self.store == self.rollouts, "a change was not stored");
-        for (index, rollout) in self.rollouts.iter().enumerate() {
-            let silent = rollout.turns.iter().enumerate().find(|(place, turn)| {
-                turn.stage != Stage::Ended && !tick.waits.contains_key(&(index, *place))
+        assert!(self.store == self.runs, "a change was not stored");
+        for (index, rollout) in self.runs.iter().enumerate() {
+            let silent = rollout.operations.iter().enumerate().find(|(place, op)| {
+                !op.is_finished() && !tick.waits.contains_key(&(index, *place))
             });
             assert!(silent.is_none(), "a node does not say what it waits for: {silent:?}");
         }
@@ -198,31 +208,32 @@ impl Coordinator {
         }
         for job in self.running.values() {
             match job.work {
-                Work::Survey => model.take_survey(),
+                Work::Probe => model.take_survey(),
                 _ if self.reports.contains_key(&job.id) || model.random.bool() => {}
-                Work::Recall => {
+                Work::ReadJournal => {
                     // These runs have no hook on the coordinator.
-                    let _ = square(
-                        &mut self.rollouts,
+                    resync(
+                        &mut self.runs,
                         &job.host,
                         &model.memos.get(&job.host).cloned().unwrap_or_default(),
-                        &model.world(),
-                    );
-                    self.store.clone_from(&self.rollouts);
+                        &model.observed(),
+                    )
+                    .unwrap();
+                    self.store.clone_from(&self.runs);
                 }
                 _ => {
                     let steps_before = model.journals.len();
                     self.reports.extend(
                         model.perform(job, &self.leases).map(|report| (job.id.clone(), report)),
                     );
-                    let turns = self
-                        .rollouts
+                    let operations = self
+                        .runs
                         .iter()
                         .filter(|_| model.journals.len() > steps_before)
-                        .flat_map(|run| run.active_turns().map(move |turn| (run, turn)));
-                    let memo: Vec<_> = turns
-                        .filter(|(_, turn)| turn.host == job.host)
-                        .map(|(run, turn)| (run.header.id(), turn.clone()))
+                        .flat_map(|run| run.active_operations().map(move |op| (run, op)));
+                    let memo: Vec<_> = operations
+                        .filter(|(_, op)| op.host == job.host)
+                        .map(|(run, op)| (run.meta.id(), op.clone()))
                         .collect();
                     model.memos.entry(job.host.clone()).or_default().extend(memo);
                 }
@@ -237,22 +248,17 @@ impl Coordinator {
             .filter(|job| model.faulty && matches!(job.work, Work::Patch(..)))
             .cloned()
             .collect();
-        (model.callers, model.survey) = Default::default();
-        *self = Self {
-            stale,
-            rollouts: self.store.clone(),
-            store: self.store.clone(),
-            ..Self::default()
-        };
-        (model.awake_since, model.calm_since) = (model.now, Default::default());
+        (model.callers, model.probe) = Default::default();
+        *self =
+            Self { stale, runs: self.store.clone(), store: self.store.clone(), ..Self::default() };
+        (model.leader_since, model.healthy_since) = (model.now, Default::default());
     }
 
     fn retry_failures(&mut self, model: &Model) {
-        let is_open = |(run, _): &(&mut Rollout, _)| run.is_unfinished() && !run.is_unsquared();
-        for (rollout, stored) in self.rollouts.iter_mut().zip(&mut self.store).filter(is_open) {
-            let failed =
-                rollout.turns.iter().filter(|turn| turn.stage == Stage::Ended && turn.has_failed());
-            let failed: Vec<_> = failed.map(|turn| turn.origin.name.clone()).collect();
+        let is_open = |(run, _): &(&mut Run, _)| run.is_unfinished() && !run.needs_resync();
+        for (rollout, stored) in self.runs.iter_mut().zip(&mut self.store).filter(is_open) {
+            let failed = rollout.operations.iter().filter(|op| op.is_finished() && op.has_failed());
+            let failed: Vec<_> = failed.map(|op| op.from.name.clone()).collect();
             failed.iter().for_each(|node| rollout.retry(node.as_str(), model.now).unwrap());
             if !failed.is_empty() {
                 stored.clone_from(rollout);

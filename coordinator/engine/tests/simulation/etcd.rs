@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use noderoll_engine::host::{Installation, Storage};
-use noderoll_engine::servers::{
-    ApiServer, ApiSurvey, EtcdId, Listing, MemberId, Survey, Testimony,
+use noderoll_engine::probe::{
+    ApiProbe, ApiServer, ControlPlaneProbe, EtcdId, EtcdMember, EtcdStatus, MemberId,
 };
 
 use crate::model::Model;
@@ -62,45 +62,45 @@ impl Model {
     pub fn take_survey(&mut self) {
         let Etcd { members, down, .. } = &self.etcd;
         let is_up = |name: &String| members.contains_key(name) && !down.contains_key(name);
-        let trouble = (members.keys().filter(|name| is_up(name)).count() <= members.len() / 2)
+        let error = (members.keys().filter(|name| is_up(name)).count() <= members.len() / 2)
             .then(|| "no leader".to_owned());
-        let listed = |(name, id): (&String, &MemberId)| Listing {
+        let listed = |(name, id): (&String, &MemberId)| EtcdMember {
             id: *id,
             name: name.clone(),
             peer_urls: vec![format!("https://{name}:2380")],
             ..Default::default()
         };
-        let mut survey = Survey { began_at: self.now, ..Default::default() };
+        let mut probe = ControlPlaneProbe { began_at: self.now, ..Default::default() };
         for host in self
             .hosts
             .values()
             .filter(|host| host.facts.installation.as_ref().is_some_and(|it| it.etcd))
         {
             let name = &host.facts.hostname;
-            let testimony = || Testimony {
+            let testimony = || EtcdStatus {
                 etcd: EtcdId(1),
                 member: members[name],
                 leader: members.values().copied().next().unwrap(),
                 members: members.iter().map(listed).collect(),
-                trouble: trouble.clone(),
+                error: error.clone(),
                 ..Default::default()
             };
-            survey.etcd.insert(
+            probe.etcd.insert(
                 host.id.clone(),
                 (host.connected && is_up(name)).then(testimony).ok_or("silent".into()),
             );
-            survey.stopped.extend((host.connected && !is_up(name)).then(|| host.id.clone()));
+            probe.stopped.extend((host.connected && !is_up(name)).then(|| host.id.clone()));
         }
         let server = |name: &String| ApiServer {
             address: name.clone(),
-            trouble: trouble.clone(),
+            error: error.clone(),
             version: "v1.34.0".into(),
         };
         let servers = members.keys().filter(|name| is_up(name)).map(server).collect();
-        survey.clusters.insert(
+        probe.clusters.insert(
             "default".into(),
-            Ok(ApiSurvey { servers, version: "v1.34.0".into(), ..Default::default() }),
+            Ok(ApiProbe { servers, version: "v1.34.0".into(), ..Default::default() }),
         );
-        self.survey = survey;
+        self.probe = probe;
     }
 }

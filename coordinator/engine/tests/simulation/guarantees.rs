@@ -3,77 +3,83 @@
 use std::collections::BTreeSet;
 
 use noderoll_engine::HostId;
-use noderoll_engine::cluster::Node;
-use noderoll_engine::rollout::{Failure, Rollout, Stage, Turn, Verdict};
+use noderoll_engine::kube::Node;
+use noderoll_engine::lifecycle::{Failure, NodeOperation, OutcomeKind};
+use noderoll_engine::run::Run;
 use noderoll_engine::spec::Method;
 
 use crate::model::{Model, keeps_pods_off};
 
-fn leased(rollout: &Rollout) -> impl Iterator<Item = &Turn> {
-    rollout.turns.iter().filter(|turn| turn.lease.is_some())
+fn leased(rollout: &Run) -> impl Iterator<Item = &NodeOperation> {
+    rollout.operations.iter().filter(|op| op.lease.is_some())
 }
 
-fn taken(rollout: &Rollout) -> impl Iterator<Item = &HostId> {
-    leased(rollout).filter(|turn| turn.method != Method::Add).map(|turn| &turn.host)
+fn taken(rollout: &Run) -> impl Iterator<Item = &HostId> {
+    leased(rollout).filter(|op| op.method() != Method::Add).map(|op| &op.host)
 }
 
 fn pairs<'a>(
-    before: &'a [Rollout],
-    after: &'a [Rollout],
-) -> impl Iterator<Item = (&'a Turn, &'a Turn)> {
-    before.iter().zip(after).flat_map(|(before, after)| before.turns.iter().zip(&after.turns))
+    before: &'a [Run],
+    after: &'a [Run],
+) -> impl Iterator<Item = (&'a NodeOperation, &'a NodeOperation)> {
+    before
+        .iter()
+        .zip(after)
+        .flat_map(|(before, after)| before.operations.iter().zip(&after.operations))
 }
 
-pub fn after_a_tick(before: &[Rollout], after: &[Rollout], model: &Model) {
+pub fn after_a_tick(before: &[Run], after: &[Run], model: &Model) {
     leases_are_exclusive(after);
     no_other_rollout_takes_a_failed_host(before, after, model);
     // Where machines come and go, `pools.rs` counts the nodes in service instead.
-    if model.estate.templates.is_empty() {
+    if model.registry.templates.is_empty() {
         the_budget_holds(before, after, model);
         no_slot_is_freed_for_nothing(before, after, model);
     }
 }
 
-pub fn leases_are_exclusive(after: &[Rollout]) {
+pub fn leases_are_exclusive(after: &[Run]) {
     let mut holders: Vec<_> = after
         .iter()
-        .flat_map(|run| leased(run).filter(|turn| !turn.unsquared))
-        .map(|turn| &turn.host)
+        .flat_map(|run| leased(run).filter(|op| !op.needs_resync))
+        .map(|op| &op.host)
         .collect();
     holders.sort();
     assert!(holders.windows(2).all(|pair| pair[0] != pair[1]), "a host has two leases");
-    let servers = after.iter().flat_map(leased).filter(|turn| turn.roles.is_server());
+    let servers = after.iter().flat_map(leased).filter(|op| op.roles.is_server());
     assert!(servers.count() <= 1, "two servers are out");
 }
 
-fn no_other_rollout_takes_a_failed_host(before: &[Rollout], after: &[Rollout], model: &Model) {
+fn no_other_rollout_takes_a_failed_host(before: &[Run], after: &[Run], model: &Model) {
     for run in before {
         let is_left_out =
-            |turn: &&Turn| turn.stage == Stage::Ended && !turn.unsquared && !is_mended(turn, model);
+            |op: &&NodeOperation| op.is_finished() && !op.needs_resync && !is_mended(op, model);
         for failed in leased(run).filter(is_left_out) {
-            let takes_it = |turn: &Turn| turn.host == failed.host && turn.method != Method::Remove;
-            let mut others = after.iter().filter(|other| other.header.name != run.header.name);
+            let takes_it =
+                |op: &NodeOperation| op.host == failed.host && op.method() != Method::Remove;
+            let mut others = after.iter().filter(|other| other.meta.name != run.meta.name);
             assert!(
                 !others.any(|other| leased(other).any(takes_it)),
                 "{} failed in {}, and another rollout has taken it",
                 failed.host,
-                run.header.name
+                run.meta.name
             );
         }
     }
 }
 
-fn the_budget_holds(before: &[Rollout], after: &[Rollout], model: &Model) {
+fn the_budget_holds(before: &[Run], after: &[Run], model: &Model) {
     // A host that one run lets go may be taken anew by another in the same tick.
     let had = |place: usize, host: &HostId| {
-        let is_kept = |run: &Rollout| taken(run).any(|it| it == host);
-        let is_handed_over = |(was, is): (&Turn, &Turn)| {
+        let is_kept = |run: &Run| taken(run).any(|it| it == host);
+        let is_handed_over = |(was, is): (&NodeOperation, &NodeOperation)| {
             was.host == *host
                 && was.lease.is_some()
-                && (is.memory.disrupted || is.memory.changed)
+                && (is.is_disrupted() || is.has_changed_host)
                 && is.has_failed()
                 && !is_mended(is, model)
-                && (is.memory.in_disorder || is.verdict() != Some(Verdict::Failed(Failure::Drain)))
+                && (is.outcome().is_some_and(|it| it.cleanup_failed)
+                    || is.outcome_kind() != Some(OutcomeKind::Failed(Failure::Drain)))
         };
         before.get(place).is_some_and(is_kept) || pairs(before, after).any(is_handed_over)
     };
@@ -87,8 +93,8 @@ fn the_budget_holds(before: &[Rollout], after: &[Rollout], model: &Model) {
     let joining: Vec<_> = after
         .iter()
         .flat_map(leased)
-        .filter(|turn| turn.method == Method::Add)
-        .map(|turn| &turn.host)
+        .filter(|op| op.method() == Method::Add)
+        .map(|op| &op.host)
         .collect();
     let is_down = |host: &&HostId| {
         model
@@ -108,8 +114,8 @@ fn the_budget_holds(before: &[Rollout], after: &[Rollout], model: &Model) {
     let added = |run| taken(run).filter(|host| !counted.contains(host)).count();
     let all_added: usize = after.iter().map(added).sum();
     for (place, run) in after.iter().enumerate() {
-        let limit = model.limits.get(&run.header.name);
-        let is_at_work = |run: &Rollout| run.active_turns().next().is_some() && !run.is_halted();
+        let limit = model.limits.get(&run.meta.name);
+        let is_at_work = |run: &Run| run.active_operations().next().is_some() && !run.is_halted();
         let binds_others =
             limit.is_some() && before.get(place).is_some_and(is_at_work) && is_at_work(run);
         let (added, limit) =
@@ -117,36 +123,34 @@ fn the_budget_holds(before: &[Rollout], after: &[Rollout], model: &Model) {
         assert!(
             added == 0 || counted.len() + added <= limit,
             "{added} were taken beside {counted:?}, and {} allows {limit}:\n{}\n{}",
-            run.header.name,
+            run.meta.name,
             sketch(before),
             sketch(after)
         );
     }
 }
 
-fn sketch(rollouts: &[Rollout]) -> String {
-    let turns = rollouts.iter().flat_map(|run| {
-        leased(run).map(move |turn| {
-            format!("{} ({}) has {} at {:?}", run.header.name, run.state(), turn.host, turn.task())
+fn sketch(runs: &[Run]) -> String {
+    let operations = runs.iter().flat_map(|run| {
+        leased(run).map(move |op| {
+            format!("{} ({}) has {} at {:?}", run.meta.name, run.state(), op.host, op.task())
         })
     });
-    turns.collect::<Vec<_>>().join("; ")
+    operations.collect::<Vec<_>>().join("; ")
 }
 
-fn no_slot_is_freed_for_nothing(before: &[Rollout], after: &[Rollout], model: &Model) {
+fn no_slot_is_freed_for_nothing(before: &[Run], after: &[Run], model: &Model) {
     for (_, is) in
         pairs(before, after).filter(|(was, is)| was.lease.is_some() && is.lease.is_none())
     {
         let is_ours_no_more =
             model.snapshot.nodes.get(is.host.as_str()).is_some_and(|node| !bears_our_cordon(node));
-        let is_done = is.verdict() == Some(Verdict::Done);
-        let is_sound = is_ours_no_more && (!is.memory.changed || is_done && !is.memory.out)
-            || is_done && is.method == Method::Remove
-            || !is.memory.disrupted;
-        let handed_over = || {
-            is.stage == Stage::Ended
-                && after.iter().flat_map(leased).any(|turn| turn.host == is.host)
-        };
+        let is_done = is.outcome_kind() == Some(OutcomeKind::Done);
+        let is_sound = is_ours_no_more && (!is.has_changed_host || is_done && !is.is_detached())
+            || is_done && is.method() == Method::Remove
+            || !is.is_disrupted();
+        let handed_over =
+            || is.is_finished() && after.iter().flat_map(leased).any(|op| op.host == is.host);
         assert!(
             is_sound || is_mended(is, model) || handed_over(),
             "a slot was freed for nothing: {is:?}"
@@ -155,20 +159,19 @@ fn no_slot_is_freed_for_nothing(before: &[Rollout], after: &[Rollout], model: &M
 }
 
 /// No one may come back to a host's own request, so its slot is free once the node serves again.
-fn is_mended(turn: &Turn, model: &Model) -> bool {
+fn is_mended(op: &NodeOperation, model: &Model) -> bool {
     let serves = |node: &Node| node.ready && !keeps_pods_off(node) && !bears_our_cordon(node);
-    turn.requested && model.snapshot.nodes.get(turn.host.as_str()).is_some_and(serves)
+    op.action.is_requested() && model.snapshot.nodes.get(op.host.as_str()).is_some_and(serves)
 }
 
 fn bears_our_cordon(node: &Node) -> bool {
     node.annotations.contains_key("noderoll/cordon")
 }
 
-pub fn at_the_end(rollouts: &[Rollout], model: &Model) {
+pub fn at_the_end(runs: &[Run], model: &Model) {
     assert_eq!(model.snapshot.nodes.len(), model.hosts.len());
     assert!(
-        [0, 3].contains(&model.etcd.members.len())
-            && rollouts.iter().flat_map(leased).next().is_none()
+        [0, 3].contains(&model.etcd.members.len()) && runs.iter().flat_map(leased).next().is_none()
     );
     for node in model.snapshot.nodes.values() {
         assert!(
@@ -177,13 +180,13 @@ pub fn at_the_end(rollouts: &[Rollout], model: &Model) {
         );
         assert_eq!(node.unschedulable, model.theirs.contains(&node.name));
     }
-    for rollout in rollouts.iter().filter(|run| run.header.request.is_none()) {
-        for turn in &rollout.turns {
-            let runs = &model.hook_runs[&(turn.host.clone(), rollout.header.name.to_string())];
+    for rollout in runs.iter().filter(|run| run.meta.request().is_none()) {
+        for op in &rollout.operations {
+            let runs = &model.hook_runs[&(op.host.clone(), rollout.meta.name.to_string())];
             assert!(
-                runs.last() == Some(&true) && runs.len() <= turn.attempt as usize + 1,
+                runs.last() == Some(&true) && runs.len() <= op.attempt as usize + 1,
                 "{runs:?} in {} attempts",
-                turn.attempt + 1
+                op.attempt + 1
             );
         }
     }

@@ -14,8 +14,9 @@ mod scenarios;
 
 use std::ops::{Range, RangeInclusive};
 
-use noderoll_engine::Span;
-use noderoll_engine::rollout::{Control, Rollout, State};
+use noderoll_engine::HumanDuration;
+use noderoll_engine::lifecycle::Control;
+use noderoll_engine::run::{Run, RunState};
 
 use self::coordinator::Coordinator;
 use self::model::Model;
@@ -66,12 +67,16 @@ fn start_rollouts(coordinator: &mut Coordinator, model: &mut Model) {
 }
 
 fn finish(coordinator: &mut Coordinator, model: &mut Model) {
-    let is_done = |run: &Rollout| {
-        if run.header.request.is_some() { !run.has_work() } else { run.state() == State::Succeeded }
+    let is_done = |run: &Run| {
+        if run.meta.request().is_some() {
+            !run.has_work()
+        } else {
+            run.state() == RunState::Succeeded
+        }
     };
     coordinator
-        .run_until(model, |it, model| it.rollouts.iter().all(is_done) && model.askers.is_empty());
-    guarantees::at_the_end(&coordinator.rollouts, model);
+        .run_until(model, |it, model| it.runs.iter().all(is_done) && model.askers.is_empty());
+    guarantees::at_the_end(&coordinator.runs, model);
 }
 
 fn everything_at_once(mut model: Model) {
@@ -110,7 +115,7 @@ fn a_member_that_dies_while_the_coordinator_is_down_holds_back_a_step_that_was_p
         coordinator
             .apply("Rollout", "r", "nodes: {names: [n0]}, steps: [{hook: change}]", &mut model)
             .unwrap();
-        while !coordinator.rollouts[0].has_changed_a_host() {
+        while !coordinator.runs[0].has_changed_a_host() {
             assert!(model.seconds < 100);
             coordinator.live_a_second(&mut model);
         }
@@ -123,7 +128,7 @@ fn a_member_that_dies_while_the_coordinator_is_down_holds_back_a_step_that_was_p
         assert_eq!(model.hook_runs.len(), runs);
 
         model.installation("n1").running = true;
-        coordinator.run_until(&mut model, |it, _| it.rollouts[0].state() == State::Succeeded);
+        coordinator.run_until(&mut model, |it, _| it.runs[0].state() == RunState::Succeeded);
     });
 }
 
@@ -133,7 +138,7 @@ fn after_a_restart_a_node_keeps_its_place_while_its_agent_may_be_on_its_way_back
         let (mut coordinator, returns) = (Coordinator::default(), model.random.bool());
         let spec = "maxUnavailable: 2, steps: [{hook: change}]";
         coordinator.apply("Rollout", "r", spec, &mut model).unwrap();
-        model.now = Span::minutes(5).after(model.now);
+        model.now = HumanDuration::minutes(5).after(model.now);
         coordinator.crash(&mut model);
         let mut begun_after = |seconds, is_connected| {
             for _ in 0..seconds {
@@ -141,8 +146,8 @@ fn after_a_restart_a_node_keeps_its_place_while_its_agent_may_be_on_its_way_back
                 model.hosts.get_mut("n0").unwrap().connected = is_connected;
                 coordinator.tick(&mut model);
             }
-            let begun = coordinator.rollouts[0].active_turns();
-            begun.map(|turn| turn.host.to_string()).collect::<Vec<_>>()
+            let begun = coordinator.runs[0].active_operations();
+            begun.map(|op| op.host.to_string()).collect::<Vec<_>>()
         };
         assert!(begun_after(13, false).is_empty());
         assert_eq!(begun_after(4, returns), [if returns { "n0" } else { "n1" }]);
@@ -166,7 +171,7 @@ fn a_replacement_ends_with_the_new_host_in_the_old_ones_place() {
         model.limits.insert("swap".into(), 1);
         weather_faults(&mut coordinator, &mut model);
         coordinator.run_until(&mut model, |it, model| {
-            it.rollouts[0].state() == State::Succeeded && model.snapshot.nodes["spare"].is_serving()
+            it.runs[0].state() == RunState::Succeeded && model.snapshot.nodes["spare"].is_serving()
         });
         assert!(!model.snapshot.nodes.contains_key("n0"));
     });
@@ -181,7 +186,7 @@ fn a_coordinator_restored_from_an_old_backup_runs_no_hook_again() {
             (0..model.random.u32(..100)).for_each(|_| coordinator.live_a_second(model))
         };
         live(&mut coordinator, &mut model);
-        let backup = coordinator.rollouts.clone();
+        let backup = coordinator.runs.clone();
         live(&mut coordinator, &mut model);
         coordinator.restore(backup, &mut model);
         finish(&mut coordinator, &mut model);
@@ -197,7 +202,7 @@ fn pods_are_steered_from_the_nodes_to_come_only_while_the_rollout_moves() {
         coordinator.apply("Rollout", "r", &spec, &mut model).unwrap();
         let mut shunned_after_a_while = |coordinator: &mut Coordinator| {
             // Its agent is away, so the first node is under way for as long as we like.
-            while !coordinator.rollouts[0].has_changed_a_host() {
+            while !coordinator.runs[0].has_changed_a_host() {
                 assert!(model.seconds < 100);
                 coordinator.live_a_second(&mut model);
             }
@@ -208,7 +213,7 @@ fn pods_are_steered_from_the_nodes_to_come_only_while_the_rollout_moves() {
         };
         let to_come = if steers { &["n1", "n2", "n3", "n4"][..] } else { &[] };
         assert_eq!(shunned_after_a_while(&mut coordinator), to_come);
-        coordinator.steer(0, |run| run.header.control = Control::Paused);
+        coordinator.steer(0, |run| run.meta.control = Control::Paused);
         assert!(shunned_after_a_while(&mut coordinator).is_empty());
     });
 }

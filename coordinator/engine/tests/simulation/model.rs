@@ -4,18 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
-use noderoll_engine::cluster::{Node, Snapshot, Taint};
 use noderoll_engine::host::{Facts, Host, Installation, Marks};
-use noderoll_engine::imprint::{HOLDING_TAINT, NodePatch};
-use noderoll_engine::job::{AgentWork, Job, Order, Report, Work};
-use noderoll_engine::pools::auto_replace::CalmSince;
-use noderoll_engine::pools::{Estate, Standing};
-use noderoll_engine::requests::{Asking, Callers};
-use noderoll_engine::rollout::Recollection;
-use noderoll_engine::servers::{MemberId, Survey};
+use noderoll_engine::job::{AgentWork, Job, Report, StepParams, Work};
+use noderoll_engine::kube::{Node, Snapshot, Taint};
+use noderoll_engine::node_patch::{HOLDING_TAINT, NodePatch};
+use noderoll_engine::observed::{Callers, ClusterError, ClusterView, HealthySince};
+use noderoll_engine::probe::{ControlPlaneProbe, MemberId};
+use noderoll_engine::registry::{MachineStatus, PoolRegistry};
+use noderoll_engine::requests::BeginRequest;
+use noderoll_engine::restore::Checkpoints;
 use noderoll_engine::spec::ClusterSpec;
-use noderoll_engine::world::{ClusterView, Trouble};
-use noderoll_engine::{HostId, LeaseId, NodeName, RolloutName, Span, StepId, World};
+use noderoll_engine::{HostId, HumanDuration, LeaseId, NodeName, Observed, RolloutName, StepId};
 
 use crate::etcd::{Etcd, make_server};
 
@@ -24,7 +23,7 @@ use crate::etcd::{Etcd, make_server};
 pub struct Model {
     pub random: fastrand::Rng,
     pub now: Timestamp,
-    pub awake_since: Timestamp,
+    pub leader_since: Timestamp,
     pub faulty: bool,
     pub snapshot: Snapshot,
     pub hosts: BTreeMap<HostId, Host>,
@@ -32,15 +31,15 @@ pub struct Model {
     pub theirs: BTreeSet<NodeName>,
     /// How each run of the hook ended, for each host and rollout.
     pub hook_runs: BTreeMap<(HostId, String), Vec<bool>>,
-    pub estate: Estate,
-    pub calm_since: CalmSince,
+    pub registry: PoolRegistry,
+    pub healthy_since: HealthySince,
     /// The hosts that have no power.
     pub off: BTreeSet<String>,
     /// Of the nodes that came from a template, since this was set.
     pub fewest_in_service: Option<usize>,
     drained: BTreeSet<NodeName>,
     pub journals: BTreeMap<StepId, Report>,
-    pub memos: BTreeMap<HostId, Recollection>,
+    pub memos: BTreeMap<HostId, Checkpoints>,
     /// How many have passed, whatever the clock has done.
     pub seconds: u64,
     /// The label that each host must have before it takes pods, unless a template made it.
@@ -49,13 +48,13 @@ pub struct Model {
     pub limits: BTreeMap<RolloutName, usize>,
     pub etcd: Etcd,
     /// Those whose change has yet to finish.
-    pub askers: Vec<Asking>,
+    pub askers: Vec<BeginRequest>,
     pub callers: Callers,
     api_is_away: bool,
     versions: u64,
     spec: ClusterSpec,
     pub marks: Marks,
-    pub survey: Survey,
+    pub probe: ControlPlaneProbe,
 }
 
 impl Model {
@@ -89,26 +88,30 @@ impl Model {
         model
     }
 
-    pub fn world(&self) -> World<'_> {
+    pub fn observed(&self) -> Observed<'_> {
         let view = ClusterView {
             spec: &self.spec,
             snapshot: &self.snapshot,
-            trouble: self.api_is_away.then(|| Trouble::Away("a fault".into())),
+            error: self.api_is_away.then(|| ClusterError::Unreachable("a fault".into())),
         };
-        let world = World::new(
+        let observed = Observed::new(
             self.now,
-            self.awake_since,
+            self.leader_since,
             &self.hosts,
             &self.marks,
             [("default".into(), view)].into(),
-            &self.survey,
-            &self.estate,
+            &self.probe,
+            &self.registry,
         );
-        World { calm_since: self.calm_since.clone(), callers: self.callers.clone(), ..world }
+        Observed {
+            healthy_since: self.healthy_since.clone(),
+            callers: self.callers.clone(),
+            ..observed
+        }
     }
 
     pub fn pass_a_second(&mut self) {
-        (self.now, self.seconds) = (Span::seconds(1).after(self.now), self.seconds + 1);
+        (self.now, self.seconds) = (HumanDuration::seconds(1).after(self.now), self.seconds + 1);
         self.age_members();
         let serving = self
             .snapshot
@@ -163,51 +166,52 @@ impl Model {
     /// `None` while the job cannot get through.
     pub fn perform(&mut self, job: &Job, leases: &BTreeMap<HostId, LeaseId>) -> Option<Report> {
         match &job.work {
-            Work::Agent(order, _) | Work::Join(order, _) => {
-                return self.on_agent(job, order, leases);
+            Work::Agent(params, _) | Work::Join(params, _) => {
+                return self.on_agent(job, params, leases);
             }
-            Work::Note if self.hosts.get(&job.host).is_some_and(|host| host.connected) => {
+            Work::WriteJournal if self.hosts.get(&job.host).is_some_and(|host| host.connected) => {
                 self.journals.insert(job.id.clone(), Report::Succeeded);
             }
-            Work::Note => {}
-            Work::Errand(by, ..) if !self.hosts[by].connected => return None,
-            Work::Errand(_, _, AgentWork::RemoveMember(id)) => {
+            Work::WriteJournal => {}
+            Work::OnPeer(by, ..) if !self.hosts[by].connected => return None,
+            Work::OnPeer(_, _, AgentWork::RemoveMember(id)) => {
                 self.etcd.members.retain(|_, member| member != id)
             }
-            Work::Provide(machine) => {
-                self.estate.machines.insert(job.host.clone(), (**machine).clone());
+            Work::Provision(machine) => {
+                self.registry.machines.insert(job.host.clone(), (**machine).clone());
                 return self.create(job, machine.name.as_str());
             }
-            Work::Destroy { or_revoke } => return self.destroy(job, *or_revoke),
-            Work::Forget => {
-                if let Some(machine) = self.estate.machines.remove(&job.host) {
+            Work::DeleteMachine { or_revoke } => return self.destroy(job, *or_revoke),
+            Work::DeleteMachineRecord => {
+                if let Some(machine) = self.registry.machines.remove(&job.host) {
                     assert!(
-                        !(machine.is_made && self.hosts.contains_key(&job.host)),
+                        !(machine.has_driver && self.hosts.contains_key(&job.host)),
                         "{machine:?} is leaked"
                     );
-                    self.hosts
-                        .retain(|id, _| *id != job.host || machine.standing != Standing::Revoked);
+                    self.hosts.retain(|id, _| {
+                        *id != job.host || machine.status != MachineStatus::Revoked
+                    });
                 }
-                self.estate.drop_deleted_pools();
+                self.registry.drop_deleted_pools();
             }
             _ if self.api_is_away => return None,
             Work::Patch(_, patch) => self.patch(patch),
             Work::Drain(..) if self.fault(5) => return Some(Report::failed("a budget")),
-            Work::Drain(seat, _) => self.drained.extend(
+            Work::Drain(node_ref, _) => self.drained.extend(
                 self.snapshot
                     .nodes
-                    .get(&seat.node)
+                    .get(&node_ref.node)
                     .filter(|node| node.unschedulable)
                     .map(|node| node.name.clone()),
             ),
-            Work::Deregister(seat, _) => {
+            Work::Deregister(node_ref, _) => {
                 assert!(
-                    self.off.contains(seat.node.as_str())
+                    self.off.contains(node_ref.node.as_str())
                         || !self.hosts.contains_key(&job.host)
-                        || !self.installation(seat.node.as_str()).running,
+                        || !self.installation(node_ref.node.as_str()).running,
                     "its kubelet would register the Node again"
                 );
-                self.snapshot.nodes.retain(|_, node| node.uid != seat.uid);
+                self.snapshot.nodes.retain(|_, node| node.uid != node_ref.uid);
             }
             _ => {}
         }
@@ -232,7 +236,7 @@ impl Model {
 
     /// A creation is made once, and may fail after it has had its effect.
     fn create(&mut self, job: &Job, name: &str) -> Option<Report> {
-        if self.estate.machines[&job.host].is_made && !self.journals.contains_key(&job.id) {
+        if self.registry.machines[&job.host].has_driver && !self.journals.contains_key(&job.id) {
             self.boot(&job.host, name);
             let report = if self.fault(20) { Report::failed("a fault") } else { Report::Succeeded };
             self.journals.insert(job.id.clone(), report);
@@ -242,7 +246,7 @@ impl Model {
     }
 
     fn destroy(&mut self, job: &Job, or_revoke: bool) -> Option<Report> {
-        let Some(machine) = self.estate.machines.get(&job.host).cloned() else {
+        let Some(machine) = self.registry.machines.get(&job.host).cloned() else {
             return Some(Report::Succeeded);
         };
         let serves = self
@@ -251,10 +255,10 @@ impl Model {
             .get(&machine.name)
             .is_some_and(|node| node.is_serving() && !keeps_pods_off(node));
         assert!(!serves || or_revoke, "{} is deleted while it takes pods", machine.name);
-        let fails = !machine.is_made || self.fault(20);
-        self.estate.set_standing(
+        let fails = !machine.has_driver || self.fault(20);
+        self.registry.set_status(
             &job.host,
-            if fails && or_revoke { Standing::Revoked } else { Standing::Retiring },
+            if fails && or_revoke { MachineStatus::Revoked } else { MachineStatus::Retiring },
         );
         self.hosts.retain(|id, _| fails || *id != job.host);
         Some(if fails && !or_revoke { Report::failed("a fault") } else { Report::Succeeded })
@@ -263,26 +267,26 @@ impl Model {
     fn on_agent(
         &mut self,
         job: &Job,
-        order: &Order,
+        params: &StepParams,
         leases: &BTreeMap<HostId, LeaseId>,
     ) -> Option<Report> {
         let name =
             &*self.hosts.get(&job.host).filter(|host| host.connected)?.facts.hostname.clone();
         if !self.journals.contains_key(&job.id) {
             assert!(
-                order.lease.is_some() && order.lease.as_ref() == leases.get(&job.host),
+                params.lease.is_some() && params.lease.as_ref() == leases.get(&job.host),
                 "a step without its lease"
             );
             let has_no_pods = !name.starts_with('n')
                 && (!self.snapshot.nodes.contains_key(name) || matches!(job.work, Work::Join(..)));
-            if !has_no_pods && !self.estate.is_revoked(&job.host) {
+            if !has_no_pods && !self.registry.is_revoked(&job.host) {
                 self.require_drained(name);
             }
             let succeeds = !self.fault(5);
             match &job.work {
                 Work::Agent(_, AgentWork::Run { .. }) => self
                     .hook_runs
-                    .entry((job.host.clone(), order.env["NODEROLL_ROLLOUT"].clone()))
+                    .entry((job.host.clone(), params.env["NODEROLL_ROLLOUT"].clone()))
                     .or_default()
                     .push(succeeds),
                 _ if !succeeds => {}

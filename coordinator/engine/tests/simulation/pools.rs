@@ -2,13 +2,13 @@
 
 use std::ops::RangeInclusive;
 
-use noderoll_engine::Span;
-use noderoll_engine::cluster::Node;
-use noderoll_engine::draft::{Intent, Order};
+use noderoll_engine::HumanDuration;
+use noderoll_engine::draft::{Intent, PoolCommand};
 use noderoll_engine::job::{Report, Reports, Work};
-use noderoll_engine::pools::Standing;
-use noderoll_engine::rollout::{Rollout, State};
-use noderoll_engine::tick::tick;
+use noderoll_engine::kube::Node;
+use noderoll_engine::reconcile::reconcile;
+use noderoll_engine::registry::MachineStatus;
+use noderoll_engine::run::{Run, RunState};
 
 use crate::coordinator::Coordinator;
 use crate::model::Model;
@@ -53,20 +53,22 @@ fn in_service<'a>(model: &'a Model, version: &str) -> Vec<&'a str> {
 /// Until the pool is `count` nodes of `version`, and nothing else is left of it.
 fn settle(coordinator: &mut Coordinator, version: &str, count: usize, model: &mut Model) {
     coordinator.run_until(model, |it, model| {
-        !it.rollouts.iter().any(Rollout::is_unfinished) && in_service(model, version).len() == count
+        !it.runs.iter().any(Run::is_unfinished) && in_service(model, version).len() == count
     });
     let nodes = model.snapshot.nodes.values().filter(|node| !node.name.as_str().starts_with('n'));
     assert!(nodes.clone().all(|node| node.taints.is_empty()), "{:#?}", model.snapshot.nodes);
     assert_eq!(
         (
             nodes.count(),
-            model.estate.machines.keys().filter(|host| !model.estate.is_revoked(host)).count()
+            model.registry.machines.keys().filter(|host| !model.registry.is_revoked(host)).count()
         ),
         (count, count)
     );
-    assert!(model.estate.machines.values().all(|machine| machine.standing != Standing::Retiring));
+    assert!(
+        model.registry.machines.values().all(|machine| machine.status != MachineStatus::Retiring)
+    );
     let mut made = model.hosts.keys().filter(|host| host.as_str().starts_with("h-"));
-    assert!(made.all(|host| model.estate.machines.contains_key(host)), "a machine is leaked");
+    assert!(made.all(|host| model.registry.machines.contains_key(host)), "a machine is leaked");
 }
 
 /// Starts a change, and gives the version of the nodes that it should end with.
@@ -96,7 +98,7 @@ fn a_migration_or_a_surge_never_has_fewer_nodes_in_service() {
         let count = model.random.usize(1..=4);
         let mut coordinator = with_a_pool(count, "", &mut model);
         let version = change(&mut coordinator, count, &mut model);
-        coordinator.run_until(&mut model, |it, _| !it.rollouts.iter().any(Rollout::is_unfinished));
+        coordinator.run_until(&mut model, |it, _| !it.runs.iter().any(Run::is_unfinished));
         assert_eq!(model.fewest_in_service, Some(count));
         settle(&mut coordinator, version, count, &mut model);
     });
@@ -111,11 +113,11 @@ fn no_machine_is_leaked_through_crashes_and_failures() {
         weather_faults(&mut coordinator, &mut model);
         settle(&mut coordinator, version, count, &mut model);
 
-        let pool = model.estate.pools.keys().next().unwrap().clone();
-        coordinator.propose(&[Intent::Pool(pool, Order::Delete)], &mut model).unwrap();
+        let pool = model.registry.pools.keys().next().unwrap().clone();
+        coordinator.propose(&[Intent::Pool(pool, PoolCommand::Delete)], &mut model).unwrap();
         weather_faults(&mut coordinator, &mut model);
         settle(&mut coordinator, version, 0, &mut model);
-        assert!(model.estate.pools.is_empty());
+        assert!(model.registry.pools.is_empty());
     });
 }
 
@@ -130,7 +132,9 @@ fn a_rollback_during_the_soak_ends_with_the_old_nodes() {
         let drained = model.random.usize(1..=count);
         coordinator
             .run_until(&mut model, |_, model| in_service(model, "v1").len() <= count - drained);
-        coordinator.propose(&[Intent::Pool(name.into(), Order::RollBack)], &mut model).unwrap();
+        coordinator
+            .propose(&[Intent::Pool(name.into(), PoolCommand::RollBack)], &mut model)
+            .unwrap();
         settle(&mut coordinator, "v1", count, &mut model);
         assert_eq!(
             (in_service(&model, "v1").join(" "), model.fewest_in_service),
@@ -138,7 +142,7 @@ fn a_rollback_during_the_soak_ends_with_the_old_nodes() {
         );
         assert!(
             model
-                .estate
+                .registry
                 .pools
                 .iter()
                 .map(|(name, pool)| (name.as_str(), pool.spec.template.as_str()))
@@ -155,7 +159,7 @@ fn only_a_lone_node_that_stays_dead_is_replaced() {
         let mut outage = |nodes: &[String], seconds, model: &mut Model| {
             model.off = nodes.iter().cloned().collect();
             (0..seconds).for_each(|_| coordinator.live_a_second(model));
-            coordinator.rollouts.len() > 1
+            coordinator.runs.len() > 1
         };
         assert!(
             !outage(&old[..1], 5, &mut model) && !outage(&[], 60, &mut model),
@@ -176,16 +180,16 @@ fn only_a_lone_node_that_stays_dead_is_replaced() {
 
         // If it could not be deleted, it returns, or a person has the driver try again.
         let revoked =
-            model.estate.machines.values().find(|machine| machine.name.as_str() == old[0]);
-        if revoked.is_some_and(|it| it.is_made)
+            model.registry.machines.values().find(|machine| machine.name.as_str() == old[0]);
+        if revoked.is_some_and(|it| it.has_driver)
             && (model.random.bool() || model.hosts.values().all(|it| it.facts.hostname != old[0]))
         {
-            let order = Order::DeleteMachines(vec![old[0].clone()], Vec::new());
+            let order = PoolCommand::DeleteMachines(vec![old[0].clone()], Vec::new());
             coordinator.propose(&[Intent::Pool("p".into(), order)], &mut model).unwrap();
         } else {
             model.off.clear();
         }
-        coordinator.run_until(&mut model, |_, model| model.estate.machines.len() == 4);
+        coordinator.run_until(&mut model, |_, model| model.registry.machines.len() == 4);
         assert!(model.hosts.values().all(|host| host.facts.hostname != old[0]));
     });
 }
@@ -196,7 +200,9 @@ fn a_node_that_is_due_is_spared_by_what_has_changed_since() {
     let changes: [fn(&mut Model, &[String]); 3] = [
         |model, nodes| model.snapshot.nodes.get_mut(nodes[0].as_str()).unwrap().ready = true,
         |model, nodes| model.snapshot.nodes.get_mut(nodes[1].as_str()).unwrap().unreachable = true,
-        |model, _| model.estate.pools.get_mut("p").unwrap().spec.auto_replace.after = Span::ZERO,
+        |model, _| {
+            model.registry.pools.get_mut("p").unwrap().spec.auto_replace.after = HumanDuration::ZERO
+        },
     ];
     for change in changes {
         let mut model = Model::new(0, NODES);
@@ -206,14 +212,14 @@ fn a_node_that_is_due_is_spared_by_what_has_changed_since() {
             format!("template: v1, count: 3, autoReplace: {{after: 1s, maxDown: 1}}, {closed}");
         coordinator.apply("NodePool", "p", &spec, &mut model).unwrap();
         model.off.insert(nodes[0].clone());
-        coordinator.run_until(&mut model, |it, _| it.rollouts.len() == 2);
+        coordinator.run_until(&mut model, |it, _| it.runs.len() == 2);
 
         change(&mut model, &nodes);
-        model.now = Span::minutes(22 * 60).after(model.now);
-        let jobs = tick(&mut coordinator.rollouts, &model.world(), &Default::default()).jobs;
+        model.now = HumanDuration::minutes(22 * 60).after(model.now);
+        let jobs = reconcile(&mut coordinator.runs, &model.observed(), &Default::default()).jobs;
         assert_eq!(
-            (jobs, coordinator.rollouts.len(), coordinator.rollouts[1].state()),
-            (vec![], 2, State::Succeeded)
+            (jobs, coordinator.runs.len(), coordinator.runs[1].state()),
+            (vec![], 2, RunState::Succeeded)
         );
     }
 }
@@ -223,14 +229,14 @@ fn a_migration_goes_on_past_a_skipped_machine_and_a_quarantined_one_is_made_up_f
     let mut model = Model::new(0, NODES);
     let mut coordinator = with_a_pool(3, "", &mut model);
     coordinator.apply("NodePool", "p", "template: v2, count: 3", &mut model).unwrap();
-    let skipped = coordinator.rollouts[1].turns[0].origin.name.clone();
-    coordinator.steer(1, |run| run.skip(skipped.as_str(), &model.world()).unwrap());
+    let skipped = coordinator.runs[1].operations[0].from.name.clone();
+    coordinator.steer(1, |run| run.skip(skipped.as_str(), &model.observed()).unwrap());
     coordinator.run_until(&mut model, |_, model| {
-        model.estate.machines.len() == 3 && in_service(model, "v2").len() == 2
+        model.registry.machines.len() == 3 && in_service(model, "v2").len() == 2
     });
 
     let old = in_service(&model, "v1")[0].to_owned();
-    coordinator.steer(1, |run| run.skip(&old, &model.world()).unwrap());
+    coordinator.steer(1, |run| run.skip(&old, &model.observed()).unwrap());
     let node = model.snapshot.nodes.get_mut(old.as_str()).unwrap();
     node.unschedulable = true;
     node.labels.insert("noderoll/upgrade-status".into(), "Quarantined".into());
@@ -250,11 +256,11 @@ fn a_node_with_a_volume_and_a_server_are_spared_unless_allowed() {
         reason(model.snapshot.nodes.get_mut(node.as_str()).unwrap());
         model.off.insert(node);
         (0..60).for_each(|_| coordinator.live_a_second(&mut model));
-        assert_eq!(coordinator.rollouts.len(), 1);
+        assert_eq!(coordinator.runs.len(), 1);
         let spec = format!("template: v1, count: 1, autoReplace: {{after: 1s, {allowance}: true}}");
         coordinator.apply("NodePool", "p", &spec, &mut model).unwrap();
         coordinator.live_a_second(&mut model);
-        assert_eq!(coordinator.rollouts.len(), 2);
+        assert_eq!(coordinator.runs.len(), 2);
     }
 }
 
@@ -267,12 +273,12 @@ fn a_pool_that_fills_up_tries_a_failing_driver_only_so_often() {
     coordinator
         .apply("NodePool", "p", "template: v1, count: 0, autoReplace: {maxAttempts: 4}", &mut model)
         .unwrap();
-    model.estate.scale(&"p".into(), 1).unwrap();
+    model.registry.scale(&"p".into(), 1).unwrap();
     let (mut reports, mut attempts) = (Reports::new(), 0);
     for _ in 0..200 {
-        model.now = Span::minutes(1).after(model.now);
-        for job in tick(&mut coordinator.rollouts, &model.world(), &reports).jobs {
-            let is_creation = matches!(job.work, Work::Provide(_));
+        model.now = HumanDuration::minutes(1).after(model.now);
+        for job in reconcile(&mut coordinator.runs, &model.observed(), &reports).jobs {
+            let is_creation = matches!(job.work, Work::Provision(_));
             attempts += usize::from(is_creation);
             reports.insert(
                 job.id,
@@ -281,8 +287,8 @@ fn a_pool_that_fills_up_tries_a_failing_driver_only_so_often() {
         }
     }
     assert_eq!(
-        (attempts, coordinator.rollouts.len(), coordinator.rollouts[0].state()),
-        (4, 1, State::Halted)
+        (attempts, coordinator.runs.len(), coordinator.runs[0].state()),
+        (4, 1, RunState::Halted)
     );
 }
 
@@ -290,8 +296,10 @@ fn a_pool_that_fills_up_tries_a_failing_driver_only_so_often() {
 fn new_labels_and_taints_reach_existing_nodes_only_when_asked() {
     let mut model = Model::new(0, NODES);
     let mut coordinator = with_a_pool(1, "", &mut model);
-    let (node, driver) =
-        (in_service(&model, "v1")[0].to_owned(), model.estate.templates["v1"].spec.driver.clone());
+    let (node, driver) = (
+        in_service(&model, "v1")[0].to_owned(),
+        model.registry.templates["v1"].spec.driver.clone(),
+    );
     let taint = "taints: [{key: gpu, effect: NoSchedule}]";
     coordinator
         .apply(

@@ -2,9 +2,9 @@
 
 use super::rollout::settings;
 use super::{Problem, is_name, require};
-use crate::Span;
-use crate::cluster::Selector;
-use crate::servers::Roles;
+use crate::HumanDuration;
+use crate::kube::Selector;
+use crate::spec::Roles;
 use crate::spec::pool::{HOST_SELECTOR, MOST_NODES};
 use crate::spec::{DriverSpec, GivenTaint, Method, PoolSpec, RolloutSpec, StepKind, TemplateSpec};
 
@@ -15,7 +15,7 @@ pub fn driver(spec: &DriverSpec) -> Result<(), Problem> {
         "`program` is a file on the coordinator; give its absolute path",
     )?;
     require(
-        spec.timeout >= Span::seconds(1),
+        spec.timeout >= HumanDuration::seconds(1),
         &["timeout"],
         "a driver's `timeout` must be at least 1s",
     )

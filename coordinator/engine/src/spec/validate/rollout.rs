@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Problem, is_node_name, require};
-use crate::Span;
-use crate::servers::Role;
+use crate::HumanDuration;
+use crate::spec::Role;
 use crate::spec::{
     Method, NewAddress, OnGateFailure, Probe, RolloutSpec, Step, StepKind, Uninstaller,
 };
@@ -58,13 +58,13 @@ pub(super) fn settings(spec: &RolloutSpec) -> Result<(), Problem> {
         [("verifyTimeout", spec.verify_timeout), ("settleTimeout", spec.settle_timeout)]
     {
         require(
-            timeout > Span::ZERO,
+            timeout > HumanDuration::ZERO,
             &[key],
             "every wait has a deadline; give a time such as 10m",
         )?;
     }
     require(
-        spec.drain.timeout > Span::ZERO,
+        spec.drain.timeout > HumanDuration::ZERO,
         &["drain", "timeout"],
         "every wait has a deadline; give a time such as 20m",
     )?;
@@ -193,8 +193,7 @@ fn gates(spec: &RolloutSpec) -> Result<(), Problem> {
     if spec.on_gate_failure == OnGateFailure::Rollback {
         let path = &["onGateFailure"];
         require(!spec.gates.is_empty(), path, "there are no `gates` that could fail")?;
-        crate::rollout::reversible(spec)
-            .or_else(|refusal| require(false, path, refusal.to_string()))?;
+        spec.require_reversible().or_else(|refusal| require(false, path, refusal.to_string()))?;
     }
     Ok(())
 }

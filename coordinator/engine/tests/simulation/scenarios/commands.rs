@@ -1,13 +1,13 @@
 //! The lines that a script may have.
 
-use noderoll_engine::Span;
+use noderoll_engine::HumanDuration;
 use noderoll_engine::host::Mark;
 
 use super::Scenario;
 use crate::model::Model;
 
 /// Of `wait until`.
-const LONGEST_WAIT: Span = Span::minutes(60);
+const LONGEST_WAIT: HumanDuration = HumanDuration::minutes(60);
 
 impl Scenario {
     pub(super) fn obey(&mut self, line: &str) {
@@ -37,10 +37,10 @@ impl Scenario {
             ["wait", "until", ref words @ ..] => self.wait_until(&words.join(" ")),
             ["wait", span] => (0..seconds(span)).for_each(|_| self.pass_a_second()),
             ["clock", "jumps", "forward", span] => {
-                self.model.now += span.parse::<Span>().unwrap().duration();
+                self.model.now += span.parse::<HumanDuration>().unwrap().duration();
             }
             ["clock", "jumps", "back", span] => {
-                self.model.now -= span.parse::<Span>().unwrap().duration();
+                self.model.now -= span.parse::<HumanDuration>().unwrap().duration();
             }
             ["power", "off", host] => _ = self.model.off.insert(host.into()),
             ["power", "on", host] => _ = self.model.off.remove(host),
@@ -65,7 +65,7 @@ impl Scenario {
             ["hold", node] => _ = self.model.marks.insert((node.into(), Mark::Held)),
             ["release", node] => _ = self.model.marks.remove(&(node.into(), Mark::Held)),
             ["write-off", node] => self.write_off(node),
-            ["backup"] => self.backup = self.coordinator.rollouts.clone(),
+            ["backup"] => self.backup = self.coordinator.runs.clone(),
             ["restore", ref flags @ ..] => self.restore(flags),
             ["on", host, verb, change] => self.request(host, verb, change),
             _ => panic!("a script cannot say {line:?}"),
@@ -87,5 +87,5 @@ impl Scenario {
 }
 
 pub(super) fn seconds(span: &str) -> u64 {
-    span.parse::<Span>().unwrap().duration().as_secs()
+    span.parse::<HumanDuration>().unwrap().duration().as_secs()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use noderoll_engine::job::{Job, Report};
 use noderoll_engine::spec::Place;
-use noderoll_engine::{HostId, Span, StepId, Wait};
+use noderoll_engine::{HostId, HumanDuration, StepId, Wait};
 
 use super::Scenario;
 use super::commands::seconds;
@@ -87,11 +87,11 @@ impl Scenario {
         job: &Job,
         name: &str,
         place: Place,
-        timeout: Span,
+        timeout: HumanDuration,
     ) -> Option<Report> {
         let outcomes = match place {
             Place::Host if !self.model.hosts[&job.host].connected => {
-                return Some(Report::Pending(Wait::AgentAway));
+                return Some(Report::Pending(Wait::AgentDisconnected));
             }
             Place::Host => &self.model.journals,
             Place::Coordinator => &self.hosts.local_outcomes,
@@ -103,7 +103,7 @@ impl Scenario {
         outcome
     }
 
-    fn start_step(&mut self, job: &Job, name: &str, place: Place, timeout: Span) {
+    fn start_step(&mut self, job: &Job, name: &str, place: Place, timeout: HumanDuration) {
         let scripted = |host| self.hosts.behaviors.get(&(name.to_owned(), host)).copied();
         let behavior = scripted(Some(job.host.clone())).or(scripted(None)).unwrap_or_default();
         let (mut takes, allowed) = (behavior.seconds.unwrap_or(1), timeout.duration().as_secs());
@@ -138,17 +138,17 @@ impl Scenario {
 
     /// A host's journal keeps how far its turn had come.
     pub(super) fn keep_note(&mut self, job: &Job) {
-        for run in &self.coordinator.rollouts {
-            for turn in run.active_turns().filter(|turn| run.header.step_id(turn) == job.id) {
+        for run in &self.coordinator.runs {
+            for op in run.active_operations().filter(|op| run.meta.step_id(op) == job.id) {
                 let notes = self.model.memos.entry(job.host.clone()).or_default();
-                notes.insert(run.header.id(), turn.clone());
+                notes.insert(run.meta.id(), op.clone());
             }
         }
     }
 
     /// A kubelet that starts registers its Node, with the labels that it was set up with.
     pub(super) fn register_again(&mut self, host: &str) {
-        let labels = self.model.estate.machines[host].made_as.labels.clone();
+        let labels = self.model.registry.machines[host].template_spec.labels.clone();
         self.model.register(host, Vec::new());
         self.model.edit(host, |node| node.labels = labels);
     }

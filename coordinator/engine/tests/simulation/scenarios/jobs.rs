@@ -2,9 +2,9 @@
 
 use noderoll_engine::drain::{Drain, Policy};
 use noderoll_engine::job::{AgentWork, Job, Report, Work};
-use noderoll_engine::rollout::square;
+use noderoll_engine::restore::resync;
 use noderoll_engine::spec::{Gate, Place, Program};
-use noderoll_engine::{NodeName, Span, Wait, some_of};
+use noderoll_engine::{HumanDuration, NodeName, Wait, some_of};
 
 use super::Scenario;
 use super::hosts::REBOOT;
@@ -35,9 +35,9 @@ impl Scenario {
     /// A job that the engine no longer names is stopped. Its end is kept only while its task lasts.
     pub(super) fn forget_cancelled_jobs(&mut self) {
         let coordinator = &mut self.coordinator;
-        let runs = coordinator.rollouts.iter();
+        let runs = coordinator.runs.iter();
         let current: Vec<_> =
-            runs.flat_map(|run| run.active_turns().map(|turn| run.header.step_id(turn))).collect();
+            runs.flat_map(|run| run.active_operations().map(|op| run.meta.step_id(op))).collect();
         self.progress.retain(|id, _| coordinator.running.contains_key(id));
         coordinator.reports.retain(|id, report| {
             coordinator.running.contains_key(id)
@@ -60,13 +60,13 @@ impl Scenario {
             Work::LocalHook { hook, timeout, .. } => {
                 self.run_step(job, hook.as_str(), Place::Coordinator, *timeout)
             }
-            Work::Drain(seat, policy) => self.drain(job, &seat.node, policy),
-            Work::PutBack(seat) => {
-                self.put_back(&seat.node);
+            Work::Drain(node_ref, policy) => self.drain(job, &node_ref.node, policy),
+            Work::RestoreReplicas(node_ref) => {
+                self.put_back(&node_ref.node);
                 Some(Report::Succeeded)
             }
             Work::Gate { gate, .. } => self.gate(job, gate),
-            Work::Recall => self.recall(job),
+            Work::ReadJournal => self.recall(job),
             _ => self.leave_to_the_model(job),
         }
     }
@@ -81,8 +81,8 @@ impl Scenario {
             Work::Agent(_, AgentWork::Stop(_)) => "stops its kubelet",
             Work::Agent(_, AgentWork::Clean(_)) => "is cleaned",
             Work::Join(..) => "joins",
-            Work::Provide(_) => "is taken from the spares",
-            Work::Destroy { .. } => "is given up",
+            Work::Provision(_) => "is taken from the spares",
+            Work::DeleteMachine { .. } => "is given up",
             _ => return Some(report),
         };
         if is_new {
@@ -96,9 +96,9 @@ impl Scenario {
         self.progress.entry(job.id.clone()).or_insert(Progress { began, drain: None })
     }
 
-    fn time_spent_on(&mut self, job: &Job) -> Span {
+    fn time_spent_on(&mut self, job: &Job) -> HumanDuration {
         let began = self.progress_of(job).began;
-        Span::seconds(self.model.seconds - began)
+        HumanDuration::seconds(self.model.seconds - began)
     }
 
     fn gate(&mut self, job: &Job, gate: &Gate) -> Option<Report> {
@@ -138,9 +138,9 @@ impl Scenario {
         if !self.model.hosts[&job.host].connected {
             return None;
         }
-        let mut runs = self.coordinator.rollouts.clone();
+        let mut runs = self.coordinator.runs.clone();
         let notes = self.model.memos.get(&job.host).cloned().unwrap_or_default();
-        for hook in square(&mut runs, &job.host, &notes, &self.model.world()) {
+        for hook in resync(&mut runs, &job.host, &notes, &self.model.observed()).unwrap() {
             self.hosts.lose_track_of(hook);
         }
         runs.into_iter().enumerate().for_each(|(place, run)| self.coordinator.adopt(place, run));

@@ -16,8 +16,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use noderoll_engine::clock::Clock;
-use noderoll_engine::rollout::Rollout;
-use noderoll_engine::{NodeName, Span, StepId, imprint};
+use noderoll_engine::run::Run;
+use noderoll_engine::{HumanDuration, NodeName, StepId, node_patch};
 
 use self::hosts::Hosts;
 use self::jobs::Progress;
@@ -39,7 +39,7 @@ struct Scenario {
     /// The jobs that take time.
     progress: BTreeMap<StepId, Progress>,
     gate_is_broken: bool,
-    backup: Vec<Rollout>,
+    backup: Vec<Run>,
     /// What was last said of each Node.
     nodes: BTreeMap<NodeName, &'static str>,
     output: Vec<String>,
@@ -52,7 +52,7 @@ impl Scenario {
 
     /// Hooks and pods take time. Whatever else the coordinator wants is done within the second.
     fn pass_a_second(&mut self) {
-        self.model.now = Span::seconds(1).after(self.model.now);
+        self.model.now = HumanDuration::seconds(1).after(self.model.now);
         self.model.seconds += 1;
         self.run_hosts();
         self.run_controllers();
@@ -68,10 +68,10 @@ impl Scenario {
     fn tick(&mut self) {
         if let Some(jump) = self.clock.read(self.model.now, Duration::from_secs(self.model.seconds))
         {
-            jump.shift(&mut self.model.awake_since);
-            self.model.calm_since.clear();
-            for place in jump.shift_runs(&mut self.coordinator.rollouts) {
-                self.coordinator.adopt(place, self.coordinator.rollouts[place].clone());
+            jump.shift(&mut self.model.leader_since);
+            self.model.healthy_since.clear();
+            for place in jump.shift_runs(&mut self.coordinator.runs, self.model.now).unwrap() {
+                self.coordinator.adopt(place, self.coordinator.runs[place].clone());
             }
         }
         self.coordinator
@@ -83,10 +83,10 @@ impl Scenario {
         let mut states = BTreeMap::new();
         for node in self.model.snapshot.nodes.values() {
             let state = match () {
-                () if imprint::is_joining(node) => "registered",
-                () if imprint::is_quarantined(node) && node.unschedulable => "quarantined",
+                () if node_patch::is_joining(node) => "registered",
+                () if node_patch::is_quarantined(node) && node.unschedulable => "quarantined",
                 () if node.unschedulable => "cordoned",
-                () if imprint::is_fenced(node) => "tainted as retiring",
+                () if node_patch::is_retiring(node) => "tainted as retiring",
                 () => "schedulable",
             };
             states.insert(node.name.clone(), state);

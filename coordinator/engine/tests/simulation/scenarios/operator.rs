@@ -2,14 +2,15 @@
 
 use std::fmt::Display;
 
-use noderoll_engine::checks::Severity;
-use noderoll_engine::draft::{Draft, Intent, Order};
+use noderoll_engine::draft::{Draft, Intent, PoolCommand};
+use noderoll_engine::finding::Severity;
 use noderoll_engine::host::Mark;
-use noderoll_engine::pools::{Actor, auto_replace};
-use noderoll_engine::requests::{self, Asking, Caller, Decision};
-use noderoll_engine::rollout::{self, Stage};
+use noderoll_engine::observed::Caller;
+use noderoll_engine::pools::{self};
+use noderoll_engine::registry::Actor;
+use noderoll_engine::requests::{self, BeginRequest, Decision};
 use noderoll_engine::spec::Method;
-use noderoll_engine::{NodeName, Span};
+use noderoll_engine::{HumanDuration, NodeName};
 
 use super::Scenario;
 use crate::coordinator::intent;
@@ -35,8 +36,8 @@ impl Scenario {
     /// Shows the plan. `None` if it is refused.
     fn draft(&mut self, intent: &Intent, again: bool) -> Option<Draft> {
         let actor = Actor { name: ADMIN.into(), is_admin: true };
-        let mut draft = Draft::new(&self.model.estate, &self.coordinator.rollouts, &actor, again);
-        let proposal = draft.propose(intent, &self.model.world());
+        let mut draft = Draft::new(&self.model.registry, &self.coordinator.runs, &actor, again);
+        let proposal = draft.propose(intent, &self.model.observed());
         let proposal = self.unless_refused(proposal)?;
         if !proposal.summary.is_empty() {
             self.say(proposal.summary);
@@ -62,9 +63,9 @@ impl Scenario {
     fn store(&mut self, draft: Option<Draft>) {
         let Some(draft) = draft else { return };
         for place in draft.changed {
-            self.coordinator.adopt(place, draft.rollouts[place].clone());
+            self.coordinator.adopt(place, draft.runs[place].clone());
         }
-        self.model.estate = draft.estate;
+        self.model.registry = draft.registry;
     }
 
     fn unless_refused<T>(&mut self, result: Result<T, impl Display>) -> Option<T> {
@@ -72,19 +73,19 @@ impl Scenario {
     }
 
     fn newest_run(&self, name: &str) -> usize {
-        self.coordinator.rollouts.iter().rposition(|run| run.header.name.as_str() == name).unwrap()
+        self.coordinator.runs.iter().rposition(|run| run.meta.name.as_str() == name).unwrap()
     }
 
     pub(super) fn steer(&mut self, verb: &str, name: &str, node: &str) {
         let place = self.newest_run(name);
-        let (mut run, now) = (self.coordinator.rollouts[place].clone(), self.model.now);
+        let (mut run, now) = (self.coordinator.runs[place].clone(), self.model.now);
         let done = match verb {
             "pause" => run.pause(),
             "resume" => run.resume(now),
             "approve" => run.approve(None, now).map(drop),
             "abort" => run.abort(now),
             "retry" => run.retry(node, now),
-            "skip" => run.skip(node, &self.model.world()),
+            "skip" => run.skip(node, &self.model.observed()),
             _ => panic!("there is no command {verb}"),
         };
         if self.unless_refused(done).is_some() {
@@ -93,22 +94,22 @@ impl Scenario {
     }
 
     pub(super) fn roll_back(&mut self, name: &str) {
-        if self.model.estate.pools.contains_key(name) {
-            let draft = self.draft(&Intent::Pool(name.into(), Order::RollBack), false);
+        if self.model.registry.pools.contains_key(name) {
+            let draft = self.draft(&Intent::Pool(name.into(), PoolCommand::RollBack), false);
             return self.store(draft);
         }
         let place = self.newest_run(name);
-        let mut run = self.coordinator.rollouts[place].clone();
+        let mut run = self.coordinator.runs[place].clone();
         if let Some(rollback) = self.unless_refused(run.roll_back(false, ADMIN, self.model.now)) {
             self.coordinator.adopt(place, run);
-            self.coordinator.adopt(self.coordinator.rollouts.len(), rollback);
+            self.coordinator.adopt(self.coordinator.runs.len(), rollback);
         }
     }
 
     pub(super) fn write_off(&mut self, node: &str) {
         let now = self.model.now;
-        for place in 0..self.coordinator.rollouts.len() {
-            self.coordinator.steer(place, |run| _ = rollout::write_off(run, &node.into(), now));
+        for place in 0..self.coordinator.runs.len() {
+            self.coordinator.steer(place, |run| _ = run.write_off(&node.into(), now).unwrap());
         }
         self.model.marks.insert((node.into(), Mark::WrittenOff));
     }
@@ -125,18 +126,17 @@ impl Scenario {
     pub(super) fn request(&mut self, host: &str, verb: &str, change: &str) {
         let (host, change, now) = (host.into(), change.into(), self.model.now);
         if verb == "begin" {
-            let (method, hold) = (Method::InPlace, Span::minutes(120));
-            let asking = Asking { host, change, revision: None, method, hold };
-            let decision =
-                requests::begin(&asking, &self.coordinator.rollouts, &self.model.world());
-            self.model.callers.insert((asking.host, asking.change), Caller::Present);
+            let (method, hold) = (Method::InPlace, HumanDuration::minutes(120));
+            let begin = BeginRequest { host, change, revision: None, method, hold };
+            let decision = requests::begin(&begin, &self.coordinator.runs, &self.model.observed());
+            self.model.callers.insert((begin.host, begin.change), Caller::Present);
             if let Some(Decision::Store(runs)) = self.unless_refused(decision) {
                 runs.into_iter().for_each(|(place, run)| self.coordinator.adopt(place, run));
             }
             return;
         }
         let (place, run) =
-            requests::runs(&self.coordinator.rollouts, &host, &change).next().unwrap();
+            requests::runs_of(&self.coordinator.runs, &host, &change).next().unwrap();
         let mut run = run.clone();
         let done = match verb {
             "finish" => requests::finish(&mut run, false, now),
@@ -150,19 +150,19 @@ impl Scenario {
 
     pub(super) fn status(&mut self, name: &str) {
         let index = self.newest_run(name);
-        let run = self.coordinator.rollouts[index].clone();
-        self.say(format!("run {} is {}", run.header.run, run.state()));
-        for (place, turn) in run.turns.iter().enumerate() {
-            let node = &turn.origin.name;
-            let line = match (self.coordinator.waits.get(&(index, place)), &turn.ending) {
-                (Some(wait), _) if turn.stage == Stage::Queued => {
+        let run = self.coordinator.runs[index].clone();
+        self.say(format!("run {} is {}", run.meta.run, run.state()));
+        for (place, op) in run.operations.iter().enumerate() {
+            let node = &op.from.name;
+            let line = match (self.coordinator.waits.get(&(index, place)), op.outcome()) {
+                (Some(wait), _) if op.is_queued() => {
                     format!("{node} is queued, and waits for {wait}")
                 }
                 (Some(wait), _) => format!("{node} waits for {wait}"),
-                (None, Some(ending)) if ending.reason.is_empty() => {
-                    format!("{node} is {}", ending.verdict)
+                (None, Some(outcome)) if outcome.reason.is_empty() => {
+                    format!("{node} is {}", outcome.kind)
                 }
-                (None, Some(ending)) => format!("{node} is {}: {}", ending.verdict, ending.reason),
+                (None, Some(outcome)) => format!("{node} is {}: {}", outcome.kind, outcome.reason),
                 (None, None) => panic!("{node} neither waits nor has ended"),
             };
             self.say(line);
@@ -175,13 +175,15 @@ impl Scenario {
     }
 
     pub(super) fn get_machines(&mut self) {
-        let (world, mut lines) = (self.model.world(), Vec::new());
-        for (name, pool) in &world.estate.pools {
-            for (host, machine) in world.estate.machines_of(name) {
-                let runs = &self.coordinator.rollouts;
-                let countdown = match auto_replace::countdown(host, &pool.spec, runs, &world) {
-                    Some(Ok(at)) => format!(", to be replaced in {}", Span::between(world.now, at)),
-                    Some(Err(spared)) => format!(", spared: {spared}"),
+        let (observed, mut lines) = (self.model.observed(), Vec::new());
+        for (name, pool) in &observed.registry.pools {
+            for (host, machine) in observed.registry.machines_of(name) {
+                let runs = &self.coordinator.runs;
+                let countdown = match pools::countdown(host, &pool.spec, runs, &observed) {
+                    Some(Ok(at)) => {
+                        format!(", to be replaced in {}", HumanDuration::between(observed.now, at))
+                    }
+                    Some(Err(skipped)) => format!(", spared: {skipped}"),
                     None => String::new(),
                 };
                 lines.push(format!(

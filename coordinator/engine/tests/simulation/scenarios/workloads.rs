@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use noderoll_engine::NodeName;
-use noderoll_engine::cluster::{
+use noderoll_engine::drain::{EvictionRefusal, Request};
+use noderoll_engine::kube::{
     Demand, DisruptionBudget, Kind, Node, ObjectName, Owner, Placement, Pod, PodPhase, Workload,
 };
-use noderoll_engine::drain::{Refusal, Request};
 
 use super::Scenario;
 
@@ -86,20 +86,20 @@ impl Scenario {
         &mut self,
         node: &NodeName,
         request: &Request,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), EvictionRefusal> {
         match request {
             Request::Remove { pod, ask_budget, .. } => {
                 let snapshot = &mut self.model.snapshot;
                 let budgets = snapshot.budgets.covering(snapshot.pods.get(pod).unwrap());
                 if *ask_budget && budgets.iter().any(|(_, budget)| budget.allowed == 0) {
-                    return Err(Refusal::Budget);
+                    return Err(EvictionRefusal::Budget);
                 }
                 snapshot.pods.remove(pod);
                 self.say(format!("pod {pod} is evicted from {node}"));
                 self.count_budgets();
             }
             Request::Surge(name, _) => self.scale(name, 2, Some(node)),
-            Request::PutBack(name, _) => self.scale(name, 1, None),
+            Request::RestoreReplicas(name, _) => self.scale(name, 1, None),
         }
         Ok(())
     }

@@ -1,0 +1,130 @@
+//! Telling a host from a copy of its disk, which has its key too.
+
+use crate::host::{Facts, Host};
+
+const BOOTS_KEPT: usize = 8;
+
+/// The boots under which a host's key has been shown.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Boots {
+    /// Those before the present one, the oldest first.
+    pub(crate) earlier: Vec<String>,
+    pub(crate) of_copies: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Evidence {
+    #[error("its machine id is another")]
+    MachineId,
+    #[error("its hardware UUID is another")]
+    Hardware,
+    #[error("the host is connected from elsewhere")]
+    DuplicateSession,
+    #[error("it was found out before")]
+    Known,
+}
+
+impl Host {
+    pub fn has_been_copied(&self) -> bool {
+        !self.boots.of_copies.is_empty()
+    }
+
+    /// Whether a machine that shows this host's key is this host. `has_duplicate_session` if another one is
+    /// connected with that key, and answers. Either way the host remembers it.
+    pub fn recognize(
+        &mut self,
+        shown: &Facts,
+        has_duplicate_session: bool,
+    ) -> Result<(), Evidence> {
+        let differ =
+            |known: &str, shown: &str| !known.is_empty() && !shown.is_empty() && known != shown;
+        let (known, boots) = (&self.facts, &mut self.boots);
+        let is_other_boot = differ(&known.boot_id, &shown.boot_id);
+        let evidence = match () {
+            () if boots.of_copies.contains(&shown.boot_id) => Evidence::Known,
+            () if differ(&known.hardware_id, &shown.hardware_id) => Evidence::Hardware,
+            // No boot comes back, so what took its place was a copy.
+            () if is_other_boot && boots.earlier.contains(&shown.boot_id) => {
+                remember(&mut boots.of_copies, &known.boot_id);
+                return Ok(());
+            }
+            () if is_other_boot && differ(&known.machine_id, &shown.machine_id) => {
+                Evidence::MachineId
+            }
+            () if has_duplicate_session => Evidence::DuplicateSession,
+            () => {
+                is_other_boot.then(|| remember(&mut boots.earlier, &known.boot_id));
+                return Ok(());
+            }
+        };
+        // A copy of a running machine has the host's own boot id.
+        remember(
+            &mut boots.of_copies,
+            if is_other_boot { &shown.boot_id } else { "the same boot" },
+        );
+        Err(evidence)
+    }
+}
+
+fn remember(boots: &mut Vec<String>, boot: &str) {
+    boots.retain(|known| known != boot);
+    boots.push(boot.to_owned());
+    boots.drain(..boots.len().saturating_sub(BOOTS_KEPT));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn facts(machine: &str, hardware: &str, boot: &str) -> Facts {
+        Facts {
+            machine_id: machine.into(),
+            hardware_id: hardware.into(),
+            boot_id: boot.into(),
+            ..Facts::default()
+        }
+    }
+
+    fn connect(host: &mut Host, shown: Facts, has_duplicate_session: bool) -> Result<(), Evidence> {
+        host.recognize(&shown, has_duplicate_session).map(|()| host.facts = shown)
+    }
+
+    #[test]
+    fn a_reboot_is_the_host_and_a_copy_is_not() {
+        let mut host = Host::default();
+        assert_eq!(connect(&mut host, facts("m", "h", "1"), false), Ok(()));
+        assert_eq!(connect(&mut host, facts("m", "h", "2"), false), Ok(()));
+        assert_eq!(
+            connect(&mut host, facts("new", "h", "2"), false),
+            Ok(()),
+            "changed while it ran"
+        );
+        assert!(!host.has_been_copied());
+
+        assert_eq!(connect(&mut host, facts("m", "h", "3"), false), Err(Evidence::MachineId));
+        assert_eq!(connect(&mut host, facts("new", "x", "4"), false), Err(Evidence::Hardware));
+        assert_eq!(
+            connect(&mut host, facts("m", "x", "1"), true),
+            Err(Evidence::Hardware),
+            "a snapshot of its memory"
+        );
+        assert_eq!(
+            connect(&mut host, facts("new", "h", "5"), true),
+            Err(Evidence::DuplicateSession)
+        );
+        assert_eq!(connect(&mut host, facts("new", "h", "5"), false), Err(Evidence::Known));
+        assert_eq!(
+            connect(&mut host, facts("new", "h", "2"), true),
+            Err(Evidence::DuplicateSession)
+        );
+        assert_eq!(connect(&mut host, facts("new", "h", "2"), false), Ok(()));
+    }
+
+    #[test]
+    fn a_perfect_copy_that_came_first_is_put_out_when_the_host_returns() {
+        let mut host = Host { facts: facts("m", "", "original"), ..Host::default() };
+        assert_eq!(connect(&mut host, facts("m", "", "copy"), false), Ok(()));
+        assert_eq!(connect(&mut host, facts("m", "", "original"), true), Ok(()));
+        assert_eq!(connect(&mut host, facts("m", "", "copy"), false), Err(Evidence::Known));
+    }
+}

@@ -1,0 +1,220 @@
+//! As much of a Kubernetes cluster as decisions need.
+
+mod indexes;
+mod node;
+mod pod;
+mod selector;
+mod version;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+pub use indexes::{Budgets, Pods, Volumes, Workloads};
+pub use node::{Node, NodeRef, Resources, Taint};
+pub use pod::{AntiAffinity, Placement, Pod, PodPhase, Toleration};
+pub use selector::{NodeTerm, Operator, Requirement, Selector};
+
+pub use version::{Version, minor_version};
+
+use crate::{NodeName, Uid};
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub nodes: BTreeMap<NodeName, Node>,
+    pub pods: Pods,
+    pub budgets: Budgets,
+    pub workloads: Workloads,
+    /// What each HorizontalPodAutoscaler scales.
+    pub autoscalers: BTreeMap<ObjectName, Owner>,
+    pub volumes: Volumes,
+    /// The node and volume of each VolumeAttachment.
+    pub attachments: BTreeMap<String, (NodeName, String)>,
+}
+
+/// A part of a snapshot, whose change may be waited for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Topic {
+    /// The Node, and the pods on it.
+    Node(NodeName),
+    Budget(ObjectName),
+    AnyPod,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct ObjectName {
+    pub namespace: String,
+    pub name: String,
+}
+
+/// The controller of a pod or of a ReplicaSet.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Owner {
+    pub kind: Kind,
+    pub name: ObjectName,
+}
+
+/// Only Kubernetes' own kinds have variants: an extension's `DaemonSet` is `Other`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    DaemonSet,
+    Deployment,
+    ReplicaSet,
+    StatefulSet,
+    Job,
+    Other(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Workload {
+    pub uid: Uid,
+    pub replicas: usize,
+    pub controller: Option<Owner>,
+    /// Where a DaemonSet wants its pods.
+    pub placement: Placement,
+    /// The node for whose drain we gave a Deployment its second replica.
+    pub surged_for: Option<NodeName>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DisruptionBudget {
+    pub resource_version: String,
+    /// `None` selects no pod.
+    pub selector: Option<Selector>,
+    pub demand: Demand,
+    pub lets_unready_pods_go: bool,
+    pub allowed: usize,
+    pub healthy: usize,
+    pub needed: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Demand {
+    #[default]
+    Nothing,
+    Available(usize),
+    AvailablePercent(usize),
+    /// `maxUnavailable`, as a number or a percentage: either rounds up.
+    Unavailable {
+        any: bool,
+    },
+}
+
+/// A PersistentVolume.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Volume {
+    /// Set for a `local` or `hostPath` volume.
+    pub path: Option<String>,
+    /// The nodes that can reach it; empty for all.
+    pub affinity: Vec<NodeTerm>,
+    pub claim: Option<ObjectName>,
+    pub single_writer: bool,
+}
+
+impl Snapshot {
+    /// What a person would call the pod's workload: a Deployment, and not its ReplicaSet.
+    pub fn workload_of<'a>(&'a self, pod: &'a Pod) -> Option<&'a Owner> {
+        let owner = pod.controller.as_ref()?;
+        let above = self.workloads.get(owner).filter(|_| owner.kind == Kind::ReplicaSet);
+        above.and_then(|set| set.controller.as_ref()).or(Some(owner))
+    }
+
+    /// The name by which rules, waivers and findings know a pod: its workload's, or else its own.
+    pub fn subject<'a>(&'a self, pod: &'a Pod) -> &'a ObjectName {
+        self.workload_of(pod).map_or(&pod.name, |owner| &owner.name)
+    }
+
+    /// The pods of a workload that have neither ended nor been told to.
+    pub fn live_pods<'a>(&'a self, workload: &'a Owner) -> impl Iterator<Item = &'a Pod> {
+        self.controllers(workload).flat_map(|it| self.pods.of(it)).filter(|pod| pod.is_live())
+    }
+
+    /// Counted from the pods, since a workload's own status lags behind an eviction.
+    pub fn ready_pods(&self, workload: &Owner) -> usize {
+        self.controllers(workload).map(|it| self.pods.count_ready(it)).sum()
+    }
+
+    /// Those whose pods have this for their [`Self::workload_of`].
+    fn controllers<'a>(&'a self, workload: &'a Owner) -> impl Iterator<Item = &'a Owner> {
+        let is_subordinate = workload.kind == Kind::ReplicaSet
+            && self.workloads.get(workload).is_some_and(|set| set.controller.is_some());
+        self.workloads.replica_sets_of(workload).chain((!is_subordinate).then_some(workload))
+    }
+
+    pub fn volumes_of<'a>(
+        &'a self,
+        pod: &'a Pod,
+    ) -> impl Iterator<Item = (&'a String, &'a Volume)> {
+        pod.claims.iter().flat_map(|claim| self.volumes.bound_to(&pod.name.sibling(claim)))
+    }
+}
+
+impl DisruptionBudget {
+    pub fn covers(&self, pod: &Pod) -> bool {
+        self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+    }
+}
+
+impl ObjectName {
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+
+    pub fn sibling(&self, name: &str) -> Self {
+        Self::new(&self.namespace, name)
+    }
+}
+
+impl FromStr for ObjectName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split('/').collect::<Vec<_>>()[..] {
+            [namespace, name]
+                if !namespace.is_empty() && !name.is_empty() && !text.contains('*') =>
+            {
+                Ok(Self::new(namespace, name))
+            }
+            _ => Err(format!("{text:?} does not name one object; write NAMESPACE/NAME")),
+        }
+    }
+}
+
+impl TryFrom<String> for ObjectName {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<ObjectName> for String {
+    fn from(name: ObjectName) -> Self {
+        name.to_string()
+    }
+}
+
+impl fmt::Display for ObjectName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match &self.kind {
+            Kind::DaemonSet => "DaemonSet",
+            Kind::Deployment => "Deployment",
+            Kind::ReplicaSet => "ReplicaSet",
+            Kind::StatefulSet => "StatefulSet",
+            Kind::Job => "Job",
+            Kind::Other(kind) => kind,
+        };
+        write!(f, "{kind} {}", self.name)
+    }
+}

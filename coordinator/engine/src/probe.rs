@@ -1,0 +1,103 @@
+//! One look at every etcd member and every API server, each asked directly.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use jiff::Timestamp;
+
+use crate::{ClusterName, HostId, Uid};
+
+#[derive(Clone, Debug, Default)]
+pub struct ControlPlaneProbe {
+    /// Nothing in it is older than this.
+    pub began_at: Timestamp,
+    /// From each host that runs etcd, or why it said nothing.
+    pub etcd: BTreeMap<HostId, Result<EtcdStatus, String>>,
+    /// The hosts whose agents say that their etcd does not run.
+    pub stopped: BTreeSet<HostId>,
+    pub clusters: BTreeMap<ClusterName, Result<ApiProbe, String>>,
+}
+
+impl ControlPlaneProbe {
+    /// `None` if the cluster was not asked, or did not answer.
+    pub(crate) fn api_of(&self, cluster: &ClusterName) -> Option<&ApiProbe> {
+        self.clusters.get(cluster)?.as_ref().ok()
+    }
+}
+
+/// What one member says.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct EtcdStatus {
+    pub etcd: EtcdId,
+    pub member: MemberId,
+    pub leader: MemberId,
+    pub members: Vec<EtcdMember>,
+    pub alarms: Vec<String>,
+    /// Why a read through it fails. One that works shows that it has a quorum, and has caught up with it.
+    pub error: Option<String>,
+    pub raft_index: u64,
+    pub version: String,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct EtcdMember {
+    pub id: MemberId,
+    /// Empty until it has started.
+    pub name: String,
+    pub peer_urls: Vec<String>,
+    pub client_urls: Vec<String>,
+    pub learner: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ApiProbe {
+    /// The UID of `kube-system`, which tells one cluster from another.
+    pub identity: Uid,
+    /// That of whichever server the kubeconfig leads to.
+    pub version: String,
+    pub servers: Vec<ApiServer>,
+    /// Where the cluster tells joining hosts to go, as `HOST:PORT`.
+    pub published: Option<String>,
+    /// kubeadm's configuration has no `controlPlaneEndpoint`.
+    pub lacks_endpoint: bool,
+    pub references: Vec<Reference>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ApiServer {
+    pub address: String,
+    /// Why it cannot be counted on.
+    pub error: Option<String>,
+    pub version: String,
+}
+
+/// A setting that names a way to the API.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reference {
+    pub setting: String,
+    pub host: String,
+    /// What the coordinator resolves that to.
+    pub addresses: Vec<String>,
+    /// The coordinator's own, from which it fails over by itself.
+    pub is_ours: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct EtcdId(pub u64);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MemberId(pub u64);
+
+/// In hex, as `etcdctl` writes and takes them.
+impl fmt::Display for EtcdId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:x}", self.0)
+    }
+}
+
+impl fmt::Display for MemberId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:x}", self.0)
+    }
+}

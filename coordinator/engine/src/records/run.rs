@@ -1,0 +1,110 @@
+//! The record of a run, without its operations. Renaming one of its fields changes the format.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::Version;
+use crate::RolloutName;
+use crate::lifecycle::{Control, Direction, Origin, Request, RunMeta};
+use crate::spec::{BlueGreen, RolloutSpec};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Record {
+    #[serde(default = "Version::first")]
+    version: Version,
+    name: RolloutName,
+    run: u32,
+    applied_at: Timestamp,
+    applied_by: String,
+    spec: RolloutSpec,
+    earlier: Vec<RolloutSpec>,
+    direction: Direction,
+    control: Control,
+    approved: Option<u32>,
+    pool: Option<PoolRecord>,
+    request: Option<Request>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct PoolRecord {
+    blue_green: Option<BlueGreen>,
+    automatic: bool,
+}
+
+impl Serialize for RunMeta {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self {
+            name,
+            run,
+            applied_at,
+            applied_by,
+            spec,
+            earlier,
+            origin,
+            direction,
+            control,
+            approved,
+        } = self.clone();
+        let (pool, request) = match origin {
+            Origin::Rollout => (None, None),
+            Origin::Pool { blue_green, automatic } => {
+                (Some(PoolRecord { blue_green, automatic }), None)
+            }
+            Origin::Request(request) => (None, Some(request)),
+        };
+        let version = Version::CURRENT;
+        Record {
+            version,
+            name,
+            run,
+            applied_at,
+            applied_by,
+            spec,
+            earlier,
+            direction,
+            control,
+            approved,
+            pool,
+            request,
+        }
+        .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for RunMeta {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let it = Record::deserialize(deserializer)?;
+        let origin = match (it.pool, it.request) {
+            (Some(PoolRecord { blue_green, automatic }), _) => {
+                Origin::Pool { blue_green, automatic }
+            }
+            (None, request) => request.map_or(Origin::Rollout, Origin::Request),
+        };
+        let Record {
+            name,
+            run,
+            applied_at,
+            applied_by,
+            spec,
+            earlier,
+            direction,
+            control,
+            approved,
+            ..
+        } = it;
+        Ok(Self {
+            name,
+            run,
+            applied_at,
+            applied_by,
+            spec,
+            earlier,
+            origin,
+            direction,
+            control,
+            approved,
+        })
+    }
+}

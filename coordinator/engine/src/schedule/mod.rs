@@ -1,0 +1,331 @@
+//! Admission: which queued operations may start now, and what each of the others waits for.
+//!
+//! The rules here depend on the runs themselves. What they need to know of hosts and clusters they ask of
+//! [`Conditions`], so that `plan` can run the same rules on a cluster in which nothing goes wrong.
+
+mod budget;
+mod concurrency;
+mod conditions;
+mod order;
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+pub use budget::NodeBudget;
+pub(crate) use concurrency::Concurrency;
+pub(crate) use conditions::{Conditions, Holder, check_takeover};
+use order::Order;
+pub(crate) use order::rank;
+
+use crate::host::Distribution;
+use crate::lifecycle::{Control, Direction, NodeLease, NodeOperation, Task};
+use crate::run::{OperationIndex, Run};
+use crate::spec::Method;
+use crate::{Cause, ClusterName, HostId, Observed, Outage, Wait};
+
+#[derive(Debug)]
+pub(crate) struct Admission {
+    pub wave: u32,
+    /// `None` while the operation has only to prepare.
+    pub lease: Option<NodeLease>,
+    /// The finished operation that has held this host's lease until now.
+    pub predecessor: Option<OperationIndex>,
+}
+
+pub(crate) type Decision = (OperationIndex, Result<Admission, Wait>);
+
+/// An operation that is active, or holds a lease.
+#[derive(Clone, Copy)]
+struct Claim<'a> {
+    index: OperationIndex,
+    run: &'a Run,
+    op: &'a NodeOperation,
+    is_at_work: bool,
+    has_lease: bool,
+}
+
+pub(crate) struct Scheduler<'a> {
+    runs: &'a [Run],
+    observed: &'a Observed<'a>,
+    conditions: &'a dyn Conditions,
+    budgets: BTreeMap<ClusterName, NodeBudget>,
+    claims: BTreeMap<&'a HostId, Claim<'a>>,
+    /// The claims with a server's lease. Another operation may have a claim on the same host, to prepare it.
+    servers_out: Vec<Claim<'a>>,
+    /// The clusters in which a restored run does not know yet which hosts are out.
+    resyncing: Vec<&'a ClusterName>,
+}
+
+/// What holds for one run while its queue is gone through.
+struct Round<'a> {
+    run: &'a Run,
+    is_halted: bool,
+    closed_window: Option<Wait>,
+    /// A node that is to go has yet to get its retiring taint.
+    lacks_taints: bool,
+    concurrency: Concurrency,
+    order: Order<'a>,
+    /// Its paced operations that have a claim.
+    out: Vec<&'a NodeOperation>,
+}
+
+/// Decides on every queued operation, in a fair order.
+pub(crate) fn admit(runs: &[Run], observed: &Observed<'_>) -> Vec<Decision> {
+    let (mut scheduler, mut decisions) = (Scheduler::new(runs, observed, observed), Vec::new());
+    for index in in_fair_order(runs) {
+        scheduler.go_through(index, |decision, _| {
+            decisions.push(decision);
+            true
+        });
+    }
+    decisions
+}
+
+/// The places of the runs that have a queue. Rollouts go the oldest first. A host's request goes before those that
+/// have had a node out since it asked, so that neither kind starves the other.
+fn in_fair_order(runs: &[Run]) -> impl Iterator<Item = usize> {
+    let (mut last_served, mut queue) = (Timestamp::MIN, Vec::new());
+    for (index, run) in runs.iter().enumerate() {
+        if !run.operations.iter().any(|op| op.is_queued()) {
+            continue;
+        }
+        let moves = run.operations.iter().flat_map(|op| [op.started_at(), op.finished_at()]);
+        let mut since = moves.flatten().fold(run.meta.applied_at, Timestamp::max);
+        if run.meta.request().is_none() {
+            last_served = last_served.max(since);
+            since = last_served;
+        }
+        queue.push((since, index));
+    }
+    queue.sort_unstable();
+    queue.into_iter().map(|(_, index)| index)
+}
+
+impl<'a> Scheduler<'a> {
+    pub fn new(
+        runs: &'a [Run],
+        observed: &'a Observed<'a>,
+        conditions: &'a dyn Conditions,
+    ) -> Self {
+        let mut scheduler = Self {
+            runs,
+            observed,
+            conditions,
+            budgets: BTreeMap::new(),
+            claims: BTreeMap::new(),
+            servers_out: Vec::new(),
+            resyncing: Vec::new(),
+        };
+        for (index, run) in runs.iter().enumerate() {
+            for (place, op) in run.operations.iter().enumerate() {
+                let (is_at_work, has_lease) = (!op.is_finished(), op.lease.is_some());
+                if op.is_active() || has_lease {
+                    scheduler.add(Claim { index: (index, place), run, op, is_at_work, has_lease });
+                }
+                if op.needs_resync && !scheduler.resyncing.contains(&run.meta.cluster()) {
+                    scheduler.resyncing.push(run.meta.cluster());
+                }
+            }
+        }
+        scheduler
+    }
+
+    /// Gives `decided` each decision on the queue of one run, and whether the run would start a further paced
+    /// operation. It stops when that returns false.
+    pub fn go_through(&mut self, index: usize, mut decided: impl FnMut(Decision, bool) -> bool) {
+        let Some(run) = self.runs.get(index) else { return };
+        let order = Order::of(run);
+        let (mut begun, mut out, mut lacks_taints) = (Vec::new(), Vec::new(), false);
+        for (place, op) in run.operations.iter().enumerate() {
+            if op.is_queued() && op.wave.is_some() {
+                begun.push((place, op));
+            }
+            if op.action.is_paced() && (op.is_active() || op.lease.is_some()) {
+                out.push(op);
+            }
+            lacks_taints |= order.capacity.retiring_taint(op).is_some()
+                && !self.claims.contains_key(&op.host)
+                && self.conditions.lacks_retiring_taint(op);
+        }
+        let mut round = Round {
+            run,
+            is_halted: run.is_halted() && !run.is_aborted(),
+            closed_window: self.conditions.closed_window(&run.meta),
+            lacks_taints,
+            concurrency: Concurrency::of(run, &order.capacity, self.observed.now),
+            order,
+            out,
+        };
+        // Those that have begun go first. A NotReady node would make a poor canary, but the budget admits it
+        // out of order when it holds the last slot.
+        let fresh =
+            run.operations.iter().enumerate().filter(|(_, it)| it.is_queued() && it.wave.is_none());
+        for (place, op) in begun.into_iter().chain(fresh) {
+            let decision = self.decide(&round, (index, place), op);
+            match &decision {
+                Ok(admission) => {
+                    round.note_start(op);
+                    let has_lease = admission.lease.is_some();
+                    self.add(Claim { index: (index, place), run, op, is_at_work: true, has_lease });
+                }
+                // No later node goes in the place of one whose agent may be about to reconnect.
+                Err(Wait::AgentReturning { .. }) => round.concurrency.take(usize::MAX),
+                Err(_) => {}
+            }
+            let is_open = matches!(round.concurrency, Concurrency::Open { .. });
+            if !decided(((index, place), decision), is_open) {
+                return;
+            }
+        }
+    }
+
+    fn add(&mut self, claim: Claim<'a>) {
+        self.claims.insert(&claim.op.host, claim);
+        if claim.has_lease && claim.op.roles.is_server() {
+            self.servers_out.push(claim);
+        }
+    }
+
+    fn decide(
+        &mut self,
+        round: &Round<'a>,
+        index: OperationIndex,
+        op: &NodeOperation,
+    ) -> Result<Admission, Wait> {
+        let meta = &round.run.meta;
+        if self.resyncing.contains(&meta.cluster()) {
+            return Err(Wait::Resync);
+        }
+        let wave = round.wave_of(op)?;
+        let claim = self.claims.get(&op.host).copied();
+        // What has begun finishes outside the window too, and so does the rollback after a failed gate.
+        let has_begun = claim.is_some()
+            || op.action.removes_surge()
+            || op.action.cleans_revoked()
+            || meta.direction == Direction::Back { automatic: true };
+        if let (Some(wait), false) = (&round.closed_window, has_begun) {
+            return Err(wait.clone());
+        }
+        let node = self.observed.node_of(&op.host);
+        round.order.allows(op, wave, node.is_some_and(|(_, node)| !node.is_serving()))?;
+        round.require_same_domain(op)?;
+        if round.lacks_taints && op.method() == Method::Remove {
+            return Err(Wait::For("the nodes that are to go to be fenced".into()));
+        }
+        let other = claim.filter(|claim| claim.index != index);
+        if let Some(Claim { run, is_at_work: true, .. }) = other {
+            return Err(Wait::Taken { by: run.meta.name.clone() });
+        }
+        let lease = self.conditions.lease_for(meta, op, other.map(|it| (&it.run.meta, it.op)))?;
+        self.require_rke_idle(index, op, &lease)?;
+
+        let wants_lease = op.task() == Some(Task::AcquireLease);
+        let guarded = if wants_lease { self.guard(round.run, op) } else { Ok(()) };
+        // The budget comes before a wait for a probe, so that nothing is probed for a server that could not start anyway.
+        if guarded != Err(Wait::Probe) {
+            guarded.clone()?;
+        }
+        self.fit_budget(round, op, &lease, wants_lease && guarded.is_ok())?;
+        guarded?;
+        Ok(match wants_lease {
+            true => Admission { wave, lease: Some(lease), predecessor: other.map(|it| it.index) },
+            false => Admission { wave, lease: None, predecessor: None },
+        })
+    }
+
+    fn fit_budget(
+        &mut self,
+        round: &Round<'_>,
+        op: &NodeOperation,
+        lease: &NodeLease,
+        takes_slot: bool,
+    ) -> Result<(), Wait> {
+        if lease.is_extra {
+            return Ok(());
+        }
+        let budget = self.budgets.entry(lease.cluster.clone());
+        let budget = budget.or_insert_with(|| self.conditions.budget(&lease.cluster, self.runs));
+        let has_no_own_limit = op.action.is_requested() && budget.has_cluster_limit();
+        let own_limit = if has_no_own_limit { usize::MAX } else { round.order.capacity.limit() };
+        budget.allows(&op.host, own_limit)?;
+        if takes_slot {
+            let cause = Cause::Taken(round.run.meta.name.clone());
+            budget.take(&op.host, Outage { node: op.from.name.clone(), cause });
+        }
+        Ok(())
+    }
+
+    /// One server goes at a time, and only while the rest of the control plane can do without it.
+    fn guard(&self, run: &Run, op: &NodeOperation) -> Result<(), Wait> {
+        if !op.roles.is_server() || op.action.cleans_revoked() {
+            return Ok(());
+        }
+        let is_another =
+            |it: &&Claim<'_>| it.op.from.cluster == op.from.cluster && it.op.host != op.host;
+        if let Some(other) = self.servers_out.iter().find(is_another) {
+            let (node, by) = (other.op.from.name.clone(), other.run.meta.name.clone());
+            return Err(Wait::OtherServer { node, by, failed: !other.is_at_work });
+        }
+        // A server that is out already is counted, and each of its tasks asks the guard for itself.
+        if self.claims.get(&op.host).is_some_and(|claim| claim.has_lease) {
+            return Ok(());
+        }
+        self.conditions.guard(run, op)
+    }
+
+    /// `rke up` uncordons every Ready node and fails on a stopped one, so it must find no other host half done.
+    fn require_rke_idle(
+        &self,
+        index: OperationIndex,
+        op: &NodeOperation,
+        lease: &NodeLease,
+    ) -> Result<(), Wait> {
+        for cluster in [&lease.cluster, &op.to.cluster] {
+            let is_rke =
+                self.observed.clusters.get(cluster).is_some_and(|it| it.spec.rke.is_some());
+            let clashes = |other: &Claim<'_>| {
+                let is_here = [&other.op.from.cluster, &other.op.to.cluster].contains(&cluster);
+                let runs_rke =
+                    op.method() != Method::InPlace || other.op.method() != Method::InPlace;
+                is_here && runs_rke && other.is_at_work && other.index != index
+            };
+            if is_rke && self.claims.values().any(clashes) {
+                let rke = Distribution::Rke;
+                return Err(Wait::For(format!("its turn: {rke} takes one host at a time")));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Round<'a> {
+    fn wave_of(&self, op: &NodeOperation) -> Result<u32, Wait> {
+        // A node that is out of service gets back only by finishing, so neither a pause nor a halt holds it.
+        let is_out = op.lease.is_some();
+        match (&self.concurrency, op.wave) {
+            _ if self.run.meta.control == Control::Paused && !is_out => Err(Wait::Paused),
+            _ if self.is_halted && !is_out && !op.is_retried_by_name => Err(Wait::Halted),
+            _ if !op.action.is_paced() => Ok(0),
+            (_, Some(wave)) | (&Concurrency::Open { wave, .. }, None) => Ok(wave),
+            (Concurrency::Closed(wait), None) => Err(wait.clone()),
+        }
+    }
+
+    fn require_same_domain(&self, op: &NodeOperation) -> Result<(), Wait> {
+        match self.out.iter().find(|other| other.domain != op.domain) {
+            Some(other) if op.action.is_paced() && op.lease.is_none() => {
+                Err(Wait::Domain(other.domain.clone().unwrap_or_else(|| "no domain".to_owned())))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn note_start(&mut self, op: &'a NodeOperation) {
+        self.order.note_start(op);
+        if op.action.is_paced() {
+            self.concurrency.take(usize::from(op.wave.is_none()));
+            self.out.push(op);
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Which kinds of host go before which: a worker as the canary, the servers, the other workers, and our own host.
+
+use crate::lifecycle::{Direction, NodeOperation};
+use crate::run::{Capacity, Run};
+use crate::{HostId, Wait};
+
+pub(super) struct Order<'a> {
+    run: &'a Run,
+    /// The lowest rank that has yet to finish: while the canary is wanted, and afterwards.
+    lowest: [u8; 2],
+    /// The replacements of which one half has begun, and the other has not finished.
+    open_pairs: usize,
+    pub capacity: Capacity<'a>,
+}
+
+impl<'a> Order<'a> {
+    pub fn of(run: &'a Run) -> Self {
+        let upgrades = run.meta.spec.kubernetes_version.is_some();
+        let (mut lowest, mut open_pairs) = ([u8::MAX; 2], 0);
+        for op in run.operations.iter().filter(|op| !op.is_finished() && op.action.is_paced()) {
+            lowest[0] = lowest[0].min(rank(op, upgrades, true));
+            lowest[1] = lowest[1].min(rank(op, upgrades, false));
+            let first = op.after.as_ref().and_then(|host| partner(run, host));
+            open_pairs += usize::from(first.is_some_and(|first| first.wave.is_some()));
+        }
+        Self { run, lowest, open_pairs, capacity: Capacity::of(run) }
+    }
+
+    /// An unhealthy worker may hold the slot that a server waits for, and so it need not wait for the servers.
+    pub fn allows(&self, op: &NodeOperation, wave: u32, is_unhealthy: bool) -> Result<(), Wait> {
+        self.capacity.allows(op, is_unhealthy)?;
+        match op.after.as_ref().and_then(|host| partner(self.run, host)) {
+            Some(first) if first.is_done() => return Ok(()),
+            Some(first) => {
+                let node = first.from.name.clone();
+                return Err(Wait::Partner { node, stopped_short: first.is_finished() });
+            }
+            None => {}
+        }
+        let (meta, is_canary) = (&self.run.meta, wave == 0);
+        let upgrades = meta.spec.kubernetes_version.is_some();
+        let may_jump = is_unhealthy && !op.roles.is_server() && !upgrades;
+        let is_next = rank(op, upgrades, is_canary) == self.lowest[usize::from(!is_canary)];
+        let most_pairs = if op.roles.is_server() { 1 } else { self.capacity.window() };
+        let is_unordered =
+            !op.action.is_paced() || op.wave.is_some() || meta.direction != Direction::Forward;
+        if is_unordered || (is_next || may_jump) && self.open_pairs < most_pairs {
+            Ok(())
+        } else {
+            Err(Wait::Queue)
+        }
+    }
+
+    pub fn note_start(&mut self, op: &NodeOperation) {
+        self.capacity.note_start(op);
+        let follows_it = |other: &NodeOperation| other.after.as_ref() == Some(&op.host);
+        if op.wave.is_none() && self.run.operations.iter().any(follows_it) {
+            self.open_pairs += 1;
+        }
+    }
+}
+
+fn partner<'a>(run: &'a Run, host: &HostId) -> Option<&'a NodeOperation> {
+    run.operations.iter().find(|op| op.host == *host)
+}
+
+/// Lower ranks go first. With a new version the servers must all go first, even the one that the coordinator runs on.
+pub(crate) fn rank(op: &NodeOperation, upgrades: bool, is_canary: bool) -> u8 {
+    match (op.roles.is_server(), op.hosts_coordinator) {
+        (false, false) if is_canary && !upgrades => 0,
+        (true, false) => 1,
+        (true, true) if upgrades => 2,
+        (false, false) => 3,
+        (_, true) => 4,
+    }
+}
