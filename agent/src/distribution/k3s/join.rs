@@ -54,6 +54,7 @@ pub async fn run(
     let draft = &mut plan.draft;
     let say = &|line| log.say(line);
     if join.server {
+        draft.service()?.require_no_cluster_of_its_own().await?;
         // A server first starts through the one in the invitation, and retries by itself while that is unreachable.
         if let Ok(supervisor) = find_server(draft, invitation).await {
             use_server(draft, &supervisor, say)?;
@@ -75,6 +76,7 @@ pub async fn run(
         arguments.push(format!("--server={}", invitation.server));
     }
     start::first(&service, &arguments, log).await?;
+    service.require_no_cluster_of_its_own().await?;
     Originals::remove()?;
     state::remove(STOPPED_UNIT)
 }

@@ -10,7 +10,7 @@ use super::draft::Draft;
 use super::service::Service;
 use super::token::Token;
 use crate::distribution;
-use crate::etcd::Access;
+use crate::etcd::{Access, Member};
 
 const DEFAULT_ETCD_URL: &str = "https://127.0.0.1:2379";
 
@@ -67,6 +67,20 @@ impl Service {
             Some(keys) => Access::by_flags(|name| keys.get(name).map(|urls| urls.join(","))).url,
             None => DEFAULT_ETCD_URL.into(),
         }
+    }
+
+    /// A server that has joined has company in etcd. The cluster's id proves nothing: etcd derives it from the
+    /// founder's address, so a founder that starts afresh gets the same one again.
+    pub async fn require_no_cluster_of_its_own(&self) -> Result<()> {
+        let Some(access) = self.etcd() else { return Ok(()) };
+        let report = async { Member::connect(&access).await?.report().await };
+        ensure!(
+            !report.await.is_ok_and(|it| it.trouble.is_none() && it.members.len() == 1),
+            "it is the only member of its etcd, so it has founded a cluster of its own; \
+             find what started {} before the join, and retry",
+            self.unit.service()
+        );
+        Ok(())
     }
 
     pub fn server_token(&self) -> Result<String> {
