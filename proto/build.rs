@@ -25,10 +25,10 @@ const HOLD_SECRETS: [&str; 11] = [
 /// What `-o json` prints.
 const PRINTED: [&str; 30] = [
     "ChangeStatus",
-    "Deed",
+    "AuditEntry",
     "NodeReport",
     "Report",
-    "Stint",
+    "PhaseSpan",
     "UserStatus",
     "ApiServerStatus",
     "Applied",

@@ -38,7 +38,9 @@ pub async fn answer(about: About) -> Result<Answer> {
             let token = distribution::installed().await?.0.server_token().await?;
             Answer::ServerToken(v1::ServerToken { token })
         }
-        About::Memos(prefix) => Answer::Memos(v1::Memos { memos: journal::checkpoints(&prefix)? }),
+        About::Memos(prefix) => {
+            Answer::Memos(v1::Checkpoints { memos: journal::checkpoints(&prefix)? })
+        }
         About::Sizes(paths) => Answer::Sizes(sizes(paths.paths).await),
         About::Reach(address) => {
             let reached = timeout(REACH_DEADLINE, TcpStream::connect(&address)).await;

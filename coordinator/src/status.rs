@@ -8,7 +8,7 @@ use noderoll_proto::{Exit, v1};
 
 use crate::state::Cache;
 
-/// Pairs each turn of the run at `index` with what it waits for.
+/// Pairs each operation of the run at `index` with what it waits for.
 pub fn operations(
     cache: &Cache,
     index: usize,

@@ -121,8 +121,8 @@ pub fn program(program: Program) -> Option<v1::Program> {
     Some(v1::Program { program: Some(program) })
 }
 
-pub fn testimony(said: v1::Testimony) -> EtcdStatus {
-    let listing = |v1::Listing { id, name, peer_urls, client_urls, learner }| EtcdMember {
+pub fn etcd_status(report: v1::EtcdMemberReport) -> EtcdStatus {
+    let listing = |v1::EtcdMember { id, name, peer_urls, client_urls, learner }| EtcdMember {
         id: MemberId(id),
         name,
         peer_urls,
@@ -130,15 +130,15 @@ pub fn testimony(said: v1::Testimony) -> EtcdStatus {
         learner,
     };
     EtcdStatus {
-        etcd: EtcdId(said.etcd),
-        member: MemberId(said.member),
-        leader: MemberId(said.leader),
-        members: said.members.into_iter().map(listing).collect(),
-        alarms: said.alarms,
-        error: said.trouble,
-        raft_index: said.raft_index,
-        version: said.version,
-        bytes: said.bytes,
+        etcd: EtcdId(report.etcd),
+        member: MemberId(report.member),
+        leader: MemberId(report.leader),
+        members: report.members.into_iter().map(listing).collect(),
+        alarms: report.alarms,
+        error: report.trouble,
+        raft_index: report.raft_index,
+        version: report.version,
+        bytes: report.bytes,
     }
 }
 

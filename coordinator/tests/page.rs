@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll::report::{html, markdown};
-use noderoll_proto::v1::{Deed, NodeReport, Report, Stint};
+use noderoll_proto::v1::{AuditEntry, NodeReport, PhaseSpan, Report};
 use noderoll_tests::Browser;
 use serde_json::json;
 
@@ -24,7 +24,7 @@ fn report(count: usize) -> Report {
         let phases = [("Drain", 20 + place * 7 % 30), ("Steps", 40), ("Verify", 10), ("Settle", 5)]
             .map(|(phase, seconds)| {
                 second += seconds;
-                Stint {
+                PhaseSpan {
                     phase: phase.into(),
                     started_at: at(second - seconds),
                     ended_at: at(second),
@@ -51,7 +51,7 @@ fn report(count: usize) -> Report {
         applied_at: at(0),
         until: at(count * 10 + 100),
         nodes: (0..count).map(node).collect(),
-        deeds: vec![Deed {
+        deeds: vec![AuditEntry {
             at: at(5),
             actor: MARKUP.into(),
             node: MARKUP.into(),

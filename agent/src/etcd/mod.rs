@@ -6,7 +6,7 @@ mod snapshot;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use noderoll_proto::v1::{Listing, Testimony};
+use noderoll_proto::v1::{EtcdMember, EtcdMemberReport};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
@@ -36,7 +36,7 @@ impl Member {
         Ok(Self(access.connect(READ_DEADLINE).await?))
     }
 
-    pub async fn report(&self) -> Result<Testimony> {
+    pub async fn report(&self) -> Result<EtcdMemberReport> {
         let status = self.status().await?;
         // This read is linearizable: it is answered only once the member has caught up with a quorum, so the member
         // list that follows is current.
@@ -53,7 +53,7 @@ impl Member {
         let listed =
             answer(READ_DEADLINE, ClusterClient::new(self.0.clone()).member_list(Empty {})).await;
         let listed = if read_error.is_some() { listed.unwrap_or_default() } else { listed? };
-        let listing = |api::Member { id, name, peer_urls, client_urls, learner }| Listing {
+        let listing = |api::Member { id, name, peer_urls, client_urls, learner }| EtcdMember {
             id,
             name,
             peer_urls,
@@ -62,7 +62,7 @@ impl Member {
         };
         let alarm = |error: &String| Some(error.split_once("alarm:")?.1.trim().to_owned());
         let header = status.header.unwrap_or_default();
-        Ok(Testimony {
+        Ok(EtcdMemberReport {
             etcd: header.cluster,
             member: header.member,
             leader: status.leader,
@@ -123,7 +123,7 @@ pub async fn remove_own_member(access: &Access, id: u64, log: &Log) -> Result<()
     };
     // If its only peer is down, the removal fails for lack of quorum, and the member must stay up until the peer
     // returns.
-    let is_listed = |report: Testimony| report.members.iter().any(|listed| listed.id == id);
+    let is_listed = |report: EtcdMemberReport| report.members.iter().any(|listed| listed.id == id);
     match member.remove(id, log).await {
         Err(cause) if member.report().await.is_ok_and(is_listed) => Err(cause),
         _ => Ok(()),

@@ -24,7 +24,7 @@ pub enum SkipReason {
     Volumes,
 }
 
-/// Many nodes that fail together have a cause in common, which new machines would share.
+/// Many nodes that fail together have a common cause, which replacing them would not fix.
 fn check_too_many_unhealthy(
     pool: &PoolSpec,
     snapshot: &Snapshot,
@@ -40,7 +40,7 @@ fn check_too_many_unhealthy(
     if down > most { Err(SkipReason::TooManyUnhealthy { down, most }) } else { Ok(()) }
 }
 
-/// A Node that is only in doubt, or that its agent cannot vouch for, may still run pods.
+/// A Node that might be this machine's counts as its own, since it may still run pods.
 fn has_lost_its_node(host: &HostId, machine: &Machine, observed: &Observed<'_>) -> bool {
     if machine.status == MachineStatus::Revoked || observed.node_of(host).is_some() {
         return false;
@@ -78,7 +78,7 @@ fn since(condition: &Condition, observed: &Observed<'_>) -> Timestamp {
     observed.healthy_since.get(condition).copied().unwrap_or(observed.now)
 }
 
-/// When its time runs out. `None` for a node that is reachable, and while auto-replace is off.
+/// When the node will be given up. `None` for a node that is reachable, and while auto-replace is off.
 /// `is_taken` says whether a run holds the host.
 pub(crate) fn countdown(
     host: &HostId,
@@ -100,7 +100,7 @@ pub(crate) fn countdown(
         }
         _ => return None,
     };
-    // What happened while we could not see, or many were down, is held against no node.
+    // Time in which the API was unreachable, or too many nodes were down, does not count.
     let counts_from = down_since.max(since(&Condition::Healthy(machine.pool.clone()?), observed));
     let is_taken = is_taken();
     // A machine that is being made or rejoined has no Node either, and is not down for that.

@@ -1,6 +1,6 @@
 //! Keeping timeouts and soaks true when someone sets the wall clock.
 //!
-//! Stored times are those of the wall clock, since they must outlast the process. Between ticks the engine's time
+//! Stored times are those of the wall clock, since they must outlast the process. Between passes the engine's time
 //! runs on by a clock that cannot be set. When the two part, every time that a deadline counts from is moved along.
 
 use std::time::Duration;
@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::lifecycle::{Event, IllegalTransition};
 use crate::run::Run;
 
-/// Reading two clocks takes time, and NTP slews. Neither comes to this between two ticks.
+/// Reading two clocks takes time, and NTP slews. Neither comes to this between two passes.
 const SMALLEST_JUMP: Duration = Duration::from_secs(1);
 
 /// The wall clock as it was last read, and the process's uptime at that moment.

@@ -1,4 +1,4 @@
-//! What the Nodes that no turn is at work on should bear: their pool's marks, and nothing left over.
+//! The patches for Nodes that no operation is at work on: their pool's labels and taints, and no leftovers of ours.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -65,7 +65,8 @@ pub fn patches(
     jobs
 }
 
-/// A pod that lands on one of these moves twice. While a rollout stands still none is shunned, or every new
+/// The hosts that the run has yet to drain, where a pod would have to move twice. While the run stands still
+/// none is avoided, or every new
 /// pod would go to the few nodes whose change is not yet trusted.
 fn hosts_to_avoid<'a>(
     run: &'a Run,

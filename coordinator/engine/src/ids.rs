@@ -42,7 +42,7 @@ macro_rules! names {
 }
 
 names! {
-    /// Given at enrolment. It outlasts a new name, address, cluster or OS.
+    /// Given at enrollment. It outlasts a new name, address, cluster or OS.
     HostId,
     NodeName,
     /// The UID of a Kubernetes object.

@@ -1,4 +1,4 @@
-//! The work that the engine asks of the edges, and what they report back.
+//! The work that the engine asks of the coordinator, and what that reports back.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +10,8 @@ use crate::registry::Machine;
 use crate::spec::{Gate, HookName, NewAddress, Program, Reboot, Revert, Roles};
 use crate::{ClusterName, HostId, HumanDuration, LeaseId, NodeName, StepId, Wait, drain};
 
-/// The engine names a job at every tick for as long as it wants it. The edge starts it once, keeps its
-/// report, and cancels it when it is no longer named. After a crash it is named again, so all are safe to repeat.
+/// The engine lists a job in every pass for as long as it wants it. The coordinator starts it once, keeps its
+/// report, and cancels it when it is no longer listed. After a crash it is listed again, so every job is safe to repeat.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
     pub id: StepId,
@@ -24,13 +24,13 @@ pub type Env = BTreeMap<String, String>;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Work {
     Agent(StepParams, AgentWork),
-    /// On this host, for the sake of the job's.
+    /// Work for the agent of this other host, on behalf of the job's host.
     OnPeer(HostId, StepParams, AgentWork),
-    /// Looks at etcd and the API servers, over and over.
+    /// Probes etcd and the API servers, until it is cancelled.
     Probe,
-    /// Asks the host how far it got in each restored run, and squares them with that.
+    /// Asks the host how far it got in each restored run, and brings those up to date.
     ReadJournal,
-    /// Has the host's journal keep where its turn stands, if its agent is there. It never fails.
+    /// Writes a checkpoint of the operation to its host's journal, if the agent is connected. It never fails.
     WriteJournal,
     /// A hook on the coordinator's own host.
     LocalHook {
@@ -61,7 +61,7 @@ pub enum Work {
     DeleteMachine {
         or_revoke: bool,
     },
-    /// Strikes the machine off, and with it the identity of a host that is no more.
+    /// Deletes the machine's record, and the identity of its host if that no longer exists.
     DeleteMachineRecord,
 }
 
@@ -69,7 +69,7 @@ pub enum Work {
 #[derive(Clone, Debug, PartialEq)]
 pub struct StepParams {
     pub lease: Option<LeaseId>,
-    /// It is sent only to the OS that has this enrolment: a later one would run it a second time.
+    /// The step is sent only to the OS that has this enrollment, since a reinstalled one would run it a second time.
     pub enrollment: u32,
     pub timeout: HumanDuration,
     pub env: Env,
@@ -107,9 +107,9 @@ pub struct Stopping {
 pub enum Stopper {
     Agent,
     Hook(HookName),
-    /// A hook on the coordinator is about to.
+    /// A hook on the coordinator is about to stop the node.
     CoordinatorNext,
-    /// A hook on the coordinator has.
+    /// A hook on the coordinator has stopped the node.
     CoordinatorDone,
 }
 
@@ -140,7 +140,7 @@ pub struct Joining {
     /// The host still has this distribution's settings for the cluster that it leaves.
     pub moving: bool,
     pub roles: Roles,
-    /// For a server: the one that lets it in, and its address.
+    /// For a server, the existing server that lets it in, with its address.
     pub join_server: Option<(HostId, String)>,
 }
 

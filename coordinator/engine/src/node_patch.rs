@@ -79,7 +79,7 @@ pub struct NodePatch {
 /// What the operator put on a Node, saved before it is deleted.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SavedNodeMetadata {
-    /// It is restored in this cluster only.
+    /// The metadata is restored only in this cluster.
     pub cluster: ClusterName,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) annotations: BTreeMap<String, String>,
@@ -112,7 +112,7 @@ impl SavedNodeMetadata {
         Self { annotations: BTreeMap::new(), cordoned: false, ..Self::of(cluster, node) }
     }
 
-    /// For a new server that is to run no workloads.
+    /// The taint of a new server that is to run no workloads.
     pub fn dedicated(cluster: &ClusterName) -> Self {
         Self {
             cluster: cluster.clone(),
@@ -132,7 +132,7 @@ impl SavedNodeMetadata {
         }
     }
 
-    /// A Node that has all of this, and is otherwise like `model`.
+    /// A Node that does not exist yet, for the plan: it has this metadata, and is otherwise like `model`.
     pub(crate) fn imagine(&self, name: &NodeName, model: &Node) -> Node {
         let mut labels = model.labels.clone();
         labels.retain(|key, _| key.contains("kubernetes.io/") && !key.starts_with("node-role."));
@@ -161,7 +161,7 @@ fn listing(given: &PoolMetadata) -> String {
         .join(",")
 }
 
-/// What a Node should bear while no turn is at work on it.
+/// What a Node should have while no operation is at work on it.
 #[derive(Default)]
 pub struct Idle<'a> {
     pub leased: bool,
@@ -197,7 +197,7 @@ pub fn cordon(node: &Node, rollout: &str) -> Option<NodePatch> {
     edit(node, |node| take(node, rollout))
 }
 
-/// For a Node that has just registered: what was saved, then our cordon in place of the holding taint.
+/// Gives a Node that has just registered what was saved, and our cordon in place of the holding taint.
 pub fn restore(
     node: &Node,
     metadata: Option<&SavedNodeMetadata>,
@@ -240,7 +240,7 @@ pub(crate) fn imagine_given_back(node: &Node, uncordons: bool) -> Node {
     node
 }
 
-/// Labels a node that stays cordoned. One that a person has uncordoned is theirs again.
+/// Labels a node that stays cordoned. A node that a person has uncordoned meanwhile is left alone.
 pub fn quarantine(node: &Node) -> Option<NodePatch> {
     edit(node, |node| {
         if node.unschedulable {
@@ -253,7 +253,7 @@ pub fn release(node: &Node) -> Option<NodePatch> {
     edit(node, |node| drop(node.annotations.remove(LEASE)))
 }
 
-/// For a node that no rollout is working on. Once a person has uncordoned it our traces must go, or
+/// Brings an idle Node up to date. Once a person has uncordoned it, our labels and annotations must go, or
 /// it would stay out of load balancers and their next cordon would pass for ours.
 pub fn reconcile_idle(
     node: &Node,

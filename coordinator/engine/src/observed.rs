@@ -18,7 +18,7 @@ const ROLE: &str = "node-role.kubernetes.io/";
 #[derive(Clone)]
 pub struct Observed<'a> {
     pub now: Timestamp,
-    /// When this coordinator began to lead. Time before that is held against no deadline.
+    /// When this coordinator began to lead. Time before that counts towards no timeout.
     pub leader_since: Timestamp,
     pub hosts: &'a BTreeMap<HostId, Host>,
     pub marks: &'a Marks,
@@ -26,7 +26,7 @@ pub struct Observed<'a> {
     pub bindings: Bindings<'a>,
     pub probe: &'a ControlPlaneProbe,
     pub registry: &'a PoolRegistry,
-    /// As the last tick left it.
+    /// This is carried over from the last pass.
     pub healthy_since: HealthySince,
     pub callers: Callers,
 }
@@ -100,12 +100,12 @@ impl<'a> Observed<'a> {
         }
     }
 
-    /// The same moment, with an estate that is only drafted.
+    /// The same moment, with a registry that is only a draft.
     pub fn with<'b>(&'b self, registry: &'b PoolRegistry) -> Observed<'b> {
         Observed { registry, ..self.clone() }
     }
 
-    /// The cluster, only while what we see of it can be trusted.
+    /// Gives the cluster only while our view of it can be trusted.
     pub fn cluster(&self, name: &ClusterName) -> Result<&ClusterView<'a>, ClusterError> {
         let view = self.clusters.get(name).ok_or(ClusterError::Unknown)?;
         view.error.clone().map_or(Ok(view), Err)
@@ -145,7 +145,7 @@ impl<'a> Observed<'a> {
         !self.marks.is_empty() && (self.marks.contains(&(host.clone(), mark)) || before_enrolment())
     }
 
-    /// Every id under which marks may stand for `host`.
+    /// Every id that a mark on `host` may be stored under.
     pub fn aliases(&self, host: &HostId) -> Vec<HostId> {
         self.node_of(host)
             .map(|(_, node)| Self::agentless_id(node))
@@ -162,7 +162,7 @@ impl<'a> Observed<'a> {
         self.hosts.get(host)?.facts.installation.as_ref()
     }
 
-    /// As the host's agent, or the labels and taints of its Node, show them.
+    /// The host's roles, as its agent or the labels and taints of its Node show them.
     pub fn roles(&self, host: &HostId, node: Option<&Node>) -> Roles {
         let installed = self.installation(host);
         let labels = node.into_iter().flat_map(|node| node.labels.keys());

@@ -9,7 +9,7 @@ use crate::{ClusterName, HostId, Uid};
 
 #[derive(Clone, Debug, Default)]
 pub struct ControlPlaneProbe {
-    /// Nothing in it is older than this.
+    /// No answer in it is older than this.
     pub began_at: Timestamp,
     /// From each host that runs etcd, or why it said nothing.
     pub etcd: BTreeMap<HostId, Result<EtcdStatus, String>>,
@@ -25,7 +25,7 @@ impl ControlPlaneProbe {
     }
 }
 
-/// What one member says.
+/// What one etcd member reports.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EtcdStatus {
     pub etcd: EtcdId,
@@ -43,7 +43,7 @@ pub struct EtcdStatus {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EtcdMember {
     pub id: MemberId,
-    /// Empty until it has started.
+    /// It is empty until the member has started.
     pub name: String,
     pub peer_urls: Vec<String>,
     pub client_urls: Vec<String>,
@@ -54,7 +54,7 @@ pub struct EtcdMember {
 pub struct ApiProbe {
     /// The UID of `kube-system`, which tells one cluster from another.
     pub identity: Uid,
-    /// That of whichever server the kubeconfig leads to.
+    /// The version of whichever server the kubeconfig leads to.
     pub version: String,
     pub servers: Vec<ApiServer>,
     /// Where the cluster tells joining hosts to go, as `HOST:PORT`.
@@ -67,7 +67,7 @@ pub struct ApiProbe {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ApiServer {
     pub address: String,
-    /// Why it cannot be counted on.
+    /// Why it is not ready, if it is not.
     pub error: Option<String>,
     pub version: String,
 }
@@ -77,9 +77,9 @@ pub struct ApiServer {
 pub struct Reference {
     pub setting: String,
     pub host: String,
-    /// What the coordinator resolves that to.
+    /// The addresses that the coordinator resolves `host` to.
     pub addresses: Vec<String>,
-    /// The coordinator's own, from which it fails over by itself.
+    /// This is the coordinator's own kubeconfig, from which it fails over by itself.
     pub is_ours: bool,
 }
 

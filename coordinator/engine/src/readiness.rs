@@ -8,19 +8,19 @@ use crate::finding::Check;
 use crate::kube::{Kind, Node, Owner, Snapshot};
 use crate::node_patch::HOLDING_TAINT;
 
-/// How things stood just before the cordon.
+/// How a node's workloads stood just before its cordon.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Baseline {
     /// Each workload with a pod on the node, and how many ready pods it had in all.
     pub(crate) ready: Vec<(Owner, usize)>,
-    /// DaemonSets that were failing on the node already. The change is not held to account for them.
+    /// DaemonSets that were failing on the node already, and so cannot fail its verification.
     pub(crate) unhealthy: Vec<Owner>,
 }
 
 impl Baseline {
     pub fn of(snapshot: &Snapshot, node: &NodeName, policy: &Policy) -> Self {
         let pods = || snapshot.pods.on(node).filter(|pod| pod.is_live() && !pod.mirror);
-        // What runs to its end is not expected back, and neither is what the operator knows to fit nowhere else.
+        // A pod that runs to completion is not expected back, and neither is one that the operator knows to fit nowhere else.
         let displaced = pods().filter(|pod| {
             !pod.is_daemon() && !policy.says(snapshot, pod, |rule| rule.wait_for_completion)
         });

@@ -173,6 +173,7 @@ impl Pass<'_> {
                 |it: &&NodeOperation| it.host == op.host && it.action.provisions();
             op.action.removes_surge()
                 && op.is_queued()
+                && !op.has_changed_host
                 && run.operations.iter().find(is_its_addition).is_some_and(never_came)
         };
         let needless = run.operations.iter().enumerate().filter(is_needless);

@@ -44,7 +44,9 @@ pub fn resync(
         });
         for op in operations.iter_mut().filter(|op| op.host == *host && op.needs_resync) {
             let newer = checkpoints.get(&meta.id()).filter(|it| {
-                it.action == op.action && (it.attempt, it.position) >= (op.attempt, op.position)
+                // An edit since the backup may have changed the action. Only a surge node has two in one run.
+                it.action.removes_surge() == op.action.removes_surge()
+                    && (it.attempt, it.position) >= (op.attempt, op.position)
             });
             op.apply(Event::Resynced(newer.cloned().map(Box::new)), observed.now)?;
             let was_cordoned =
@@ -70,11 +72,14 @@ fn conclude(
     is_past: bool,
     observed: &Observed<'_>,
 ) -> Result<(), IllegalTransition> {
-    if is_past && op.has_passed() {
+    if op.is_done() {
+        return if is_past { op.apply(Event::Recovered, observed.now) } else { Ok(()) };
+    } else if is_past && op.has_passed() {
         let after = observed.host_snapshot(&op.host);
         return op.apply(Event::Finished { keeps_lease: false, after }, observed.now);
     }
     let reason = "neither the backup nor the host's journal shows that it succeeded; check the host, then retry or skip it";
     op.apply(Event::Abandoned(OutcomeKind::Failed(Failure::Task), reason.into()), observed.now)?;
+    // Its steps may have been undone since, so a retry starts from the first.
     if is_past { op.apply(Event::Recovered, observed.now) } else { Ok(()) }
 }

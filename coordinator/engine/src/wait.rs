@@ -37,7 +37,7 @@ pub enum Wait {
     },
     Held,
     AgentDisconnected,
-    /// The coordinator has only just started. Until this time, no later node goes in its place.
+    /// The coordinator has only just started. Until this time, no later node goes in the place of this one.
     AgentReturning {
         until: Timestamp,
     },
@@ -77,13 +77,13 @@ pub enum Wait {
     Quarantined,
     Cluster(ClusterName, ClusterError),
     Manual(String),
-    /// The caller of a host's request, which is given up at this time.
+    /// The caller of a host's request is away, and the request is given up at this time.
     Caller {
         until: Timestamp,
     },
     /// The caller has the host, for this change.
     Holder(ChangeName),
-    /// After a restore.
+    /// A restored run has yet to hear from all of its hosts.
     Resync,
     Reinstall {
         started: bool,
@@ -127,7 +127,7 @@ impl fmt::Display for Outage {
 }
 
 impl Wait {
-    /// Whether only a person can end it.
+    /// Whether only a person can end the wait.
     pub fn needs_a_person(&self) -> bool {
         match self {
             Self::Paused
@@ -162,7 +162,7 @@ impl Wait {
         }
     }
 
-    /// For the timeline: in words that do not change from one moment to the next.
+    /// Describes the wait for the timeline, in words that do not change from one moment to the next.
     pub(crate) fn summary(&self) -> Option<Cow<'_, str>> {
         Some(match self {
             Self::Queue => return None,
@@ -265,6 +265,7 @@ impl fmt::Display for Wait {
             Self::Approval { wave } => write!(f, "approval of {}", name(wave)),
             Self::Window { opens } => write!(f, "the maintenance window, which opens at {opens:.0}"),
             Self::Domain(domain) => write!(f, "the nodes in {domain} to be back"),
+            Self::Budget { outages, .. } if outages.is_empty() => f.write_str("a slot, which a surge node will open"),
             Self::Budget { limit, outages } => {
                 write!(f, "a slot: {} unavailable, {limit} allowed ({})", outages.len(), some_of(outages))
             }

@@ -135,10 +135,11 @@ impl Servers {
             has_changed_host: true,
             ..Status::default()
         });
-        let tick = reconcile(&mut runs, &self.observed(), &Reports::new());
-        let is_held_back = matches!(tick.waits.get(&(0, 0)), Some(Wait::Guard(_)));
+        let effects = reconcile(&mut runs, &self.observed(), &Reports::new());
+        let is_held_back = matches!(effects.waits.get(&(0, 0)), Some(Wait::Guard(_)));
         assert_ne!(
-            tick.jobs
+            effects
+                .jobs
                 .iter()
                 .any(|job| matches!(job.work, Work::Agent(..) | Work::DeleteMachine { .. })),
             is_held_back,

@@ -187,7 +187,7 @@ impl Operator for Api {
         coordinator.why(&request.name).await.map(Response::new).map_err(status)
     }
 
-    async fn steer(&self, request: Request<v1::SteerRequest>) -> Answer<Reply> {
+    async fn steer(&self, request: Request<v1::RolloutCommand>) -> Answer<Reply> {
         let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
         self.reply(async move { coordinator.rollout_command(&actor, request).await }).await
     }
@@ -207,7 +207,7 @@ impl Operator for Api {
         self.reply(async move { coordinator.redirect_agents(&actor, &request.name).await }).await
     }
 
-    async fn list_estate(&self, request: Request<Nothing>) -> Answer<v1::Estate> {
+    async fn list_estate(&self, request: Request<Nothing>) -> Answer<v1::PoolRegistry> {
         let (coordinator, Caller { actor, .. }, _) = self.admit(request, Role::Viewer)?;
         Ok(Response::new(coordinator.registry(&actor).await))
     }

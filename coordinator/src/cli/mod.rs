@@ -24,7 +24,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use noderoll_engine::{HumanDuration, spec};
 use noderoll_proto::manual::Manual;
 use noderoll_proto::terminal::{self, say};
-use noderoll_proto::v1::{self, delete_request, mark_request, steer_request::Verb};
+use noderoll_proto::v1::{self, delete_request, mark_request, rollout_command::Verb};
 use noderoll_proto::{Address, Exit};
 
 use self::client::{Remote, answer, print_reply};
@@ -340,7 +340,7 @@ async fn delete(
 
 impl RolloutArgs {
     async fn send(self, remote: &Remote, verb: Verb, node: Option<String>) -> Result<Exit> {
-        let request = v1::SteerRequest { verb: verb.into(), rollout: self.rollout.clone(), node };
+        let request = v1::RolloutCommand { verb: verb.into(), rollout: self.rollout.clone(), node };
         say(answer(remote.connect().await?.steer(request).await)?.message);
         if self.wait {
             watch::follow(remote, &self.rollout, watch::Awaited::NewestRun, Output::default()).await

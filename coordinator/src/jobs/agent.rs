@@ -25,7 +25,7 @@ impl JobContext {
         self.on_agent_of(&self.host, step, params, action).await
     }
 
-    /// Records the turn in the host's journal, for a coordinator that is restored from a backup.
+    /// Records the operation in the host's journal, for a coordinator that is restored from a backup.
     ///
     /// A failure does not hold up the node: without the checkpoint, that coordinator asks a person.
     pub(super) async fn write_checkpoint(&self, step: &StepId) {

@@ -56,7 +56,7 @@ struct JobContext {
     executor: Arc<Executor>,
     id: StepId,
     host: HostId,
-    /// The turn as it was stored, if this job is its current task.
+    /// The operation as it was stored, if this job is its current task.
     op: Option<Arc<(RunId, NodeOperation)>>,
 }
 

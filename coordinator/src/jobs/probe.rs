@@ -17,7 +17,7 @@ use crate::wire;
 const ETCD_DEADLINE: Duration = Duration::from_secs(6);
 
 impl Executor {
-    /// Leaves the result in the cache, unless a later survey has ended first.
+    /// Leaves the result in the cache, unless a later probe has ended first.
     pub async fn probe(&self, clusters: &Clusters) {
         let cache = self.state.lock().await;
         let began_at = cache.infra.now();
@@ -36,7 +36,7 @@ impl Executor {
         let (etcd, clusters) = tokio::join!(join_all(members), join_all(apis));
 
         let infra = &mut self.state.lock().await.infra;
-        // A survey that began before the clock was set back would pass for fresh until that time
+        // A probe that began before the clock was set back would pass for fresh until that time
         // came again.
         if infra.probe.began_at <= began_at && began_at <= infra.now() {
             let stopped = etcd.iter().filter(|(_, status)| *status == Ok(None));
@@ -55,7 +55,7 @@ impl Executor {
         let asked =
             timeout(ETCD_DEADLINE, self.agents.ask(host, About::Etcd(v1::Nothing {}))).await;
         match asked.ok().context("its agent does not answer")?? {
-            Answer::Etcd(said) => Ok(Some(wire::testimony(said))),
+            Answer::Etcd(report) => Ok(Some(wire::etcd_status(report))),
             Answer::EtcdStopped(_) => Ok(None),
             _ => bail!("its agent said nothing of etcd"),
         }

@@ -14,7 +14,7 @@ use crate::store::Event;
 /// Remembers what was last announced, so that nothing is announced twice, even after a restart.
 #[derive(Default)]
 pub(super) struct EventTracker {
-    /// The last message of each turn that has begun. The flag marks the removal of a surge node.
+    /// The last message of each operation that has begun. The flag marks the removal of a surge node.
     of_operations: BTreeMap<(RunId, HostId, bool), String>,
     /// Each run's state, and whether it waits for a person. It is `None` until the first pass.
     of_runs: Option<BTreeMap<RunId, (RunState, bool)>>,

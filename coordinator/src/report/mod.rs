@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use noderoll_engine::HumanDuration;
-use noderoll_proto::v1::{NodeReport, Report, Stint};
+use noderoll_proto::v1::{NodeReport, PhaseSpan, Report};
 
 use crate::wire::PhaseKind;
 
@@ -23,8 +23,8 @@ fn lasted(from: &str, to: &str) -> String {
     }
 }
 
-fn time_in(stint: &Stint) -> String {
-    lasted(&stint.started_at, &stint.ended_at)
+fn time_in(span: &PhaseSpan) -> String {
+    lasted(&span.started_at, &span.ended_at)
 }
 
 fn time_taken(node: &NodeReport) -> String {

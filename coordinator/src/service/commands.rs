@@ -4,7 +4,7 @@
 use anyhow::Result;
 use noderoll_engine::host::Mark;
 use noderoll_engine::registry::Actor;
-use noderoll_proto::v1::{self, mark_request, steer_request::Verb};
+use noderoll_proto::v1::{self, mark_request, rollout_command::Verb};
 
 use super::{Coordinator, names, refused, unknown_command};
 use crate::store::{Write, audit};
@@ -13,7 +13,7 @@ impl Coordinator {
     pub async fn rollout_command(
         &self,
         actor: &Actor,
-        request: v1::SteerRequest,
+        request: v1::RolloutCommand,
     ) -> Result<String> {
         let mut cache = self.state.lock().await;
         let mut run = cache.runs[names::rollout(&cache.runs, &request.rollout)?].clone();

@@ -15,7 +15,7 @@ use crate::status::time;
 use crate::wire;
 
 impl Coordinator {
-    pub async fn registry(&self, actor: &Actor) -> v1::Estate {
+    pub async fn registry(&self, actor: &Actor) -> v1::PoolRegistry {
         let cache = self.state.lock().await;
         let registry = &cache.infra.registry;
         let runs = &cache.runs;
@@ -24,7 +24,7 @@ impl Coordinator {
             let machines = registry.machines.iter().map(|(id, it)| machine(id, it, runs, observed));
             let mut machines: Vec<_> = machines.collect();
             machines.sort_by(|one, other| (&one.pool, &one.name).cmp(&(&other.pool, &other.name)));
-            v1::Estate {
+            v1::PoolRegistry {
                 pools: pools.collect(),
                 machines,
                 templates: templates(actor, registry),

@@ -37,7 +37,7 @@ impl Coordinator {
     ) -> v1::Planned {
         let Proposal { kind, name, difference: action, summary, mut plan, run } = proposal;
         let meta = run.and_then(|place| draft.runs.get(place)).map(|run| &run.meta);
-        // An edit may reach only nodes that have failed, which are not among its turns.
+        // An edit may reach only nodes that have failed, which are not among its operations.
         if let Some(meta) = meta
             && (!plan.operations.is_empty() || action == Difference::Update)
         {

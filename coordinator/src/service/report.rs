@@ -47,8 +47,12 @@ impl Coordinator {
                 .map(|(_, text)| String::from_utf8_lossy(text).into_owned())
                 .unwrap_or_default(),
         };
-        let entry =
-            |v1::Event { at, actor, node, message, .. }| v1::Deed { at, actor, node, message };
+        let entry = |v1::Event { at, actor, node, message, .. }| v1::AuditEntry {
+            at,
+            actor,
+            node,
+            message,
+        };
         Ok(v1::Report {
             name: status.name,
             run: status.run,
@@ -64,15 +68,15 @@ impl Coordinator {
     }
 }
 
-fn phases(op: &NodeOperation, until: Timestamp) -> Vec<v1::Stint> {
+fn phases(op: &NodeOperation, until: Timestamp) -> Vec<v1::PhaseSpan> {
     let spans = &op.timeline.spans;
     let ends =
         spans.iter().skip(1).map(|next| next.since).chain([op.finished_at().unwrap_or(until)]);
-    let phases = spans.iter().zip(ends).map(|(stint, end)| v1::Stint {
-        phase: stint.phase.to_string(),
-        started_at: precise_time(stint.since),
+    let phases = spans.iter().zip(ends).map(|(span, end)| v1::PhaseSpan {
+        phase: span.phase.to_string(),
+        started_at: precise_time(span.since),
         ended_at: precise_time(end),
-        waited_for: stint.waited_for.clone(),
+        waited_for: span.waited_for.clone(),
     });
     phases.collect()
 }

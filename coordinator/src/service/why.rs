@@ -25,7 +25,7 @@ impl Coordinator {
     }
 }
 
-/// Explains each unfinished turn of the host, the active one first. If there is none, it explains
+/// Explains each unfinished operation of the host, the active one first. If there is none, it explains
 /// the last run.
 fn explain(
     host: &HostId,

@@ -32,7 +32,7 @@ pub struct Cache {
 #[derive(Default)]
 pub struct Change {
     pub writes: Vec<Write>,
-    /// This replaces the estate. Only the rows that differ are written.
+    /// This replaces the pool registry. Only the rows that differ are written.
     pub registry: Option<PoolRegistry>,
     /// These clusters are registered or replaced.
     pub clusters: Clusters,
@@ -108,7 +108,7 @@ impl Cache {
             }
             // `commit` applies these from the other fields of the `Change`.
             Write::Cluster(..) | Write::PoolRegistry { .. } => {}
-            // Only the reconciler writes one turn, which it has already changed in place.
+            // Only the reconciler writes one operation, which it has already changed in place.
             Write::Operation(..) => {}
             // The cache does not hold these.
             Write::Token(_)

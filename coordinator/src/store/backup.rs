@@ -2,6 +2,7 @@
 //! keep on disk.
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -120,7 +121,10 @@ fn keep(path: &Path, data: &Path, unread: &mut Vec<PathBuf>) -> Result<Option<St
     } else if found.is_file() {
         let name = path.strip_prefix(data)?.to_str().context("its name is not UTF-8")?;
         let mode = i64::from(found.permissions().mode());
-        let data = fs::read(path)?;
+        let data = match fs::read(path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read?,
+        };
         return Ok(Some(sql!("INSERT INTO files VALUES ($1, $2, $3)", name, mode, data)));
     }
     Ok(None)

@@ -1,6 +1,6 @@
 //! What each release stored still opens, and what it offered over gRPC is still offered.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -9,6 +9,7 @@ use anyhow::Result;
 use noderoll_proto::CONTRACTS;
 use noderoll_tests::{Installation, Run, repository};
 use prost::Message;
+use prost_types::field_descriptor_proto::Label;
 use prost_types::{DescriptorProto, EnumDescriptorProto, FileDescriptorSet};
 use serde_json::Value;
 
@@ -59,52 +60,56 @@ fn each_released_database_and_journal_opens_whole() -> Result<()> {
     Ok(())
 }
 
-/// A line for each thing that a client may rely on.
-fn promises() -> Result<BTreeSet<String>> {
-    fn of_enum(within: &str, kind: &EnumDescriptorProto, lines: &mut BTreeSet<String>) {
-        lines.extend(
-            kind.value.iter().map(|value| {
-                format!("{within}{}.{} = {}", kind.name(), value.name(), value.number())
-            }),
-        );
-    }
-    fn of_message(within: &str, message: &DescriptorProto, lines: &mut BTreeSet<String>) {
-        let within = format!("{within}{}.", message.name());
-        for field in &message.field {
-            let oneof =
-                field.oneof_index.map_or("", |place| message.oneof_decl[place as usize].name());
-            let words = format!(
-                "{within}{} = {} {:?} {:?} {} {oneof}",
-                field.name(),
-                field.number(),
-                field.label(),
-                field.r#type(),
-                field.type_name()
-            );
-            lines.insert(words.split_whitespace().collect::<Vec<_>>().join(" "));
+/// The messages and enums of the .proto files, by their full names.
+#[derive(Default)]
+struct Types {
+    messages: BTreeMap<String, DescriptorProto>,
+    enums: BTreeMap<String, EnumDescriptorProto>,
+}
+
+impl Types {
+    fn add(&mut self, scope: &str, messages: &[DescriptorProto], enums: &[EnumDescriptorProto]) {
+        self.enums.extend(enums.iter().map(|it| (format!("{scope}.{}", it.name()), it.clone())));
+        for message in messages {
+            let name = format!("{scope}.{}", message.name());
+            self.add(&name, &message.nested_type, &message.enum_type);
+            self.messages.insert(name, message.clone());
         }
-        message.nested_type.iter().for_each(|nested| of_message(&within, nested, lines));
-        message.enum_type.iter().for_each(|nested| of_enum(&within, nested, lines));
     }
-    let mut lines = BTreeSet::new();
-    for file in FileDescriptorSet::decode(CONTRACTS)?.file {
-        file.message_type.iter().for_each(|message| of_message("", message, &mut lines));
-        file.enum_type.iter().for_each(|kind| of_enum("", kind, &mut lines));
-        for (service, method) in file
-            .service
-            .iter()
-            .flat_map(|service| service.method.iter().map(move |method| (service, method)))
-        {
+
+    /// Adds a line for each field and enum value below a message, named by the field numbers that lead to it.
+    fn describe(&self, message: &str, path: &str, lines: &mut BTreeSet<String>) {
+        for field in &self.messages[message].field {
+            let path = format!("{path}.{}", field.number());
+            let repeated = if field.label() == Label::Repeated { "repeated " } else { "" };
+            let kind = field.r#type().as_str_name().trim_start_matches("TYPE_").to_lowercase();
+            lines.insert(format!("{path} {repeated}{kind}"));
+            if let Some(values) = self.enums.get(field.type_name()).map(|it| &it.value) {
+                lines.extend(values.iter().map(|value| format!("{path} = {}", value.number())));
+            } else if self.messages.contains_key(field.type_name()) {
+                self.describe(field.type_name(), &path, lines);
+            }
+        }
+    }
+}
+
+/// A line for each thing that travels on the wire. The names of messages and fields do not.
+fn promises() -> Result<BTreeSet<String>> {
+    let files = FileDescriptorSet::decode(CONTRACTS)?.file;
+    let (mut types, mut lines) = (Types::default(), BTreeSet::new());
+    for file in &files {
+        types.add(&format!(".{}", file.package()), &file.message_type, &file.enum_type);
+    }
+    for (file, service) in
+        files.iter().flat_map(|file| file.service.iter().map(move |it| (file, it)))
+    {
+        for method in &service.method {
+            let call = format!("{}/{}", service.name(), method.name());
             let [sent, got] = [method.client_streaming(), method.server_streaming()]
-                .map(|is| if is { "stream " } else { "" });
-            lines.insert(format!(
-                "rpc {}.{}/{}({sent}{}) {got}{}",
-                file.package(),
-                service.name(),
-                method.name(),
-                method.input_type(),
-                method.output_type()
-            ));
+                .map(|is_stream| if is_stream { "stream" } else { "one" });
+            lines.insert(format!("{call} in {}: {sent} to {got}", file.package()));
+            types.describe(method.input_type(), &format!("{call} request"), &mut lines);
+            types.describe(method.output_type(), &format!("{call} response"), &mut lines);
         }
     }
     Ok(lines)

@@ -25,7 +25,7 @@ enum Misfit {
 
 impl<'a> Room<'a> {
     pub(super) fn of(snapshot: &'a Snapshot, scope: &Scope<'_>) -> Self {
-        let leaving: BTreeSet<_> = scope.nodes.iter().filter(|_| !scope.nodes_return).collect();
+        let leaving = BTreeSet::from_iter(if scope.nodes_return { &[] } else { scope.nodes });
         let left = |node: &'a Node| {
             let mut free = node.allocatable.clone();
             snapshot
@@ -44,7 +44,7 @@ impl<'a> Room<'a> {
         Self { nodes, placed: Vec::new(), last_fit: HashMap::new() }
     }
 
-    /// Before the next node's pods.
+    /// Forgets the pods that were placed, before those of the next node.
     pub(super) fn vacate(&mut self) {
         for (place, pod) in self.placed.drain(..) {
             take(&mut self.nodes[place].1, pod, -1);
@@ -82,7 +82,7 @@ pub(super) fn check<'a>(
             }
         }
     }
-    // Room can be made by preemption, and a rival pod may move.
+    // Room can be made by preemption, and a pod that it may not be beside can move.
     let certain = misfits.keys().all(|misfit| *misfit < Misfit::AntiAffinity);
     let severity =
         if certain && !scope.nodes_return { Severity::Blocker } else { Severity::Warning };

@@ -96,7 +96,7 @@ impl Found {
 }
 
 fn guard(snapshot: &Snapshot, pod: &Pod, node: &NodeName, policy: &Policy, found: &mut Found) {
-    // A budget that allows an eviction now plainly can.
+    // A budget that allows an eviction now is in no one's way.
     let Some(&(name, budget)) =
         budget::guarding(snapshot, pod).first().filter(|(_, budget)| budget.allowed == 0)
     else {

@@ -3,7 +3,7 @@
 use super::{Check, Found, Scope, Severity};
 use crate::kube::{Kind, Snapshot};
 
-/// By a word in the name of their DaemonSet or Deployment.
+/// These are recognized by a word in the name of their DaemonSet or Deployment.
 const NODE_MANAGERS: [(&str, &str); 2] = [
     (
         "kured",

@@ -13,7 +13,7 @@ pub struct LocalVolume {
     pub path: String,
     /// Only a node of this name can use it.
     pub pinned_to_name: bool,
-    /// A pod that a drain would move has it.
+    /// A pod that a drain would move is using it.
     pub in_use: bool,
 }
 

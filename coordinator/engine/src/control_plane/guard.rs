@@ -107,7 +107,7 @@ impl ControlPlane {
         }
     }
 
-    /// Whether there is anything left to lose by taking the host.
+    /// Whether the host still runs a healthy etcd member or API server.
     pub fn depends_on(&self, host: &HostId) -> bool {
         self.member_on(host).is_some_and(|member| member.error.is_none())
             || self.api_server_on(host).is_some_and(|server| server.error.is_none())
@@ -139,7 +139,7 @@ impl Etcd {
             2 if leaves && !change.allows_lone_member && left == 1 => {
                 return Err(Unsafe::LoneMember(node()));
             }
-            // Both are healthy, and this one is removed while it still runs.
+            // Both voters are healthy, and this one is removed from etcd while it still runs.
             2 if leaves && left == 1 => {}
             _ if left < needed && step != Disruption::Joins => {
                 return Err(Unsafe::Quorum { node: node(), voters, needed, left, unhealthy });

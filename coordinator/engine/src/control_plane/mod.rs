@@ -20,7 +20,8 @@ pub fn host_in(url: &str) -> &str {
 
 /// Whether `host`, an address or a name with or without its domain, is one of `names`.
 fn is_among(host: &str, names: &[&str]) -> bool {
-    let short = host.split('.').next().filter(|_| host.parse::<std::net::IpAddr>().is_err());
+    let short =
+        if host.parse::<std::net::IpAddr>().is_ok() { None } else { host.split('.').next() };
     let is_it =
         |name: &&str| [Some(host), short].iter().flatten().any(|it| it.eq_ignore_ascii_case(name));
     !host.is_empty() && names.iter().any(is_it)

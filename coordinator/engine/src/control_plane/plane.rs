@@ -1,4 +1,4 @@
-//! One cluster's control plane, pieced together from a survey.
+//! One cluster's control plane, pieced together from a probe.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use crate::{ClusterName, HostId, Observed};
 #[derive(Clone, Debug)]
 pub struct ControlPlane {
     pub datastore: Datastore,
-    /// Each with its host, if that is known.
+    /// Each API server comes with its host, if that is known.
     pub api_servers: Vec<(Option<HostId>, ApiServer)>,
 }
 
@@ -122,7 +122,7 @@ impl Member {
     }
 }
 
-/// The likeliest first, since a dead server's address may have been given to a spare.
+/// Hosts with a Node come first and spares last, since a dead server's address may have been given to a spare.
 fn machines<'a>(servers: &[(HostId, &'a Node)], observed: &Observed<'a>) -> Vec<Machine<'a>> {
     let mut without_node: Vec<_> =
         observed.hosts.values().filter(|host| observed.node_of(&host.id).is_none()).collect();
@@ -176,7 +176,7 @@ fn datastore(
             Some(Storage::Unknown) | None => {}
         }
     }
-    // A server that has founded an etcd of its own is outvoted.
+    // If a server has founded an etcd of its own, the etcd with more members is taken to be the real one.
     let size = |id: &EtcdId| {
         all().filter(|status| status.etcd == *id).map(|status| status.members.len()).max()
     };
@@ -207,7 +207,7 @@ fn etcd(best: &EtcdStatus, machines: &[Machine<'_>], observed: &Observed<'_>) ->
             Some((host, status?))
         });
         let by_address = || listed.peer_urls.iter().find_map(|url| owner(host_in(url), machines));
-        // A host that speaks for another member, of any etcd, does not run this one.
+        // A host whose agent reports another member, of any etcd, does not run this one.
         let is_silent = |host: &HostId| !matches!(observed.probe.etcd.get(host), Some(Ok(_)));
         let host =
             reporter.map(|(host, _)| host.clone()).or_else(|| by_address().filter(is_silent));

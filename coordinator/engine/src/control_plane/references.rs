@@ -74,7 +74,7 @@ pub fn to<'a>(
             }
             _ => None,
         };
-        // One that is down already loses nothing, and must not hold up the mending of the control plane.
+        // A node that is down already loses nothing, and must not hold up the repair of the control plane.
         if instead.is_some() || host.connected {
             found.dependents.push(Dependent { host, node: &node.name, instead });
         }
@@ -86,7 +86,7 @@ impl References<'_> {
     /// What a person must repoint before the host can leave.
     pub fn obstacles(&self) -> Vec<String> {
         let settings = self.settings.iter().map(|reference| reference.setting.clone());
-        // These follow once the settings that they go by have been mended.
+        // Such nodes can be repointed once the cluster's own settings have been fixed, so they are not listed before.
         let stuck =
             self.dependents.iter().filter(|it| it.instead.is_none() && self.settings.is_empty());
         settings.chain(stuck.map(|it| format!("the server address of {}", it.node))).collect()

@@ -1,4 +1,4 @@
-//! What a file or a command would make of the estate and the rollouts. `plan` shows a draft, and `apply` stores it.
+//! What a file or a command would make of the pool registry and the runs. `plan` shows a draft, and `apply` stores it.
 
 mod pool;
 mod rollout;
@@ -33,7 +33,7 @@ pub struct Draft {
     again: bool,
 }
 
-/// What one intent amounts to.
+/// What applying one intent would do.
 #[derive(Debug)]
 pub struct Proposal {
     pub kind: &'static str,

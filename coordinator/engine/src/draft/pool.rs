@@ -1,4 +1,4 @@
-//! A NodePool document, or a command about a pool, changes the estate and starts the run that follows from it.
+//! A NodePool document, or a command about a pool, changes the registry and starts the run that follows from it.
 
 use super::{Difference, Draft, DraftRefusal, Proposal, applied_already, nodes};
 use crate::commands::RunRefusal;
@@ -14,7 +14,7 @@ pub enum PoolCommand {
     Scale(usize),
     /// Replaces the outdated machines.
     Refresh,
-    /// By any name that a person may know them by.
+    /// The machines go by their own names, their Nodes' or their hosts' ids.
     DeleteMachines(Vec<String>, Vec<Waiver>),
     Delete,
     RollBack,
@@ -89,7 +89,7 @@ impl Draft {
         let unsettled = latest.filter(|(_, run)| {
             !self.again && !matches!(run.state(), RunState::Succeeded | RunState::RolledBack)
         });
-        if let Some((place, run)) = unsettled.filter(|_| difference == Difference::Unchanged) {
+        if let (Some((place, run)), Difference::Unchanged) = (unsettled, difference) {
             return Ok(Proposal {
                 summary: applied_already(run),
                 run: Some(place),
@@ -149,7 +149,7 @@ impl Draft {
             summary: "no node comes or goes".into(),
             ..Proposal::new("NodePool", name, difference)
         };
-        // Even a run with nothing to do ends the wait for a person that the last one left behind.
+        // A pool is left alone after an aborted run, so even a run with nothing to do is started, to end that.
         let was_given_up =
             self.latest(&name.rollout()).is_some_and(|(_, last)| last.state() == RunState::Aborted);
         if !run.operations.is_empty() || was_given_up {

@@ -37,7 +37,7 @@ pub(super) fn never_allows(
     match budget.demand {
         Demand::Nothing => false,
         Demand::Available(needed) => are_too_few(&|pods| needed >= pods),
-        // These two are shares of a controller's scale.
+        // These two forms are shares of a controller's scale.
         Demand::AvailablePercent(percent) => {
             pod.controller.is_none() || are_too_few(&|pods| (pods * percent).div_ceil(100) >= pods)
         }

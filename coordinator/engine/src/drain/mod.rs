@@ -18,7 +18,7 @@ use crate::{HumanDuration, NodeName, Uid};
 /// On the pods of a `podNetwork` gate, which no drain need care for.
 pub const PROBE_LABEL: &str = "noderoll/probe";
 
-/// After a refusal that no change to a pod or a budget will announce the end of, such as a webhook's.
+/// The pause after a refusal whose end no watch will show, such as a webhook's.
 const RETRY: HumanDuration = HumanDuration::seconds(1);
 /// A budget that shows no room is still asked this often, in case the server sees it otherwise.
 const ASK_ANYWAY: HumanDuration = HumanDuration::seconds(10);
@@ -33,9 +33,9 @@ pub struct Drain {
 }
 
 enum Attempt {
-    /// Held back since then, to wait for its budget.
+    /// The eviction has been held back since this time, until its budget has room.
     Withheld(Timestamp),
-    /// Sent, or accepted and not yet shown.
+    /// The request is in flight, or was accepted and the cache does not show it yet.
     Sent,
     Refused(Timestamp, EvictionRefusal),
 }
@@ -106,7 +106,7 @@ impl Drain {
         for pod in snapshot.pods.on(&self.node) {
             match pod_action(snapshot, pod, &self.policy, now) {
                 PodAction::Stays => {}
-                // One that is on its way out already loses nothing more by the drain.
+                // A pod that is terminating already loses nothing more by the drain.
                 PodAction::Refused(blocker) if pod.due_to_end.is_none() => {
                     round.blockers.push(blocker)
                 }
@@ -191,7 +191,7 @@ impl Drain {
                 }),
             ));
         }
-        // The same object will be asked for its putting back.
+        // The request that scales it down again will be for the same object.
         self.attempts.remove(&deployment.uid);
         let serves_elsewhere = |other: &Pod| other.ready && other.node != pod.node;
         let covered = deployment.surged_for.as_ref() == Some(&self.node)
@@ -234,7 +234,8 @@ impl Drain {
         round: &mut Round,
         now: Timestamp,
     ) -> Blocker {
-        let guard = budget::guarding(snapshot, pod).first().copied().filter(|_| ask_budget);
+        let guard =
+            if ask_budget { budget::guarding(snapshot, pod).first().copied() } else { None };
         if let Some((name, budget)) = guard {
             round.awaits.push(Topic::Budget(name.clone()));
             let held_since =
@@ -247,7 +248,8 @@ impl Drain {
             if let Some(since) = held_since {
                 let (version, spent) = self.spent.entry(name.clone()).or_default();
                 if *version != budget.resource_version {
-                    (*version, *spent) = (budget.resource_version.clone(), 0);
+                    version.clone_from(&budget.resource_version);
+                    *spent = 0;
                 }
                 // An unready pod may go without using up the budget.
                 let first_try_unready =

@@ -4,10 +4,10 @@ use crate::host::{Facts, Host};
 
 const BOOTS_KEPT: usize = 8;
 
-/// The boots under which a host's key has been shown.
+/// The boot ids of the machines that have connected with a host's key.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Boots {
-    /// Those before the present one, the oldest first.
+    /// The host's own earlier boots, the oldest first.
     pub(crate) earlier: Vec<String>,
     pub(crate) of_copies: Vec<String>,
 }
@@ -29,8 +29,8 @@ impl Host {
         !self.boots.of_copies.is_empty()
     }
 
-    /// Whether a machine that shows this host's key is this host. `has_duplicate_session` if another one is
-    /// connected with that key, and answers. Either way the host remembers it.
+    /// Decides whether a machine that connects with this host's key is this host, and remembers its boot id either way.
+    /// `has_duplicate_session` says that another machine is connected with the key, and still answers.
     pub fn recognize(
         &mut self,
         shown: &Facts,
@@ -40,22 +40,23 @@ impl Host {
             |known: &str, shown: &str| !known.is_empty() && !shown.is_empty() && known != shown;
         let (known, boots) = (&self.facts, &mut self.boots);
         let is_other_boot = differ(&known.boot_id, &shown.boot_id);
-        let evidence = match () {
-            () if boots.of_copies.contains(&shown.boot_id) => Evidence::Known,
-            () if differ(&known.hardware_id, &shown.hardware_id) => Evidence::Hardware,
-            // No boot comes back, so what took its place was a copy.
-            () if is_other_boot && boots.earlier.contains(&shown.boot_id) => {
-                remember(&mut boots.of_copies, &known.boot_id);
-                return Ok(());
+        let evidence = if boots.of_copies.contains(&shown.boot_id) {
+            Evidence::Known
+        } else if differ(&known.hardware_id, &shown.hardware_id) {
+            Evidence::Hardware
+        } else if is_other_boot && boots.earlier.contains(&shown.boot_id) {
+            // Boot ids never repeat. If an earlier one is seen again, the machine that came between was a copy.
+            remember(&mut boots.of_copies, &known.boot_id);
+            return Ok(());
+        } else if is_other_boot && differ(&known.machine_id, &shown.machine_id) {
+            Evidence::MachineId
+        } else if has_duplicate_session {
+            Evidence::DuplicateSession
+        } else {
+            if is_other_boot {
+                remember(&mut boots.earlier, &known.boot_id);
             }
-            () if is_other_boot && differ(&known.machine_id, &shown.machine_id) => {
-                Evidence::MachineId
-            }
-            () if has_duplicate_session => Evidence::DuplicateSession,
-            () => {
-                is_other_boot.then(|| remember(&mut boots.earlier, &known.boot_id));
-                return Ok(());
-            }
+            return Ok(());
         };
         // A copy of a running machine has the host's own boot id.
         remember(

@@ -12,7 +12,7 @@ use crate::{HostId, NodeName};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
     pub id: HostId,
-    /// Given at enrolment.
+    /// The labels that it was enrolled with.
     pub labels: BTreeMap<String, String>,
     /// Goes up when a fresh OS enrols as this host. That OS has none of the old one's journal.
     pub enrollment: u32,
@@ -33,7 +33,7 @@ pub struct Facts {
     pub os: String,
     pub kernel: String,
     pub architecture: String,
-    /// That of the default route comes first.
+    /// The address of the default route comes first.
     pub addresses: Vec<String>,
     pub agent_version: String,
     pub allow_scripts: bool,
@@ -65,7 +65,7 @@ pub enum Storage {
     #[default]
     Unknown,
     Sql,
-    /// Its endpoints.
+    /// The endpoints that its API server uses.
     Etcd(Vec<String>),
 }
 
@@ -110,7 +110,7 @@ impl Host {
     }
 }
 
-/// What a person has said about a host.
+/// What a person has declared of a host, with `hold` or `write-off`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mark {
     /// No rollout touches it.

@@ -15,7 +15,7 @@ pub struct Pods {
     by_name: BTreeSet<Named>,
     by_node: Groups<NodeName, Named>,
     by_controller: Groups<Owner, Named>,
-    /// Only those that are live and ready.
+    /// This counts only the pods that are live and ready.
     ready: Groups<Owner, Named>,
 }
 
@@ -30,7 +30,7 @@ pub struct Workloads {
 #[derive(Clone, Debug, Default)]
 pub struct Budgets {
     all: HashMap<ObjectName, DisruptionBudget>,
-    /// In each namespace, by a value that their pods' labels must have; by the empty one if any may do.
+    /// The budgets of each namespace, indexed by a label value that their pods must have, or by the empty value if they name none.
     by_label: HashMap<String, Groups<String, ObjectName>>,
 }
 
@@ -204,7 +204,7 @@ impl Deref for Volumes {
     }
 }
 
-/// It keeps no empty group.
+/// A group is dropped when it becomes empty.
 #[derive(Clone, Debug)]
 struct Groups<Group, Member>(HashMap<Group, BTreeSet<Member>>);
 

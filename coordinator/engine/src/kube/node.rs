@@ -19,7 +19,7 @@ pub struct Node {
     pub ready: bool,
     /// Its kubelet has gone silent, so it will confirm no pod's end.
     pub unreachable: bool,
-    /// When it got the taint that says so.
+    /// When it got the taint `node.kubernetes.io/unreachable`.
     pub unreachable_since: Option<Timestamp>,
     pub machine_id: String,
     pub boot_id: String,

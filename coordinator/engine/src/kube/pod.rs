@@ -79,7 +79,7 @@ impl Pod {
         self.controller.as_ref().is_some_and(|owner| owner.kind == Kind::DaemonSet)
     }
 
-    /// Replicas mostly agree in these, which are most of a pod's bytes.
+    /// Replicas share these fields, which make up most of a pod's size.
     pub(super) fn share_with(&mut self, sibling: &Self) {
         fn share<T: PartialEq>(ours: &mut Arc<T>, theirs: &Arc<T>) {
             if ours == theirs {

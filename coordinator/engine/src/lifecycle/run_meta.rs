@@ -120,8 +120,9 @@ impl RunMeta {
         op: &NodeOperation,
         observed: &Observed<'_>,
     ) -> Option<Timestamp> {
-        let request = self.request().filter(|_| !op.has_changed_host)?;
+        let request = self.request()?;
         let left_at = match observed.callers.get(&(request.host.clone(), request.change.clone())) {
+            _ if op.has_changed_host => return None,
             Some(Caller::Present) => return None,
             Some(Caller::LeftAt(at)) => *at,
             None => observed.leader_since,

@@ -18,10 +18,10 @@ pub(super) fn check(
     observed: &Observed<'_>,
 ) -> Vec<Finding> {
     let spec = &draft.meta.spec;
-    let Some(view) = observed.clusters.get(&spec.cluster).filter(|_| spec.method != Method::Add)
-    else {
+    let Some(view) = observed.clusters.get(&spec.cluster) else { return Vec::new() };
+    if spec.method == Method::Add {
         return Vec::new();
-    };
+    }
     let nodes: Vec<NodeName> = going
         .iter()
         .filter(|op| !op.action.is_confirmed_off() && op.method() != Method::Add)

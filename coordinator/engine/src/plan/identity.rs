@@ -25,7 +25,7 @@ pub(super) fn check(
             let dead =
                 op.after.as_ref().and_then(|host| going.iter().find(|other| other.host == *host));
             let own =
-                dead.or(Some(op).filter(|_| op.method() == Method::Rejoin)).map(|it| &it.from);
+                if op.method() == Method::Rejoin { Some(op) } else { dead }.map(|it| &it.from);
             findings.extend(name_is_free(op, own, names.insert(&op.to.name), observed));
             findings.extend(address_is_free(op, own, observed));
             findings.extend(version_suits(op, spec, observed));
@@ -35,7 +35,10 @@ pub(super) fn check(
         }
     }
     // In an edit or a pool's change, a volume may belong to a node that is not among these.
-    for named in spec.keep.iter().chain(&spec.discard).filter(|_| !is_partial) {
+    if is_partial {
+        return volumes;
+    }
+    for named in spec.keep.iter().chain(&spec.discard) {
         if !volumes.iter().any(|volume| volume.name == named.volume) {
             let hint = text::hint(&named.volume, volumes.iter().map(|volume| volume.name.as_str()));
             let message = format!("no selected node has a local volume {}{hint}", named.volume);

@@ -23,14 +23,14 @@ use crate::{ClusterName, HostId, NodeName, Observed, RolloutName, Wait, supply};
 
 #[derive(Debug, Default)]
 pub struct Plan {
-    /// In order. For an edit, only those that have not begun.
+    /// In the order in which they would start. For an edit, only those that have not begun.
     pub operations: Vec<NodeOperation>,
-    /// Who would be out together, if every node took equally long.
+    /// Which nodes would be out together, if every node took equally long.
     pub waves: Vec<Vec<NodeName>>,
     pub quorum: Vec<QuorumStep>,
     pub findings: Vec<Finding>,
     pub volumes: Vec<PlannedVolume>,
-    /// What the edge must still ask the cluster and each host.
+    /// What the coordinator must still ask the cluster and each host.
     pub preflights: Vec<(HostId, NodeName, Preflight)>,
 }
 
@@ -86,7 +86,8 @@ pub fn of_run(run: Run, runs: &[Run], observed: &Observed<'_>) -> Result<Plan, I
     if plan.is_refused() { Ok(plan) } else { examine(plan, run, true, runs, observed) }
 }
 
-/// The turns that have a host outside its cluster, as far as rollout `name` can go by what that host was.
+/// The operations that have taken a host out of its cluster, and whose saved view of it rollout `name` may rely on.
+/// That is so for its own, and for any that brings the host back under the same name.
 fn taken_out<'a>(name: &RolloutName, runs: &'a [Run]) -> Vec<&'a NodeOperation> {
     let comes_back_the_same =
         |op: &NodeOperation| (&op.to.cluster, &op.to.name) == (&op.from.cluster, &op.from.name);
@@ -130,7 +131,7 @@ fn examine(
         .collect();
     let taken_out = taken_out(&draft.meta.name, runs);
     for op in draft.operations.iter_mut().filter(|op| op.is_queued() && is_there(op)) {
-        // It may be rebooting, or down since it failed. Its turn waits, and the others need not.
+        // It may be rebooting, or down since it failed. Its operation waits, and the others need not.
         if !observed.is_connected(&op.host) && taken_out.iter().any(|other| other.host == op.host) {
             continue;
         }
@@ -138,7 +139,7 @@ fn examine(
         hosts::check(op, spec, taken_by, observed, &mut plan.findings)?;
     }
 
-    // Checked with each host seated as it will be when it gets its lease.
+    // The checks see each host as it will be found when it gets its lease.
     let mut going: Vec<NodeOperation> = draft
         .operations
         .iter()
@@ -179,12 +180,12 @@ fn examine(
 }
 
 /// What would keep the rollout from starting right away.
-fn delays(rollout: &Run, budget: &NodeBudget, observed: &Observed<'_>) -> Vec<Finding> {
-    let meta = &rollout.meta;
+fn delays(run: &Run, budget: &NodeBudget, observed: &Observed<'_>) -> Vec<Finding> {
+    let meta = &run.meta;
     let closed = observed.closed_window(meta).map(|wait| ("window", wait));
     let mut queued =
-        rollout.operations.iter().filter(|op| op.is_queued() && op.method() != Method::Add);
-    let window = Capacity::of(rollout).window();
+        run.operations.iter().filter(|op| op.is_queued() && op.method() != Method::Add);
+    let window = Capacity::of(run).window();
     let full =
         queued.find_map(|op| budget.allows(&op.host, window).err()).map(|wait| ("budget", wait));
     let finding = |(check, wait): (&str, Wait)| {

@@ -1,4 +1,4 @@
-//! What an edit means for the nodes that have stopped short.
+//! What an edit means for the nodes that have failed or were left out.
 
 use super::hosts;
 use crate::Observed;

@@ -20,9 +20,9 @@ struct Candidate<'a> {
     node: Option<&'a Node>,
     labels: &'a BTreeMap<String, String>,
     address: Option<&'a String>,
-    /// False for a host that only its name can pick.
+    /// A host that is not eligible can be picked only by its name, and not by a selector.
     eligible: bool,
-    /// The turn that has taken it out of its cluster, and knows what it was there.
+    /// The operation that has taken it out of its cluster, and knows what it was there.
     taken_out_by: Option<&'a NodeOperation>,
 }
 
@@ -45,14 +45,12 @@ pub(super) fn operations(
     if spec.method != Method::Add {
         candidates.extend(taken_out.iter().filter_map(|op| between_nodes(op, spec, observed)));
     }
-    let earlier = edited.map_or(&[][..], |rollout| &rollout.operations);
+    let earlier = edited.map_or(&[][..], |run| &run.operations);
     let begun = |is_it: &dyn Fn(&NodeOperation) -> bool| {
-        edited.is_some_and(|rollout| {
-            rollout.operations.iter().any(|op| is_it(op) && !rollout.edit_reaches(op))
-        })
+        edited.is_some_and(|run| run.operations.iter().any(|op| is_it(op) && !run.edit_reaches(op)))
     };
-    let same_selection = edited.is_some_and(|rollout| {
-        (&rollout.meta.spec.nodes, rollout.meta.spec.method) == (&spec.nodes, spec.method)
+    let same_selection = edited.is_some_and(|run| {
+        (&run.meta.spec.nodes, run.meta.spec.method) == (&spec.nodes, spec.method)
     });
 
     let picks = |candidate: &&Candidate<'_>| match (&spec.nodes.names, &spec.nodes.selector) {
@@ -139,7 +137,7 @@ pub(super) fn operations(
         .map(|candidate| (candidate, operation(candidate, spec, &plane, observed)))
         .collect();
     operations.sort_by_cached_key(|(candidate, op)| {
-        // A member that is down must be mended before another can go, and the leader need then move only once.
+        // A member that is down goes first, since no other can go before it is back. The leader goes last, so that it moves only once.
         let member = plane.member_on(&op.host).map(|it| (it.error.is_none(), it.leader));
         (
             rank(op, upgrades, false),

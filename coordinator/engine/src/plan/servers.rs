@@ -87,7 +87,7 @@ fn unsupported(
 ) -> Option<Finding> {
     let (name, host) = (&op.from.name, observed.hosts.get(&op.host));
     let distribution =
-        observed.distribution(&spec.cluster, host.filter(|_| op.method() != Method::Add));
+        observed.distribution(&spec.cluster, if op.method() == Method::Add { None } else { host });
     let api = observed.probe.api_of(&spec.cluster);
     let is_unclear =
         |it: &crate::host::Installation| it.control_plane && it.storage == Storage::Unknown;
@@ -244,7 +244,7 @@ fn versions(
         left_out => left_out.unwrap_or(target),
     };
     if let Some(cause) = skew::of_kubelet(target, (oldest, newest))
-        .filter(|_| going.iter().any(|op| !op.roles.is_server()))
+        && going.iter().any(|op| !op.roles.is_server())
     {
         return refuse(
             format!("with the servers that it selects, {cause}"),

@@ -5,7 +5,7 @@ use std::slice;
 use crate::lifecycle::{
     Action, Event, IllegalTransition, NodeLease, NodeOperation, Removal, RunMeta, Task,
 };
-use crate::run::Run;
+use crate::run::{Capacity, Run};
 use crate::schedule::{Conditions, Holder, NodeBudget, Scheduler};
 use crate::spec::WavePause;
 use crate::{Cause, ClusterName, HumanDuration, NodeName, Observed, Wait};
@@ -49,19 +49,21 @@ pub(super) fn of(
     runs: &[Run],
     observed: &Observed<'_>,
 ) -> Result<Vec<Vec<NodeName>>, IllegalTransition> {
-    let queued = draft.operations.iter().map(|op| match op.is_queued() {
-        true => op.clone().with_tasks([Task::AcquireLease].into()),
-        false => op.clone(),
-    });
+    let ready_to_start = |op: &NodeOperation| {
+        if op.is_queued() { op.clone().with_tasks([Task::AcquireLease].into()) } else { op.clone() }
+    };
+    let queued = draft.operations.iter().map(ready_to_start);
     let mut run = Run { meta: draft.meta.clone(), operations: queued.collect() };
     let spec = &mut run.meta.spec;
     spec.canary.soak = HumanDuration::ZERO;
     spec.canary.approve = false;
     spec.batches = spec.batches.map(|_| WavePause::default());
 
-    // The draft takes the place of an earlier run of its name, and so of that run's limit.
-    let others = runs.iter().filter(|other| other.meta.name != run.meta.name);
-    let mut forecast = Forecast(NodeBudget::of(&run.meta.spec.cluster, others, observed));
+    // The draft takes the place of an earlier run of its name. A limit of 0 lasts only until a surge node serves.
+    let is_binding =
+        |other: &Run| other.meta.name != run.meta.name && Capacity::of(other).limit() > 0;
+    let mut forecast =
+        Forecast(NodeBudget::limited_by(&run.meta.spec.cluster, runs, is_binding, observed));
     forecast.0.retain_outages(|_, outage| !matches!(outage.cause, Cause::Taken(_)));
     let mut waves = Vec::new();
     loop {

@@ -11,16 +11,16 @@ use crate::{HostId, Observed, PoolName, node_patch};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reach {
-    /// All that differs.
+    /// Every machine that is missing is added, and every one that is not wanted is removed.
     Whole,
-    /// These go. Their replacements come first if all can be had, and otherwise afterwards.
+    /// Only these are removed. Their replacements come first if all can be had, and otherwise afterwards.
     Only(Vec<HostId>),
-    /// Nothing goes.
+    /// Missing machines are added, and none is removed.
     TopUp,
 }
 
 pub struct PoolChange {
-    /// It has no turns if there is nothing to do.
+    /// The run has no operations if there is nothing to do.
     pub run: Run,
     /// Why it has too few new machines.
     pub shortage: Option<Finding>,
@@ -46,7 +46,7 @@ pub fn change(
             going.retain(|(host, _)| hosts.contains(host));
             going.len().min(spec.count - staying.len())
         }
-        // One that is to go, and still serves, needs no replacement until it has gone.
+        // A retiring node that still serves needs no replacement until it has gone.
         Reach::TopUp => {
             let serving = going
                 .drain(..)
@@ -106,7 +106,7 @@ pub(super) fn run(
     if spec.max_surge.is_zero() && spec.max_unavailable.is_none() {
         spec.max_surge = Amount::Nodes(1);
     }
-    let blue_green = pool.blue_green.filter(|_| method == Method::Replace);
+    let blue_green = if method == Method::Replace { pool.blue_green } else { None };
     for op in &mut operations {
         if blue_green.is_some() && op.action.scales_down() {
             op.action = Action::Remove(Removal::BlueGreen);
@@ -156,7 +156,8 @@ pub fn roll_back(
     new.iter().for_each(|host| registry.retire(host));
     registry.delete_pool(name)?;
     for (_, machine) in registry.machines.iter_mut().filter(|(host, _)| old.contains(host)) {
-        (machine.pool, machine.status) = (Some(home.clone()), MachineStatus::Member);
+        machine.pool = Some(home.clone());
+        machine.status = MachineStatus::Member;
     }
     registry.pools.insert(home, Pool { spec, deleting: false, before: None });
     Ok(new)

@@ -1,4 +1,4 @@
-//! What is done for pools unasked: filling them up, giving up dead nodes, and cleaning those that return.
+//! What the coordinator does for pools by itself: it fills them up, gives up dead nodes, and cleans those that return.
 
 use jiff::Timestamp;
 
@@ -15,17 +15,17 @@ use crate::{HostId, HumanDuration, Observed, PoolName};
 const CONTROLLER: &str = "noderoll";
 /// The rollout whose runs clean revoked hosts.
 pub(crate) const REVOKED_HOSTS: &str = "revoked-hosts";
-/// After a first failed attempt. It doubles with each.
+/// The pause after the first failed attempt. It doubles with each further one.
 const BACKOFF_SECONDS: u64 = 15;
 
 pub enum Need {
     Nothing,
     Run(Box<Run>),
-    /// Another attempt at this turn of this run.
+    /// Another attempt at this host's operation, in the run at this place.
     Retry(usize, String),
     At(Timestamp),
     Lacks(Box<Finding>),
-    /// Its last change stopped short.
+    /// The pool's last change halted or was aborted, so a person must act.
     Person(RunState),
 }
 
@@ -55,7 +55,7 @@ pub fn need(name: &PoolName, pool: &Pool, runs: &[Run], observed: &Observed<'_>)
         Some((countdown(host, spec, runs, observed)?.ok()?, host, machine))
     });
     match (due.min_by_key(|(at, ..)| *at), filling.shortage) {
-        // Giving up more nodes would not mend that, and they may yet come back.
+        // No more nodes are given up while none could be replaced, since they may yet come back.
         (_, Some(shortage)) => Need::Lacks(Box::new(shortage)),
         (Some((at, ..)), None) if at > observed.now => Need::At(at),
         (Some((_, host, machine)), None) => {

@@ -6,7 +6,7 @@ use crate::{
     ClusterName, CredentialName, DriverName, PoolName, RolloutName, TemplateName, UserName, text,
 };
 
-/// The default is no person: the coordinator itself.
+/// Who gives a command. The default is the coordinator itself.
 #[derive(Clone, Debug, Default)]
 pub struct Actor {
     pub name: UserName,
@@ -205,7 +205,7 @@ impl PoolRegistry {
                 spec.driver
             )));
         }
-        // An admin may have lent it one, which serves only for as long as nothing else is sent along with it.
+        // An admin may have lent the template a credential. It holds only while the rest of what is sent with it is unchanged.
         let is_lent = before.is_some_and(|it| {
             (&it.spec.credential, &it.spec.driver, &it.spec.parameters)
                 == (&spec.credential, &spec.driver, &spec.parameters)

@@ -63,7 +63,8 @@ impl PoolRegistry {
             return Err(PoolRefusal::Impossible(format!("a pool has at most {MOST_NODES} nodes")));
         }
         let mut pool = self.pool(name)?.clone();
-        (pool.spec.count, pool.deleting) = (count, false);
+        pool.spec.count = count;
+        pool.deleting = false;
         self.pools.insert(name.clone(), pool);
         Ok(())
     }
@@ -78,7 +79,7 @@ impl PoolRegistry {
         Ok(())
     }
 
-    /// Those whose last machine has gone.
+    /// Drops the pools that are being deleted, and whose last machine has gone.
     pub fn drop_deleted_pools(&mut self) {
         self.pools.retain(|name, pool| {
             !pool.deleting || self.machines.values().any(|it| it.is_owed_to(name))

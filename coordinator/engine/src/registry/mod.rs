@@ -31,7 +31,7 @@ pub struct PoolRegistry {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Driver {
     pub spec: DriverSpec,
-    /// One that is not still deletes machines, and makes none.
+    /// An inactive driver still deletes machines, and creates none.
     pub active: bool,
 }
 
@@ -57,7 +57,7 @@ pub struct Template {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
     pub spec: PoolSpec,
-    /// It is forgotten with its last machine.
+    /// The pool is deleted as soon as its last machine is.
     pub deleting: bool,
     /// The pool that its old nodes were in before its last change, for a rollback.
     pub before: Option<Box<(PoolName, PoolSpec)>>,
@@ -66,15 +66,15 @@ pub struct Pool {
 /// A host that a template provided, or a pool adopted. It is recorded before it is made, and until it is gone.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Machine {
-    /// As its driver knows it.
+    /// The name that its driver knows it by.
     pub name: NodeName,
     pub cluster: ClusterName,
     /// `None` for a surge node.
     pub pool: Option<PoolName>,
     pub template: TemplateName,
-    /// The template as it was then.
+    /// The template as it was when the machine was created.
     pub template_spec: TemplateSpec,
-    /// A driver made it, and will delete it.
+    /// A driver created it, and will delete it. Otherwise it is a spare host.
     pub has_driver: bool,
     pub status: MachineStatus,
     pub since: Timestamp,
@@ -90,7 +90,7 @@ pub enum MachineStatus {
     Revoked,
 }
 
-/// What a new node is given.
+/// The labels and taints that a template and a pool give a new node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PoolMetadata {
     pub labels: Labels,
@@ -125,7 +125,7 @@ impl Machine {
         self.template_spec.parameters.get("generic-ip-address").map(String::as_str)
     }
 
-    /// Whether the pool has yet to see it off.
+    /// Whether the pool still has to remove it.
     pub(crate) fn is_owed_to(&self, pool: &PoolName) -> bool {
         self.pool.as_ref() == Some(pool)
             && (self.has_driver || self.status != MachineStatus::Revoked)

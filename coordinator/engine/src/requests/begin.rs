@@ -1,4 +1,4 @@
-//! What `begin` comes to: nothing, the run that is open, another attempt at one that failed, or a new one.
+//! What a call of `begin` leads to: a run that exists, another attempt at one that failed, or a new run.
 
 use super::{RequestRefusal, RequestState, last_finished, runs_of, state};
 use crate::finding::{Finding, Severity};
@@ -12,7 +12,7 @@ use crate::{
     ChangeName, ClusterName, HostId, HumanDuration, Observed, RolloutName, RunId, node_patch, plan,
 };
 
-/// These pass once the server that is out is back.
+/// A request is not refused for these checks while another server is out, since they pass once that is back.
 const OF_THE_CONTROL_PLANE: [&str; 3] = ["quorum", "last-api-server", "datastore"];
 
 const MOST_OPEN: usize = 32;
@@ -28,11 +28,11 @@ pub struct BeginRequest {
 
 #[derive(Debug)]
 pub enum Decision {
-    /// This run stands for the request as it is.
+    /// This run already is the request, and nothing changes.
     Follow(RunId),
     /// This run must end first; then ask again.
     Await(RunId),
-    /// Runs to store, each at its place. The last stands for the request.
+    /// These runs must be stored, each at its place. The last is the request.
     Store(Vec<(usize, Run)>),
 }
 

@@ -81,7 +81,7 @@ pub fn runs_of<'a>(
     runs.iter().enumerate().rev().filter(move |(_, run)| run.meta.request().is_some_and(is_it))
 }
 
-/// The run that made the host what it is, if that one finished. A fresh OS has had no change.
+/// The last run of this change that touched the host, if it finished and the OS has not been reinstalled since.
 pub fn last_finished<'a>(
     runs: &'a [Run],
     host: &HostId,

@@ -13,10 +13,13 @@ impl Run {
     /// `None` until a node is done, and unless it runs. `slots` is the cluster's limit, where that is known to bind.
     /// It leaves out what only people and the calendar decide.
     pub fn time_left(&self, slots: Option<usize>, now: Timestamp) -> Option<HumanDuration> {
+        if self.state() != RunState::Running {
+            return None;
+        }
         let done = self.operations.iter().filter(|op| op.is_done());
         let (count, total) =
             done.fold((0, 0), |(count, total), op| (count + 1, total + worked(op, now)));
-        let each = total.checked_div(count).filter(|_| self.state() == RunState::Running)?;
+        let each = total.checked_div(count)?;
         let left = |op: &NodeOperation| each.saturating_sub(worked(op, now));
         let (servers, workers): (Vec<_>, Vec<_>) = self
             .operations

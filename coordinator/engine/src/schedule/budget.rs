@@ -22,14 +22,20 @@ pub struct NodeBudget {
 }
 
 impl NodeBudget {
-    pub fn of<'a>(
+    pub fn of(cluster: &ClusterName, runs: &[Run], observed: &Observed<'_>) -> Self {
+        Self::limited_by(cluster, runs, |_| true, observed)
+    }
+
+    /// Every run's leases count, and the limits of only those runs that pass `is_binding`.
+    pub(crate) fn limited_by(
         cluster: &ClusterName,
-        runs: impl IntoIterator<Item = &'a Run> + Clone,
+        runs: &[Run],
+        is_binding: impl Fn(&Run) -> bool,
         observed: &Observed<'_>,
     ) -> Self {
         // A Node on its way out or in may be bound to no host, and must not count a second time.
         let (mut outages, mut covered, mut absent) = (BTreeMap::new(), BTreeSet::new(), 0);
-        for run in runs.clone() {
+        for run in runs {
             for (op, lease) in run.operations.iter().filter_map(|op| Some((op, op.lease.as_ref()?)))
             {
                 covered.extend(names_in(cluster, op));
@@ -57,7 +63,7 @@ impl NodeBudget {
         let mut budget =
             Self { outages, listed: OnceCell::new(), cluster_limit, run_limit: usize::MAX };
         for run in runs {
-            if run.meta.cluster() == cluster && imposes_its_limit(run) {
+            if run.meta.cluster() == cluster && is_binding(run) && imposes_its_limit(run) {
                 budget.impose(run);
             }
         }

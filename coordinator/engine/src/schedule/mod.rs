@@ -228,10 +228,10 @@ impl<'a> Scheduler<'a> {
         }
         self.fit_budget(round, op, &lease, wants_lease && guarded.is_ok())?;
         guarded?;
-        Ok(match wants_lease {
-            true => Admission { wave, lease: Some(lease), predecessor: other.map(|it| it.index) },
-            false => Admission { wave, lease: None, predecessor: None },
-        })
+        if !wants_lease {
+            return Ok(Admission { wave, lease: None, predecessor: None });
+        }
+        Ok(Admission { wave, lease: Some(lease), predecessor: other.map(|it| it.index) })
     }
 
     fn fit_budget(

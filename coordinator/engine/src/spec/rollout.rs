@@ -200,7 +200,7 @@ impl Hooks {
     }
 }
 
-/// With no field, every node. For `Add` they pick enrolled hosts, by enrolment label, hostname or id.
+/// With no field, every node. For `Add` they pick enrolled hosts, by enrollment label, hostname or id.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,

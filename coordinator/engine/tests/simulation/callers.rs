@@ -20,14 +20,14 @@ impl Model {
                 method,
                 hold: HumanDuration::minutes(60),
             };
-            self.askers.extend(self.random.bool().then_some(begin));
+            self.requests.extend(self.random.bool().then_some(begin));
         }
     }
 }
 
 impl Coordinator {
     pub fn hear_callers(&mut self, model: &mut Model) {
-        for begin in model.askers.clone() {
+        for begin in model.requests.clone() {
             let key: (_, ChangeName) = (begin.host.clone(), begin.change.clone());
             if model.fault(5) || !model.hosts[&begin.host].connected {
                 model.callers.insert(key, Caller::LeftAt(model.now));
@@ -43,7 +43,7 @@ impl Coordinator {
         let (place, state) = newest.map_or((0, RequestState::Withdrawn), |(place, run)| {
             (place, requests::state(run, None))
         });
-        model.take_survey();
+        model.take_probe();
         let decision = requests::begin(begin, &self.runs, &model.observed());
         let now = model.now;
         match state {
@@ -66,7 +66,7 @@ impl Coordinator {
                     matches!(decision, Ok(Decision::Follow(_))),
                     "a finished revision gave {decision:?}"
                 );
-                model.askers.retain(|other| other.host != begin.host);
+                model.requests.retain(|other| other.host != begin.host);
             }
             _ => {
                 let Ok(Decision::Store(runs)) = decision else { return };

@@ -23,7 +23,7 @@ const MOST_SECONDS: u32 = 3000;
 #[derive(Default)]
 pub struct Coordinator {
     pub runs: Vec<Run>,
-    /// Has only what a tick said had changed.
+    /// Has only what a pass said had changed.
     store: Vec<Run>,
     pub reports: Reports,
     pub running: BTreeMap<StepId, Job>,
@@ -114,7 +114,7 @@ impl Coordinator {
         }
         model.pass_a_second();
         self.hear_callers(model);
-        self.tick(model);
+        self.reconcile(model);
         self.work(model);
     }
 
@@ -150,42 +150,42 @@ impl Coordinator {
         let begin = |begin| requests::begin(begin, &self.runs, &model.observed()).map(drop);
         panic!(
             "it does not end; callers are told {:?}",
-            model.askers.iter().map(begin).collect::<Vec<_>>()
+            model.requests.iter().map(begin).collect::<Vec<_>>()
         );
     }
 
-    pub fn tick(&mut self, model: &mut Model) {
-        self.tick_and_check(model, guarantees::after_a_tick);
+    pub fn reconcile(&mut self, model: &mut Model) {
+        self.reconcile_and_check(model, guarantees::after_a_tick);
     }
 
-    /// `check` is given the runs as they were before the tick, and as they are after it.
-    pub fn tick_and_check(&mut self, model: &mut Model, check: fn(&[Run], &[Run], &Model)) {
-        let tick = reconcile(&mut self.runs, &model.observed(), &self.reports);
-        assert_eq!(tick.errors, []);
+    /// `check` is given the runs as they were before the pass, and as they are after it.
+    pub fn reconcile_and_check(&mut self, model: &mut Model, check: fn(&[Run], &[Run], &Model)) {
+        let effects = reconcile(&mut self.runs, &model.observed(), &self.reports);
+        assert_eq!(effects.errors, []);
         check(&self.store, &self.runs, model);
-        for host in tick.returned {
+        for host in effects.returned {
             model.marks.remove(&(host, Mark::WrittenOff));
         }
-        model.healthy_since = tick.healthy_since;
-        for place in tick.rewritten {
+        model.healthy_since = effects.healthy_since;
+        for place in effects.rewritten {
             self.store.resize(self.store.len().max(place + 1), self.runs[place].clone());
             let Run { meta, operations } = &self.runs[place];
             self.store[place] = Run { meta: stored(meta), operations: stored(operations) };
         }
-        for (rollout, op) in tick.changed {
-            self.store[rollout].operations[op] = stored(&self.runs[rollout].operations[op]);
+        for (run, op) in effects.changed {
+            self.store[run].operations[op] = stored(&self.runs[run].operations[op]);
         }
         assert!(self.store == self.runs, "a change was not stored");
-        for (index, rollout) in self.runs.iter().enumerate() {
-            let silent = rollout.operations.iter().enumerate().find(|(place, op)| {
-                !op.is_finished() && !tick.waits.contains_key(&(index, *place))
+        for (index, run) in self.runs.iter().enumerate() {
+            let silent = run.operations.iter().enumerate().find(|(place, op)| {
+                !op.is_finished() && !effects.waits.contains_key(&(index, *place))
             });
             assert!(silent.is_none(), "a node does not say what it waits for: {silent:?}");
         }
-        self.leases = tick.leases;
-        self.waits = tick.waits;
+        self.leases = effects.leases;
+        self.waits = effects.waits;
         let mut earlier = std::mem::take(&mut self.running);
-        for job in tick.jobs {
+        for job in effects.jobs {
             let may_stop_a_member = matches!(
                 job.work,
                 Work::Agent(_, AgentWork::Run { .. } | AgentWork::Reboot(_) | AgentWork::Stop(_))
@@ -208,14 +208,14 @@ impl Coordinator {
         }
         for job in self.running.values() {
             match job.work {
-                Work::Probe => model.take_survey(),
+                Work::Probe => model.take_probe(),
                 _ if self.reports.contains_key(&job.id) || model.random.bool() => {}
                 Work::ReadJournal => {
                     // These runs have no hook on the coordinator.
                     resync(
                         &mut self.runs,
                         &job.host,
-                        &model.memos.get(&job.host).cloned().unwrap_or_default(),
+                        &model.checkpoints.get(&job.host).cloned().unwrap_or_default(),
                         &model.observed(),
                     )
                     .unwrap();
@@ -231,11 +231,11 @@ impl Coordinator {
                         .iter()
                         .filter(|_| model.journals.len() > steps_before)
                         .flat_map(|run| run.active_operations().map(move |op| (run, op)));
-                    let memo: Vec<_> = operations
+                    let checkpoint: Vec<_> = operations
                         .filter(|(_, op)| op.host == job.host)
                         .map(|(run, op)| (run.meta.id(), op.clone()))
                         .collect();
-                    model.memos.entry(job.host.clone()).or_default().extend(memo);
+                    model.checkpoints.entry(job.host.clone()).or_default().extend(checkpoint);
                 }
             }
         }
@@ -256,12 +256,12 @@ impl Coordinator {
 
     fn retry_failures(&mut self, model: &Model) {
         let is_open = |(run, _): &(&mut Run, _)| run.is_unfinished() && !run.needs_resync();
-        for (rollout, stored) in self.runs.iter_mut().zip(&mut self.store).filter(is_open) {
-            let failed = rollout.operations.iter().filter(|op| op.is_finished() && op.has_failed());
+        for (run, stored) in self.runs.iter_mut().zip(&mut self.store).filter(is_open) {
+            let failed = run.operations.iter().filter(|op| op.is_finished() && op.has_failed());
             let failed: Vec<_> = failed.map(|op| op.from.name.clone()).collect();
-            failed.iter().for_each(|node| rollout.retry(node.as_str(), model.now).unwrap());
+            failed.iter().for_each(|node| run.retry(node.as_str(), model.now).unwrap());
             if !failed.is_empty() {
-                stored.clone_from(rollout);
+                stored.clone_from(run);
             }
         }
     }

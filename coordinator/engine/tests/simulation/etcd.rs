@@ -32,7 +32,7 @@ impl Model {
             make_server(self.installation(name));
             self.etcd.members.insert(name.into(), MemberId(id));
         }
-        self.take_survey();
+        self.take_probe();
     }
 
     pub fn age_members(&mut self) {
@@ -59,7 +59,7 @@ impl Model {
         );
     }
 
-    pub fn take_survey(&mut self) {
+    pub fn take_probe(&mut self) {
         let Etcd { members, down, .. } = &self.etcd;
         let is_up = |name: &String| members.contains_key(name) && !down.contains_key(name);
         let error = (members.keys().filter(|name| is_up(name)).count() <= members.len() / 2)

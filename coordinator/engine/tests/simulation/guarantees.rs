@@ -10,12 +10,12 @@ use noderoll_engine::spec::Method;
 
 use crate::model::{Model, keeps_pods_off};
 
-fn leased(rollout: &Run) -> impl Iterator<Item = &NodeOperation> {
-    rollout.operations.iter().filter(|op| op.lease.is_some())
+fn leased(run: &Run) -> impl Iterator<Item = &NodeOperation> {
+    run.operations.iter().filter(|op| op.lease.is_some())
 }
 
-fn taken(rollout: &Run) -> impl Iterator<Item = &HostId> {
-    leased(rollout).filter(|op| op.method() != Method::Add).map(|op| &op.host)
+fn taken(run: &Run) -> impl Iterator<Item = &HostId> {
+    leased(run).filter(|op| op.method() != Method::Add).map(|op| &op.host)
 }
 
 fn pairs<'a>(
@@ -69,7 +69,7 @@ fn no_other_rollout_takes_a_failed_host(before: &[Run], after: &[Run], model: &M
 }
 
 fn the_budget_holds(before: &[Run], after: &[Run], model: &Model) {
-    // A host that one run lets go may be taken anew by another in the same tick.
+    // A host that one run lets go may be taken anew by another in the same pass.
     let had = |place: usize, host: &HostId| {
         let is_kept = |run: &Run| taken(run).any(|it| it == host);
         let is_handed_over = |(was, is): (&NodeOperation, &NodeOperation)| {
@@ -180,9 +180,9 @@ pub fn at_the_end(runs: &[Run], model: &Model) {
         );
         assert_eq!(node.unschedulable, model.theirs.contains(&node.name));
     }
-    for rollout in runs.iter().filter(|run| run.meta.request().is_none()) {
-        for op in &rollout.operations {
-            let runs = &model.hook_runs[&(op.host.clone(), rollout.meta.name.to_string())];
+    for run in runs.iter().filter(|run| run.meta.request().is_none()) {
+        for op in &run.operations {
+            let runs = &model.hook_runs[&(op.host.clone(), run.meta.name.to_string())];
             assert!(
                 runs.last() == Some(&true) && runs.len() <= op.attempt as usize + 1,
                 "{runs:?} in {} attempts",

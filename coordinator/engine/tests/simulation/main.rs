@@ -1,4 +1,4 @@
-//! Seeded runs of the real engine against a model of a cluster, with faults, checking the guarantees after every tick.
+//! Seeded runs of the real engine against a model of a cluster, with faults, checking the guarantees after every pass.
 //!
 //! A failure names its seed, and `NODEROLL_SEED=N` replays it.
 
@@ -75,7 +75,7 @@ fn finish(coordinator: &mut Coordinator, model: &mut Model) {
         }
     };
     coordinator
-        .run_until(model, |it, model| it.runs.iter().all(is_done) && model.askers.is_empty());
+        .run_until(model, |it, model| it.runs.iter().all(is_done) && model.requests.is_empty());
     guarantees::at_the_end(&coordinator.runs, model);
 }
 
@@ -144,7 +144,7 @@ fn after_a_restart_a_node_keeps_its_place_while_its_agent_may_be_on_its_way_back
             for _ in 0..seconds {
                 model.pass_a_second();
                 model.hosts.get_mut("n0").unwrap().connected = is_connected;
-                coordinator.tick(&mut model);
+                coordinator.reconcile(&mut model);
             }
             let begun = coordinator.runs[0].active_operations();
             begun.map(|op| op.host.to_string()).collect::<Vec<_>>()

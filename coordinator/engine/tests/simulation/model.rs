@@ -39,7 +39,7 @@ pub struct Model {
     pub fewest_in_service: Option<usize>,
     drained: BTreeSet<NodeName>,
     pub journals: BTreeMap<StepId, Report>,
-    pub memos: BTreeMap<HostId, Checkpoints>,
+    pub checkpoints: BTreeMap<HostId, Checkpoints>,
     /// How many have passed, whatever the clock has done.
     pub seconds: u64,
     /// The label that each host must have before it takes pods, unless a template made it.
@@ -48,7 +48,7 @@ pub struct Model {
     pub limits: BTreeMap<RolloutName, usize>,
     pub etcd: Etcd,
     /// Those whose change has yet to finish.
-    pub askers: Vec<BeginRequest>,
+    pub requests: Vec<BeginRequest>,
     pub callers: Callers,
     api_is_away: bool,
     versions: u64,

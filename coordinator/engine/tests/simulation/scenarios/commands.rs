@@ -71,7 +71,7 @@ impl Scenario {
             _ => panic!("a script cannot say {line:?}"),
         }
         // As with the real coordinator, every view shows what follows from a command once it returns.
-        self.tick();
+        self.reconcile();
         self.say_what_became_of_nodes();
     }
 

@@ -136,11 +136,11 @@ impl Scenario {
         self.hosts.running.insert(job.id.clone(), running);
     }
 
-    /// A host's journal keeps how far its turn had come.
+    /// A host's journal keeps how far its operation had come.
     pub(super) fn keep_note(&mut self, job: &Job) {
         for run in &self.coordinator.runs {
             for op in run.active_operations().filter(|op| run.meta.step_id(op) == job.id) {
-                let notes = self.model.memos.entry(job.host.clone()).or_default();
+                let notes = self.model.checkpoints.entry(job.host.clone()).or_default();
                 notes.insert(run.meta.id(), op.clone());
             }
         }

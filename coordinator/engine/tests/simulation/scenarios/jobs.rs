@@ -139,7 +139,7 @@ impl Scenario {
             return None;
         }
         let mut runs = self.coordinator.runs.clone();
-        let notes = self.model.memos.get(&job.host).cloned().unwrap_or_default();
+        let notes = self.model.checkpoints.get(&job.host).cloned().unwrap_or_default();
         for hook in resync(&mut runs, &job.host, &notes, &self.model.observed()).unwrap() {
             self.hosts.lose_track_of(hook);
         }

@@ -26,8 +26,8 @@ use crate::coordinator::Coordinator;
 use crate::guarantees;
 use crate::model::Model;
 
-/// No task takes this many ticks without time passing, unless the engine goes round in circles.
-const MOST_TICKS_IN_A_SECOND: usize = 200;
+/// No task takes this many passes without time passing, unless the engine goes round in circles.
+const MOST_PASSES_IN_A_SECOND: usize = 200;
 
 #[derive(Default)]
 struct Scenario {
@@ -56,8 +56,8 @@ impl Scenario {
         self.model.seconds += 1;
         self.run_hosts();
         self.run_controllers();
-        for _ in 0..MOST_TICKS_IN_A_SECOND {
-            self.tick();
+        for _ in 0..MOST_PASSES_IN_A_SECOND {
+            self.reconcile();
             if !self.work() {
                 return;
             }
@@ -65,7 +65,7 @@ impl Scenario {
         panic!("the engine does not come to rest: {:#?}", self.coordinator.running);
     }
 
-    fn tick(&mut self) {
+    fn reconcile(&mut self) {
         if let Some(jump) = self.clock.read(self.model.now, Duration::from_secs(self.model.seconds))
         {
             jump.shift(&mut self.model.leader_since);
@@ -74,8 +74,9 @@ impl Scenario {
                 self.coordinator.adopt(place, self.coordinator.runs[place].clone());
             }
         }
-        self.coordinator
-            .tick_and_check(&mut self.model, |_, after, _| guarantees::leases_are_exclusive(after));
+        self.coordinator.reconcile_and_check(&mut self.model, |_, after, _| {
+            guarantees::leases_are_exclusive(after)
+        });
         self.forget_cancelled_jobs();
     }
 
