@@ -26,7 +26,7 @@ impl Coordinator {
         let ttl = HumanDuration::seconds(request.ttl_seconds);
         let (token, stored) =
             StoredToken::generate(&self.authority.fingerprint, ttl, request.uses, host)?;
-        let message = format!("created an enrollment token that lasts {ttl}");
+        let message = format!("created an enrolment token that lasts {ttl}");
         let entry = audit(actor, "", &request.host.unwrap_or_default(), message);
         cache.commit(vec![Write::Token(stored), entry]).await?;
         Ok(token.expose())

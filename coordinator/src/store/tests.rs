@@ -4,7 +4,7 @@ use std::io::Read;
 
 use jiff::Timestamp;
 use noderoll_engine::host::{Host, Mark};
-use noderoll_engine::lifecycle::{Action, Change, NodeOperation, Status};
+use noderoll_engine::lifecycle::{self, Action, Change, NodeOperation, OutcomeKind, Status};
 use noderoll_engine::registry::{Driver, PoolRegistry};
 use noderoll_engine::run::Run;
 use noderoll_tests::Postgres;
@@ -64,6 +64,10 @@ async fn fill(store: &Store) -> Result<()> {
         PoolRegistry { drivers: [("vms".into(), driver)].into(), ..PoolRegistry::default() };
     let kept = run("kept");
     let gone = run("gone");
+    let mut skipped =
+        kept.operations[1].clone().with_status(Status { attempt: 7, ..Status::default() });
+    let skip = lifecycle::Event::Abandoned(OutcomeKind::Skipped, AWKWARD.into());
+    skipped.apply(skip, Timestamp::UNIX_EPOCH)?;
     let entry = Event {
         actor: "ops".into(),
         rollout: "kept".into(),
@@ -83,13 +87,7 @@ async fn fill(store: &Store) -> Result<()> {
         Write::Cluster("default".into(), Box::default()),
         Write::Rollout(Box::new(gone.clone())),
         Write::Rollout(Box::new(kept.clone())),
-        Write::Operation(
-            kept.meta.id(),
-            1,
-            Box::new(
-                kept.operations[1].clone().with_status(Status { attempt: 7, ..Status::default() }),
-            ),
-        ),
+        Write::Operation(kept.meta.id(), 1, Box::new(skipped)),
         log(&gone, b"forgotten"),
         log(&kept, &[0; 3000]),
         log(&kept, b"\xff\n"),
