@@ -104,6 +104,16 @@ enum When {
     Always,
 }
 
+impl When {
+    async fn is_now(self) -> Result<bool> {
+        match self {
+            Self::Never => Ok(false),
+            Self::IfRequired => steps::reboot::is_required().await,
+            Self::Always => Ok(true),
+        }
+    }
+}
+
 fn time(text: &str) -> Result<Duration> {
     let span: jiff::Span =
         text.parse().ok().context("write it with a unit, such as 90s, 10m or 1h30m")?;
@@ -141,7 +151,7 @@ impl Begin {
 
 impl Finish {
     pub async fn run(self) -> Result<Exit> {
-        self.common.finish(self.reboot.reboot, END_RETRY_PERIOD).await
+        self.common.finish(self.reboot.reboot.is_now().await?, END_RETRY_PERIOD).await
     }
 }
 
@@ -214,9 +224,11 @@ impl Run {
             child.wait().await
         };
         let reason = match ended.await {
-            Ok(status) if status.success() => {
-                return common.finish(self.reboot.reboot, RECONNECT_RETRY_PERIOD).await;
-            }
+            Ok(status) if status.success() => match self.reboot.reboot.is_now().await {
+                Ok(reboot) => return common.finish(reboot, RECONNECT_RETRY_PERIOD).await,
+                // No caller is left to end the change, and the node would stay drained until its deadline.
+                Err(cause) => format!("cannot tell whether a reboot is required: {cause:#}"),
+            },
             Ok(status) => format!("{name} ended with {status}"),
             Err(cause) => format!("{name} could not be run: {cause}"),
         };
@@ -233,12 +245,7 @@ impl Common {
         Call { request, retry_period, deadline: self.timeout }
     }
 
-    async fn finish(&self, when: When, retry_period: Duration) -> Result<Exit> {
-        let reboot = match when {
-            When::Never => false,
-            When::IfRequired => steps::reboot::is_required().await?,
-            When::Always => true,
-        };
+    async fn finish(&self, reboot: bool, retry_period: Duration) -> Result<Exit> {
         let call = self.call(ChangeRequest { reboot, ..self.request(Verb::Finish) }, retry_period);
         let reboots =
             |status: &ChangeStatus| reboot && status.changed && status.state == "Finishing";

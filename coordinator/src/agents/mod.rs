@@ -172,6 +172,8 @@ impl Session {
         }
         let id = self.questions.fetch_add(1, Ordering::Relaxed);
         let (asker, answer) = oneshot::channel();
+        // An agent that hangs on a question never answers it.
+        self.askers.lock().retain(|_, asker| !asker.is_closed());
         self.askers.lock().insert(id, asker);
         self.send(Message::Question(v1::Question { id, about: Some(about) }));
         self.closed.run_until_cancelled(answer).await?.ok()

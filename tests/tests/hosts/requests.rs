@@ -109,3 +109,19 @@ fn a_failed_request_is_over_once_a_person_has_put_the_node_back() -> Result<()> 
         coordinator.register(&fleet.cluster).and_then(|()| fleet.cluster.require_no_traces())
     })
 }
+
+#[test]
+#[ignore = "needs root and the lab"]
+fn a_run_that_cannot_tell_whether_to_reboot_fails_its_change() -> Result<()> {
+    FLEET.test(|_, fleet| {
+        let w2 = &fleet.workers[1];
+        w2.sh("mkdir /root/broken; ln -s /bin/false /root/broken/needs-restarting")?;
+        w2.run(
+            "PATH=/root/broken:$PATH noderoll-agent run --change unsure --reboot IfRequired -- true",
+        )?
+        .exited(1)?;
+        fleet.coordinator.wait_status("unsure@w2", "w2", "cannot tell whether a reboot")?;
+        w2.sh("noderoll-agent run --change unsure --reboot IfRequired -- true")?;
+        fleet.cluster.require_no_traces()
+    })
+}

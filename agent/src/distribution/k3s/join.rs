@@ -203,6 +203,11 @@ async fn write(plan: Plan, join: &Join, source: &dyn ArtifactSource, log: &Log) 
         log.say(format!("fetching {}", path.display()));
         let fetched = artifacts::fetch(source, artifact, path).await;
         fetched.with_context(|| format!("cannot fetch {}", artifact.path))?;
+        // A retry does not fetch it again, so its label cannot wait for the rest.
+        hardening::relabel([path.clone()].into_iter()).await?;
+        if path == service.unit.program() {
+            hardening::label_program(&service).await?;
+        }
     }
     if join.settings.is_some() {
         let mut originals = Originals::load()?;
@@ -215,11 +220,7 @@ async fn write(plan: Plan, join: &Join, source: &dyn ArtifactSource, log: &Log) 
         log.say(format!("writing {}", file.path));
         disk::write(file)?;
     }
-    let fetched = plan.missing.iter().map(|(_, path)| path.clone());
-    hardening::relabel(fetched.chain(disk.written().map(|it| PathBuf::from(&it.path)))).await?;
-    if plan.missing.iter().any(|(_, path)| path == service.unit.program()) {
-        hardening::label_program(&service).await?;
-    }
+    hardening::relabel(disk.written().map(|file| PathBuf::from(&file.path))).await?;
     Ok(service)
 }
 
