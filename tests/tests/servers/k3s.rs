@@ -102,6 +102,9 @@ fn a_second_server_joins_through_a_passing_fault_and_with_the_firsts_manifests()
         s1.write(&format!("{SERVER}/manifests/ours/own.yaml"), &own)?;
         let (k3s, coordinator) = start(lab, Tool::K3s, &hosts, 1)?;
 
+        // A real server votes long before it is ready, and the stand-in is too quick for that.
+        let slow = "[Service]\nExecStartPost=/bin/sleep 25\n";
+        s2.write("/run/systemd/system/k3s.service.d/slow.conf", slow)?;
         // The fault begins when the service does, however long the fetching takes.
         let lift = format!(
             "until journalctl -u k3s | grep -q level=fatal; do sleep 1; done; sleep 9; iptables -D {CUT_OFF}"
