@@ -23,6 +23,18 @@ impl ControlPlaneProbe {
     pub(crate) fn api_of(&self, cluster: &ClusterName) -> Option<&ApiProbe> {
         self.clusters.get(cluster)?.as_ref().ok()
     }
+
+    /// Whether a member is alone in its etcd, while a healthy etcd with the same id does not know it.
+    ///
+    /// etcd derives the id from the founder's address, so a founder that starts afresh gets the same one again.
+    pub(crate) fn is_stray(&self, status: &EtcdStatus) -> bool {
+        let disowns_it = |other: &EtcdStatus| {
+            other.etcd == status.etcd
+                && other.error.is_none()
+                && other.members.iter().all(|member| member.id != status.member)
+        };
+        status.members.len() == 1 && self.etcd.values().flatten().any(disowns_it)
+    }
 }
 
 /// What one etcd member reports.

@@ -129,12 +129,7 @@ impl Servers {
         let op = &mut runs[0].operations[0];
         op.action = action;
         op.machine = Some(Box::default());
-        *op = op.clone().with_status(Status {
-            state: State::Running(Cursor { tasks: [task].into(), started: None }),
-            lease: Some(NodeLease { cluster: "default".into(), is_extra: false }),
-            has_changed_host: true,
-            ..Status::default()
-        });
+        *op = op.clone().with_status(half_changed(task));
         let effects = reconcile(&mut runs, &self.observed(), &Reports::new());
         let is_held_back = matches!(effects.waits.get(&(0, 0)), Some(Wait::Guard(_)));
         assert_ne!(
@@ -147,6 +142,15 @@ impl Servers {
             runs[0].operations
         );
         is_held_back
+    }
+}
+
+fn half_changed(task: Task) -> Status {
+    Status {
+        state: State::Running(Cursor { tasks: [task].into(), started: None }),
+        lease: Some(NodeLease { cluster: "default".into(), is_extra: false }),
+        has_changed_host: true,
+        ..Status::default()
     }
 }
 
@@ -207,4 +211,27 @@ fn an_etcd_service_on_a_node_leaves_only_by_hooks() {
     assert_eq!(servers.plan("method: Rejoin").1, "[]");
     servers.installation("cp1").etcd_service = true;
     assert!(servers.plan("method: Rejoin").1.contains("only your hooks know"));
+}
+
+#[test]
+fn a_founder_that_started_afresh_is_told_from_the_cluster_though_its_id_is_the_same() {
+    let afresh = |founder: u64| {
+        let mut servers = Servers::new(3);
+        for status in servers.probe.etcd.values_mut().flatten() {
+            let is_founder = status.member == MemberId(founder);
+            status.members.retain(|member| (member.id == MemberId(founder)) == is_founder);
+            status.raft_index = if is_founder { 9 } else { 5 };
+        }
+        servers
+    };
+    assert!(afresh(3).holds_back(REBOOT, Action::InPlace(Change::Steps), Task::Step(0)));
+
+    let mut runs = vec![Servers::new(3).plan(REBOOT).0];
+    let op = &mut runs[0].operations[0];
+    let mut status = half_changed(Task::VerifyControlPlane);
+    status.saved.etcd.id = Some(EtcdId(7));
+    *op = op.clone().with_status(status);
+    reconcile(&mut runs, &afresh(1).observed(), &Reports::new());
+    let after = format!("{:?}", runs[0].operations[0]);
+    assert!(after.contains("it has founded a cluster of its own"), "{after}");
 }

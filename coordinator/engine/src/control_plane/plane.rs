@@ -182,7 +182,10 @@ fn datastore(
     };
     let id = ids.into_iter().max_by_key(size);
     let reporters = all().filter(|status| Some(status.etcd) == id);
-    match reporters.max_by_key(|status| (status.error.is_none(), status.raft_index)) {
+    let trust = |status: &&EtcdStatus| {
+        (status.error.is_none(), !observed.probe.is_stray(status), status.raft_index)
+    };
+    match reporters.max_by_key(trust) {
         Some(best) => Datastore::Etcd(etcd(best, machines, observed)),
         None if has_etcd => {
             let silence = observed.probe.etcd.values().find_map(|status| status.as_ref().err());

@@ -173,6 +173,9 @@ pub fn require_same_etcd(cx: &Context<'_>) -> TaskResult {
             "it runs etcd {}, and the cluster's is {ours}, so it has founded a cluster of its own; stop it, and find what made it start afresh",
             own.etcd
         )),
+        (Some(Ok(own)), Some(_)) if cx.observed.probe.is_stray(own) && is_probe_fresh(cx) => fail(
+            "it is the only member of its etcd, so it has founded a cluster of its own; stop it, and find what made it start afresh",
+        ),
         _ => Ok(()),
     }
 }
