@@ -147,10 +147,7 @@ pub fn fail(run: &mut Run, reason: &str, now: Timestamp) -> Result<(), RequestRe
     };
     match was {
         Queued | Draining if !op.has_changed_host => {
-            op.apply(
-                Event::Cancelled(OutcomeKind::Cancelled, "its caller withdrew it".into()),
-                now,
-            )?;
+            op.apply(op.withdrawal("its caller withdrew it"), now)?;
             run.meta.control = Control::Aborted;
         }
         Queued | Draining | Held => {
@@ -174,7 +171,7 @@ pub(crate) fn expire(run: &mut Run, observed: &Observed<'_>) -> Result<bool, Ill
     };
     if op.is_queued() && run.meta.abandoned_at(op, observed).is_some_and(|at| at <= observed.now) {
         let reason = format!("its caller did not return within {}", request.hold);
-        op.apply(Event::Cancelled(OutcomeKind::Cancelled, reason), observed.now)?;
+        op.apply(op.withdrawal(reason), observed.now)?;
     } else if op.is_open() || !op.has_failed() || !op.has_changed_host || run.is_aborted() {
         return Ok(false);
     }

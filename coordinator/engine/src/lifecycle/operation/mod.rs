@@ -224,6 +224,15 @@ impl NodeOperation {
         }
     }
 
+    /// How a request ends whose caller gives up before the change. Only a person frees the slot of a failed host.
+    pub(crate) fn withdrawal(&self, reason: impl Into<String>) -> Event {
+        if self.was_unfit {
+            Event::Interrupted(Stop::new(OutcomeKind::Failed(Failure::Task), reason, &[]))
+        } else {
+            Event::Cancelled(OutcomeKind::Cancelled, reason.into())
+        }
+    }
+
     /// The tasks that let go of a node which was cordoned and not changed.
     pub(super) fn way_back(&self) -> &'static [Task] {
         if self.was_unfit {

@@ -104,16 +104,18 @@ pub fn drain(cx: &Context<'_>) -> TaskResult {
     };
     let (failed, most) = (OutcomeKind::Failed(Failure::Drain), cx.spec.drain.max_quarantined);
     emit(Event::Stopped(match cx.spec.drain.undrainable_node_behavior {
+        Undrainable::Cordon if cx.run.quarantined < most => {
+            let cleanup = [Task::RestoreReplicas, Task::Settle, Task::Quarantine, Task::Release];
+            Stop::new(OutcomeKind::Quarantined, reason, &cleanup)
+        }
+        // It cannot go back in service, so it keeps its slot.
+        _ if cx.op.was_unfit => return fail(reason),
         Undrainable::Schedule => Stop::new(failed, reason, cx.op.way_back()),
         Undrainable::Skip => {
             // The rollout goes on, so the pods that did leave must recover before the slot is released.
             let mut stop = Stop::new(OutcomeKind::Skipped, reason, cx.op.way_back());
             stop.cleanup.insert(stop.cleanup.len() - 1, Task::Settle);
             stop
-        }
-        Undrainable::Cordon if cx.run.quarantined < most => {
-            let cleanup = [Task::RestoreReplicas, Task::Settle, Task::Quarantine, Task::Release];
-            Stop::new(OutcomeKind::Quarantined, reason, &cleanup)
         }
         Undrainable::Cordon => {
             let reason =
