@@ -289,7 +289,7 @@ impl fmt::Display for Wait {
             Self::Reinstall { .. } => f.write_str("its fresh OS to enrol"),
             Self::Caller { until } => write!(f, "its caller to return, until {until:.0}"),
             Self::Holder(change) => write!(f, "its holder to finish {change}"),
-            Self::Resync => f.write_str("the restored rollouts to be squared with their agents' journals"),
+            Self::Resync => f.write_str("the restored rollouts to be resynced with their agents' journals"),
             Self::Drain(blockers) => f.write_str(&some_of(blockers)),
             Self::For(what) => f.write_str(what),
         }
