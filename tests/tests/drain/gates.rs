@@ -124,8 +124,8 @@ fn a_broken_pod_network_keeps_workloads_off_the_node() -> Result<()> {
         assert_eq!(w1.runs("healthy")?, 2, "before and after");
         assert_eq!(
             w1.sh("grep -rl '\"network[.]' /var/lib/noderoll-agent/steps | wc -l")?,
-            "1",
-            "probes leave no record"
+            "2",
+            "the step and the checkpoint of its success leave a record, and probes none"
         );
         cluster.kubectl(&[
             "wait",
