@@ -170,7 +170,7 @@ enum Command {
 
 #[derive(Subcommand)]
 enum TokenCommand {
-    /// Create and print an enrollment token
+    /// Create and print an enrolment token
     Create {
         #[arg(long, default_value = "1h", value_parser = positive)]
         ttl: HumanDuration,
@@ -194,7 +194,7 @@ struct RolloutArgs {
 #[derive(Clone, Copy, ValueEnum)]
 enum Deletable {
     #[value(alias = "rollouts", alias = "Rollout")]
-    Run,
+    Rollout,
     #[value(alias = "clusters", alias = "Cluster")]
     Cluster,
     #[value(alias = "hosts", alias = "Host")]
@@ -330,7 +330,7 @@ async fn delete(
         Deletable::Template => delete_request::Kind::Template,
         Deletable::Driver => delete_request::Kind::Driver,
         Deletable::Credential => delete_request::Kind::Credential,
-        Deletable::Run => delete_request::Kind::Rollout,
+        Deletable::Rollout => delete_request::Kind::Rollout,
         Deletable::Cluster => delete_request::Kind::Cluster,
         Deletable::Host => delete_request::Kind::Host,
     };
