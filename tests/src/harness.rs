@@ -64,6 +64,10 @@ pub fn alone(test: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
 
 fn explaining_failure<T>(lab: &Lab, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let ended = catch_unwind(AssertUnwindSafe(work));
+    // The report is long, and a log that is cut short must still have the cause.
+    if let Ok(Err(error)) = &ended {
+        eprintln!("{error:#}");
+    }
     if !matches!(ended, Ok(Ok(_))) {
         eprintln!("{}", lab.report());
     }
