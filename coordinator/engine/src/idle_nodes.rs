@@ -29,7 +29,7 @@ pub fn patches(
                     .iter()
                     .filter_map(|op| Some((&op.host, capacity.retiring_taint(op)?))),
             );
-            upcoming.extend(hosts_to_avoid(run, |place| waits.get(&(index, place))));
+            upcoming.extend(hosts_to_avoid(run, observed, |place| waits.get(&(index, place))));
         }
     }
     // What a Node shows is evidence for as long as a restored run is unsure of its hosts.
@@ -70,12 +70,13 @@ pub fn patches(
 /// pod would go to the few nodes whose change is not yet trusted.
 fn hosts_to_avoid<'a>(
     run: &'a Run,
+    observed: &Observed<'_>,
     wait_of: impl Fn(usize) -> Option<&'a Wait>,
 ) -> impl Iterator<Item = &'a HostId> {
     let is_moving = |(place, op): (usize, &NodeOperation)| {
         op.is_active() && !wait_of(place).is_some_and(Wait::needs_a_person)
     };
-    let steers = run.meta.spec.drain.steer_pods
+    let steers = observed.drain_policy(run.meta.cluster(), &run.meta.spec).steer_pods
         && run.state() == RunState::Running
         && run.operations.iter().any(|op| op.is_disrupted())
         && run.operations.iter().enumerate().any(is_moving);

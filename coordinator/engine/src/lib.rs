@@ -10,17 +10,19 @@ mod scalar;
 pub mod text;
 
 // A cluster, and its drain.
-pub mod checks;
 pub mod drain;
 pub mod finding;
+mod fit;
 pub mod kube;
 
 // What operators write, and what is known of hosts and machines.
+pub mod checks;
 pub mod host;
 pub mod node_patch;
 pub mod probe;
 pub mod readiness;
 pub mod registry;
+mod settle;
 pub mod spec;
 
 // One moment, and what can be told from it.

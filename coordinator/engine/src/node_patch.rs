@@ -15,7 +15,6 @@ const OWN_EXCLUSION: &str = "noderoll/load-balancer-exclusion";
 const EXCLUSION: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const STATUS: &str = "noderoll/upgrade-status";
 const QUARANTINED: &str = "Quarantined";
-const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 /// Keeps pods off a new Node until it has its labels, taints and cordon back.
 pub const HOLDING_TAINT: &str = "noderoll/joining";
 
@@ -27,7 +26,7 @@ const UPCOMING: &str = "noderoll/upcoming";
 const GIVEN: &str = "noderoll/given";
 
 /// Keys that the kubelet, a controller or a network plugin derives afresh for a new Node. An old value would mislead.
-const DERIVED: [&str; 34] = [
+const DERIVED: [&str; 35] = [
     "alpha.kubernetes.io/",
     "beta.kubernetes.io/",
     "cluster.x-k8s.io/",
@@ -51,6 +50,7 @@ const DERIVED: [&str; 34] = [
     "node.cilium.io/",
     "node.cloudprovider.kubernetes.io/",
     "noderoll/cordon",
+    "noderoll/draining",
     "noderoll/joining",
     "noderoll/lease",
     "noderoll/load-balancer-exclusion",
@@ -250,7 +250,10 @@ pub fn quarantine(node: &Node) -> Option<NodePatch> {
 }
 
 pub fn release(node: &Node) -> Option<NodePatch> {
-    edit(node, |node| drop(node.annotations.remove(LEASE)))
+    edit(node, |node| {
+        node.annotations.remove(LEASE);
+        lift(node, &Taint::of_drain());
+    })
 }
 
 /// Brings an idle Node up to date. Once a person has uncordoned it, our labels and annotations must go, or
@@ -274,6 +277,7 @@ pub fn reconcile_idle(
         if !leased {
             node.annotations.remove(LEASE);
         }
+        lift(node, &Taint::of_drain());
         set_taint(node, RETIRING_TAINT, retiring);
         set_taint(node, UPCOMING, upcoming.then_some(Effect::PreferNoSchedule));
         node.labels.remove(POOL_LABEL);
@@ -313,6 +317,7 @@ fn take(node: &mut Node, rollout: &str) {
     node.annotations.insert(LEASE.into(), rollout.into());
     node.labels.remove(STATUS);
     set_taint(node, UPCOMING, None);
+    set_taint(node, &Taint::of_drain().key, Some(Effect::PreferNoSchedule));
     if !node.unschedulable {
         node.unschedulable = true;
         node.annotations.insert(OWN_CORDON.into(), rollout.into());
@@ -323,12 +328,17 @@ fn take(node: &mut Node, rollout: &str) {
     }
 }
 
+fn lift(node: &mut Node, taint: &Taint) {
+    set_taint(node, &taint.key, None);
+}
+
 fn give_back(node: &mut Node) {
+    lift(node, &Taint::of_drain());
     node.labels.remove(STATUS);
     if node.annotations.remove(OWN_CORDON).is_some() {
         node.unschedulable = false;
         // Kubernetes would lift it a moment later, by when the next node's pods have gone elsewhere.
-        node.taints.retain(|taint| taint.key != CORDON_TAINT);
+        lift(node, &Taint::of_cordon());
     }
     // kubeadm sets the same label, with no value, on a server that joins.
     let is_ours = node.labels.get(EXCLUSION).is_some_and(|value| value == "noderoll");
@@ -367,12 +377,8 @@ mod tests {
 
     #[test]
     fn our_cordon_goes_together_with_its_taint_and_a_persons_keeps_it() {
-        let [cordon, other] = [CORDON_TAINT, "disk"].map(|key| Taint {
-            key: key.into(),
-            effect: "NoSchedule".into(),
-            ..Taint::default()
-        });
-        let taints = vec![cordon, other.clone()];
+        let other = Taint { key: "disk".into(), ..Taint::of_cordon() };
+        let taints = vec![Taint::of_cordon(), other.clone()];
         let mut node = Node { unschedulable: true, taints, ..Node::default() };
         assert!(uncordon(&node).is_none());
 

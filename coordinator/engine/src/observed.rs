@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
+use crate::drain::Policy;
 use crate::host::binding::{Binding, Bindings};
 use crate::host::{Distribution, Host, Installation, Mark, Marks};
 use crate::kube::{Node, Snapshot};
 use crate::probe::ControlPlaneProbe;
 use crate::registry::PoolRegistry;
-use crate::spec::{ClusterSpec, Roles};
+use crate::spec::{ClusterSpec, Roles, RolloutSpec};
 use crate::{ChangeName, ClusterName, HostId, NodeName, PoolName};
 
 const CONTROL_PLANE_ROLES: [&str; 3] = ["control-plane", "controlplane", "master"];
@@ -109,6 +110,14 @@ impl<'a> Observed<'a> {
     pub fn cluster(&self, name: &ClusterName) -> Result<&ClusterView<'a>, ClusterError> {
         let view = self.clusters.get(name).ok_or(ClusterError::Unknown)?;
         view.error.clone().map_or(Ok(view), Err)
+    }
+
+    /// The rollout's `drain` over that of the cluster, with the waivers that bear on it.
+    pub fn drain_policy(&self, cluster: &ClusterName, spec: &RolloutSpec) -> Policy {
+        let waived = spec.waive.iter().map(|it| (it.check, it.object.clone())).collect();
+        let of_cluster = self.clusters.get(cluster).map(|view| &view.spec.drain);
+        let layers = of_cluster.into_iter().chain([&spec.drain]);
+        layers.fold(Policy { waived, ..Policy::default() }, |below, settings| settings.over(below))
     }
 
     pub fn node(&self, cluster: &ClusterName, name: &NodeName) -> Option<&'a Node> {

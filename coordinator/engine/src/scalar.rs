@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
+use serde::Deserialize;
 use serde::de::{Deserializer, Error, Visitor};
 
 /// For `deserialize_with`: `2` and `"2"` both go through `T::from_str`.
@@ -19,6 +20,16 @@ pub fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Err
     let bad =
         |_| Error::custom(format!("{text:?} is not a count; write a whole number, 0 or more"));
     text.trim().parse().map_err(bad)
+}
+
+/// The same, or null.
+pub fn optional_count<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<usize>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(transparent)]
+    struct Count(#[serde(deserialize_with = "count")] usize);
+    Ok(Option::<Count>::deserialize(deserializer)?.map(|it| it.0))
 }
 
 struct Scalar<T>(PhantomData<T>);

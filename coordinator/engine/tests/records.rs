@@ -24,6 +24,7 @@ fn a_released_operation_is_written_back_with_every_value() {
     expected["version"] = json!(2);
     expected["named"] = json!(true);
     expected["memory"]["foundUnfit"] = json!(false);
+    expected["memory"]["sightings"] = json!([]);
     assert_eq!(serde_json::to_value(&op).unwrap(), expected);
 }
 

@@ -53,13 +53,8 @@ pub(super) struct DrainFlags {
 impl Doctor {
     pub async fn run(self) -> Result<Exit> {
         let (watched, nodes) = self.target.open().await?;
-        let scope = Scope {
-            nodes: &nodes,
-            policy: &self.flags.policy(),
-            nodes_return: true,
-            has_gate: false,
-            now: Timestamp::now(),
-        };
+        let policy = self.flags.policy();
+        let scope = Scope::one_at_a_time(&nodes, &policy, Timestamp::now());
         let findings = checks::findings(&watched.cluster.view().snapshot, &scope);
         let blockers =
             findings.iter().filter(|finding| finding.severity == Severity::Blocker).count();

@@ -2,17 +2,21 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use noderoll_engine::NodeName;
+use noderoll_engine::drain::scratch;
 use noderoll_engine::kube::{
-    AntiAffinity, Demand, DisruptionBudget, Kind, Node, NodeTerm, ObjectName, Operator, Owner,
-    Placement, Pod, PodPhase, Requirement, Resources, Selector, Taint, Toleration, Volume,
-    Workload,
+    Demand, DisruptionBudget, EmptyDir, Kind, Node, ObjectName, Owner, Pod, PodPhase, Resources,
+    Taint, Volume, Workload,
 };
+
+use super::placement::{self, node_terms, selector};
 
 /// This annotation names the node for whose drain a Deployment has a second replica.
 pub const SURGED_FOR: &str = "noderoll/surged-for";
@@ -34,6 +38,7 @@ pub fn owner(api_version: &str, kind: &str, name: ObjectName) -> Owner {
         ("apps/v1", "ReplicaSet") => Kind::ReplicaSet,
         ("apps/v1", "StatefulSet") => Kind::StatefulSet,
         ("batch/v1", "Job") => Kind::Job,
+        ("batch/v1", "CronJob") => Kind::CronJob,
         _ => Kind::Other(kind.to_owned()),
     };
     Owner { kind, name }
@@ -108,8 +113,25 @@ pub fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {
         (Some(claim), _) => Some(claim.claim_name.clone()),
         (None, ephemeral) => ephemeral.as_ref().map(|_| format!("{}-{}", name.name, volume.name)),
     };
+    let empty_dir = |volume: &core::Volume| {
+        let in_memory =
+            volume.empty_dir.as_ref()?.medium.as_deref().is_some_and(|it| !it.is_empty());
+        Some(EmptyDir { name: volume.name.clone(), in_memory })
+    };
+    let condition = |name| status.conditions.iter().flatten().find(|it| it.type_ == name);
+    let containers = status.container_statuses.iter().flatten();
+    let starts =
+        containers.filter_map(|it| it.state.as_ref()?.running.as_ref()?.started_at.as_ref());
+    let annotations = metadata.annotations.iter().flatten();
+    let ours = annotations.filter(|(key, _)| key.starts_with(scratch::SAFE));
     Pod {
         controller: controller(&metadata),
+        placement: placement::of(&metadata, &spec).into(),
+        annotations: ours.map(|(key, value)| (key.clone(), value.clone())).collect(),
+        unschedulable: condition("PodScheduled")
+            .is_some_and(|it| it.reason.as_deref() == Some("Unschedulable")),
+        started_at: starts.map(|time| time.0).min(),
+        runs_once: spec.restart_policy.as_deref().is_some_and(|policy| policy != "Always"),
         uid: metadata.uid.unwrap_or_default().into(),
         labels: metadata.labels.unwrap_or_default().into(),
         node: spec.node_name.clone().map(Into::into),
@@ -118,11 +140,7 @@ pub fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {
             Some("Pending") | None => PodPhase::Pending,
             Some(_) => PodPhase::Running,
         },
-        ready: status
-            .conditions
-            .iter()
-            .flatten()
-            .any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+        ready: condition("Ready").is_some_and(|it| it.status == "True"),
         due_to_end: metadata.deletion_timestamp.map(|time| time.0),
         finalizers: metadata.finalizers.unwrap_or_default(),
         mirror: metadata
@@ -132,13 +150,12 @@ pub fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {
             spec.priority_class_name.as_deref(),
             Some("system-cluster-critical" | "system-node-critical")
         ),
-        has_empty_dir: volumes().any(|volume| volume.empty_dir.is_some()),
+        empty_dirs: volumes().filter_map(empty_dir).collect(),
         host_paths: volumes()
             .filter_map(|volume| Some(volume.host_path.as_ref()?.path.clone()))
             .collect(),
         claims: volumes().filter_map(claim).collect(),
         requests: requests(&spec).into(),
-        placement: placement(&spec).into(),
         name,
     }
 }
@@ -185,73 +202,6 @@ fn thousandths(quantity: &str) -> Option<i128> {
     Some((number.parse::<f64>().ok()? * scale * 1000.0).round() as i128)
 }
 
-fn placement(spec: &core::PodSpec) -> Placement {
-    let affinity = spec.affinity.clone().unwrap_or_default();
-    let rules = affinity
-        .pod_anti_affinity
-        .and_then(|anti| anti.required_during_scheduling_ignored_during_execution);
-    let rule = |term: core::PodAffinityTerm| {
-        Some(AntiAffinity { pods: selector(term.label_selector?), topology: term.topology_key })
-    };
-    let toleration = |toleration: core::Toleration| Toleration {
-        key: toleration.key.unwrap_or_default(),
-        value: (toleration.operator.as_deref() != Some("Exists"))
-            .then(|| toleration.value.unwrap_or_default()),
-        effect: toleration.effect.unwrap_or_default(),
-    };
-    Placement {
-        node_selector: spec.node_selector.clone().unwrap_or_default(),
-        affinity: node_terms(
-            affinity
-                .node_affinity
-                .and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution),
-        ),
-        tolerations: spec.tolerations.iter().flatten().cloned().map(toleration).collect(),
-        anti_affinity: rules.into_iter().flatten().filter_map(rule).collect(),
-    }
-}
-
-fn node_terms(selector: Option<core::NodeSelector>) -> Vec<NodeTerm> {
-    let read = |expressions: Option<Vec<core::NodeSelectorRequirement>>| {
-        expressions
-            .into_iter()
-            .flatten()
-            .map(|expression| requirement(expression.key, &expression.operator, expression.values))
-    };
-    let term = |term: core::NodeSelectorTerm| NodeTerm {
-        labels: Selector(read(term.match_expressions).collect()),
-        name: read(term.match_fields).map(|requirement| requirement.operator).collect(),
-    };
-    selector.into_iter().flat_map(|selector| selector.node_selector_terms).map(term).collect()
-}
-
-fn selector(selector: LabelSelector) -> Selector {
-    let equal = selector
-        .match_labels
-        .into_iter()
-        .flatten()
-        .map(|(key, value)| requirement(key, "In", Some(vec![value])));
-    let other = selector
-        .match_expressions
-        .into_iter()
-        .flatten()
-        .map(|expression| requirement(expression.key, &expression.operator, expression.values));
-    Selector(equal.chain(other).collect())
-}
-
-fn requirement(key: String, operator: &str, values: Option<Vec<String>>) -> Requirement {
-    let values = values.unwrap_or_default();
-    let operator = match (operator, values.first().and_then(|value| value.parse().ok())) {
-        ("NotIn", _) => Operator::NotIn(values),
-        ("Exists", _) => Operator::Exists,
-        ("DoesNotExist", _) => Operator::DoesNotExist,
-        ("Gt", Some(bound)) => Operator::Above(bound),
-        ("Lt", Some(bound)) => Operator::Below(bound),
-        _ => Operator::In(values),
-    };
-    Requirement { key, operator }
-}
-
 pub fn workload(
     meta: &ObjectMeta,
     replicas: Option<i32>,
@@ -261,9 +211,35 @@ pub fn workload(
         uid: meta.uid.clone().unwrap_or_default().into(),
         replicas: count(replicas),
         controller: controller(meta),
-        placement: pods.map(placement).unwrap_or_default(),
+        node_name: pods.and_then(|pods| pods.node_name.as_deref()).map(Into::into),
+        deleting: meta.deletion_timestamp.is_some(),
         surged_for: surged_for(meta),
+        ..Workload::default()
     }
+}
+
+pub fn daemon_set(DaemonSet { metadata, spec, .. }: DaemonSet) -> Workload {
+    let pods = spec.and_then(|spec| spec.template.spec).unwrap_or_default();
+    Workload {
+        placement: placement::of(&metadata, &pods),
+        ..workload(&metadata, None, Some(&pods))
+    }
+}
+
+pub fn job(Job { metadata, spec, status }: Job) -> Workload {
+    let spec = spec.unwrap_or_default();
+    // The first rule that matches an evicted pod decides whether it counts as a failure.
+    let mut rules = spec.pod_failure_policy.iter().flat_map(|policy| &policy.rules);
+    let on_eviction = rules.find(|rule| {
+        rule.on_pod_conditions.iter().flatten().any(|it| it.type_ == "DisruptionTarget")
+    });
+    let failed = count(status.and_then(|status| status.failed));
+    let has_no_retry_left = match on_eviction.map(|rule| rule.action.as_str()) {
+        Some("Ignore") => false,
+        Some("FailJob" | "FailIndex") => true,
+        _ => spec.backoff_limit_per_index == Some(0) || failed >= count(spec.backoff_limit),
+    };
+    Workload { has_no_retry_left, ..workload(&metadata, None, spec.template.spec.as_ref()) }
 }
 
 pub fn surged_for(meta: &ObjectMeta) -> Option<NodeName> {
@@ -292,6 +268,7 @@ pub fn budget(
             (None, None) => Demand::Nothing,
         },
         lets_unready_pods_go: spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow"),
+        has_owner: metadata.owner_references.is_some_and(|owners| !owners.is_empty()),
         allowed: if is_current { count(status.disruptions_allowed) } else { 0 },
         healthy: count(status.current_healthy),
         needed: count(status.desired_healthy),

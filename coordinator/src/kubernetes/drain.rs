@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{EvictParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use noderoll_engine::clock::Clock;
-use noderoll_engine::drain::{self, Blocker, Drain, EvictionRefusal, Policy, Request};
+use noderoll_engine::drain::{Blocker, Drain, EvictionRefusal, Policy, Request};
 use noderoll_engine::kube::{ObjectName, Topic};
 use noderoll_engine::{NodeName, Uid, some_of};
 use serde_json::json;
@@ -61,7 +61,7 @@ pub async fn run(
                 bail!("{node} cannot be drained because of {}", with_remedies(&round.blockers))
             }
             Ok(round) if round.blockers.is_empty() => {
-                match confirm_empty(cluster, node, policy).await {
+                match confirm_empty(cluster, node, &drain, now()).await {
                     Ok(()) => return Ok(()),
                     Err(cause) => (format!("{cause:#}"), Some(PAUSE)),
                 }
@@ -95,7 +95,12 @@ fn with_remedies(blockers: &[Blocker]) -> String {
 }
 
 /// The watch may be behind, so the server has the last word.
-async fn confirm_empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()> {
+async fn confirm_empty(
+    cluster: &Cluster,
+    node: &NodeName,
+    drain: &Drain,
+    now: Timestamp,
+) -> Result<()> {
     let params = ListParams::default().fields(&format!("spec.nodeName={node}"));
     let listed = Api::<Pod>::all(cluster.client()?)
         .list(&params)
@@ -104,7 +109,7 @@ async fn confirm_empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> R
         .context("a failure to list its pods")?;
     let view = cluster.view();
     let mut pods = listed.into_iter().map(convert::pod);
-    match pods.find(|pod| drain::is_in_the_way(&view.snapshot, pod, policy, Timestamp::now())) {
+    match pods.find(|pod| drain.waits_for(&view.snapshot, pod, now)) {
         Some(pod) => bail!("pod {}, which has only just arrived", pod.name),
         None => Ok(()),
     }

@@ -5,6 +5,7 @@ pub mod drain;
 mod lease;
 mod listeners;
 pub mod node;
+mod placement;
 pub mod servers;
 mod watch_cache;
 

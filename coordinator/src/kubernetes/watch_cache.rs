@@ -3,26 +3,31 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::fmt::Debug;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures::StreamExt;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet};
 use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, Pod};
+use k8s_openapi::api::batch::v1::{CronJob, Job};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, Pod, PodTemplateSpec};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::storage::v1::VolumeAttachment;
+use kube::api::ListParams;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource, ResourceExt};
 use noderoll_engine::NodeName;
 use noderoll_engine::kube::{Kind, Owner, Snapshot, Topic};
 use serde::de::DeserializeOwned;
+use tokio::time::sleep;
 
 use super::{Changed, Cluster, Concise, View, convert};
 
 /// How many kinds [`follow`] watches.
-const KINDS: usize = 10;
+const KINDS: usize = 12;
 /// This many events are applied under one lock of the view.
 const EVENTS_AT_ONCE: usize = 128;
+const ASK_FOR_RIGHTS_EVERY: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct Listed(BTreeSet<String>);
@@ -44,11 +49,27 @@ pub(super) async fn follow(cluster: &Cluster, client: &Client) -> Result<Infalli
         Box::pin(watch::<Deployment>(cluster, client)),
         Box::pin(watch::<ReplicaSet>(cluster, client)),
         Box::pin(watch::<StatefulSet>(cluster, client)),
+        Box::pin(watch_jobs::<Job>(cluster, client)),
+        Box::pin(watch_jobs::<CronJob>(cluster, client)),
         Box::pin(watch::<HorizontalPodAutoscaler>(cluster, client)),
         Box::pin(watch::<PersistentVolume>(cluster, client)),
         Box::pin(watch::<VolumeAttachment>(cluster, client)),
     ];
     futures::future::select_all(watches).await.0
+}
+
+/// A drain can do without these, so a role that lacks them costs a finding and not the whole cluster.
+async fn watch_jobs<K: Cached>(cluster: &Cluster, client: &Client) -> Result<Infallible> {
+    let (api, one) = (Api::<K>::all(client.clone()), ListParams::default().limit(1));
+    while matches!(api.list(&one).await, Err(kube::Error::Api(status)) if status.code == 403) {
+        cluster.update(|view| {
+            view.snapshot.forbidden.insert(K::plural(&()).into_owned());
+            view.listed.0.insert(K::plural(&()).into_owned());
+        });
+        sleep(ASK_FOR_RIGHTS_EVERY).await;
+    }
+    cluster.update(|view| _ = view.snapshot.forbidden.remove(&*K::plural(&())));
+    watch::<K>(cluster, client).await
 }
 
 async fn watch<K: Cached>(cluster: &Cluster, client: &Client) -> Result<Infallible> {
@@ -165,11 +186,16 @@ let value = $value;
 }
 
 macro_rules! cached_workload {
-    ($kind:ident, |$spec:ident| $replicas:expr, $pods:expr) => {
-        cached!($kind, workloads, |object| Owner { kind: Kind::$kind, name: convert::name(&object.metadata) } => {
-            let $spec = object.spec.unwrap_or_default();
-            convert::workload(&object.metadata, $replicas, $pods)
-        }; only |owner: &Owner| owner.kind == Kind::$kind);
+    ($kind:ident, |$object:ident| $value:expr) => {
+        cached!($kind, workloads, |$object| Owner { kind: Kind::$kind, name: convert::name(&$object.metadata) } => $value;
+            only |owner: &Owner| owner.kind == Kind::$kind);
+    };
+    ($kind:ident) => {
+        cached_workload!($kind, |object| {
+            let spec = object.spec.unwrap_or_default();
+            let template = Option::<PodTemplateSpec>::from(spec.template).unwrap_or_default();
+            convert::workload(&object.metadata, spec.replicas, template.spec.as_ref())
+        });
     };
 }
 
@@ -183,7 +209,9 @@ cached!(HorizontalPodAutoscaler, autoscalers, |scaler| convert::name(&scaler.met
     let target = scaler.spec.unwrap_or_default().scale_target_ref;
     convert::owner("apps/v1", &target.kind, convert::name(&scaler.metadata).sibling(&target.name))
 });
-cached_workload!(DaemonSet, |spec| None, spec.template.spec.as_ref());
-cached_workload!(Deployment, |spec| spec.replicas, None);
-cached_workload!(ReplicaSet, |spec| spec.replicas, None);
-cached_workload!(StatefulSet, |spec| spec.replicas, None);
+cached_workload!(DaemonSet, |set| convert::daemon_set(set));
+cached_workload!(Deployment);
+cached_workload!(ReplicaSet);
+cached_workload!(StatefulSet);
+cached_workload!(Job, |job| convert::job(job));
+cached_workload!(CronJob, |schedule| convert::workload(&schedule.metadata, None, None));

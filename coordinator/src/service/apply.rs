@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use noderoll_engine::ClusterName;
 use noderoll_engine::draft::{Difference, Draft, Intent, PoolCommand, Proposal};
+use noderoll_engine::drain;
 use noderoll_engine::finding::{self};
 use noderoll_engine::observed::ClusterError;
 use noderoll_engine::registry::Actor;
@@ -142,8 +143,10 @@ impl Coordinator {
             require_no_other_removal(&proposals, &confirmed.machines)?;
         }
         let mut writes = Vec::new();
-        for name in registered.keys() {
+        for (name, cluster) in &registered {
             writes.push(audit(actor, "", "", format!("applied cluster {name}")));
+            let losses = allowed_losses(&cluster.spec.drain).into_iter();
+            writes.extend(losses.map(|it| audit(actor, "", "", format!("{it} in cluster {name}"))));
         }
         for proposal in proposals.iter().filter(|it| it.difference != Difference::Unchanged) {
             writes.extend(audit_entries(actor, proposal, &draft));
@@ -174,7 +177,11 @@ impl Coordinator {
     ) -> Result<(Difference, Vec<v1::Finding>)> {
         let before = clusters.get(name).cloned();
         spec.kubeconfig = spec.kubeconfig.or_else(|| before.as_ref()?.spec.kubeconfig.clone());
-        let action = Difference::between(before.as_ref().map(|before| &*before.spec), &spec);
+        let stored = before.as_ref().map(|before| &*before.spec);
+        let action = Difference::between(
+            stored.map(|it| if spec.is_stored_as(it) { &spec } else { it }),
+            &spec,
+        );
         if action != Difference::Unchanged {
             actor.require_admin("register or change a cluster").map_err(refused)?;
         }
@@ -231,6 +238,13 @@ fn require_no_other_removal(proposals: &[Proposal], shown: &[v1::PlannedMachine]
     }
 }
 
+fn allowed_losses(drain: &drain::Settings) -> Vec<String> {
+    wire::flags([
+        (drain.delete_empty_dir_data == Some(true), "allowed emptyDir data to be deleted"),
+        (drain.delete_unmanaged_pods == Some(true), "allowed unmanaged pods to be deleted"),
+    ])
+}
+
 /// Every waiver and override gets an entry of its own.
 fn audit_entries(actor: &Actor, proposal: &Proposal, draft: &Draft) -> Vec<Write> {
     let Proposal { kind, name, difference: action, summary, .. } = proposal;
@@ -240,11 +254,11 @@ fn audit_entries(actor: &Actor, proposal: &Proposal, draft: &Draft) -> Vec<Write
     let spec = &run.meta.spec;
     let mut messages = vec![format!("applied: {summary}")];
     messages.extend(spec.waive.iter().map(|it| format!("waived {} for {}", it.check, it.object)));
-    messages.extend(wire::flags([
-        (spec.allow_control_plane_downtime, "allowed control-plane downtime"),
-        (spec.drain.delete_empty_dir_data, "allowed emptyDir data to be deleted"),
-        (spec.drain.delete_unmanaged_pods, "allowed unmanaged pods to be deleted"),
-    ]));
+    messages.extend(wire::flags([(
+        spec.allow_control_plane_downtime,
+        "allowed control-plane downtime",
+    )]));
+    messages.extend(allowed_losses(&spec.drain));
     messages.extend(
         spec.discard.iter().map(|it| format!("allowed volume {} to be discarded", it.volume)),
     );

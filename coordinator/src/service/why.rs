@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use noderoll_engine::checks::{self, Scope};
-use noderoll_engine::drain::{Blocker, Policy};
-use noderoll_engine::finding::Severity;
+use noderoll_engine::drain::Blocker;
+use noderoll_engine::finding::{Check, Severity};
 use noderoll_engine::host::Mark;
 use noderoll_engine::lifecycle::{NodeOperation, OutcomeKind};
 use noderoll_engine::run::{OperationIndex, Run};
+use noderoll_engine::spec::RolloutSpec;
 use noderoll_engine::{HostId, Observed, Wait};
 use noderoll_proto::v1::{Explanation, Reason};
 
@@ -52,8 +53,8 @@ fn explain(
     let mut reasons: Vec<_> =
         operations.iter().flat_map(|(run, op, wait)| in_rollout(run, op, *wait)).collect();
     if operations.first().is_none_or(|(_, op, _)| !op.is_active()) {
-        let policy = operations.first().map(|(run, op, _)| run.meta.spec_of(op).drain_policy());
-        reasons.extend(drain_blockers(host, name, &policy.unwrap_or_default(), observed));
+        let spec = operations.first().map(|(run, op, _)| run.meta.spec_of(op));
+        reasons.extend(drain_blockers(host, name, spec.unwrap_or(&Default::default()), observed));
     }
     let standings: Vec<_> = operations.iter().map(|(run, op, _)| standing(run, op)).collect();
     let summary = if standings.is_empty() {
@@ -102,7 +103,7 @@ fn in_rollout(run: &Run, op: &NodeOperation, wait: Option<&Wait>) -> Vec<Reason>
 fn drain_blockers(
     host: &HostId,
     name: &str,
-    policy: &Policy,
+    spec: &RolloutSpec,
     observed: &Observed<'_>,
 ) -> Vec<Reason> {
     let lasting = |what: &str, whose: &str, next_command| Reason {
@@ -130,14 +131,15 @@ fn drain_blockers(
             .filter(|node| observed.host_of(cluster, node) == *host)
             .map(|node| node.name.clone())
             .collect();
-        let findings = checks::findings(
-            view.snapshot,
-            &Scope { nodes: &nodes, policy, nodes_return: true, has_gate: true, now: observed.now },
-        );
-        let blockers = findings.into_iter().filter(|finding| finding.severity == Severity::Blocker);
-        reasons.extend(
-            blockers.map(|finding| lasting(&finding.message, &finding.object, finding.remedy)),
-        );
+        let policy = observed.drain_policy(cluster, spec);
+        let scope = Scope::one_at_a_time(&nodes, &policy, observed.now);
+        for finding in checks::findings(view.snapshot, &scope) {
+            let waiting_helps = finding.check == Check::BudgetExhausted.to_string();
+            if waiting_helps || finding.severity == Severity::Blocker {
+                let reason = lasting(&finding.message, &finding.object, finding.remedy);
+                reasons.push(Reason { waiting_helps, ..reason });
+            }
+        }
     }
     reasons
 }

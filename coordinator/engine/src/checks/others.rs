@@ -1,6 +1,7 @@
 //! Other software with a stake in the nodes.
 
 use super::{Check, Found, Scope, Severity};
+use crate::NodeName;
 use crate::kube::{Kind, Snapshot};
 
 /// These are recognized by a word in the name of their DaemonSet or Deployment.
@@ -12,8 +13,7 @@ const NODE_MANAGERS: [(&str, &str); 2] = [
     ("system-upgrade-controller", "upgrades nodes; make sure that no Plan of its is pending"),
 ];
 
-pub(super) fn check(snapshot: &Snapshot, scope: &Scope<'_>, found: &mut Found) {
-    let Some(first) = scope.nodes.first() else { return };
+pub(super) fn check(snapshot: &Snapshot, first: &NodeName, scope: &Scope<'_>, found: &mut Found) {
     let kinds = [Kind::DaemonSet, Kind::Deployment];
     for (owner, _) in kinds.iter().flat_map(|kind| snapshot.workloads.of_kind(kind)) {
         let named = |tool: &str| format!("-{}-", owner.name.name).contains(&format!("-{tool}-"));
@@ -25,7 +25,7 @@ pub(super) fn check(snapshot: &Snapshot, scope: &Scope<'_>, found: &mut Found) {
             });
         }
     }
-    for node in scope.nodes.iter().filter_map(|name| snapshot.nodes.get(name)) {
+    for node in scope.nodes().filter_map(|name| snapshot.nodes.get(name)) {
         // Rancher's custom nodes are Machines too, and leave through Rancher.
         if node.annotations.contains_key("cluster.x-k8s.io/machine")
             && !node.labels.contains_key("rke.cattle.io/machine")

@@ -85,7 +85,9 @@ impl Draft {
         }
         let before =
             self.registry.pools.get(name).filter(|pool| !pool.deleting).map(|pool| &pool.spec);
-        let difference = Difference::between(before, spec);
+        let in_format_1 = PoolSpec { rollout: spec.rollout.as_in_format_1(), ..spec.clone() };
+        let difference =
+            Difference::between(before.map(|it| if *it == in_format_1 { spec } else { it }), spec);
         let unsettled = latest.filter(|(_, run)| {
             !self.again && !matches!(run.state(), RunState::Succeeded | RunState::RolledBack)
         });

@@ -26,7 +26,9 @@ impl Draft {
             run: Some(run),
             ..Proposal::new("Rollout", name, difference)
         };
-        if let Some((place, run)) = latest.filter(|(_, run)| !self.again && run.meta.spec == *spec)
+        let is_the_same = |stored: &RolloutSpec| stored == spec || *stored == spec.as_in_format_1();
+        if let Some((place, run)) =
+            latest.filter(|(_, run)| !self.again && is_the_same(&run.meta.spec))
         {
             return Ok(proposal(
                 Difference::Unchanged,

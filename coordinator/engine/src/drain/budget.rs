@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::pod_action::Blocker;
 use super::{Policy, surge};
 use crate::finding::Check;
-use crate::kube::{Demand, DisruptionBudget, ObjectName, Pod, PodPhase, Snapshot};
+use crate::kube::{Demand, DisruptionBudget, ObjectName, Owner, Pod, PodPhase, Snapshot};
 
 /// The budgets that the API server would consult. It lets a pod that is not running go unasked.
 pub fn guarding<'a>(
@@ -66,6 +66,16 @@ fn expected_pods(snapshot: &Snapshot, pod: &Pod, budget: &DisruptionBudget) -> u
     covered.len() + owners.into_iter().filter_map(missing).sum::<usize>()
 }
 
+/// Whether something may move the pod or lift its budget, once it sees the cordon or a request for an eviction.
+pub(super) fn has_operator(snapshot: &Snapshot, pod: &Pod, budget: &DisruptionBudget) -> bool {
+    // Some databases' operators set no owner, and move the guarded role to another instance.
+    let has_understudy = |owner| snapshot.live_pods(owner).any(|other| !budget.covers(other));
+    budget.has_owner
+        || snapshot.owners(pod).any(Owner::is_custom)
+        || pod.serves_storage()
+        || snapshot.workload_of(pod).is_some_and(has_understudy)
+}
+
 /// Why `budget` keeps `pod` for now.
 pub fn explain(
     snapshot: &Snapshot,
@@ -74,10 +84,21 @@ pub fn explain(
     policy: &Policy,
 ) -> Blocker {
     let DisruptionBudget { healthy, needed, .. } = budget;
+    let subject = snapshot.subject(pod);
+    let allow_downtime = format!("`drain.workloads: [{{name: {subject}, allowDowntime: true}}]`");
     let surge_to_come = surge::wanted(snapshot, pod, policy).is_some_and(|(owner, deployment)| {
         deployment.surged_for.is_none() && surge::obstacle(snapshot, pod, owner).is_none()
     });
     if !never_allows(snapshot, pod, budget, usize::from(surge_to_come)) {
+        if !pod.ready && budget.refuses(pod) {
+            let cause = format!(
+                "is not ready, and budget {name} keeps it all the same: {healthy} healthy, {needed} needed"
+            );
+            let remedy = format!(
+                "mend its workload, give the budget `unhealthyPodEvictionPolicy: AlwaysAllow`, or say {allow_downtime}"
+            );
+            return Blocker { remedy, ..Blocker::passing(snapshot, pod, cause) };
+        }
         let cause = match healthy > needed {
             true => format!("is in line behind other evictions under budget {name}"),
             false => format!("budget {name} protects for now: {healthy} healthy, {needed} needed"),
@@ -85,21 +106,19 @@ pub fn explain(
         let remedy = format!("kubectl -n {} describe pdb {}", name.namespace, name.name);
         return Blocker { remedy, ..Blocker::passing(snapshot, pod, cause) };
     }
-    // A database's operator moves the guarded role to another instance, and a storage operator lifts its own budget.
-    let has_understudy = snapshot
-        .workload_of(pod)
-        .is_some_and(|owner| snapshot.live_pods(owner).any(|other| !budget.covers(other)));
-    if has_understudy || pod.serves_storage() {
-        let cause = format!("budget {name} protects until its operator reacts to the cordon");
+    if has_operator(snapshot, pod, budget) {
+        let cause = format!(
+            "budget {name} protects until its operator reacts to the cordon or the eviction"
+        );
         return Blocker {
             check: Some(Check::BudgetNeedsOperator),
+            remedy: format!(
+                "see that its operator moves it; if it cannot, add a replica or say {allow_downtime}"
+            ),
             ..Blocker::passing(snapshot, pod, cause)
         };
     }
-    let subject = snapshot.subject(pod);
-    let remedy = format!(
-        "add a replica, relax budget {name}, or say `drain.workloads: [{{name: {subject}, allowDowntime: true}}]`"
-    );
+    let remedy = format!("add a replica, relax budget {name}, or say {allow_downtime}");
     Blocker::passing(
         snapshot,
         pod,
@@ -111,7 +130,7 @@ pub fn explain(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kube::{Kind, Owner, Selector};
+    use crate::kube::{Kind, Selector};
 
     #[test]
     fn a_budget_that_one_workload_cannot_satisfy_may_be_satisfied_by_the_others_under_it() {

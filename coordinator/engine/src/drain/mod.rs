@@ -3,6 +3,8 @@
 pub mod budget;
 mod pod_action;
 mod policy;
+mod returns;
+pub mod scratch;
 pub mod surge;
 
 use std::collections::BTreeMap;
@@ -10,8 +12,10 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 
 pub use pod_action::{Blocker, PodAction, pod_action};
-pub use policy::{KubectlFlags, Policy, Rule, SingleReplica, Undrainable};
+pub use policy::{KubectlFlags, Policy, Rule, Settings, SingleReplica, Undrainable};
 
+use self::returns::Returns;
+use crate::finding::Check;
 use crate::kube::{ObjectName, Owner, Pod, Snapshot, Topic};
 use crate::{HumanDuration, NodeName, Uid};
 
@@ -30,6 +34,7 @@ pub struct Drain {
     attempts: BTreeMap<Uid, Attempt>,
     /// How many evictions have been asked of each budget, and of which version of it.
     spent: BTreeMap<ObjectName, (String, usize)>,
+    returns: Returns,
 }
 
 enum Attempt {
@@ -66,7 +71,7 @@ pub struct Round {
     pub awaits: Vec<Topic>,
 }
 
-/// The pods that keep `node` from counting as drained.
+/// The pods that call for another drain of `node`. Those that ignore its cordon would only come back.
 pub fn remaining(
     snapshot: &Snapshot,
     node: &NodeName,
@@ -76,12 +81,12 @@ pub fn remaining(
     snapshot
         .pods
         .on(node)
-        .filter(|pod| is_in_the_way(snapshot, pod, policy, now))
+        .filter(|pod| is_in_the_way(snapshot, pod, policy, now) && !snapshot.ignores_cordon(pod))
         .map(|pod| pod.name.clone())
         .collect()
 }
 
-pub fn is_in_the_way(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestamp) -> bool {
+fn is_in_the_way(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestamp) -> bool {
     // A DaemonSet replaces its finished pod on the spot, for as long as that keeps failing.
     pod_action(snapshot, pod, policy, now) != PodAction::Stays
         && (pod.is_live() || !pod.is_daemon())
@@ -89,7 +94,18 @@ pub fn is_in_the_way(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Times
 
 impl Drain {
     pub fn new(node: NodeName, policy: Policy) -> Self {
-        Self { node, policy, attempts: BTreeMap::new(), spent: BTreeMap::new() }
+        Self {
+            node,
+            policy,
+            attempts: BTreeMap::new(),
+            spent: BTreeMap::new(),
+            returns: Returns::default(),
+        }
+    }
+
+    /// Whether a pod that a fresh listing shows on the node keeps the drain from ending.
+    pub fn waits_for(&self, snapshot: &Snapshot, pod: &Pod, now: Timestamp) -> bool {
+        is_in_the_way(snapshot, pod, &self.policy, now) && !self.returns.spent.contains(&pod.uid)
     }
 
     /// Notes that a request failed, so that a later round makes it again.
@@ -113,10 +129,17 @@ impl Drain {
                 pod_action => going.push((pod, pod_action)),
             }
         }
+        let is_removed = |action: &_| matches!(action, PodAction::Evicted | PodAction::Deleted);
+        let removed = going.iter().filter(|(pod, action)| pod.is_live() && is_removed(action));
+        self.returns.watch(snapshot, removed.map(|(pod, _)| *pod));
+        let is_back = |(pod, _): &mut (&Pod, _)| self.returns.spent.contains(&pod.uid);
+        let back: Vec<_> = going.extract_if(.., is_back).collect();
+        round.blockers.extend(back.iter().filter_map(|(pod, _)| put_back_by_force(snapshot, pod)));
         if !round.blockers.is_empty() {
             return Round { refused: true, ..round };
         }
-        let goes_last = |pod: &Pod| pod.critical || pod.serves_storage();
+        self.leave(snapshot, &back, &mut round);
+        let goes_last = |pod: &Pod| pod.critical || pod.serves_storage() || pod.is_attendant();
         let others_remain = going.iter().any(|(pod, _)| !goes_last(pod));
         for (pod, pod_action) in &going {
             let blocker = match pod_action {
@@ -144,6 +167,26 @@ impl Drain {
         }
         round.blockers.sort_by_key(|blocker| (blocker.waiting_helps, blocker.is_routine()));
         round
+    }
+
+    /// Pods that keep coming back go down with the node, so their budget must be able to spare them all.
+    fn leave(&self, snapshot: &Snapshot, pods: &[(&Pod, PodAction)], round: &mut Round) {
+        let mut lost: BTreeMap<_, usize> = BTreeMap::new();
+        for (pod, _) in
+            pods.iter().filter(|(pod, action)| pod.ready && *action == PodAction::Evicted)
+        {
+            let Some(&(name, budget)) = budget::guarding(snapshot, pod).first() else { continue };
+            let lost = lost.entry(name).or_default();
+            *lost += 1;
+            if *lost > budget.allowed {
+                round.awaits.push(Topic::Budget(name.clone()));
+                let cause = format!(
+                    "keeps coming back to the cordoned node, and budget {name} cannot spare it"
+                );
+                let remedy = leave_in_place(snapshot, pod);
+                round.blockers.push(Blocker { remedy, ..Blocker::passing(snapshot, pod, cause) });
+            }
+        }
     }
 
     fn stopping(
@@ -251,10 +294,14 @@ impl Drain {
                     version.clone_from(&budget.resource_version);
                     *spent = 0;
                 }
-                // An unready pod may go without using up the budget.
-                let first_try_unready =
-                    !pod.ready && matches!(self.attempts.get(&pod.uid), Some(Attempt::Withheld(_)));
-                if *spent >= budget.allowed && !first_try_unready && now < ASK_ANYWAY.after(since) {
+                // An unready pod may go without using up the budget, and an operator may wait to be asked.
+                let is_worth_a_try = || {
+                    matches!(self.attempts.get(&pod.uid), Some(Attempt::Withheld(_)))
+                        && (!pod.ready
+                            || budget::has_operator(snapshot, pod, budget)
+                                && budget::never_allows(snapshot, pod, budget, 0))
+                };
+                if *spent >= budget.allowed && !is_worth_a_try() && now < ASK_ANYWAY.after(since) {
                     round.wake_by(Some(ASK_ANYWAY.after(since)));
                     return budget::explain(snapshot, pod, (name, budget), &self.policy);
                 }
@@ -262,11 +309,7 @@ impl Drain {
                 self.attempts.remove(&pod.uid);
             }
         }
-        let grace = if pod_action::is_out_of_reach(snapshot, pod) {
-            Some(pod_action::UNREACHABLE_GRACE)
-        } else {
-            self.policy.grace_period
-        };
+        let grace = self.policy.grace_period;
         let request =
             Request::Remove { pod: pod.name.clone(), uid: pod.uid.clone(), grace, ask_budget };
         match (self.ask(&pod.uid, request, round, now), guard) {
@@ -312,6 +355,23 @@ impl Round {
     fn wake_by(&mut self, at: Option<Timestamp>) {
         self.wake_at = self.wake_at.into_iter().chain(at).min();
     }
+}
+
+/// Nothing in such a pod says that it would come back, so the plan could not warn of it.
+fn put_back_by_force(snapshot: &Snapshot, pod: &Pod) -> Option<Blocker> {
+    let cause = "is put back on the cordoned node each time that it is evicted";
+    let blocker = || {
+        Blocker::passing(snapshot, pod, cause)
+            .lasting(Check::ToleratesCordon, leave_in_place(snapshot, pod))
+    };
+    (!snapshot.ignores_cordon(pod)).then(blocker)
+}
+
+fn leave_in_place(snapshot: &Snapshot, pod: &Pod) -> String {
+    format!(
+        "leave it there with `drain.workloads: [{{name: {}, skip: true}}]`",
+        snapshot.subject(pod)
+    )
 }
 
 fn about(owner: &Owner, cause: String) -> Blocker {

@@ -4,13 +4,15 @@ use std::fmt;
 
 use jiff::Timestamp;
 
-use super::{Policy, budget};
+use super::{Policy, budget, scratch};
 use crate::HumanDuration;
 use crate::finding::Check;
 use crate::kube::{ObjectName, Owner, Pod, PodPhase, Snapshot};
 
-/// A kubelet that cannot be reached confirms nothing, so waiting longer for it would not help.
-pub(super) const UNREACHABLE_GRACE: HumanDuration = HumanDuration::seconds(1);
+/// Past a pod's grace period. A kubelet that cannot be reached confirms nothing, so waiting longer would not help.
+const UNREACHABLE_PATIENCE: HumanDuration = HumanDuration::seconds(1);
+/// Past the same. A finalizer gets time for its work, but its stopped pod has nothing left to lose.
+const FINALIZER_PATIENCE: HumanDuration = HumanDuration::minutes(1);
 
 pub(super) const EVICTING: &str = "is being evicted";
 pub(super) const STOPPING: &str = "is stopping";
@@ -86,7 +88,7 @@ pub fn pod_action(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestam
     };
     let may_lose_it = policy.delete_unmanaged_pods
         || pod.labels.contains_key(super::PROBE_LABEL)
-        || policy.waives(Check::UnmanagedPod, subject);
+        || policy.waives_for(snapshot, pod, Check::UnmanagedPod);
     let force = || {
         "give it a controller, or accept its loss with `drain.deleteUnmanagedPods` (--force)"
             .to_owned()
@@ -121,13 +123,21 @@ pub fn pod_action(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestam
         return PodAction::Completes;
     }
     let may_lose_data = policy.delete_empty_dir_data
-        || policy.waives(Check::EmptyDir, subject)
+        || policy.waives_for(snapshot, pod, Check::EmptyDir)
         || policy.says(snapshot, pod, |rule| rule.delete_empty_dir_data);
-    if pod.has_empty_dir && !may_lose_data {
+    let data = if may_lose_data { Vec::new() } else { scratch::volumes_with_data(pod) };
+    if !data.is_empty() {
         let remedy = format!(
-            "accept that with `drain.workloads: [{{name: {subject}, deleteEmptyDirData: true}}]` (--delete-emptydir-data)"
+            "accept that with `drain.workloads: [{{name: {subject}, deleteEmptyDirData: true}}]` (--delete-emptydir-data), \
+             or annotate its pods `{}: {}`",
+            scratch::SAFE_VOLUMES,
+            data.join(",")
         );
-        return refuse(Check::EmptyDir, "would lose its emptyDir data", remedy);
+        return refuse(
+            Check::EmptyDir,
+            &format!("would lose its emptyDir data in {}", data.join(", ")),
+            remedy,
+        );
     }
     if pod.controller.is_none() && !may_lose_it {
         return refuse(
@@ -147,15 +157,14 @@ fn removal(snapshot: &Snapshot, pod: &Pod, policy: &Policy) -> PodAction {
         [] => PodAction::Evicted,
         [(name, budget)] => {
             let overruled = downtime_allowed || policy.waives(Check::BudgetNeverAllows, name);
-            if overruled && budget::never_allows(snapshot, pod, budget, 0) {
+            let serves_nothing = downtime_allowed && !pod.ready && budget.refuses(pod);
+            if serves_nothing || overruled && budget::never_allows(snapshot, pod, budget, 0) {
                 PodAction::Deleted
             } else {
                 PodAction::Evicted
             }
         }
-        _ if downtime_allowed
-            || policy.waives(Check::OverlappingBudgets, snapshot.subject(pod)) =>
-        {
+        _ if downtime_allowed || policy.waives_for(snapshot, pod, Check::OverlappingBudgets) => {
             PodAction::Deleted
         }
         _ => {
@@ -178,10 +187,11 @@ pub(super) fn given_up_at(snapshot: &Snapshot, pod: &Pod, policy: &Policy) -> Op
     let patience = policy
         .kubectl
         .skip_wait_after
-        .or(is_out_of_reach(snapshot, pod).then_some(UNREACHABLE_GRACE))?;
+        .or(is_out_of_reach(snapshot, pod).then_some(UNREACHABLE_PATIENCE))
+        .or(pod.is_only_held_by_finalizers().then_some(FINALIZER_PATIENCE))?;
     Some(patience.after(due_to_end))
 }
 
-pub(super) fn is_out_of_reach(snapshot: &Snapshot, pod: &Pod) -> bool {
+fn is_out_of_reach(snapshot: &Snapshot, pod: &Pod) -> bool {
     pod.node.as_ref().and_then(|node| snapshot.nodes.get(node)).is_some_and(|node| node.unreachable)
 }

@@ -9,24 +9,37 @@ use crate::HumanDuration;
 use crate::finding::Check;
 use crate::kube::{ObjectName, Pod, Selector, Snapshot};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+/// A `drain` section. What a rollout leaves out is taken from its Cluster's, or else has its default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a drain's settings")]
+pub struct Settings {
+    pub timeout: Option<HumanDuration>,
+    /// By default, each pod's own.
+    pub grace_period: Option<HumanDuration>,
+    pub delete_empty_dir_data: Option<bool>,
+    pub delete_unmanaged_pods: Option<bool>,
+    pub undrainable_node_behavior: Option<Undrainable>,
+    #[serde(deserialize_with = "crate::scalar::optional_count")]
+    pub max_quarantined: Option<usize>,
+    pub single_replica: Option<SingleReplica>,
+    /// Has the scheduler prefer nodes that the rollout is done with.
+    pub steer_pods: Option<bool>,
+    pub workloads: Vec<Rule>,
+}
+
+/// The settings in force.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     pub timeout: HumanDuration,
-    /// By default, each pod's own.
     pub grace_period: Option<HumanDuration>,
     pub delete_empty_dir_data: bool,
     pub delete_unmanaged_pods: bool,
     pub undrainable_node_behavior: Undrainable,
-    #[serde(deserialize_with = "crate::scalar::count")]
     pub max_quarantined: usize,
     pub single_replica: SingleReplica,
-    /// Has the scheduler prefer nodes that the rollout is done with.
     pub steer_pods: bool,
     pub workloads: Vec<Rule>,
-    #[serde(skip)]
     pub waived: BTreeSet<(Check, String)>,
-    #[serde(skip)]
     pub kubectl: KubectlFlags,
 }
 
@@ -40,10 +53,52 @@ impl Default for Policy {
             undrainable_node_behavior: Undrainable::default(),
             max_quarantined: 1,
             single_replica: SingleReplica::default(),
-            steer_pods: true,
+            // The scheduler weighs a taint above any preference, so steering costs workloads their soft spread.
+            steer_pods: false,
             workloads: Vec::new(),
             waived: BTreeSet::new(),
             kubectl: KubectlFlags::default(),
+        }
+    }
+}
+
+impl Settings {
+    /// These settings, and `below` for the rest. A rule replaces one of the same name.
+    pub fn over(&self, mut below: Policy) -> Policy {
+        below.workloads.retain(|rule| self.workloads.iter().all(|own| own.name != rule.name));
+        below.workloads.extend(self.workloads.iter().cloned());
+        Policy {
+            timeout: self.timeout.unwrap_or(below.timeout),
+            grace_period: self.grace_period.or(below.grace_period),
+            delete_empty_dir_data: self
+                .delete_empty_dir_data
+                .unwrap_or(below.delete_empty_dir_data),
+            delete_unmanaged_pods: self
+                .delete_unmanaged_pods
+                .unwrap_or(below.delete_unmanaged_pods),
+            undrainable_node_behavior: self
+                .undrainable_node_behavior
+                .unwrap_or(below.undrainable_node_behavior),
+            max_quarantined: self.max_quarantined.unwrap_or(below.max_quarantined),
+            single_replica: self.single_replica.unwrap_or(below.single_replica),
+            steer_pods: self.steer_pods.unwrap_or(below.steer_pods),
+            ..below
+        }
+    }
+
+    /// Format 1 stored every setting, with the defaults of its time for those that a file left out.
+    pub(crate) fn as_in_format_1(&self) -> Self {
+        let all = self.over(Policy { steer_pods: true, ..Policy::default() });
+        Self {
+            timeout: Some(all.timeout),
+            grace_period: all.grace_period,
+            delete_empty_dir_data: Some(all.delete_empty_dir_data),
+            delete_unmanaged_pods: Some(all.delete_unmanaged_pods),
+            undrainable_node_behavior: Some(all.undrainable_node_behavior),
+            max_quarantined: Some(all.max_quarantined),
+            single_replica: Some(all.single_replica),
+            steer_pods: Some(all.steer_pods),
+            workloads: all.workloads,
         }
     }
 }
@@ -82,7 +137,7 @@ pub enum SingleReplica {
     expecting = "a rule, such as {name: NAMESPACE/NAME, skip: true}"
 )]
 pub struct Rule {
-    /// A workload, or a pod that has none.
+    /// Any owner of the pods, or a pod that has none.
     pub name: ObjectName,
     #[serde(default)]
     pub skip: bool,
@@ -96,7 +151,12 @@ pub struct Rule {
 
 impl Policy {
     pub fn says(&self, snapshot: &Snapshot, pod: &Pod, what: fn(&Rule) -> bool) -> bool {
-        self.workloads.iter().any(|rule| what(rule) && rule.name == *snapshot.subject(pod))
+        let is_named = |rule: &Rule| snapshot.names_of(pod).any(|name| *name == rule.name);
+        self.workloads.iter().any(|rule| what(rule) && is_named(rule))
+    }
+
+    pub fn waives_for(&self, snapshot: &Snapshot, pod: &Pod, check: Check) -> bool {
+        !self.waived.is_empty() && snapshot.names_of(pod).any(|name| self.waives(check, name))
     }
 
     pub fn waives(&self, check: Check, object: &ObjectName) -> bool {

@@ -72,6 +72,10 @@ impl Pods {
         self.by_node.of(node).map(|named| &*named.0)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = &Pod> {
+        self.by_name.iter().map(|named| &*named.0)
+    }
+
     pub fn in_namespace<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
         let onwards = self.by_name.range::<ObjectName, _>(ObjectName::new(namespace, "")..);
         onwards.map(|named| &*named.0).take_while(move |pod| pod.name.namespace == namespace)
@@ -117,7 +121,7 @@ impl Workloads {
         self.by_surge.of(node).filter_map(|name| self.all.get_key_value(name))
     }
 
-    pub(super) fn replica_sets_of(
+    pub(crate) fn replica_sets_of(
         &self,
         workload: &Owner,
     ) -> impl Iterator<Item = &Owner> + use<'_> {

@@ -2,11 +2,12 @@
 
 mod indexes;
 mod node;
+mod placement;
 mod pod;
 mod selector;
 mod version;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
@@ -14,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 pub use indexes::{Budgets, Pods, Volumes, Workloads};
 pub use node::{Node, NodeRef, Resources, Taint};
-pub use pod::{AntiAffinity, Placement, Pod, PodPhase, Toleration};
+pub use placement::{HostPort, Placement, PodTerm, Spread, Toleration};
+pub use pod::{EmptyDir, Pod, PodPhase};
 pub use selector::{NodeTerm, Operator, Requirement, Selector};
 
 pub use version::{Version, minor_version};
@@ -34,7 +36,12 @@ pub struct Snapshot {
     pub volumes: Volumes,
     /// The node and volume of each VolumeAttachment.
     pub attachments: BTreeMap<String, (NodeName, String)>,
+    /// Those of `jobs` and `cronjobs` that we may not list, and that `workloads` therefore lacks.
+    pub forbidden: BTreeSet<String>,
 }
+
+/// Owner references are plain data, and may form a loop.
+const LONGEST_OWNER_CHAIN: usize = 8;
 
 /// A part of a snapshot, whose change may be waited for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -52,7 +59,7 @@ pub struct ObjectName {
     pub name: String,
 }
 
-/// The controller of a pod or of a ReplicaSet.
+/// The controller of a pod or of a workload.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Owner {
     pub kind: Kind,
@@ -67,6 +74,7 @@ pub enum Kind {
     ReplicaSet,
     StatefulSet,
     Job,
+    CronJob,
     Other(String),
 }
 
@@ -77,6 +85,12 @@ pub struct Workload {
     pub controller: Option<Owner>,
     /// Where a DaemonSet wants its pods.
     pub placement: Placement,
+    /// The `nodeName` in its template, with which its pods bypass the scheduler.
+    pub node_name: Option<NodeName>,
+    /// It is being deleted, and makes no more pods.
+    pub deleting: bool,
+    /// It is a Job that the loss of one more pod would fail.
+    pub has_no_retry_left: bool,
     /// The node for whose drain we gave a Deployment its second replica.
     pub surged_for: Option<NodeName>,
 }
@@ -88,6 +102,8 @@ pub struct DisruptionBudget {
     pub selector: Option<Selector>,
     pub demand: Demand,
     pub lets_unready_pods_go: bool,
+    /// Some operator made it, and may change it.
+    pub has_owner: bool,
     pub allowed: usize,
     pub healthy: usize,
     pub needed: usize,
@@ -124,9 +140,32 @@ impl Snapshot {
         above.and_then(|set| set.controller.as_ref()).or(Some(owner))
     }
 
-    /// The name by which rules, waivers and findings know a pod: its workload's, or else its own.
+    /// The pod's controller, that one's controller, and so on, as far as the kinds are Kubernetes' own.
+    pub fn owners<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Owner> {
+        let above = |owner: &&Owner| self.workloads.get(owner)?.controller.as_ref();
+        std::iter::successors(pod.controller.as_ref(), above).take(LONGEST_OWNER_CHAIN)
+    }
+
+    /// Every name by which a rule or a waiver may mean the pod.
+    pub fn names_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a ObjectName> {
+        let own = pod.controller.is_none().then_some(&pod.name);
+        self.owners(pod).map(|owner| &owner.name).chain(own)
+    }
+
+    /// The one that findings use. A CronJob's outlasts those of its Jobs.
     pub fn subject<'a>(&'a self, pod: &'a Pod) -> &'a ObjectName {
-        self.workload_of(pod).map_or(&pod.name, |owner| &owner.name)
+        let schedule = self.owners(pod).nth(1).filter(|owner| owner.kind == Kind::CronJob);
+        schedule.or(self.workload_of(pod)).map_or(&pod.name, |owner| &owner.name)
+    }
+
+    /// The only node on which the pod's controller will make another.
+    pub fn pinned_node<'a>(&'a self, pod: &Pod) -> Option<&'a NodeName> {
+        self.workloads.get(pod.controller.as_ref()?)?.node_name.as_ref()
+    }
+
+    /// Whether a cordon does nothing to keep the pod's replacement off a node.
+    pub fn ignores_cordon(&self, pod: &Pod) -> bool {
+        pod.placement.tolerates(&Taint::of_cordon()) || self.pinned_node(pod).is_some()
     }
 
     /// The pods of a workload that have neither ended nor been told to.
@@ -154,7 +193,20 @@ impl Snapshot {
     }
 }
 
+impl Owner {
+    /// Whether its kind is one that some operator defines.
+    pub fn is_custom(&self) -> bool {
+        matches!(&self.kind, Kind::Other(kind) if kind != "ReplicationController")
+    }
+}
+
 impl DisruptionBudget {
+    /// Whether the API server would turn down an eviction of the pod now.
+    pub fn refuses(&self, pod: &Pod) -> bool {
+        let is_met = self.healthy >= self.needed && self.needed > 0;
+        self.allowed == 0 && (pod.ready || !(self.lets_unready_pods_go || is_met))
+    }
+
     pub fn covers(&self, pod: &Pod) -> bool {
         self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
     }
@@ -213,6 +265,7 @@ impl fmt::Display for Owner {
             Kind::ReplicaSet => "ReplicaSet",
             Kind::StatefulSet => "StatefulSet",
             Kind::Job => "Job",
+            Kind::CronJob => "CronJob",
             Kind::Other(kind) => kind,
         };
         write!(f, "{kind} {}", self.name)

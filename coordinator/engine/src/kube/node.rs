@@ -75,6 +75,24 @@ impl Taint {
         }
     }
 
+    /// What Kubernetes puts on a cordoned node.
+    pub fn of_cordon() -> Self {
+        Self {
+            key: "node.kubernetes.io/unschedulable".into(),
+            effect: "NoSchedule".into(),
+            ..Self::default()
+        }
+    }
+
+    /// What a rollout adds to its cordon. A pod that tolerates every `NoSchedule` taint still avoids this one.
+    pub fn of_drain() -> Self {
+        Self {
+            key: "noderoll/draining".into(),
+            effect: "PreferNoSchedule".into(),
+            ..Self::default()
+        }
+    }
+
     pub fn keeps_pods_off(&self) -> bool {
         self.effect != "PreferNoSchedule"
     }

@@ -1,10 +1,10 @@
-//! A pod, and where it may run.
+//! A pod.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::{Kind, Labels, Node, NodeTerm, ObjectName, Owner, Resources, Selector, Taint};
+use super::{Kind, Labels, ObjectName, Owner, Placement, Resources};
 use crate::{NodeName, Uid};
 
 const STORAGE_NAMESPACES: [&str; 6] = [
@@ -21,16 +21,24 @@ pub struct Pod {
     pub name: ObjectName,
     pub uid: Uid,
     pub labels: Arc<Labels>,
+    /// Only those that the cluster autoscaler defines.
+    pub annotations: Labels,
     pub node: Option<NodeName>,
+    /// The scheduler has tried, and found no node for it.
+    pub unschedulable: bool,
     pub phase: PodPhase,
     pub ready: bool,
+    /// When the first of its running containers started, by its host's clock.
+    pub started_at: Option<Timestamp>,
+    /// Its restart policy is not `Always`.
+    pub runs_once: bool,
     /// The end of its grace period, once it has been told to stop.
     pub due_to_end: Option<Timestamp>,
     pub finalizers: Vec<String>,
     pub mirror: bool,
     pub critical: bool,
     pub controller: Option<Owner>,
-    pub has_empty_dir: bool,
+    pub empty_dirs: Vec<EmptyDir>,
     pub host_paths: Vec<String>,
     pub claims: Vec<String>,
     pub requests: Arc<Resources>,
@@ -47,32 +55,27 @@ pub enum PodPhase {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Placement {
-    pub node_selector: Labels,
-    /// A node must match one; empty for any node.
-    pub affinity: Vec<NodeTerm>,
-    pub tolerations: Vec<Toleration>,
-    pub anti_affinity: Vec<AntiAffinity>,
-}
-
-/// An empty key or effect matches any; so does a `value` of `None`.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Toleration {
-    pub key: String,
-    pub value: Option<String>,
-    pub effect: String,
-}
-
-/// It may not share a value of the node label `topology` with these pods of its namespace.
-#[derive(Clone, Debug, PartialEq)]
-pub struct AntiAffinity {
-    pub pods: Selector,
-    pub topology: String,
+pub struct EmptyDir {
+    pub name: String,
+    /// Its medium is `Memory` or huge pages.
+    pub in_memory: bool,
 }
 
 impl Pod {
     pub fn is_live(&self) -> bool {
         self.phase != PodPhase::Finished && self.due_to_end.is_none()
+    }
+
+    /// It was deleted and nothing of it runs, but a finalizer keeps the object.
+    pub fn is_only_held_by_finalizers(&self) -> bool {
+        self.due_to_end.is_some() && self.started_at.is_none() && !self.finalizers.is_empty()
+    }
+
+    /// Another pod owns it and relies on it, as a virtual machine does on the pod that holds its hotplugged disk.
+    pub fn is_attendant(&self) -> bool {
+        self.controller
+            .as_ref()
+            .is_some_and(|it| matches!(&it.kind, Kind::Other(kind) if kind == "Pod"))
     }
 
     pub fn is_daemon(&self) -> bool {
@@ -94,21 +97,5 @@ impl Pod {
     /// Whether other pods' volumes may depend on it.
     pub fn serves_storage(&self) -> bool {
         STORAGE_NAMESPACES.contains(&self.name.namespace.as_str())
-    }
-}
-
-impl Placement {
-    pub fn selects(&self, node: &Node) -> bool {
-        self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
-            && NodeTerm::any_matches(&self.affinity, node)
-    }
-
-    pub fn tolerates(&self, taint: &Taint) -> bool {
-        let covers = |toleration: &Toleration| {
-            (toleration.key.is_empty() || toleration.key == taint.key)
-                && (toleration.effect.is_empty() || toleration.effect == taint.effect)
-                && toleration.value.as_ref().is_none_or(|value| *value == taint.value)
-        };
-        !taint.keeps_pods_off() || self.tolerations.iter().any(covers)
     }
 }

@@ -50,6 +50,14 @@ pub(crate) fn advance(
                 op.apply(Event::Blocked, now)?;
                 return Ok(Advance { has_changed, wait: Some(wait), jobs, deadline: None });
             }
+            Err(NotDone::WaitingUntil(wait, at)) => {
+                return Ok(Advance {
+                    has_changed,
+                    wait: Some(wait),
+                    jobs: Vec::new(),
+                    deadline: Some(at),
+                });
+            }
             Err(NotDone::Waiting(wait, jobs)) => match timeout(&cx) {
                 Some((allowed, deadline)) if deadline <= now => {
                     Event::TaskFailed(format!("gave up after {allowed} of waiting for {wait}"))

@@ -5,7 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::tasks::{
-    Context, TaskResult, control_plane, machines, membership, node, requests, steps, timeouts,
+    Context, TaskResult, control_plane, machines, membership, node, requests, settle, steps,
+    timeouts,
 };
 use crate::HumanDuration;
 
@@ -33,6 +34,8 @@ pub enum Task {
     Cordon,
     BeforeDrain,
     Drain,
+    /// Waits until the pods of a node that leaves for good run elsewhere, while it can still take them back.
+    AwaitReplacements,
     /// Copies to the coordinator what a reinstall, or the vendor's script, would destroy.
     SaveSettings,
     MoveLeader,
@@ -167,6 +170,7 @@ impl Task {
             Self::Cordon              => row(Some(P::Cordon),   I::Cordon, Early,       Nodes,   t::usual,      node::before_cordon,        node::cordon),
             Self::BeforeDrain         => row(None,              I::Hook,   Early,       All,     t::step,       steps::skip_unless_set,     steps::step),
             Self::Drain               => row(Some(P::Drain),    I::None,   Early,       Nodes,   t::drain,      anytime,                    node::drain),
+            Self::AwaitReplacements   => row(None,              I::None,   Early,       Nodes,   t::settle,     anytime,                    settle::replacements),
             Self::SaveSettings        => row(Some(P::Leave),    I::None,   Early,       All,     t::usual,      agent,                      membership::save_settings),
             Self::MoveLeader          => row(None,              I::None,   Early,       Servers, t::usual,      anytime,                    cp::move_leader),
             Self::Stop                => row(Some(P::Leave),    I::Detach, Early,       All,     t::membership, membership::before_stop,    membership::stop),
@@ -186,7 +190,7 @@ impl Task {
             Self::GateCordoned(_)     => row(Some(P::Gate),     I::None,   AfterChange, Nodes,   t::gate,       anytime,                    steps::gate),
             Self::AfterJoin           => row(None,              I::Hook,   AfterChange, All,     t::step,       steps::skip_unless_set,     steps::step),
             Self::Uncordon            => row(Some(P::Uncordon), I::None,   AfterChange, Nodes,   t::usual,      anytime,                    node::uncordon),
-            Self::Settle              => row(Some(P::Settle),   I::None,   AfterChange, All,     t::settle,     anytime,                    node::settle),
+            Self::Settle              => row(Some(P::Settle),   I::None,   AfterChange, All,     t::settle,     anytime,                    settle::settle),
             Self::GateAfter(_)        => row(Some(P::Gate),     I::None,   AfterChange, All,     t::gate,       anytime,                    steps::gate),
             Self::Revoke              => row(Some(P::Leave),    I::None,   AfterSteps,  All,     t::usual,      anytime,                    machines::revoke),
             Self::BlueGreenSoak       => row(Some(P::Soak),     I::None,   Early,       All,     t::none,       anytime,                    machines::soak),

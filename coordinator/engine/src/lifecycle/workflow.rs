@@ -103,7 +103,9 @@ impl Workflow<'_> {
     fn take_out(&self) -> Vec<Task> {
         let by_script = self.spec.uninstall == Uninstaller::Script;
         let loses_settings = self.spec.reinstalls() || self.op.method().joins() && by_script;
-        let before = [self.gates_before(), vec![Preflight, Snapshot, Repoint], self.drain()];
+        let replacements = only_if(self.op.leaves_for_good(), AwaitReplacements);
+        let before =
+            [self.gates_before(), vec![Preflight, Snapshot, Repoint], self.drain(), replacements];
         let last_checks = [vec![Preflight], only_if(loses_settings, SaveSettings)];
         let leave = self.leave(&[MoveLeader, Stop, RemoveMember, Deregister]);
         [before.concat(), last_checks.concat(), leave].concat()

@@ -1,7 +1,7 @@
 //! What would stand in the way of the plan's drains, with the nodes that it adds or gives back imagined in place.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::drain::Undrainable;
 use crate::finding::{Check, Finding, Severity};
@@ -13,6 +13,7 @@ use crate::{ClusterName, NodeName, Observed, checks, node_patch};
 
 pub(super) fn check(
     going: &[NodeOperation],
+    waves: &[Vec<NodeName>],
     draft: &Run,
     runs: &[Run],
     observed: &Observed<'_>,
@@ -22,17 +23,17 @@ pub(super) fn check(
     if spec.method == Method::Add {
         return Vec::new();
     }
-    let nodes: Vec<NodeName> = going
+    let nodes: Vec<&NodeName> = going
         .iter()
         .filter(|op| !op.action.is_confirmed_off() && op.method() != Method::Add)
-        .map(|op| op.from.name.clone())
+        .map(|op| &op.from.name)
         .collect();
     // A replacement has the labels and taints of the node that it replaces.
     let nodes_return =
         spec.method != Method::Remove && spec.move_to.is_none() && !draft.meta.is_pool_change();
     // A template's nodes are taken to be as large as an old one.
     let mut snapshot = Cow::Borrowed(view.snapshot);
-    let model = nodes.first().and_then(|name| view.snapshot.nodes.get(name));
+    let model = nodes.first().and_then(|name| view.snapshot.nodes.get(*name));
     for op in going.iter().filter(|op| op.action.provisions()) {
         if let Some((given, model)) = op.saved.metadata.as_ref().zip(model) {
             snapshot.to_mut().nodes.insert(op.to.name.clone(), given.imagine(&op.to.name, model));
@@ -41,27 +42,36 @@ pub(super) fn check(
     for node in given_back(&spec.cluster, runs, observed) {
         snapshot.to_mut().nodes.insert(node.name.clone(), node);
     }
-    let policy = spec.drain_policy();
+    let policy = observed.drain_policy(&spec.cluster, spec);
     let mut findings = checks::findings(
         &snapshot,
         &checks::Scope {
-            nodes: &nodes,
+            waves: out_together(&nodes, waves),
             policy: &policy,
             nodes_return,
             has_gate: !spec.gates.is_empty(),
             now: observed.now,
         },
     );
-    // The other behaviours go on past a node that will not drain. One whose pods fit nowhere drains all too well.
+    // The other behaviours go on past a node that will not drain. One whose pods fit nowhere, or come back, drains all too well.
     if policy.undrainable_node_behavior != Undrainable::Schedule {
-        let stops_the_drain =
-            |finding: &&mut Finding| finding.check != Check::FitsNowhere.to_string();
+        let drain_well = [Check::FitsNowhere, Check::ToleratesCordon].map(|it| it.to_string());
+        let stops_the_drain = |finding: &&mut Finding| !drain_well.contains(&finding.check);
         findings
             .iter_mut()
             .filter(stops_the_drain)
             .for_each(|finding| finding.severity = Severity::Warning);
     }
     findings
+}
+
+/// A node that no wave has, since it waits for a person, goes by itself.
+fn out_together<'a>(nodes: &[&'a NodeName], waves: &'a [Vec<NodeName>]) -> Vec<Vec<&'a NodeName>> {
+    let mut left: HashSet<_> = nodes.iter().copied().collect();
+    let mut together: Vec<Vec<_>> =
+        waves.iter().map(|wave| wave.iter().filter(|node| left.remove(node)).collect()).collect();
+    together.extend(nodes.iter().filter(|node| left.contains(*node)).map(|node| vec![*node]));
+    together
 }
 
 /// The nodes that an aborted run has cordoned or tainted, and not changed, as they are about to be again.

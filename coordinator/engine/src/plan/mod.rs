@@ -159,7 +159,7 @@ fn examine(
     plan.quorum = servers::check(&going, spec, observed, &mut plan.findings);
     plan.findings.extend(delays(&draft, &NodeBudget::of(&spec.cluster, runs, observed), observed));
     plan.findings.extend(left_out_of_service(&going, &draft, runs, observed));
-    plan.findings.extend(drains::check(&going, &draft, runs, observed));
+    plan.findings.extend(drains::check(&going, &waves, &draft, runs, observed));
     if draft.meta.blue_green().is_some()
         && observed.clusters.get(&spec.cluster).is_some_and(|view| view.spec.rke.is_some())
     {

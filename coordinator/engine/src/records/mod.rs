@@ -22,7 +22,7 @@ use crate::lifecycle::{
 };
 use crate::node_patch::SavedNodeMetadata;
 use crate::observed::HostSnapshot;
-use crate::readiness::Baseline;
+use crate::readiness::{Baseline, Sighting};
 use crate::registry::{
     Credential, CredentialSource, Driver, Machine, MachineStatus, Pool, Template,
 };
@@ -195,10 +195,11 @@ record!(Taint {
     "timeAdded" => time_added: Option<Timestamp>,
 });
 record!(Baseline { "ready" => ready: Vec<(Owner, usize)>, "ailing" => unhealthy: Vec<Owner>, });
+record!(Sighting { "pod" => pod: Uid, "startedAt" => started_at: Timestamp, "bootId" => boot_id: String, });
 record!(Owner { "kind" => kind: Kind, "name" => name: ObjectName, });
 record!(Kind [
     "DaemonSet" => DaemonSet, "Deployment" => Deployment, "ReplicaSet" => ReplicaSet,
-    "StatefulSet" => StatefulSet, "Job" => Job, "Other" => Other(String)
+    "StatefulSet" => StatefulSet, "Job" => Job, "CronJob" => CronJob, "Other" => Other(String)
 ]);
 record!(Timeline {
     "queuedFor" => queued_for: Vec<String>,

@@ -19,7 +19,7 @@ use crate::lifecycle::{
 };
 use crate::node_patch::SavedNodeMetadata;
 use crate::probe::{EtcdId, MemberId};
-use crate::readiness::Baseline;
+use crate::readiness::{Baseline, Sighting};
 use crate::registry::Machine;
 use crate::spec::{Method, Roles};
 use crate::{ClusterName, HostId, Uid};
@@ -79,6 +79,8 @@ struct Memory {
     redrains: u32,
     carried: Option<Box<SavedNodeMetadata>>,
     baseline: Option<Baseline>,
+    /// Since version 2.
+    sightings: Option<Vec<Sighting>>,
     keep: Vec<String>,
     discard: Vec<String>,
     kubelet_minor: Option<u32>,
@@ -141,6 +143,7 @@ impl Serialize for NodeOperation {
             redrains: self.redrains,
             carried: saved.metadata,
             baseline: saved.baseline,
+            sightings: Some(saved.sightings),
             keep: saved.volumes.keep,
             discard: saved.volumes.discard,
             kubelet_minor: saved.kubelet_minor,
@@ -224,6 +227,7 @@ impl<'de> Deserialize<'de> for NodeOperation {
             has_settings: memory.settings_saved,
             metadata: memory.carried,
             baseline: memory.baseline,
+            sightings: memory.sightings.unwrap_or_default(),
             volumes: Volumes { keep: memory.keep, discard: memory.discard },
             kubelet_minor: memory.kubelet_minor,
             etcd: EtcdBaseline {

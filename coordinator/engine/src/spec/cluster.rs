@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Amount, HookName, Place, RolloutSpec, Window};
+use crate::drain;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
@@ -16,12 +17,22 @@ pub struct ClusterSpec {
     pub max_unavailable: Option<Amount>,
     /// If there are any, no rollout starts a node outside them.
     pub windows: Vec<Window>,
+    /// The defaults of every rollout, pool and host request.
+    pub drain: drain::Settings,
     /// The settings under which hosts are taken that ask for it themselves.
     pub host_requests: RolloutSpec,
     pub join: JoinSpec,
     pub rke: Option<RkeSpec>,
     pub rancher: Option<RancherSpec>,
     pub custom: Option<CustomSpec>,
+}
+
+impl ClusterSpec {
+    /// Whether applying this would change nothing.
+    pub fn is_stored_as(&self, stored: &Self) -> bool {
+        let host_requests = self.host_requests.as_in_format_1();
+        self == stored || *stored == Self { host_requests, ..self.clone() }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -52,7 +52,7 @@ pub struct RolloutSpec {
     /// A label. Only nodes that share its value are out together.
     pub one_at_a_time_by: Option<String>,
     pub windows: Vec<Window>,
-    pub drain: drain::Policy,
+    pub drain: drain::Settings,
     /// How long a changed node may take to be Ready, with its DaemonSet pods.
     pub verify_timeout: HumanDuration,
     /// How long the workloads that a node displaced may take to recover.
@@ -92,7 +92,7 @@ impl Default for RolloutSpec {
             max_failures: 0,
             one_at_a_time_by: None,
             windows: Vec::new(),
-            drain: drain::Policy::default(),
+            drain: drain::Settings::default(),
             verify_timeout: HumanDuration::minutes(10),
             settle_timeout: HumanDuration::minutes(15),
             gates: Vec::new(),
@@ -123,11 +123,9 @@ impl RolloutSpec {
         needed.chain(steps).map(|(program, place)| (program.clone(), place)).chain(gates).collect()
     }
 
-    /// The `drain` section, with the waivers that bear on it.
-    pub fn drain_policy(&self) -> drain::Policy {
-        let waived =
-            self.waive.iter().map(|waiver| (waiver.check, waiver.object.clone())).collect();
-        drain::Policy { waived, ..self.drain.clone() }
+    /// What format 1 stored for this file. Applying the file again must not pass for an edit, and start another run.
+    pub(crate) fn as_in_format_1(&self) -> Self {
+        Self { drain: self.drain.as_in_format_1(), ..self.clone() }
     }
 
     /// How many of `total` nodes may be missing, and how many may be added meanwhile.

@@ -108,6 +108,11 @@ impl NodeOperation {
         self.action.is_selected() && self.is_queued() && self.position == 0
     }
 
+    /// Whether its cluster will have to do without the node.
+    pub fn leaves_for_good(&self) -> bool {
+        self.method() == Method::Remove || self.from.cluster != self.to.cluster
+    }
+
     /// Whether a driver creates and deletes its machine.
     pub fn has_driver(&self) -> bool {
         self.machine.as_ref().is_some_and(|machine| machine.has_driver)

@@ -11,7 +11,7 @@ use crate::kube::NodeRef;
 use crate::lifecycle::{Task, Timeline};
 use crate::node_patch::SavedNodeMetadata;
 use crate::probe::{EtcdId, MemberId};
-use crate::readiness::Baseline;
+use crate::readiness::{Baseline, Sighting};
 use crate::{ClusterName, Uid};
 
 pub type Tasks = VecDeque<Task>;
@@ -148,6 +148,8 @@ pub struct Saved {
     pub has_settings: bool,
     pub metadata: Option<Box<SavedNodeMetadata>>,
     pub baseline: Option<Baseline>,
+    /// The pods that ran on the node when its steps began.
+    pub sightings: Vec<Sighting>,
     pub volumes: Volumes,
     pub kubelet_minor: Option<u32>,
     pub etcd: EtcdBaseline,

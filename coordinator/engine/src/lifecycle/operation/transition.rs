@@ -293,10 +293,14 @@ impl NodeOperation {
 
     fn fail(&mut self, task: Task, reason: String, now: Timestamp) {
         let failure = if task.phase() == Some(Phase::Gate) { Failure::Gate } else { Failure::Task };
-        let cleanup: &[_] = match task {
-            Task::Drain => &[Task::RestoreReplicas],
-            _ if task.row().when == When::AfterChange => &[Task::Recordon],
-            _ => &[],
+        let (failure, cleanup): (_, &[_]) = match task {
+            Task::Drain => (failure, &[Task::RestoreReplicas]),
+            // Its pods have nowhere else to go, so the node takes them back.
+            Task::AwaitReplacements if !self.has_changed_host && !self.was_unfit => {
+                (Failure::Drain, self.way_back())
+            }
+            _ if task.row().when == When::AfterChange => (failure, &[Task::Recordon]),
+            _ => (failure, &[]),
         };
         let cleanup = self.deprovisioning().unwrap_or(cleanup);
         self.stop(Stop::new(OutcomeKind::Failed(failure), reason, cleanup), now);

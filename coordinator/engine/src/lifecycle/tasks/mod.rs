@@ -8,15 +8,19 @@ pub(super) mod machines;
 pub(super) mod membership;
 pub(super) mod node;
 pub(super) mod requests;
+pub(super) mod settle;
 pub(super) mod steps;
 pub(super) mod timeouts;
 
 use std::fmt::Display;
 
+use jiff::Timestamp;
+
 pub(crate) use locate::{find_node, locate};
 pub(crate) use membership::preflight;
 
 use super::{Event, NodeOperation, RunMeta, Saved, Task};
+use crate::drain::Policy;
 use crate::host::Host;
 use crate::job::{Job, Report, Reports, Work};
 use crate::kube::{Node, NodeRef, Snapshot};
@@ -50,6 +54,8 @@ pub(super) type TaskResult<T = ()> = Result<T, NotDone>;
 pub(super) enum NotDone {
     /// The jobs run for as long as they are asked for.
     Waiting(Wait, Vec<Job>),
+    /// The task may decide otherwise at that time, which is before its timeout.
+    WaitingUntil(Wait, Timestamp),
     Failed(String),
     Event(Event),
 }
@@ -79,6 +85,10 @@ impl<'a> Context<'a> {
 
     pub fn require_agent(&self) -> TaskResult {
         self.connected_host().map(drop)
+    }
+
+    fn drain_policy(&self) -> Policy {
+        self.observed.drain_policy(&self.op.from.cluster, self.spec)
     }
 
     fn connected_host(&self) -> TaskResult<&'a Host> {

@@ -1,4 +1,4 @@
-//! The tasks that act on the Node and its pods: cordon, drain, verify, uncordon and settle.
+//! The tasks that act on the Node and its pods: cordon, drain, verify and uncordon.
 
 use super::{Context, NotDone, TaskResult, control_plane, emit, fail, membership, wait_for};
 use crate::drain::{self, Undrainable};
@@ -9,7 +9,7 @@ use crate::lifecycle::{Event, Failure, OutcomeKind, Stop, Task};
 use crate::node_patch::{self, NodePatch};
 use crate::readiness::{self, Baseline};
 use crate::spec::NewAddress;
-use crate::text::{first_of, some_of};
+use crate::text::some_of;
 use crate::{HumanDuration, Wait};
 
 /// Pods that keep coming back to a cordoned node are put there by something that a drain cannot outlast.
@@ -46,7 +46,7 @@ pub fn before_cordon(cx: &Context<'_>) -> TaskResult {
     cx.save(|saved| {
         saved.kubelet_minor = node.and_then(Node::minor_version);
         saved.volumes = membership::volumes(cx.spec, snapshot, &of.node);
-        saved.baseline = Some(Baseline::of(snapshot, &of.node, &cx.spec.drain_policy()));
+        saved.baseline = Some(Baseline::of(snapshot, &of.node, &cx.drain_policy()));
     })
 }
 
@@ -97,13 +97,14 @@ pub fn patch(cx: &Context<'_>, of: &NodeRef, patch: Option<NodePatch>) -> TaskRe
 
 pub fn drain(cx: &Context<'_>) -> TaskResult {
     let Some(of) = attached(cx) else { return Ok(()) };
-    let work = Work::Drain(of.clone(), cx.spec.drain_policy());
-    let reason = match cx.run(work, "its pods to leave") {
+    let policy = cx.drain_policy();
+    let (behavior, most) = (policy.undrainable_node_behavior, policy.max_quarantined);
+    let reason = match cx.run(Work::Drain(of.clone(), policy), "its pods to leave") {
         Err(NotDone::Failed(reason)) if !cx.op.has_changed_host => reason,
         other => return other,
     };
-    let (failed, most) = (OutcomeKind::Failed(Failure::Drain), cx.spec.drain.max_quarantined);
-    emit(Event::Stopped(match cx.spec.drain.undrainable_node_behavior {
+    let failed = OutcomeKind::Failed(Failure::Drain);
+    emit(Event::Stopped(match behavior {
         Undrainable::Cordon if cx.run.quarantined < most => {
             let cleanup = [Task::RestoreReplicas, Task::Settle, Task::Quarantine, Task::Release];
             Stop::new(OutcomeKind::Quarantined, reason, &cleanup)
@@ -143,7 +144,7 @@ pub fn require_drained(cx: &Context<'_>) -> TaskResult {
             of.node
         ));
     }
-    let (snapshot, policy) = (cx.snapshot(&of.cluster)?, cx.spec.drain_policy());
+    let (snapshot, policy) = (cx.snapshot(&of.cluster)?, cx.drain_policy());
     match &drain::remaining(snapshot, &of.node, &policy, cx.observed.now)[..] {
         [] => Ok(()),
         _ if cx.op.redrains < MOST_REDRAINS => emit(Event::PodsArrived),
@@ -152,6 +153,18 @@ pub fn require_drained(cx: &Context<'_>) -> TaskResult {
             some_of(pods)
         )),
     }
+}
+
+/// Notes which pods run in this boot, so that their status can be told from that of the next.
+pub fn sight_pods(cx: &Context<'_>) -> TaskResult {
+    let Some(of) = attached(cx) else { return Ok(()) };
+    let (Ok(snapshot), Ok(Some(node))) = (cx.snapshot(&of.cluster), cx.node(of)) else {
+        return Ok(());
+    };
+    if node.boot_id != cx.connected_host()?.facts.boot_id {
+        return Ok(());
+    }
+    cx.save(|saved| readiness::sight_pods(snapshot, node, &mut saved.sightings))
 }
 
 fn to_verify<'a>(cx: &Context<'a>) -> TaskResult<&'a NodeRef> {
@@ -179,19 +192,12 @@ pub fn verify(cx: &Context<'_>) -> TaskResult {
         let shown = node.addresses.join(", ");
         return wait_for(format!("its Node to show the address {address}, and not only {shown}"));
     }
-    let baseline = cx.op.saved.baseline.as_ref();
-    match &readiness::unready_daemons(cx.snapshot(&of.cluster)?, node, baseline)[..] {
+    let (snapshot, saved) = (cx.snapshot(&of.cluster)?, &cx.op.saved);
+    if let Some(pod) = readiness::stale_pods(snapshot, node, &saved.sightings).first() {
+        return wait_for(format!("its kubelet to report pod {} since the boot", pod.name));
+    }
+    match &readiness::broken_daemons(snapshot, node, saved.baseline.as_ref())[..] {
         [] => control_plane::require_version_skew(cx, node),
         daemons => wait_for(format!("DaemonSet pods to be ready: {}", some_of(daemons))),
-    }
-}
-
-pub fn settle(cx: &Context<'_>) -> TaskResult {
-    let (Some(baseline), Some(lease)) = (&cx.op.saved.baseline, &cx.op.lease) else {
-        return Ok(());
-    };
-    match first_of(baseline.lagging(cx.snapshot(&lease.cluster)?)) {
-        None => Ok(()),
-        Some(lagging) => wait_for(format!("displaced workloads to recover: {lagging}")),
     }
 }

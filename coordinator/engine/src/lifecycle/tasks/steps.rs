@@ -95,6 +95,7 @@ pub fn skip_unless_set(cx: &Context<'_>) -> TaskResult {
 pub fn before_change(cx: &Context<'_>) -> TaskResult {
     node::require_drained(cx)?;
     cx.require_agent()?;
+    node::sight_pods(cx)?;
     // With any other action, the host is outside the control plane by now.
     if let Action::InPlace(_) = cx.op.action { control_plane::guard(cx) } else { Ok(()) }
 }

@@ -32,7 +32,7 @@ pub fn membership(_: &Context<'_>) -> Timeout {
 }
 
 pub fn drain(cx: &Context<'_>) -> Timeout {
-    Some(cx.spec.drain.timeout.plus(PATIENCE))
+    Some(cx.drain_policy().timeout.plus(PATIENCE))
 }
 
 pub fn gate(cx: &Context<'_>) -> Timeout {

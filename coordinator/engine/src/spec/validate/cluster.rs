@@ -1,6 +1,6 @@
 //! What cannot hold in a cluster.
 
-use super::rollout::settings;
+use super::rollout::{drain, settings};
 use super::{Problem, require};
 use crate::spec::{ClusterSpec, RolloutSpec};
 
@@ -28,6 +28,7 @@ pub fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
         ("rancher", spec.rancher.is_some()),
         ("custom", spec.custom.is_some()),
     ];
+    drain(&spec.drain)?;
     host_requests(&spec.host_requests).map_err(Problem::within("hostRequests"))?;
     let second = ways.iter().filter(|(_, given)| *given).nth(1);
     second.map_or(Ok(()), |(key, _)| {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Problem, is_node_name, require};
 use crate::HumanDuration;
+use crate::drain::Settings;
 use crate::spec::Role;
 use crate::spec::{
     Method, NewAddress, OnGateFailure, Probe, RolloutSpec, Step, StepKind, Uninstaller,
@@ -63,11 +64,7 @@ pub(super) fn settings(spec: &RolloutSpec) -> Result<(), Problem> {
             "every wait has a deadline; give a time such as 10m",
         )?;
     }
-    require(
-        spec.drain.timeout > HumanDuration::ZERO,
-        &["drain", "timeout"],
-        "every wait has a deadline; give a time such as 20m",
-    )?;
+    drain(&spec.drain)?;
 
     if let Some(target) = &spec.move_to {
         require(method == Method::Rejoin, &["moveTo"], "`moveTo` needs `method: Rejoin`")?;
@@ -106,7 +103,20 @@ pub(super) fn settings(spec: &RolloutSpec) -> Result<(), Problem> {
             "a waiver names one check and one object, with no wildcard",
         )?;
     }
-    for (index, rule) in spec.drain.workloads.iter().enumerate() {
+    environment(&spec.env, &["env"])?;
+    servers(spec)?;
+    steps(spec)?;
+    gates(spec)?;
+    overrides(spec)
+}
+
+pub(super) fn drain(settings: &Settings) -> Result<(), Problem> {
+    require(
+        settings.timeout != Some(HumanDuration::ZERO),
+        &["drain", "timeout"],
+        "every wait has a deadline; give a time such as 20m",
+    )?;
+    for (index, rule) in settings.workloads.iter().enumerate() {
         let ways = [
             rule.skip,
             rule.wait_for_completion,
@@ -119,11 +129,7 @@ pub(super) fn settings(spec: &RolloutSpec) -> Result<(), Problem> {
             message,
         )?;
     }
-    environment(&spec.env, &["env"])?;
-    servers(spec)?;
-    steps(spec)?;
-    gates(spec)?;
-    overrides(spec)
+    Ok(())
 }
 
 fn servers(spec: &RolloutSpec) -> Result<(), Problem> {
