@@ -16,14 +16,16 @@ mod fit;
 pub mod kube;
 
 // What operators write, and what is known of hosts and machines.
-pub mod checks;
 pub mod host;
 pub mod node_patch;
 pub mod probe;
-pub mod readiness;
 pub mod registry;
-mod settle;
 pub mod spec;
+
+// Whether a node has recovered, and what would stop a drain.
+pub mod checks;
+pub mod readiness;
+mod settle;
 
 // One moment, and what can be told from it.
 pub mod auto_replace;

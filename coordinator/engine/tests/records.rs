@@ -1,8 +1,14 @@
-//! What the first release stored of an operation is read whole, and nothing is dropped in silence.
+//! What the first release stored is read whole, and nothing is dropped in silence.
 
 #![cfg(test)]
 
+use jiff::Timestamp;
+use noderoll_engine::Observed;
+use noderoll_engine::draft::{Difference, Draft, Intent};
 use noderoll_engine::lifecycle::{Action, Change, NodeOperation, Task};
+use noderoll_engine::registry::Actor;
+use noderoll_engine::run::Run;
+use noderoll_engine::spec::{ClusterSpec, RolloutSpec};
 use serde_json::{Value, json};
 
 /// A server in the middle of a `Rejoin`, as that release writes it in its store and in the host's journal.
@@ -52,4 +58,36 @@ fn every_released_task_is_still_known_by_its_stored_name() {
         let task: Task = serde_json::from_value(stored.clone()).unwrap();
         assert_eq!(serde_json::to_value(task).unwrap(), stored);
     }
+}
+
+/// That release stored each setting of a drain, so a file that names none would otherwise pass for an edit.
+#[test]
+fn a_file_that_the_release_applied_starts_no_other_run() {
+    let drain = json!({"timeout": "20m", "gracePeriod": null, "deleteEmptyDirData": false, "deleteUnmanagedPods": false,
+        "undrainableNodeBehavior": "Schedule", "maxQuarantined": 1, "singleReplica": "Evict", "steerPods": true, "workloads": []});
+    let spec = |drain| -> RolloutSpec {
+        serde_json::from_value(json!({"steps": [{"hook": "patch"}], "drain": drain})).unwrap()
+    };
+    let now = Timestamp::UNIX_EPOCH;
+    let runs = [Run::new("a".into(), 1, spec(drain.clone()), Vec::new(), "admin", now)];
+    let (hosts, marks, probe, registry) = Default::default();
+    let observed = Observed::new(now, now, &hosts, &marks, Default::default(), &probe, &registry);
+    let is_unchanged = |drain| {
+        let mut draft =
+            Draft::new(&registry, &runs, &Actor { name: "admin".into(), is_admin: true }, false);
+        let proposal =
+            draft.propose(&Intent::Rollout("a".into(), Box::new(spec(drain))), &observed);
+        proposal.unwrap().difference == Difference::Unchanged
+    };
+    let files = [
+        json!({}),
+        json!({"timeout": "20m"}),
+        json!({"timeout": "5m"}),
+        json!({"steerPods": false}),
+    ];
+    assert_eq!(files.map(is_unchanged), [true, true, false, false]);
+
+    let stored: ClusterSpec =
+        serde_json::from_value(json!({"hostRequests": {"drain": drain}})).unwrap();
+    assert!(ClusterSpec::default().is_stored_as(&stored));
 }

@@ -297,6 +297,58 @@ fn count(number: impl Into<Option<i32>>) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, from_value, json};
+
+    #[test]
+    fn a_job_has_no_retry_left_unless_its_limit_or_its_policy_gives_one() {
+        let on_eviction = |action| json!({"rules": [{"action": action, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}]});
+        let is_spent = |(limit, failed, policy): (u32, u32, Value)| {
+            let spec = json!({"backoffLimit": limit, "podFailurePolicy": policy, "template": {}});
+            super::job(from_value(json!({"spec": spec, "status": {"failed": failed}})).unwrap())
+                .has_no_retry_left
+        };
+        let jobs = [
+            (0, 0, Value::Null),
+            (6, 5, Value::Null),
+            (6, 6, Value::Null),
+            (0, 0, on_eviction("Ignore")),
+            (6, 0, on_eviction("FailJob")),
+        ];
+        assert_eq!(jobs.map(is_spent), [true, false, true, false, true]);
+    }
+
+    #[test]
+    fn only_what_a_pod_requires_is_its_placement() {
+        let term = json!({"labelSelector": {"matchLabels": {"app": "db"}}, "topologyKey": "zone"});
+        let spread = |when| json!({"labelSelector": {}, "matchLabelKeys": ["hash"], "topologyKey": "zone", "maxSkew": 2, "whenUnsatisfiable": when});
+        let ports = json!([{"containerPort": 80}, {"containerPort": 443, "hostPort": 443, "hostIP": "0.0.0.0", "protocol": "TCP"}]);
+        let spec = json!({
+            "containers": [{"name": "a", "ports": ports}],
+            "affinity": {
+                "podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]},
+                "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "podAffinityTerm": term}]},
+            },
+            "topologySpreadConstraints": [spread("ScheduleAnyway"), spread("DoNotSchedule")],
+        });
+        let metadata = json!({"namespace": "shop", "labels": {"hash": "abc"}});
+        let rules =
+            super::pod(from_value(json!({"metadata": metadata, "spec": spec})).unwrap()).placement;
+        let ([port], [wanted], [], [spread]) = (
+            &rules.host_ports[..],
+            &rules.pod_affinity[..],
+            &rules.anti_affinity[..],
+            &rules.spread[..],
+        ) else {
+            panic!("{rules:?}")
+        };
+        assert_eq!((port.port, &port.address), (443, &None));
+        assert_eq!(
+            (wanted.pods.to_string(), &wanted.namespaces[..]),
+            ("app=db".into(), &["shop".to_owned()][..])
+        );
+        assert_eq!((spread.term.pods.to_string(), spread.max_skew), ("hash=abc".into(), 2));
+    }
+
     #[test]
     fn quantities_in_every_notation() {
         let read = ["250m", "2", "1.5", "1k", "1Ki", "3Gi", "1e3", "5000000n", "1Zi", "much"]

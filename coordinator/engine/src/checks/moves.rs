@@ -51,7 +51,7 @@ pub(super) fn check<'a>(
     let severity = if is_certain { Severity::Blocker } else { Severity::Warning };
     found.add(severity, Check::FitsNowhere, subject, node, || {
         let others: Vec<_> = wave.iter().filter(|other| **other != node).collect();
-        let company = if others.is_empty() { String::new() } else { format!(" while {} is out too", some_of(&others)) };
+        let company = if others.is_empty() { String::new() } else { format!(" with {} out too", some_of(&others)) };
         let until = if scope.nodes_return { "until its node is back" } else { "for good" };
         let message = format!("pod {} of {owner} fits on no other node{company} ({misfits}), and would be Pending {until}", pod.name);
         (message, format!("add a node that suits it, or accept that with `waive: [{{check: {}, object: {subject}}}]`", Check::FitsNowhere))

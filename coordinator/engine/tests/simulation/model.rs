@@ -52,7 +52,7 @@ pub struct Model {
     pub callers: Callers,
     api_is_away: bool,
     versions: u64,
-    spec: ClusterSpec,
+    pub spec: ClusterSpec,
     pub marks: Marks,
     pub probe: ControlPlaneProbe,
 }

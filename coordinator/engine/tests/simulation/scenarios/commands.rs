@@ -2,8 +2,11 @@
 
 use noderoll_engine::HumanDuration;
 use noderoll_engine::host::Mark;
+use noderoll_engine::kube::ObjectName;
+use noderoll_engine::spec::{Document, read};
 
 use super::Scenario;
+use super::apps::NAMESPACE;
 use crate::model::Model;
 
 /// Of `wait until`.
@@ -16,15 +19,35 @@ impl Scenario {
             // The scene.
             ["nodes", count] => {
                 let count = count.parse().unwrap();
-                self.model = Model::new(0, count..=count);
-                self.nodes = self.node_states();
-                self.run_hosts();
+                *self = Self::of(Model::new(0, count..=count));
+            }
+            ["each", "node", "has", "cpu", count] => {
+                let cpu = [("cpu".to_owned(), count.parse().unwrap())];
+                self.model
+                    .snapshot
+                    .nodes
+                    .values_mut()
+                    .for_each(|it| it.allocatable = cpu.clone().into());
+            }
+            ["cluster"] => {
+                let file = format!(
+                    "{{apiVersion: noderoll/v1, kind: Cluster, metadata: {{name: default}}, spec: {{{spec}}}}}"
+                );
+                let Document::Cluster(_, spec) = read(&file).unwrap().remove(0) else {
+                    unreachable!()
+                };
+                self.model.spec = *spec;
             }
             ["spares", ref names @ ..] => {
                 names.iter().for_each(|name| self.model.boot(&(*name).into(), name));
                 self.run_hosts();
             }
-            ["deployment", name, "on", ref nodes @ ..] => self.deploy(name, nodes, spec),
+            [
+                kind @ ("deployment" | "daemonset" | "cronjob" | "custom"),
+                name,
+                "on",
+                ref nodes @ ..,
+            ] => self.deploy(kind, name, nodes, spec),
             ["budget", name, "minAvailable", count] => {
                 self.set_budget(name, count.parse().unwrap())
             }
@@ -49,6 +72,13 @@ impl Scenario {
                 self.progress.clear();
             }
             ["on", host, "restart", "the", "kubelet"] => self.register_again(host),
+            ["kubectl", "scale", name, count] => self.scale(name, count.parse().unwrap(), None),
+            ["kubectl", "delete", name] => self.delete_workload(name),
+            ["kubectl", "delete", "pod", name] => {
+                self.delete_pod(&ObjectName::new(NAMESPACE, name))
+            }
+            [name, "finishes"] => self.app(name).replicas = 0,
+            [name, "will", "crash", "on", node] => _ = self.app(name).broken_on.insert(node.into()),
             ["kubectl", "uncordon", node] => self.model.edit(node, |it| it.unschedulable = false),
             ["kubectl", "delete", "node", node] => _ = self.model.snapshot.nodes.remove(node),
 
@@ -57,7 +87,7 @@ impl Scenario {
             ["apply", kind, name, ref flags @ ..] => self.apply(kind, name, flags, spec),
             ["status", name] => self.status(name),
             ["get", "nodes"] => self.get_nodes(),
-            ["get", "deployments"] => self.get_deployments(),
+            ["get", "workloads"] => self.get_workloads(),
             ["get", "machines"] => self.get_machines(),
             ["rollback", name] => self.roll_back(name),
             [verb @ ("pause" | "resume" | "approve" | "abort"), name] => self.steer(verb, name, ""),

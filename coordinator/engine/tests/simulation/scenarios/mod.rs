@@ -4,10 +4,13 @@
 //! commands, and those that start with `#` are comments. The indented lines are what an operator, the hosts and
 //! the cluster saw. `NODEROLL_RECORD=1` writes those lines afresh, so that a change shows as a diff.
 
+mod apps;
 mod commands;
 mod hosts;
 mod jobs;
+mod lived_in;
 mod operator;
+mod scheduler;
 mod workloads;
 
 use std::collections::BTreeMap;
@@ -46,6 +49,13 @@ struct Scenario {
 }
 
 impl Scenario {
+    fn of(model: Model) -> Self {
+        let mut scenario = Self { model, ..Self::default() };
+        scenario.nodes = scenario.node_states();
+        scenario.run_hosts();
+        scenario
+    }
+
     fn say(&mut self, line: impl Into<String>) {
         self.output.push(line.into());
     }

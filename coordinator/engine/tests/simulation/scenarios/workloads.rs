@@ -1,43 +1,44 @@
-//! Deployments, their pods and their budgets: as much of Kubernetes' controllers as a drain meets.
+//! Workloads, their pods and their budgets: as much of Kubernetes' controllers, and of operators, as a drain meets.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use noderoll_engine::NodeName;
 use noderoll_engine::drain::{EvictionRefusal, Request};
 use noderoll_engine::kube::{
-    Demand, DisruptionBudget, Kind, Node, ObjectName, Owner, Placement, Pod, PodPhase, Workload,
+    Demand, DisruptionBudget, Kind, ObjectName, Owner, Pod, PodPhase, Workload,
 };
 
 use super::Scenario;
+use super::apps::{App, NAMESPACE};
 
-const NAMESPACE: &str = "shop";
+/// How long a kubelet takes to report its pods, once it has reported its Node after a boot.
+const POD_STATUS_LAG: u64 = 5;
 
 #[derive(Default)]
 pub(super) struct Workloads {
-    /// Each budget's `minAvailable`, by the name of its Deployment.
+    pub apps: BTreeMap<String, App>,
+    /// Each budget's `minAvailable`, by the name of its app.
     budgets: BTreeMap<String, usize>,
-    /// How many pods each Deployment has made.
-    made: BTreeMap<String, u32>,
-}
-
-fn deployment(name: &str) -> Owner {
-    Owner { kind: Kind::Deployment, name: ObjectName::new(NAMESPACE, name) }
+    /// The boot that each Node last showed, and the second at which its pods will.
+    boots: BTreeMap<NodeName, (String, u64)>,
 }
 
 impl Scenario {
-    /// With a ready pod on each of `nodes`. `selector` is empty, or one `KEY=VALUE`.
-    pub(super) fn deploy(&mut self, name: &str, nodes: &[&str], selector: &str) {
-        let label = selector.split_once('=').map(|(key, value)| (key.into(), value.into()));
-        let placement =
-            Placement { node_selector: label.into_iter().collect(), ..Placement::default() };
-        let workload =
-            Workload { uid: name.into(), replicas: nodes.len(), placement, ..Workload::default() };
-        self.model.snapshot.workloads.insert(deployment(name), workload);
+    /// With a pod on each of `nodes`.
+    pub(super) fn deploy(&mut self, kind: &str, name: &str, nodes: &[&str], traits: &str) {
+        let app = App::new(kind, name, nodes, traits);
+        for (owner, workload) in app.objects() {
+            self.model.snapshot.workloads.insert(owner, workload);
+        }
+        self.workloads.apps.insert(name.into(), app);
         for node in nodes {
-            let pod = self.new_pod(&deployment(name));
+            let pod = self.app(name).new_pod();
             self.start_pod(pod, (*node).into());
         }
+    }
+
+    pub(super) fn app(&mut self, name: &str) -> &mut App {
+        self.workloads.apps.get_mut(name).unwrap()
     }
 
     pub(super) fn set_budget(&mut self, name: &str, min_available: usize) {
@@ -45,41 +46,71 @@ impl Scenario {
         self.count_budgets();
     }
 
-    pub(super) fn get_deployments(&mut self) {
-        for (owner, workload) in self.deployments() {
-            let pods = self.model.snapshot.live_pods(&owner);
+    pub(super) fn get_workloads(&mut self) {
+        for app in self.workloads.apps.values().cloned().collect::<Vec<_>>() {
+            let pods = self.model.snapshot.live_pods(&app.owner);
             let places: Vec<_> =
                 pods.map(|pod| pod.node.as_ref().map_or("Pending", NodeName::as_str)).collect();
-            self.say(format!(
-                "{}: replicas {}; {}",
-                owner.name,
-                workload.replicas,
-                places.join(" ")
-            ));
+            let line =
+                format!("{}: replicas {}; {}", app.owner.name, app.replicas, places.join(" "));
+            self.say(line.trim_end());
         }
     }
 
     pub(super) fn run_controllers(&mut self) {
-        for (owner, workload) in self.deployments() {
-            let mut pods: Vec<_> = self.model.snapshot.live_pods(&owner).cloned().collect();
-            pods.sort_by_key(|pod| !pod.ready);
-            for pod in pods.drain(workload.replicas.min(pods.len())..) {
-                self.model.snapshot.pods.remove(&pod.name);
+        self.run_kubelets();
+        for (name, app) in self.workloads.apps.clone() {
+            let snapshot = &mut self.model.snapshot;
+            let mut pods: Vec<_> = snapshot.live_pods(&app.owner).cloned().collect();
+            if app.owner.kind == Kind::DaemonSet {
+                let is_bare =
+                    |node: &&NodeName| pods.iter().all(|it| it.node.as_ref() != Some(node));
+                let bare: Vec<_> = snapshot.nodes.keys().filter(is_bare).cloned().collect();
+                for node in bare.into_iter().filter(|_| !app.is("refused")) {
+                    let pod = self.app(&name).new_pod();
+                    self.start_pod(pod, node);
+                }
+                continue;
             }
-            while pods.len() < workload.replicas {
-                pods.push(self.new_pod(&owner));
+            pods.sort_by_key(|pod| !pod.ready);
+            for pod in pods.drain(app.replicas.min(pods.len())..) {
+                snapshot.pods.remove(&pod.name);
+            }
+            while pods.len() < app.replicas && !app.is("never-remade") && !app.is("no-retry") {
+                pods.push(self.app(&name).new_pod());
             }
             for pod in pods.into_iter().filter(|pod| pod.node.is_none()) {
-                match self.node_for(&pod) {
+                match self.node_for(&app, &pod) {
                     Some(node) => {
-                        self.say(format!("pod {} is ready on {node}", pod.name));
+                        let state = if app.crashes_on(&node) { "crashes" } else { "is ready" };
+                        self.say(format!("pod {} {state} on {node}", pod.name));
                         self.start_pod(pod, node);
                     }
-                    None => self.model.snapshot.pods.insert(pod),
+                    None => self.model.snapshot.pods.insert(Pod { unschedulable: true, ..pod }),
                 }
             }
         }
         self.count_budgets();
+    }
+
+    /// Pods start afresh after a boot, and go with their Node.
+    fn run_kubelets(&mut self) {
+        let (snapshot, second) = (&mut self.model.snapshot, self.model.seconds);
+        for node in snapshot.nodes.values() {
+            let boot =
+                self.workloads.boots.entry(node.name.clone()).or_insert((node.boot_id.clone(), 0));
+            if boot.0 != node.boot_id {
+                *boot = (node.boot_id.clone(), second + POD_STATUS_LAG);
+            }
+        }
+        for pod in snapshot.pods.all().cloned().collect::<Vec<_>>() {
+            let Some(node) = pod.node.clone() else { continue };
+            if !self.model.snapshot.nodes.contains_key(&node) {
+                self.model.snapshot.pods.remove(&pod.name);
+            } else if pod.is_live() && self.workloads.boots[&node].1 == second {
+                self.start_pod(pod, node);
+            }
+        }
     }
 
     pub(super) fn ask_the_api(
@@ -88,81 +119,91 @@ impl Scenario {
         request: &Request,
     ) -> Result<(), EvictionRefusal> {
         match request {
-            Request::Remove { pod, ask_budget, .. } => {
-                let snapshot = &mut self.model.snapshot;
-                let budgets = snapshot.budgets.covering(snapshot.pods.get(pod).unwrap());
-                if *ask_budget && budgets.iter().any(|(_, budget)| budget.allowed == 0) {
+            Request::Remove { pod, ask_budget, grace, .. } => {
+                let pod = self.model.snapshot.pods.get(pod).unwrap().clone();
+                let name = &pod.labels["app"];
+                if self.app(name).is("moved-on-request") {
+                    self.say(format!("its operator deletes pod {}", pod.name));
+                    self.delete_pod(&pod.name);
+                    return Err(EvictionRefusal::Other("a webhook denied the request".into()));
+                }
+                // As the API server decides under the default `unhealthyPodEvictionPolicy`.
+                let keeps_it = |(_, it): &(_, &DisruptionBudget)| {
+                    it.allowed == 0 && (pod.ready || it.healthy < it.needed)
+                };
+                if *ask_budget && self.model.snapshot.budgets.covering(&pod).iter().any(keeps_it) {
                     return Err(EvictionRefusal::Budget);
                 }
-                snapshot.pods.remove(pod);
-                self.say(format!("pod {pod} is evicted from {node}"));
-                self.count_budgets();
+                let how = if *ask_budget { "evicted" } else { "deleted" };
+                let grace = grace.map(|it| format!(", with {it} of grace")).unwrap_or_default();
+                self.say(format!("pod {} is {how} from {node}{grace}", pod.name));
+                self.app(name).evictions += 1;
+                self.delete_pod(&pod.name);
+                // A ReplicaSet and the scheduler are quicker than the pod is to stop.
+                if self.app(name).can_come_back() {
+                    self.run_controllers();
+                }
             }
-            Request::Surge(name, _) => self.scale(name, 2, Some(node)),
-            Request::RestoreReplicas(name, _) => self.scale(name, 1, None),
+            Request::Surge(name, _) => self.scale(&name.name, 2, Some(node)),
+            Request::RestoreReplicas(name, _) => self.scale(&name.name, 1, None),
         }
         Ok(())
     }
 
+    pub(super) fn delete_pod(&mut self, name: &ObjectName) {
+        let pod = self.model.snapshot.pods.remove(name).unwrap();
+        if !pod.finalizers.is_empty() {
+            let due_to_end = Some(self.model.now);
+            let held = Pod { due_to_end, ready: false, started_at: None, ..Pod::clone(&pod) };
+            self.model.snapshot.pods.insert(Pod { phase: PodPhase::Finished, ..held });
+        }
+        self.count_budgets();
+    }
+
     pub(super) fn put_back(&mut self, node: &NodeName) {
-        for (owner, workload) in self.deployments() {
-            if workload.surged_for.as_ref() == Some(node) {
-                self.scale(&owner.name, 1, None);
-            }
+        let surged = self.model.snapshot.workloads.surged_for(node);
+        for name in surged.map(|(owner, _)| owner.name.clone()).collect::<Vec<_>>() {
+            self.scale(&name.name, 1, None);
         }
     }
 
-    fn scale(&mut self, name: &ObjectName, replicas: usize, surged_for: Option<&NodeName>) {
-        let (owner, workloads) = (deployment(&name.name), &mut self.model.snapshot.workloads);
-        let before = workloads.get(&owner).unwrap().clone();
-        workloads.insert(owner, Workload { replicas, surged_for: surged_for.cloned(), ..before });
-        self.say(format!("Deployment {name} is scaled to {replicas}"));
+    pub(super) fn scale(&mut self, name: &str, replicas: usize, surged_for: Option<&NodeName>) {
+        self.app(name).replicas = replicas;
+        let owner = self.edit_workload(name, |it| {
+            (it.replicas, it.surged_for) = (replicas, surged_for.cloned());
+        });
+        self.say(format!("{owner} is scaled to {replicas}"));
     }
 
-    fn deployments(&self) -> Vec<(Owner, Workload)> {
-        let all = self.model.snapshot.workloads.of_kind(&Kind::Deployment);
-        all.map(|(owner, workload)| (owner.clone(), workload.clone())).collect()
+    /// In the foreground: the object stays, with its count of replicas, while its pods go.
+    pub(super) fn delete_workload(&mut self, name: &str) {
+        self.app(name).replicas = 0;
+        self.edit_workload(name, |it| it.deleting = true);
     }
 
-    fn new_pod(&mut self, owner: &Owner) -> Pod {
-        let made = self.workloads.made.entry(owner.name.name.clone()).or_default();
-        *made += 1;
-        let name = format!("{}-{made}", owner.name.name);
-        Pod {
-            uid: name.as_str().into(),
-            name: owner.name.sibling(&name),
-            labels: Arc::new([("app".into(), owner.name.name.clone())].into()),
-            phase: PodPhase::Pending,
-            controller: Some(owner.clone()),
-            placement: Arc::new(
-                self.model.snapshot.workloads.get(owner).unwrap().placement.clone(),
-            ),
-            ..Pod::default()
+    fn edit_workload(&mut self, name: &str, change: impl FnOnce(&mut Workload)) -> Owner {
+        let owner = self.app(name).owner.clone();
+        if let Some(mut workload) = self.model.snapshot.workloads.get(&owner).cloned() {
+            change(&mut workload);
+            self.model.snapshot.workloads.insert(owner.clone(), workload);
         }
+        owner
     }
 
     fn start_pod(&mut self, pod: Pod, node: NodeName) {
-        let running = Pod { node: Some(node), phase: PodPhase::Running, ready: true, ..pod };
-        self.model.snapshot.pods.insert(running);
-    }
-
-    /// The scheduler prefers a node without taints, and then the emptiest.
-    fn node_for(&self, pod: &Pod) -> Option<NodeName> {
-        let snapshot = &self.model.snapshot;
-        let suits = |node: &&Node| {
-            node.is_serving()
-                && pod.placement.selects(node)
-                && node.taints.iter().all(|taint| pod.placement.tolerates(taint))
-        };
-        let drawbacks = |node: &&Node| (node.taints.len(), snapshot.pods.on(&node.name).count());
-        snapshot.nodes.values().filter(suits).min_by_key(drawbacks).map(|node| node.name.clone())
+        let app = self.app(&pod.labels["app"]);
+        let ready = !app.crashes_on(&node);
+        let (node, started_at) = (Some(node), Some(self.model.now));
+        let bound = Pod { node, started_at, ready, unschedulable: false, ..pod };
+        self.model.snapshot.pods.insert(Pod { phase: PodPhase::Running, ..bound });
     }
 
     fn count_budgets(&mut self) {
         for (name, &needed) in &self.workloads.budgets {
-            let healthy = self.model.snapshot.ready_pods(&deployment(name));
+            let app = &self.workloads.apps[name];
+            let healthy = self.model.snapshot.ready_pods(&app.owner);
             let budget = DisruptionBudget {
-                resource_version: format!("{}.{healthy}.{needed}", self.workloads.made[name]),
+                resource_version: format!("{}.{healthy}.{needed}", app.made),
                 selector: Some(format!("app={name}").parse().unwrap()),
                 demand: Demand::Available(needed),
                 allowed: healthy.saturating_sub(needed),
