@@ -1,4 +1,4 @@
-# Takes a node only while every Longhorn volume has all its replicas, and waits for their rebuild after it.
+# Takes a node only while every attached Longhorn volume has all its replicas, and waits for their rebuild after it.
 apiVersion: noderoll/v1
 kind: Rollout
 metadata: {name: longhorn}
@@ -13,7 +13,9 @@ spec:
         kind: Volume
         namespace: longhorn-system
         field: status.robustness
-        # A detached volume shows `unknown`, and stops the rollout: attach it, or leave it out with a `selector`.
         equals: healthy
+        # Longhorn counts no replicas of a detached volume, so attach it before you wipe or remove nodes.
+        # A faulted volume is detached too, and an attached one is `unknown` while its node is down. Both hold the gate.
+        except: {status.state: detached, status.robustness: unknown}
       stableFor: 1m30s
       timeout: 2h

@@ -11,6 +11,7 @@ mod pki;
 mod process;
 mod sealing;
 mod users;
+mod web;
 mod wire;
 
 // The outside world: the database, clusters, agents and vendors' tools.

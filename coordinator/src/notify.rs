@@ -20,10 +20,10 @@ use tokio::time::sleep;
 
 use crate::kubernetes::root_message;
 use crate::store::{self, Store};
+use crate::web;
 
 const BACKLOG: usize = 1000;
 const LONGEST_MESSAGE: usize = 900;
-const WEBHOOK_DEADLINE: Duration = Duration::from_secs(10);
 /// These are the seconds to wait before each attempt. Slack takes about one message a second.
 const WEBHOOK_PAUSES: [u64; 3] = [0, 2, 10];
 
@@ -40,7 +40,7 @@ impl Notifier {
         let mut notifier = Self { events, webhook: None, failures: Arc::default() };
         let mut target = None;
         if let Some(url) = webhook {
-            target = Some((reqwest::Client::builder().timeout(WEBHOOK_DEADLINE).build()?, url));
+            target = Some((web::client().build()?, url));
             notifier.webhook = Some(messages);
         }
         let store = store.clone();
@@ -140,6 +140,24 @@ async fn post(http: &reqwest::Client, url: &Url, text: &str) -> Result<()> {
         .replace('>', "&gt;");
     let sent = http.post(url.clone()).json(&json!({"text": text, "mrkdwn": false})).send().await;
     let status = sent.map_err(|cause| root_message(&cause.without_url()))?.status();
+    web::refuse_redirect(status)?;
     ensure!(status.is_success(), "it answered {status}");
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_redirected_post_has_failed_and_keeps_the_url_secret() -> Result<()> {
+        let (site, http) = (web::redirecting_site().await?, web::client().build()?);
+        post(&http, &format!("{site}/200/hunter2").parse()?, "news").await?;
+        for status in [301, 302, 303, 307, 308] {
+            let posted = post(&http, &format!("{site}/{status}/hunter2").parse()?, "news").await;
+            let said = format!("{:#}", posted.unwrap_err());
+            assert!(said.contains("no redirect") && !said.contains("hunter2"), "{said}");
+        }
+        Ok(())
+    }
 }

@@ -1,8 +1,6 @@
 //! Gates: a probe is repeated until it has passed for long enough. Whatever is not a clear pass is
 //! a failure.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail, ensure};
 use kube::api::{DynamicObject, ListParams};
 use kube::core::GroupVersion;
@@ -22,9 +20,7 @@ use super::pod_network::ProbePods;
 use super::{JobContext, PAUSE};
 use crate::kubernetes::{Concise, root_message};
 use crate::state::Registered;
-use crate::wire;
-
-const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
+use crate::{web, wire};
 
 impl JobContext {
     pub(super) async fn gate(
@@ -103,10 +99,7 @@ async fn get(url: &str, query: &[(&str, &str)], ca_file: Option<&String>) -> Res
     let roots = ca_file
         .map(|path| read(path).with_context(|| format!("cannot read {path}")))
         .transpose()?;
-    let client = reqwest::Client::builder()
-        .timeout(REQUEST_DEADLINE)
-        .tls_certs_merge(roots.unwrap_or_default())
-        .build()?;
+    let client = web::client().tls_certs_merge(roots.unwrap_or_default()).build()?;
     // The URL stays out of the error, since it may hold a password.
     client.get(url).query(query).send().await.map_err(|cause| root_message(&cause.without_url()))
 }
@@ -114,10 +107,10 @@ async fn get(url: &str, query: &[(&str, &str)], ca_file: Option<&String>) -> Res
 async fn http(probe: &HttpProbe) -> Result<()> {
     let response = get(&probe.url, &[], probe.ca_file.as_ref()).await?;
     let status = response.status();
-    ensure!(
-        probe.status.map_or(status.is_success(), |wanted| status == wanted),
-        "it answered {status}"
-    );
+    if !probe.status.map_or(status.is_success(), |wanted| status == wanted) {
+        web::refuse_redirect(status)?;
+        bail!("it answered {status}");
+    }
     if let Some(text) = &probe.contains {
         ensure!(
             response.text().await.map_err(reqwest::Error::without_url)?.contains(text),
@@ -134,6 +127,7 @@ async fn prometheus(probe: &PrometheusProbe) -> Result<()> {
     );
     let response = get(&url, &[("query", &probe.query)], probe.ca_file.as_ref()).await?;
     let status = response.status();
+    web::refuse_redirect(status)?;
     let answer = response.json().await.ok();
     check_samples(
         &answer.with_context(|| format!("it answered {status}, and not as Prometheus does"))?,
@@ -189,6 +183,10 @@ async fn resource(probe: &ResourceProbe, registered: &Registered) -> Result<()> 
 }
 
 fn check_object(probe: &ResourceProbe, object: &Value) -> Result<()> {
+    let has = |(field, value): (&String, &String)| text_at(object, field).as_ref() == Some(value);
+    if !probe.except.is_empty() && probe.except.iter().all(has) {
+        return Ok(());
+    }
     if let Some(condition) = &probe.condition {
         let shown = object["status"]["conditions"]
             .as_array()
@@ -201,10 +199,7 @@ fn check_object(probe: &ResourceProbe, object: &Value) -> Result<()> {
         );
     }
     if let Some(field) = &probe.field {
-        let value = object
-            .pointer(&format!("/{}", field.trim_start_matches('.').replace('.', "/")))
-            .with_context(|| format!("it has no {field}"))?;
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let text = text_at(object, field).with_context(|| format!("it has no {field}"))?;
         ensure!(
             probe.equals.iter().chain(&probe.one_of).any(|wanted| *wanted == text),
             "its {field} is {text}"
@@ -213,11 +208,94 @@ fn check_object(probe: &ResourceProbe, object: &Value) -> Result<()> {
     Ok(())
 }
 
+fn text_at(object: &Value, field: &str) -> Option<String> {
+    let value = object.pointer(&format!("/{}", field.trim_start_matches('.').replace('.', "/")))?;
+    Some(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+}
+
 #[cfg(test)]
 mod tests {
+    use noderoll_engine::spec::{Document, read};
     use serde_json::json;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_redirect_passes_only_where_it_is_the_status_wanted() -> Result<()> {
+        let site = web::redirecting_site().await?;
+        let page = async |answered: u16, status| {
+            let url = format!("{site}/{answered}/healthz?token=hunter2");
+            http(&HttpProbe { url, status, contains: None, ca_file: None }).await
+        };
+        let query = async |answered: u16| {
+            let url = format!("{site}/{answered}");
+            prometheus(&PrometheusProbe { url, query: "up".into(), ca_file: None }).await
+        };
+        page(200, None).await?;
+        query(200).await?;
+        for status in [301, 302, 303, 307, 308] {
+            page(status, Some(status)).await?;
+            for probed in
+                [page(status, None).await, page(status, Some(200)).await, query(status).await]
+            {
+                let said = format!("{:#}", probed.unwrap_err());
+                assert!(said.contains("no redirect") && !said.contains("hunter2"), "{said}");
+            }
+        }
+        Ok(())
+    }
+
+    fn example_passes(name: &str, status: Value) -> bool {
+        let documents = read(&noderoll_tests::example(name).unwrap()).unwrap();
+        let [Document::Rollout(_, spec)] = &documents[..] else { panic!("{name}") };
+        let [Gate { probe: Probe::Resource(probe), .. }] = &spec.gates[..] else {
+            panic!("{name}")
+        };
+        check_object(probe, &json!({"status": status})).is_ok()
+    }
+
+    #[test]
+    fn the_longhorn_example_passes_a_volume_that_is_whole_or_at_rest() {
+        for (state, robustness, passes) in [
+            ("attached", "healthy", true),
+            ("detached", "unknown", true),
+            // It stays degraded until its last replica is rebuilt.
+            ("attached", "degraded", false),
+            ("detached", "faulted", false),
+            // Its engine's node is down.
+            ("attached", "unknown", false),
+            // It is following its pod to another node, and has yet to count its replicas.
+            ("detaching", "unknown", false),
+            ("attaching", "unknown", false),
+            ("creating", "", false),
+        ] {
+            let status = json!({"state": state, "robustness": robustness});
+            assert_eq!(
+                example_passes("gate-longhorn.yaml", status),
+                passes,
+                "{state} {robustness}"
+            );
+        }
+        assert!(!example_passes("gate-longhorn.yaml", Value::Null));
+    }
+
+    #[test]
+    fn the_ceph_example_goes_by_cephs_health_while_rook_says_ready() {
+        for (health, check, passes) in [
+            ("HEALTH_OK", None, true),
+            ("HEALTH_WARN", Some("OSD_DOWN"), false),
+            ("HEALTH_WARN", Some("PG_DEGRADED"), false),
+            ("HEALTH_ERR", Some("PG_DAMAGED"), false),
+            // Rook could not ask Ceph.
+            ("HEALTH_ERR", Some("error"), false),
+        ] {
+            let details = check.map(|check| json!({check: {"severity": health}}));
+            let ceph = json!({"health": health, "previousHealth": "HEALTH_OK", "details": details});
+            let status = json!({"phase": "Ready", "state": "Created", "ceph": ceph});
+            assert_eq!(example_passes("gate-ceph.yaml", status), passes, "{check:?}");
+        }
+        assert!(!example_passes("gate-ceph.yaml", json!({"phase": "Progressing"})));
+    }
 
     #[test]
     fn no_sample_is_no_pass() {

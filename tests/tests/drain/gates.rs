@@ -64,7 +64,8 @@ fn the_storage_examples_hold_the_rollout_while_redundancy_is_unknown_or_degraded
             "longhorn",
             "longhorn-system",
             ["longhorn.io", "v1beta2", "Volume", "volumes"],
-            ["degraded", "healthy"].map(|word| json!({"robustness": word})),
+            [("attached", "degraded"), ("detached", "unknown")]
+                .map(|(state, robustness)| json!({"state": state, "robustness": robustness})),
         ),
         (
             "ceph",

@@ -1,5 +1,6 @@
 //! A gate: something that must hold before a node is taken, and again after it is back.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use schemars::JsonSchema;
@@ -31,7 +32,7 @@ pub enum Probe {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct HttpProbe {
     pub url: String,
-    /// By default any from 200 to 299.
+    /// By default any from 200 to 299. No redirect is followed.
     pub status: Option<u16>,
     /// Text that the body must hold.
     pub contains: Option<String>,
@@ -64,6 +65,10 @@ pub struct ResourceProbe {
     pub equals: Option<String>,
     #[serde(default)]
     pub one_of: Vec<String>,
+    /// Dotted paths and values. An object that has all of them passes as it is.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, super::schema::Scalar>")]
+    pub except: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
