@@ -1,6 +1,6 @@
 //! Files as people write them, and the mistakes that they make.
 
-use noderoll_engine::spec::{Document, read};
+use noderoll_engine::spec::{Document, Probe, read};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -70,6 +70,17 @@ fn a_mistake_gets_its_line_and_column() {
         ("PORT", "LD_PRELOAD", "8:21: LD_PRELOAD decides what code"),
         ("names: [101, w2]", "selector: 'a b'", "9:21: \"a b\" is not a label selector"),
         ("name: patch", "name: Patch Day", "4:9: \"Patch Day\" is not a name"),
+        ("kind: Rollout", "kind:", "2:5: this has no value; use one of Cluster"),
+        (
+            "maxUnavailable: 2",
+            "gates: [{resource: {namespace: Röok, apiVersion: v1, kind: Pod, condition: Ready}}]",
+            "6:34: \"Röok\" cannot name a namespace",
+        ),
+        (
+            "maxUnavailable: 2",
+            "gates: [{podNetwork: {namespace: a b}}]",
+            "6:36: \"a b\" cannot name",
+        ),
         ("kind: ", "kind:\u{a0}", "2:1: this line has a no-break space"),
         ("  canary", "\tcanary", "7:1: this line is indented with a tab"),
     ];
@@ -83,6 +94,70 @@ fn a_mistake_gets_its_line_and_column() {
         }
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn a_tag_is_refused_wherever_it_stands() {
+    let nodes = "nodes: {names: [101, w2]}";
+    for (right, typed, place) in [
+        (nodes, "nodes:\n    selector: ! KEY", "10:15"),
+        (nodes, "nodes:\n    selector: !KEY", "10:15"),
+        (nodes, "nodes:\n    selector: !foo bar", "10:15"),
+        (nodes, "nodes:\n    selector: !a.io/b,c=d", "10:15"),
+        (nodes, "nodes:\n    selector: !!KEY", "10:15"),
+        (nodes, "nodes: {selector: !KEY}", "9:21"),
+        (nodes, "nodes: !all {names: [w1]}", "9:10"),
+        (nodes, "needed:\n    run: ! grep -q new /etc/motd", "10:10"),
+        ("w2]", "ü, !w2]", "9:27"),
+        ("PORT", "! PORT", "8:9"),
+        ("  name: patch", "  name: patch\n  labels: {a: !b c}", "5:15"),
+        ("apiVersion", "!x apiVersion", "1:1"),
+    ] {
+        let file = PLAIN.replacen(right, typed, 1);
+        for file in [format!("\u{feff}{}", file.replace('\n', "\r\n")), file] {
+            let said = read(&file).unwrap_err().to_string();
+            assert!(
+                said.starts_with(&format!("{place}: ")) && said.contains("quotes"),
+                "{typed}: {said}"
+            );
+        }
+    }
+}
+
+#[test]
+fn an_exclamation_mark_that_is_no_tag_is_kept() {
+    for (typed, script) in [
+        ("'! true'", "! true"),
+        ("test ! -e /x # !no", "test ! -e /x"),
+        ("|\n        #!/bin/sh\n        ! true", "#!/bin/sh\n! true\n"),
+        ("!!str true", "true"),
+    ] {
+        let with =
+            |run: &str| read(&PLAIN.replace("hook: upgrade", &format!("run: {run}"))).unwrap();
+        assert_eq!(with(typed), with(&format!("{script:?}")));
+    }
+}
+
+#[test]
+fn a_mistake_in_the_last_of_many_documents_gets_its_line_in_the_file() {
+    let before: String =
+        (0..999).map(|number| PLAIN.replace("patch", &format!("r{number}")) + "---\n").collect();
+    assert_eq!(read(&format!("{before}{PLAIN}")).unwrap().len(), 1000);
+    for (right, typed) in [
+        ("kind: Rollout", "kind: Rolout"),
+        ("name: patch", "name: Patch Day"),
+        ("timeout", "timout"),
+        ("maxUnavailable: 2", "maxUnavailable: 0"),
+        ("upgrade", "!upgrade"),
+    ] {
+        let last = PLAIN.replace(right, typed);
+        let (alone, among) =
+            (read(&last).unwrap_err(), read(&(before.clone() + &last)).unwrap_err());
+        assert_eq!(
+            (among.line, among.column, among.message),
+            (alone.line + 999 * 13, alone.column, alone.message)
+        );
+    }
 }
 
 #[test]
@@ -163,6 +238,18 @@ fn every_example_reads_and_survives_the_store() {
             }
         }
     }
+}
+
+#[test]
+fn a_resource_gate_without_exceptions_is_stored_as_the_first_release_stored_it() {
+    let stored = serde_json::json!({"apiVersion": "v1", "kind": "Pod", "namespace": null, "name": null,
+        "selector": null, "condition": "Ready", "field": null, "equals": null, "oneOf": []});
+    let gate = "  gates: [{resource: {apiVersion: v1, kind: Pod, condition: Ready}}]";
+    let [Document::Rollout(_, spec)] = &read(&format!("{PLAIN}{gate}")).unwrap()[..] else {
+        panic!()
+    };
+    assert_eq!(serde_json::json!(spec.gates[0])["resource"], stored);
+    assert_eq!(spec.gates[0].probe, Probe::Resource(serde_json::from_value(stored).unwrap()));
 }
 
 fn survives<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(spec: T) {

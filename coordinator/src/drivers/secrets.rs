@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{DeleteParams, ObjectMeta, PostParams};
 use kube::{Api, Client};
 use noderoll_engine::CredentialName;
+use noderoll_engine::spec::first_tag;
 use noderoll_proto::is_safe_variable;
 
 use crate::credential::NAMESPACE;
@@ -41,6 +42,11 @@ impl Secrets {
 
     /// Reads YAML or JSON. The parser's own message is dropped, since it would quote a value.
     pub fn parse(text: &str) -> Result<Self> {
+        if let Some((line, column)) = first_tag(text) {
+            bail!(
+                "YAML takes the `!` at line {line}, column {column} for a tag; put the whole value in quotes"
+            );
+        }
         Self::new(serde_saphyr::from_str(text).map_err(|fault| {
             anyhow!(
                 "line {} is not `KEY: VALUE`; put a value with punctuation in quotes",
@@ -132,6 +138,17 @@ mod tests {
         )
         .unwrap();
         assert_eq!(secrets.0.values().collect::<Vec<_>>(), ["one\ntwo\n", "007", "no"]);
+    }
+
+    #[test]
+    fn a_password_that_yaml_would_cut_short_is_refused() {
+        for password in ["!hunter2", "!hunter2 more", "! hunter2", "!hunter2!x", "!hunter2{"] {
+            let complaint = Secrets::parse(&format!("A: b\nPASSWORD: {password}\n")).err().unwrap();
+            let complaint = complaint.to_string();
+            assert!(complaint.contains("line 2, column 11") && !complaint.contains("hunter2"));
+            let quoted = Secrets::parse(&format!("PASSWORD: '{password}'")).unwrap();
+            assert_eq!(quoted.0["PASSWORD"], password);
+        }
     }
 
     #[test]

@@ -7,6 +7,7 @@ use serde::de::{DeserializeOwned, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter};
 
+use super::tags::first_tag;
 use super::validate::{self, Problem};
 use super::{ClusterSpec, DriverSpec, INVENTORY, PoolSpec, RolloutSpec, TemplateSpec};
 use crate::{ClusterName, DriverName, PoolName, RolloutName, TemplateName, text};
@@ -44,6 +45,10 @@ pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
     }
     // YAML ends a line at a lone CR too.
     let text = &text.replace("\r\n", "\n").replace('\r', "\n");
+    if let Some((line, column)) = first_tag(text) {
+        let message = "YAML takes this `!` for a tag, and drops it; put the whole value in quotes";
+        return Err(BadFile { line, column, message: message.into() });
+    }
     let outlines: Vec<Spanned<Outline>> =
         parse(text).map_err(|error| BadFile::from(error).or_tab(text).or_no_break_space(text))?;
     if outlines.is_empty() {
@@ -55,16 +60,14 @@ pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
     }
     let mut documents = Vec::new();
     let mut names = BTreeSet::new();
+    let lines: Vec<_> = text.split_inclusive('\n').collect();
+    let start = |outline: &Spanned<Outline>| outline.defined.line().saturating_sub(1) as usize;
     for (index, outline) in outlines.iter().enumerate() {
-        let lines = outline.defined.line()
-            ..outlines.get(index + 1).map_or(u64::MAX, |next| next.defined.line());
-        // Each kind has its own type, so a document is read alone, with the lines before it left blank.
-        let numbered = text.split_inclusive('\n').zip(1..lines.end);
-        let alone: String = numbered
-            .map(|(line, number)| if lines.contains(&number) { line } else { "\n" })
-            .collect();
+        let own = start(outline)..outlines.get(index + 1).map_or(lines.len(), start);
+        let alone =
+            Excerpt { lines_before: own.start, text: lines.get(own).unwrap_or_default().concat() };
         let Envelope { kind, metadata: Metadata { name, .. }, .. } =
-            one::<Envelope<IgnoredAny>>(&alone)?;
+            alone.parse::<Envelope<IgnoredAny>>()?;
         let at_name = |message| BadFile::at(locate(outline, ["metadata", "name"]), message);
         if !validate::is_plain_name(&name) {
             return Err(at_name(format!(
@@ -105,15 +108,15 @@ pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
 }
 
 fn spec<T: DeserializeOwned>(
-    text: &str,
+    alone: &Excerpt,
     outline: &Spanned<Outline>,
     default: Option<T>,
     check: fn(&T) -> Result<(), Problem>,
 ) -> Result<Box<T>, BadFile> {
-    let spec = one::<Envelope<T>>(text)?
-        .spec
-        .or(default)
-        .ok_or_else(|| BadFile::at(outline.referenced, "this document needs a `spec`".into()))?;
+    let spec =
+        alone.parse::<Envelope<T>>()?.spec.or(default).ok_or_else(|| {
+            BadFile::at(outline.referenced, "this document needs a `spec`".into())
+        })?;
     check(&spec).map_err(|Problem { path, message }| {
         BadFile::at(
             locate(outline, ["spec"].into_iter().chain(path.iter().map(String::as_str))),
@@ -127,6 +130,19 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
     // One anchor may well serve every node of a cluster.
     let budget = serde_saphyr::budget! { max_depth: DEEPEST, max_aliases: MOST_ALIASES, max_documents: MOST_DOCUMENTS, max_nodes: MOST_VALUES, enforce_alias_anchor_ratio: false };
     serde_saphyr::from_multiple_with_options(text, serde_saphyr::options! { budget: budget })
+}
+
+/// The lines of one document. Each kind has its own type, so a document is read alone.
+struct Excerpt {
+    lines_before: usize,
+    text: String,
+}
+
+impl Excerpt {
+    /// A mistake is read again behind blank lines, so that every line number in its message is the file's.
+    fn parse<T: DeserializeOwned>(&self) -> Result<T, BadFile> {
+        one(&self.text).or_else(|_| one(&("\n".repeat(self.lines_before) + &self.text)))
+    }
 }
 
 fn one<T: DeserializeOwned>(text: &str) -> Result<T, BadFile> {
@@ -221,6 +237,9 @@ impl From<Error> for BadFile {
             };
         let message = match error.without_snippet() {
             Error::SerdeUnknownField { field, expected, .. } => unknown("key", field, expected),
+            Error::SerdeUnknownVariant { variant, expected, .. } if variant == "~" => {
+                format!("this has no value; use one of {}", expected.join(", "))
+            }
             Error::SerdeUnknownVariant { variant, expected, .. } => {
                 unknown("value", variant, expected)
             }

@@ -9,6 +9,7 @@ mod roles;
 mod rollout;
 mod schema;
 mod step;
+mod tags;
 mod validate;
 mod window;
 
@@ -27,6 +28,7 @@ pub use rollout::{
 };
 pub use schema::schema;
 pub use step::{HookName, Place, Program, Reboot, Revert, Step, StepKind};
+pub use tags::first_tag;
 pub(crate) use validate::is_node_name;
 pub use validate::is_plain_name;
 pub use window::Window;

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Problem, is_node_name, require};
+use super::{Problem, is_node_name, is_plain_name, require};
 use crate::HumanDuration;
 use crate::spec::Role;
 use crate::spec::{
-    Method, NewAddress, OnGateFailure, Probe, RolloutSpec, Step, StepKind, Uninstaller,
+    Method, NewAddress, OnGateFailure, Probe, ResourceProbe, RolloutSpec, Step, StepKind,
+    Uninstaller,
 };
 
 pub fn rollout(spec: &RolloutSpec) -> Result<(), Problem> {
@@ -188,6 +189,18 @@ fn gates(spec: &RolloutSpec) -> Result<(), Problem> {
             !nowhere,
             &["gates", &index.to_string()],
             "a removed node can run no `podNetwork` probe",
+        )?;
+        let (key, namespace) = match &gate.probe {
+            Probe::Resource(ResourceProbe { namespace: Some(it), .. }) => ("resource", it),
+            Probe::PodNetwork(probe) => ("podNetwork", &probe.namespace),
+            _ => continue,
+        };
+        require(
+            namespace.is_empty() || is_plain_name(namespace),
+            &["gates", &index.to_string(), key, "namespace"],
+            format!(
+                "{namespace:?} cannot name a namespace; use lower-case letters, digits and dashes"
+            ),
         )?;
     }
     if spec.on_gate_failure == OnGateFailure::Rollback {
