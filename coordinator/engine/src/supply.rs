@@ -171,6 +171,10 @@ pub fn removal(
     op.roles =
         if node.is_some() { observed.roles(host, node) } else { Roles::from(&pool.roles[..]) };
     op.nodeless = node.is_none();
+    op.domain = node
+        .zip(pool.rollout.one_at_a_time_by.as_ref())
+        .and_then(|(node, key)| node.labels.get(key))
+        .cloned();
     op.hosts_coordinator = observed.hosts.get(host).is_some_and(|host| host.hosts_coordinator);
     op.machine = Some(Box::new(machine.clone()));
     op

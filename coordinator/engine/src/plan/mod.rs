@@ -1,5 +1,6 @@
 //! What a rollout would do, and every reason why it should not. It changes nothing.
 
+mod domains;
 mod drains;
 mod hosts;
 mod identity;
@@ -151,6 +152,7 @@ fn examine(
         op.apply(lifecycle::locate(op, predecessor, observed), observed.now)?;
     }
     plan.volumes = identity::check(&going, spec, is_partial, observed, &mut plan.findings);
+    plan.findings.extend(domains::check(&going, spec, is_partial, observed));
     let waves = waves::of(&draft, runs, observed)?;
     let numbered = waves.iter().enumerate().rev();
     let wave_of: HashMap<_, _> =

@@ -313,7 +313,12 @@ impl<'a> Round<'a> {
     }
 
     fn require_same_domain(&self, op: &NodeOperation) -> Result<(), Wait> {
-        match self.out.iter().find(|other| other.domain != op.domain) {
+        // A node without the label could be in any domain, so it goes alone.
+        let goes_alone = op.domain.is_none() && self.run.meta.spec.one_at_a_time_by.is_some();
+        let is_apart = |other: &NodeOperation| {
+            other.domain != op.domain || goes_alone && other.host != op.host
+        };
+        match self.out.iter().find(|other| is_apart(other)) {
             Some(other) if op.action.is_paced() && op.lease.is_none() => {
                 Err(Wait::Domain(other.domain.clone().unwrap_or_else(|| "no domain".to_owned())))
             }
