@@ -55,6 +55,7 @@ pub fn plan(applied: &v1::Applied) -> String {
         }
         for v1::LocalVolume { node, name, path, bytes, discarded } in &document.volumes {
             let size = bytes.map_or("size unknown".into(), |bytes| HumanBytes(bytes).to_string());
+            let path = if path.is_empty() { "its driver's storage" } else { path };
             lines.push(format!(
                 "  volume {name} on {node}: {path}, {size}, {}",
                 if *discarded { "DISCARDED" } else { "kept" }

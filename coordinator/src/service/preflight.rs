@@ -153,7 +153,8 @@ impl Coordinator {
     }
 
     async fn measure(&self, host: HostId, volumes: Vec<PlannedVolume>) -> Vec<v1::LocalVolume> {
-        let paths = v1::Paths { paths: volumes.iter().map(|volume| volume.path.clone()).collect() };
+        let known = volumes.iter().map(|volume| volume.path.clone()).filter(|it| !it.is_empty());
+        let paths = v1::Paths { paths: known.collect() };
         let mut sizes = BTreeMap::new();
         if self.agents.session(&host).is_some()
             && let Ok(Answer::Sizes(answer)) = self.agents.ask(&host, About::Sizes(paths)).await

@@ -1,20 +1,44 @@
 //! Data that lives on one node's own disks.
 
-use std::collections::BTreeMap;
+use std::fmt;
 use std::path::Path;
 
 use crate::NodeName;
-use crate::kube::{Node, NodeTerm, Snapshot};
+use crate::kube::{Node, NodeTerm, Operator, Requirement, Snapshot, Volume};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct LocalVolume {
     /// A PersistentVolume's name; `longhorn`; or, for a pod's own hostPath, the path.
     pub name: String,
-    pub path: String,
+    pub path: DataPath,
+    /// It is a PersistentVolume that no other node can use.
+    pub pinned_to_node: bool,
     /// Only a node of this name can use it.
     pub pinned_to_name: bool,
+    /// The keys of the labels that would lead its pods to another node which had them.
+    pub pinned_by: Vec<String>,
     /// A pod that a drain would move is using it.
     pub in_use: bool,
+}
+
+/// Where the data is on the host. A CSI driver, such as TopoLVM, keeps that to itself.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DataPath(Option<String>);
+
+impl DataPath {
+    pub fn known(&self) -> Option<&str> {
+        self.0.as_deref()
+    }
+
+    pub fn is(&self, other: &str) -> bool {
+        self.known().is_some_and(|path| Path::new(path) == Path::new(other))
+    }
+}
+
+impl fmt::Display for DataPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.known().unwrap_or("its driver's storage"))
+    }
 }
 
 pub fn local_volumes(snapshot: &Snapshot, name: &NodeName) -> Vec<LocalVolume> {
@@ -25,37 +49,75 @@ pub fn local_volumes(snapshot: &Snapshot, name: &NodeName) -> Vec<LocalVolume> {
 pub(crate) fn local_volumes_of(snapshot: &Snapshot, node: &Node) -> Vec<LocalVolume> {
     let name = &node.name;
     let pods = || snapshot.pods.on(name).filter(|pod| !pod.is_daemon() && !pod.mirror);
-    let mut by_path = BTreeMap::new();
-    let mut add = |name: &str, path: &str, pinned_to_name, in_use| {
-        by_path.entry(path.trim_end_matches('/').to_owned()).or_insert(LocalVolume {
-            name: name.into(),
-            path: path.into(),
-            pinned_to_name,
-            in_use,
-        });
-    };
     let used: Vec<_> =
         pods().flat_map(|pod| snapshot.volumes_of(pod)).map(|(name, _)| name).collect();
-    for (name, volume) in snapshot.volumes.iter() {
-        // A hostPath volume that names no node may have data on any of them.
-        if let Some(path) =
-            volume.path.as_ref().filter(|_| NodeTerm::any_matches(&volume.affinity, node))
-        {
-            add(
-                name,
-                path,
-                volume.affinity.iter().any(NodeTerm::goes_by_name),
-                used.contains(&name),
-            );
-        }
-    }
+    let persistent = snapshot.volumes.iter().filter_map(|(name, volume)| {
+        let local = persistent_volume(snapshot, node, volume)?;
+        Some(LocalVolume { name: name.clone(), in_use: used.contains(&name), ..local })
+    });
+    let mut found: Vec<_> = persistent.collect();
+    let directory = |name: &str, path: &str| LocalVolume {
+        name: name.into(),
+        path: DataPath(Some(path.into())),
+        ..LocalVolume::default()
+    };
     if snapshot.pods.on(name).any(|pod| pod.name.name.starts_with("longhorn-manager")) {
-        add("longhorn", "/var/lib/longhorn", true, false);
+        found.push(LocalVolume {
+            pinned_to_name: true,
+            ..directory("longhorn", "/var/lib/longhorn")
+        });
     }
     for path in pods().flat_map(|pod| &pod.host_paths).filter(|path| holds_data(path)) {
-        add(path, path, false, true);
+        if !found.iter().any(|volume| volume.path.is(path)) {
+            found.push(LocalVolume { in_use: true, ..directory(path, path) });
+        }
     }
-    by_path.into_values().collect()
+    found.sort_by(|one, other| one.path.known().cmp(&other.path.known()));
+    found
+}
+
+/// One with a path may have data on any node that it allows. Any other is local if it allows this node alone.
+fn persistent_volume(snapshot: &Snapshot, node: &Node, volume: &Volume) -> Option<LocalVolume> {
+    let requirements = || volume.affinity.iter().flat_map(|term| &term.labels.0);
+    let is_its_name = |it: &Requirement| matches!(&it.operator, Operator::In(values) if values[..] == [node.name.as_str()]);
+    let driver_names_it = || volume.path.is_none() && requirements().any(is_its_name);
+    let allows = |node: &Node| NodeTerm::any_matches(&volume.affinity, node);
+    // The driver's label is missing from a Node that was deleted, or has only just registered.
+    if !allows(node) && !driver_names_it() {
+        return None;
+    }
+    let pinned_to_node = !volume.affinity.is_empty() && !others(snapshot, node).any(allows);
+    if volume.path.is_none() && !pinned_to_node {
+        return None;
+    }
+    let keys = requirements().map(|it| &it.key);
+    Some(LocalVolume {
+        path: DataPath(volume.path.clone()),
+        pinned_to_node,
+        pinned_to_name: volume.affinity.iter().any(NodeTerm::goes_by_name) || driver_names_it(),
+        pinned_by: if pinned_to_node { telling_labels(snapshot, node, keys) } else { Vec::new() },
+        ..LocalVolume::default()
+    })
+}
+
+/// Those of `keys` whose value no other node has; or all, if only together they single this node out.
+fn telling_labels<'a>(
+    snapshot: &Snapshot,
+    node: &Node,
+    keys: impl Iterator<Item = &'a String>,
+) -> Vec<String> {
+    let is_its_own = |key: &String| {
+        others(snapshot, node).all(|other| other.labels.get(key) != node.labels.get(key))
+    };
+    let (own, shared): (Vec<_>, _) = keys.cloned().partition(is_its_own);
+    if own.is_empty() { shared } else { own }
+}
+
+/// Its neighbours by name come first. They tend to share its zone, which ends a search at once.
+fn others<'a>(snapshot: &'a Snapshot, node: &'a Node) -> impl Iterator<Item = &'a Node> {
+    let after = snapshot.nodes.range::<NodeName, _>(&node.name..);
+    let before = snapshot.nodes.range::<NodeName, _>(..&node.name);
+    after.chain(before.rev()).map(|(_, other)| other).filter(|other| other.name != node.name)
 }
 
 /// Pods also mount the host's sockets, logs and Kubernetes' own directories, which are not theirs.

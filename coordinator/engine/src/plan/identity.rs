@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::PlannedVolume;
-use crate::finding::{Check, Finding, refusal};
+use crate::checks::LocalVolume;
+use crate::finding::{Check, Finding, refusal, warning};
 use crate::host::Distribution;
 use crate::kube::Node;
 use crate::lifecycle::{NodeIdentity, NodeOperation};
@@ -30,7 +31,9 @@ pub(super) fn check(
             findings.extend(address_is_free(op, own, observed));
             findings.extend(version_suits(op, spec, observed));
         }
-        if op.method().leaves() && (!op.action.is_confirmed_off() || op.has_driver()) {
+        let is_left_alone =
+            op.action.is_confirmed_off() && !op.has_driver() && !is_replaced(op, spec);
+        if op.method().leaves() && !is_left_alone {
             volumes.extend(local_data(op, spec, observed, findings));
         }
     }
@@ -124,6 +127,10 @@ fn version_suits(
         .then(|| refusal(&Check::VersionSkew.to_string(), node, message, remedy))
 }
 
+fn is_replaced(op: &NodeOperation, spec: &RolloutSpec) -> bool {
+    spec.method == Method::Replace && op.action.is_selected()
+}
+
 fn local_data(
     op: &NodeOperation,
     spec: &RolloutSpec,
@@ -132,63 +139,92 @@ fn local_data(
 ) -> Vec<PlannedVolume> {
     let node = &op.from.name;
     let Some(view) = observed.clusters.get(&op.from.cluster) else { return Vec::new() };
-    let mut planned = Vec::new();
-    for volume in checks::local_volumes(view.snapshot, node) {
-        let (name, discarded) = (&volume.name, spec.discards(&volume.name));
-        let decided = discarded || spec.keep.iter().any(|kept| kept.volume == *name);
-        let mut refuse = |check, message: String, remedy: String| {
-            findings.push(refusal(check, name, message, remedy))
-        };
-        let discard = format!("`discard: [{{volume: {name}}}]`");
-        let keep = format!("`keep: [{{volume: {name}}}]`");
-        if discarded && checks::is_system_directory(&volume.path) {
-            refuse(
-                "local-data",
-                format!(
-                    "volume {name} is {} on {node}, which holds more than a volume",
-                    volume.path
-                ),
-                "take it out of `discard`".into(),
-            );
-        } else if !discarded && op.has_driver() && op.method() == Method::Remove {
-            refuse(
-                "local-data",
-                format!("volume {name} would be deleted with the machine {node}"),
-                format!("move its data, or give it up with {discard}"),
-            );
-        } else if !decided && spec.move_to.is_some() {
-            refuse(
-                "local-data",
-                format!("volume {name} would go with {node} to the other cluster"),
-                format!("say {keep} or {discard}"),
-            );
-        } else if !decided && spec.reinstalls() {
-            refuse(
-                "local-data",
-                format!("reinstalling {node} may destroy volume {name}"),
-                format!("say {keep} if its disk is spared, or {discard}"),
-            );
-        } else if !discarded
-            && volume.pinned_to_name
-            && op.to.name != *node
-            && spec.move_to.is_none()
-        {
-            let message = format!(
-                "volume {name} is tied to the name {node}, and renaming the node would strand it"
-            );
-            refuse(
-                "stranded-volume",
-                message,
-                format!("keep the node's name, or give the data up with {discard}"),
-            );
-        }
-        planned.push(PlannedVolume {
-            host: op.host.clone(),
-            node: node.clone(),
-            name: volume.name,
-            path: volume.path,
-            discarded,
+    let volumes = checks::local_volumes(view.snapshot, node);
+    for volume in &volumes {
+        findings.extend(if spec.discards(&volume.name) {
+            can_be_discarded(volume, &volumes, op, spec)
+        } else {
+            can_be_kept(volume, op, spec)
         });
     }
-    planned
+    let planned = |volume: LocalVolume| PlannedVolume {
+        host: op.host.clone(),
+        node: node.clone(),
+        path: volume.path.known().unwrap_or_default().to_owned(),
+        discarded: spec.discards(&volume.name),
+        name: volume.name,
+    };
+    volumes.into_iter().map(planned).collect()
+}
+
+fn can_be_discarded(
+    volume: &LocalVolume,
+    all: &[LocalVolume],
+    op: &NodeOperation,
+    spec: &RolloutSpec,
+) -> Option<Finding> {
+    let (name, node) = (&volume.name, &op.from.name);
+    let Some(path) = volume.path.known().filter(|_| !op.action.is_confirmed_off()) else {
+        let message =
+            format!("volume {name} is given up, but noderoll cannot erase it from {node}");
+        let remedy = "delete its claim and PersistentVolume, or wipe the disk";
+        let loses_its_machine = op.has_driver() && op.method() == Method::Remove;
+        return (!loses_its_machine).then(|| warning("local-data", name, message, remedy));
+    };
+    if checks::is_system_directory(path) {
+        let message = format!("volume {name} is {path} on {node}, which holds more than a volume");
+        return Some(refusal("local-data", name, message, "take it out of `discard`"));
+    }
+    let kept = &all.iter().find(|other| other.path.is(path) && !spec.discards(&other.name))?.name;
+    let message = format!(
+        "volumes {name} and {kept} are both {path} on {node}, and only {name} is under `discard`"
+    );
+    Some(refusal("local-data", name, message, "discard both, or neither"))
+}
+
+fn can_be_kept(volume: &LocalVolume, op: &NodeOperation, spec: &RolloutSpec) -> Option<Finding> {
+    let (name, node) = (&volume.name, &op.from.name);
+    let refuse =
+        |message: String, remedy: String| Some(refusal("local-data", name, message, remedy));
+    let is_unsaid = !spec.keep.iter().any(|kept| kept.volume == *name);
+    let is_renamed = op.to.name != *node && spec.move_to.is_none();
+    let discard = format!("`discard: [{{volume: {name}}}]`");
+    let keep = format!("`keep: [{{volume: {name}}}]`");
+    if op.has_driver() && op.method() == Method::Remove {
+        refuse(
+            format!("volume {name} would be deleted with the machine {node}"),
+            format!("move its data, or give it up with {discard}"),
+        )
+    } else if is_unsaid && spec.move_to.is_some() {
+        refuse(
+            format!("volume {name} would go with {node} to the other cluster"),
+            format!("say {keep} or {discard}"),
+        )
+    } else if is_unsaid && spec.reinstalls() {
+        refuse(
+            format!("reinstalling {node} may destroy volume {name}"),
+            format!("say {keep} if its disk is spared, or {discard}"),
+        )
+    } else if is_unsaid && volume.pinned_to_node && is_replaced(op, spec) {
+        refuse(
+            format!("volume {name} would stay on {node}, and its replacement would not have it"),
+            format!("move its data, say {keep} to leave it there, or {discard}"),
+        )
+    } else if is_renamed && volume.pinned_to_name {
+        Some(refusal(
+            "stranded-volume",
+            name,
+            format!(
+                "volume {name} is tied to the name {node}, and renaming the node would strand it"
+            ),
+            format!("keep the node's name, or give the data up with {discard}"),
+        ))
+    } else if is_renamed && is_unsaid && volume.path.known().is_none() {
+        refuse(
+            format!("the driver of volume {name} may not know {node} under a new name"),
+            format!("say {keep} if it goes by a label that you set, or {discard}"),
+        )
+    } else {
+        None
+    }
 }

@@ -11,7 +11,7 @@ use crate::node_patch::SavedNodeMetadata;
 use crate::run::Run;
 use crate::schedule::rank;
 use crate::spec::{Method, NewAddress, Override, Role, Roles, RolloutSpec};
-use crate::{HostId, NodeName, Observed, text};
+use crate::{ClusterName, HostId, NodeName, Observed, checks, text};
 
 /// A Node, or for `Add` a host, that `nodes` may pick.
 struct Candidate<'a> {
@@ -260,9 +260,7 @@ fn replacement(
             ));
         }
     };
-    let inherited = observed
-        .node(&spec.cluster, node)
-        .map(|it| SavedNodeMetadata::handed_down(&spec.cluster, it));
+    let inherited = inheritance(&spec.cluster, node, observed);
     let mut new = operation(spare, spec, plane, observed).with_metadata(inherited);
     new.action = Action::Add(Source::Enrolled);
     new.roles = old.roles;
@@ -275,6 +273,24 @@ fn replacement(
     let (first, mut second) = if old.action.is_confirmed_off() { (old, new) } else { (new, old) };
     second.after = Some(first.host.clone());
     Ok(vec![first, second])
+}
+
+/// A label that stands for the old host itself would lead pods to a host without their data.
+/// Kubernetes' own labels, such as a zone, describe a place or a role, which the new host takes over.
+fn inheritance(
+    cluster: &ClusterName,
+    name: &NodeName,
+    observed: &Observed<'_>,
+) -> Option<SavedNodeMetadata> {
+    let mut metadata = SavedNodeMetadata::handed_down(cluster, observed.node(cluster, name)?);
+    let volumes = checks::local_volumes(observed.clusters.get(cluster)?.snapshot, name);
+    metadata.labels.retain(|key, value| {
+        // A driver labels a node that has no volume yet, too.
+        let is_a_drivers = key.contains('/') && value == name.as_str();
+        let pins_data = volumes.iter().any(|volume| volume.pinned_by.contains(key));
+        key.contains("kubernetes.io/") || !(is_a_drivers || pins_data)
+    });
+    Some(metadata)
 }
 
 fn hosts<'a>(observed: &Observed<'a>) -> impl Iterator<Item = Candidate<'a>> {

@@ -26,8 +26,13 @@ const CNI_CONFIG: &str = "/etc/cni/net.d";
 pub fn volumes(spec: &RolloutSpec, snapshot: &Snapshot, node: &NodeName) -> Volumes {
     let mut volumes = Volumes::default();
     for LocalVolume { name, path, .. } in checks::local_volumes(snapshot, node) {
-        if spec.discards(&name) { &mut volumes.discard } else { &mut volumes.keep }.push(path);
+        let fate = if spec.discards(&name) { &mut volumes.discard } else { &mut volumes.keep };
+        fate.extend(path.known().map(str::to_owned));
     }
+    // The plan refuses two fates for one path, but a volume may have been made since.
+    volumes
+        .discard
+        .retain(|path| !volumes.keep.iter().any(|kept| Path::new(kept) == Path::new(path)));
     // Configuration that no DaemonSet writes is the operator's own, and nothing would bring it back.
     let writes_it = |pod: &Pod| {
         pod.is_daemon() && pod.host_paths.iter().any(|path| Path::new(path).starts_with("/etc/cni"))
@@ -149,10 +154,26 @@ pub fn before_stop(cx: &Context<'_>) -> TaskResult {
         && op.saved.metadata.as_ref().is_some_and(|saved| saved.cluster == op.to.cluster);
     match node {
         Some(node) if !is_returning => {
-            cx.save(|it| it.metadata = Some(Box::new(SavedNodeMetadata::of(&of.cluster, node))))
+            let mut metadata = SavedNodeMetadata::of(&of.cluster, node);
+            if op.to.name != node.name {
+                forget_name(&mut metadata, &node.name, cx.snapshot(&of.cluster)?);
+            }
+            cx.save(|it| it.metadata = Some(Box::new(metadata)))
         }
         _ => Ok(()),
     }
+}
+
+/// A storage driver labels its node with the node's name, and cannot register where that label has another.
+fn forget_name(metadata: &mut SavedNodeMetadata, name: &NodeName, snapshot: &Snapshot) {
+    let of_drivers = || snapshot.volumes.values().filter(|volume| volume.path.is_none());
+    let is_topology = |key: &String| {
+        of_drivers()
+            .flat_map(|it| &it.affinity)
+            .flat_map(|term| &term.labels.0)
+            .any(|it| it.key == *key)
+    };
+    metadata.labels.retain(|key, value| value != name.as_str() || !is_topology(key));
 }
 
 pub fn stop(cx: &Context<'_>) -> TaskResult {
@@ -322,7 +343,42 @@ pub fn join(cx: &Context<'_>) -> TaskResult {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kube::{Kind, Owner};
+    use crate::kube::{Kind, Node, NodeTerm, Owner, Volume};
+    use crate::spec::VolumeName;
+
+    /// w1, with two volumes on one path, one on another, and one of TopoLVM's.
+    fn with_volumes() -> (Snapshot, NodeName) {
+        let (mut snapshot, name) = (Snapshot::default(), NodeName::from("w1"));
+        let labels =
+            ["topology.topolvm.io/node", "asset"].map(|key| (key.into(), "w1".into())).into();
+        snapshot.nodes.insert(name.clone(), Node { name: name.clone(), labels, ..Node::default() });
+        let labels = "topology.topolvm.io/node=w1".parse().unwrap();
+        let affinity = vec![NodeTerm { labels, name: Vec::new() }];
+        for (name, path) in
+            [("a", Some("/srv/x")), ("b", Some("/srv/x/")), ("c", Some("/srv/y")), ("lvm", None)]
+        {
+            let (path, affinity) = (path.map(str::to_owned), affinity.clone());
+            snapshot.volumes.insert(name.into(), Volume { path, affinity, ..Volume::default() });
+        }
+        (snapshot, name)
+    }
+
+    #[test]
+    fn only_a_path_that_no_kept_volume_has_is_deleted() {
+        let (snapshot, node) = with_volumes();
+        let discard = ["a", "c", "lvm"].map(|name| VolumeName { volume: name.into() }).into();
+        let fates = volumes(&RolloutSpec { discard, ..RolloutSpec::default() }, &snapshot, &node);
+        assert_eq!(fates.keep, ["/srv/x/", CNI_CONFIG]);
+        assert_eq!(fates.discard, ["/srv/y"]);
+    }
+
+    #[test]
+    fn a_renamed_node_loses_its_storage_drivers_label_and_no_other() {
+        let (snapshot, name) = with_volumes();
+        let mut metadata = SavedNodeMetadata::of(&"default".into(), &snapshot.nodes[&name]);
+        forget_name(&mut metadata, &name, &snapshot);
+        assert_eq!(Vec::from_iter(metadata.labels.keys()), ["asset"]);
+    }
 
     #[test]
     fn network_configuration_is_kept_unless_a_daemon_writes_it() {
