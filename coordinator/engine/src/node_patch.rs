@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::kube::{Node, Taint};
+use crate::kube::{Assigned, Node, Taint};
 use crate::registry::{POOL_LABEL, PoolMetadata};
 use crate::spec::Effect;
 use crate::{ClusterName, NodeName, PoolName, Uid};
@@ -64,6 +64,12 @@ const DERIVED: [&str; 35] = [
     "volumes.kubernetes.io/",
 ];
 
+/// Annotations by which a person tells flannel the node's address.
+const ADDRESS_PINS: [&str; 2] = [
+    "flannel.alpha.coreos.com/public-ip-overwrite",
+    "flannel.alpha.coreos.com/public-ipv6-overwrite",
+];
+
 /// A change to one version of one Node. `None` removes a label or an annotation.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodePatch {
@@ -74,6 +80,7 @@ pub struct NodePatch {
     pub labels: BTreeMap<String, Option<String>>,
     pub annotations: BTreeMap<String, Option<String>>,
     pub taints: Option<Vec<Taint>>,
+    pub assigned: Option<Assigned>,
 }
 
 /// What the operator put on a Node, saved before it is deleted.
@@ -85,11 +92,14 @@ pub struct SavedNodeMetadata {
     pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) taints: Vec<Taint>,
     pub(crate) cordoned: bool,
+    pub(crate) assigned: Option<Assigned>,
 }
 
 impl SavedNodeMetadata {
     pub fn of(cluster: &ClusterName, node: &Node) -> Self {
-        let is_derived = |key: &str| DERIVED.iter().any(|prefix| key.starts_with(prefix));
+        let is_derived = |key: &str| {
+            DERIVED.iter().any(|prefix| key.starts_with(prefix)) && !ADDRESS_PINS.contains(&key)
+        };
         let theirs = |map: &BTreeMap<String, String>| {
             map.clone().into_iter().filter(|(key, _)| !is_derived(key)).collect()
         };
@@ -104,12 +114,25 @@ impl SavedNodeMetadata {
             annotations: theirs(&node.annotations),
             taints: node.taints.iter().filter(by_a_person).cloned().collect(),
             cordoned: node.unschedulable && !has_own_cordon(node),
+            assigned: Some(node.assigned_by_hand.clone()).filter(|it| *it != Assigned::default()),
         }
+    }
+
+    /// For a node that gets a new address. A pin of another, such as its NAT gateway's, still holds.
+    pub(crate) fn unpin_addresses(&mut self, of: &Node) {
+        self.annotations.retain(|key, value| {
+            !(ADDRESS_PINS.contains(&key.as_str()) && of.addresses.contains(value))
+        });
     }
 
     /// What a replacement takes over from `node`.
     pub fn handed_down(cluster: &ClusterName, node: &Node) -> Self {
-        Self { annotations: BTreeMap::new(), cordoned: false, ..Self::of(cluster, node) }
+        Self {
+            annotations: BTreeMap::new(),
+            cordoned: false,
+            assigned: None,
+            ..Self::of(cluster, node)
+        }
     }
 
     /// The taint of a new server that is to run no workloads.
@@ -128,7 +151,7 @@ impl SavedNodeMetadata {
             labels: given.labels,
             annotations,
             taints: given.taints,
-            cordoned: false,
+            ..Self::default()
         }
     }
 
@@ -221,6 +244,9 @@ pub fn restore(
                 }
             }
             node.unschedulable |= metadata.cordoned;
+            let Assigned { provider_id, pod_cidrs } = metadata.assigned.clone().unwrap_or_default();
+            node.assigned.provider_id = node.assigned.provider_id.take().or(provider_id);
+            node.assigned.pod_cidrs = node.assigned.pod_cidrs.take().or(pod_cidrs);
         }
         take(node, rollout);
     })
@@ -356,6 +382,7 @@ fn edit(before: &Node, change: impl FnOnce(&mut Node)) -> Option<NodePatch> {
         labels: difference(&before.labels, &after.labels),
         annotations: difference(&before.annotations, &after.annotations),
         taints: (after.taints != before.taints).then_some(after.taints),
+        assigned: (after.assigned != before.assigned).then_some(after.assigned),
         ..NodePatch::default()
     };
     let (node, uid, resource_version) = (after.name, after.uid, after.resource_version);
@@ -374,6 +401,34 @@ fn difference(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_a_person_assigned_comes_back_but_for_a_pin_of_an_old_address() {
+        let by_hand = Assigned { provider_id: Some("metal://7".into()), pod_cidrs: None };
+        let pins = ADDRESS_PINS
+            .map(String::from)
+            .into_iter()
+            .zip(["10.0.0.1".into(), "2001:db8::1".into()]);
+        let old = Node {
+            assigned: Assigned { pod_cidrs: Some(vec!["10.244.1.0/24".into()]), ..by_hand.clone() },
+            assigned_by_hand: by_hand.clone(),
+            annotations: pins.collect(),
+            addresses: vec!["10.0.0.1".into()],
+            ..Node::default()
+        };
+        let restored = |saved: &_| {
+            let patch = restore(&Node::default(), Some(saved), "a").unwrap();
+            (patch.assigned, ADDRESS_PINS.map(|key| patch.annotations.contains_key(key)))
+        };
+        let mut saved = SavedNodeMetadata::of(&"c".into(), &old);
+        assert_eq!(restored(&saved), (Some(by_hand), [true, true]));
+        saved.unpin_addresses(&old);
+        assert_eq!(restored(&saved).1, [false, true]);
+        assert_eq!(
+            restored(&SavedNodeMetadata::handed_down(&"c".into(), &old)),
+            (None, [false, false])
+        );
+    }
 
     #[test]
     fn our_cordon_goes_together_with_its_taint_and_a_persons_keeps_it() {

@@ -12,8 +12,8 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use noderoll_engine::NodeName;
 use noderoll_engine::drain::scratch;
 use noderoll_engine::kube::{
-    Demand, DisruptionBudget, EmptyDir, Kind, Node, ObjectName, Owner, Pod, PodPhase, Resources,
-    Taint, Volume, Workload,
+    Assigned, Demand, DisruptionBudget, EmptyDir, Kind, Node, ObjectName, Owner, Pod, PodPhase,
+    Resources, Taint, Volume, Workload,
 };
 
 use super::placement::{self, node_terms, selector};
@@ -73,7 +73,17 @@ pub fn node(core::Node { metadata, spec, status }: core::Node) -> Node {
         effect: taint.effect,
         time_added: taint.time_added.map(|time| time.0),
     };
+    let assigned = Assigned { provider_id: spec.provider_id, pod_cidrs: spec.pod_cidrs };
+    let assigned_by_hand = Assigned {
+        provider_id: assigned
+            .provider_id
+            .clone()
+            .filter(|_| is_set_by_hand(&metadata, "f:providerID")),
+        pod_cidrs: assigned.pod_cidrs.clone().filter(|_| is_set_by_hand(&metadata, "f:podCIDR")),
+    };
     Node {
+        assigned,
+        assigned_by_hand,
         name: metadata.name.unwrap_or_default().into(),
         uid: metadata.uid.unwrap_or_default().into(),
         resource_version: metadata.resource_version.unwrap_or_default(),
@@ -102,6 +112,19 @@ pub fn node(core::Node { metadata, spec, status }: core::Node) -> Node {
             .map(|volume| volume.name)
             .collect(),
     }
+}
+
+/// Whether a field of the Node's `spec` has a manager other than the programs that set it for each new Node.
+fn is_set_by_hand(meta: &ObjectMeta, field: &str) -> bool {
+    let managers = meta.managed_fields.iter().flatten();
+    let mut managers = managers
+        .filter(|it| it.fields_v1.as_ref().is_some_and(|all| all.0["f:spec"][field].is_object()));
+    managers.any(|it| {
+        let name = it.manager.as_deref().unwrap_or_default();
+        !["controller", "kubelet", "hyperkube", "k3s", "rke2"]
+            .iter()
+            .any(|word| name.contains(word))
+    })
 }
 
 pub fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {

@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::runtime::wait::await_condition;
 use kube::{Api, Client};
+use noderoll_engine::kube::Assigned;
 use noderoll_engine::node_patch::NodePatch;
 use noderoll_engine::{NodeName, Uid};
 use serde_json::json;
@@ -14,14 +15,27 @@ use super::{Cluster, Concise, ignore_superseded};
 
 /// A Node that has changed meanwhile is left as it is. Its new version is on its way to the engine.
 pub async fn patch(client: Client, patch: &NodePatch) -> Result<()> {
-    let NodePatch { node, uid, resource_version, unschedulable, labels, annotations, taints } =
-        patch;
+    let NodePatch {
+        node,
+        uid,
+        resource_version,
+        unschedulable,
+        labels,
+        annotations,
+        taints,
+        assigned,
+    } = patch;
     let mut body = json!({"metadata": {"uid": uid, "resourceVersion": resource_version, "labels": labels, "annotations": annotations}});
     if let Some(unschedulable) = unschedulable {
         body["spec"]["unschedulable"] = json!(unschedulable);
     }
     if let Some(taints) = taints {
         body["spec"]["taints"] = json!(taints);
+    }
+    if let Some(Assigned { provider_id, pod_cidrs }) = assigned {
+        body["spec"]["providerID"] = json!(provider_id);
+        body["spec"]["podCIDR"] = json!(pod_cidrs.iter().flatten().next());
+        body["spec"]["podCIDRs"] = json!(pod_cidrs);
     }
     let nodes = Api::<Node>::all(client);
     let patched = nodes.patch(node.as_str(), &PatchParams::default(), &Patch::Merge(body)).await;

@@ -10,6 +10,7 @@ mod methods;
 mod refusals;
 mod steering;
 mod troubles;
+mod tuned;
 mod upgrade;
 
 use noderoll_tests::{Fleet, Shared};

@@ -16,6 +16,16 @@ static TRIO: Shared<Trio> = Shared::new(|lab| Trio::form(lab, None, |_| Ok(())))
 
 const SERVERS: &str = "nodes: {selector: node-role.kubernetes.io/control-plane}";
 
+/// It writes in the clear, so that the other servers can still read.
+const ENCRYPTION: &str = "{apiVersion: apiserver.config.k8s.io/v1, kind: EncryptionConfiguration,
+  resources: [{resources: [secrets], providers: [{identity: {}}]}]}";
+const TUNE_BY_HAND: &str = r"cd /etc/kubernetes/manifests
+  sed -e '/^    - etcd$/a\    - --quota-backend-bytes=3000000000' etcd.yaml >/root/etcd.yaml
+  sed -e '/^    - kube-apiserver$/a\    - --encryption-provider-config=/etc/keys/encryption.yaml' \
+      -e '/^    volumeMounts:$/a\    - mountPath: /etc/keys\n      name: keys' \
+      -e '/^  volumes:$/a\  - hostPath:\n      path: /etc/keys\n    name: keys' kube-apiserver.yaml >/root/kube-apiserver.yaml
+  mv /root/etcd.yaml /root/kube-apiserver.yaml .";
+
 fn replacement(old: &Host, new: &Host) -> Result<String> {
     Ok(example("replace-server.yaml")?.replace(
         "cp1: {replacement: cp4}",
@@ -38,6 +48,12 @@ fn slow_all_three_rejoin_and_whatever_points_at_one_is_found() -> Result<()> {
             server.install_counted_hook("bare", "! pgrep -x etcd && [ ! -e /var/lib/etcd/member ] && [ ! -e /etc/kubernetes/pki/ca.key ]")?;
             server.write("/etc/kubernetes/pki/oidc-ca.crt", "the operator's")?;
         }
+        first.write("/etc/keys/encryption.yaml", ENCRYPTION)?;
+        first.sh(TUNE_BY_HAND)?;
+        wait_for("its API server to restart", PATIENCE, || {
+            first.sh("pgrep -f encryption-provider-confi[g]; pgrep -f quota-backend-byte[s]")?;
+            cluster.kubectl(&["--server", &format!("https://{direct}:6443"), "get", "--raw", "/readyz"])
+        })?;
         let point_proxy = |from: &str, to: &str| {
             cluster.run(&format!("kubectl -n kube-system get cm kube-proxy -o yaml | sed 's|//{from}:|//{to}:|' | kubectl replace -f -"))?.exited(0)
         };
@@ -72,6 +88,8 @@ fn slow_all_three_rejoin_and_whatever_points_at_one_is_found() -> Result<()> {
             assert_eq!([&node["metadata"]["labels"], &node["spec"]["taints"]], [&nodes[place]["metadata"]["labels"], &nodes[place]["spec"]["taints"]]);
             assert_eq!((server.runs("bare")?, server.read("/etc/kubernetes/pki/oidc-ca.crt")?), (1, "the operator's".into()));
         }
+        first.sh("pgrep -f 'encryption-provider-confi[g]'; pgrep -f 'quota-backend-byte[s]=3000000000'")?;
+        assert_eq!(first.read("/etc/kubernetes/manifests/kube-apiserver.yaml")?, first.read("/var/lib/noderoll-agent/manifests/kube-apiserver.yaml")?);
         assert!(trio.worker.read("/etc/kubernetes/kubelet.conf")?.contains("//10.77.0.10:6443"));
         assert!(cluster.get(&["-n", "kube-system", "secret", "kubeadm-certs"]).is_err());
         slow.remove(cluster)?;

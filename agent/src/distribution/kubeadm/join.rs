@@ -7,7 +7,9 @@ use noderoll_proto::v1::{Join, KubeadmInvitation};
 use serde_json::{Value, json};
 
 use super::flags::{self, ADVERTISED, EXTRA_FLAGS, Flags, PORT, RUNTIME, SAVED, edit_flag};
-use super::{IDENTITY, program, run_with, version};
+use super::server::{self, STATIC_PODS};
+use super::tuning::Tuning;
+use super::{IDENTITY, carry, program, run_with, version};
 use crate::distribution::{has_floating_address, minor, with_address};
 use crate::host::command::Command;
 use crate::host::systemd::systemctl;
@@ -51,8 +53,17 @@ pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Resu
 
     let mut configuration =
         configuration(join, invitation, flags, minor(&version(&program()?).await?))?;
-    configuration["patches"] = json!(patches.map(|directory| json!({"directory": directory})));
+    configuration["patches"] =
+        json!(patches.as_ref().map(|directory| json!({"directory": directory})));
     let secrets = [invitation.token.as_str(), &invitation.certificate_key];
+    let own = carry::for_join(join)?;
+    let fresh = match own.pods.is_empty() {
+        true => Tuning::default(),
+        false => fresh_static_pods(&configuration, &secrets, log).await?,
+    };
+    let directory =
+        carry::patch_directory(own.moved_to(&fresh).patches(&fresh), patches.as_deref())?;
+    configuration["patches"] = json!({"directory": directory.path()});
     let joined = run_with(&["join"], &configuration.to_string(), &extra, &secrets, log).await;
     if joined.is_err() {
         // kubeadm says only that the kubelet did not come up, and the kubelet's log says why.
@@ -60,6 +71,15 @@ pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Resu
         log.say(Command::new("journalctl").args(options).run().await.unwrap_or_default());
     }
     joined
+}
+
+/// Has kubeadm write them, and takes them away again. The kubelet is stopped, so they never run.
+async fn fresh_static_pods(configuration: &Value, secrets: &[&str], log: &Log) -> Result<Tuning> {
+    let words = ["join", "phase", "control-plane-prepare", "control-plane"];
+    let written = run_with(&words, &configuration.to_string(), &[], secrets, log).await;
+    let fresh = carry::on_disk();
+    STATIC_PODS.iter().try_for_each(|name| files::remove_file(&server::manifest(name)))?;
+    written.and(fresh)
 }
 
 fn configuration(

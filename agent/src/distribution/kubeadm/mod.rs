@@ -1,8 +1,10 @@
 //! kubeadm. The programs and the unit belong to the host's packages, and stay.
 
+mod carry;
 mod flags;
 mod join;
 mod server;
+mod tuning;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,6 +16,7 @@ use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::invitation::Invitation;
 use noderoll_proto::v1::{Distribution as Kind, Installation, Join, Settings};
 
+use self::carry::SAVED_TUNING;
 use self::flags::{EXTRA_FLAGS, FLAGS, HOST_SPECIFIC, RUNTIME, SAVED, edit_flag};
 use self::server::StaticPod;
 pub use self::server::upload_certificates;
@@ -79,7 +82,10 @@ impl Distribution for Kubeadm {
 
     async fn stop(&self, log: &Log) -> Result<()> {
         state::write(SAVED, &flags::read()?)?;
-        server::back_up_manifests(log)?;
+        if carry::has_own_files()? {
+            state::write(SAVED_TUNING, &carry::on_disk()?)?;
+            server::back_up_manifests(log)?;
+        }
         systemctl(["disable", "--now", "kubelet"]).await.map(drop)
     }
 
@@ -89,7 +95,7 @@ impl Distribution for Kubeadm {
             paths.extend(server::owned_paths()?);
         }
         if entirely {
-            paths.push(state::path(SAVED));
+            paths.extend([SAVED, SAVED_TUNING].map(state::path));
         }
         Ok(paths)
     }
@@ -111,6 +117,11 @@ impl Distribution for Kubeadm {
         });
         let mut files = vec![disk::file(Path::new(SAVED), 0o600, serde_json::to_vec(&flags)?)];
         if recipient == Recipient::SameHost {
+            files.push(disk::file(
+                Path::new(SAVED_TUNING),
+                0o600,
+                serde_json::to_vec(&carry::own()?)?,
+            ));
             for path in EXTRA_FLAGS.map(Path::new) {
                 let content = unless_absent(fs::read(path), path)?;
                 files.extend(content.map(|content| disk::file(path, 0o644, content)));
@@ -123,6 +134,7 @@ impl Distribution for Kubeadm {
         find_program("kubelet", &[])
             .context("it has no kubelet; install it in its image or in a step")?;
         server::require_ca_key()?;
+        carry::own()?;
         check_skew(&version(&program()?).await?, &join.cluster_version)
     }
 
@@ -145,10 +157,11 @@ impl Distribution for Kubeadm {
             }
         }
         systemctl(["enable", "--now", "kubelet"]).await?;
+        carry::require_kept(join)?;
         let written = fs::read_to_string(FLAGS).with_context(|| format!("cannot read {FLAGS}"))?;
         let untainted = edit_flag(&written, "register-with-taints", |_| None);
         files::replace(Path::new(FLAGS), untainted.as_bytes(), 0o644)?;
-        state::remove(SAVED)
+        [SAVED, SAVED_TUNING].into_iter().try_for_each(state::remove)
     }
 }
 

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use noderoll_proto::v1::UploadCertificates;
 use serde_json::{Value, json};
 
+pub(super) use super::tuning::{API_SERVER, ETCD};
 use crate::etcd::Access;
 use crate::host::files::{self, file_name};
 use crate::host::process::flag_in;
@@ -14,9 +15,8 @@ use crate::host::state;
 use crate::journal::Log;
 
 const HOME: &str = "/etc/kubernetes";
-pub(super) const API_SERVER: &str = "kube-apiserver";
-pub(super) const ETCD: &str = "etcd";
-const STATIC_PODS: [&str; 4] = [API_SERVER, "kube-controller-manager", "kube-scheduler", ETCD];
+pub(super) const STATIC_PODS: [&str; 4] =
+    [API_SERVER, "kube-controller-manager", "kube-scheduler", ETCD];
 const KUBECONFIGS: [&str; 4] = ["admin", "super-admin", "controller-manager", "scheduler"];
 /// These are named one by one, since operators keep other keys beside them.
 const CERTIFICATES: [&str; 6] =
@@ -47,7 +47,7 @@ impl StaticPod {
     }
 }
 
-fn manifest(name: &str) -> PathBuf {
+pub(super) fn manifest(name: &str) -> PathBuf {
     format!("{HOME}/manifests/{name}.yaml").into()
 }
 
@@ -66,7 +66,7 @@ pub(super) fn etcd() -> Result<Option<Access>> {
     Ok(StaticPod::read(ETCD)?.map(|pod| Access::by_flags(|name| pod.flag(name))))
 }
 
-/// A join writes the manifests again from the cluster's configuration, which loses any edits made by hand.
+/// A join keeps their settings, but not their comments.
 pub(super) fn back_up_manifests(log: &Log) -> Result<()> {
     let copies = state::path("manifests");
     for path in STATIC_PODS.map(manifest).into_iter().filter(|path| path.exists()) {

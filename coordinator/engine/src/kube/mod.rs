@@ -14,7 +14,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 pub use indexes::{Budgets, Pods, Volumes, Workloads};
-pub use node::{Node, NodeRef, Resources, Taint};
+pub use node::{Assigned, Node, NodeRef, Resources, Taint};
 pub use placement::{HostPort, Placement, PodTerm, Spread, Toleration};
 pub use pod::{EmptyDir, Pod, PodPhase};
 pub use selector::{NodeTerm, Operator, Requirement, Selector};

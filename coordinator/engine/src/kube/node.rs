@@ -27,6 +27,16 @@ pub struct Node {
     pub addresses: Vec<String>,
     pub allocatable: Resources,
     pub volumes_attached: Vec<String>,
+    pub assigned: Assigned,
+    /// The part of `assigned` that neither the kubelet nor a controller set, and that a new Node would therefore lack.
+    pub assigned_by_hand: Assigned,
+}
+
+/// The fields of a Node's `spec` that can be set once, and never changed.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Assigned {
+    pub provider_id: Option<String>,
+    pub pod_cidrs: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -15,7 +15,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::host::clone_detection::Boots;
 use crate::host::{Distribution, Facts, Host, Installation, Mark, Storage};
-use crate::kube::{Kind, NodeRef, ObjectName, Owner, Taint};
+use crate::kube::{Assigned, Kind, NodeRef, ObjectName, Owner, Taint};
 use crate::lifecycle::{
     Control, Direction, Failure, NodeIdentity, NodeLease, OutcomeKind, Phase, PhaseSpan, Request,
     Timeline,
@@ -187,7 +187,9 @@ record!(SavedNodeMetadata {
     "annotations" => annotations: Labels,
     "taints" => taints: Vec<Taint>,
     "cordoned" => cordoned: bool,
+    "assigned" => assigned: Option<Assigned>,
 });
+record!(Assigned { "providerID" => provider_id: Option<String>, "podCIDRs" => pod_cidrs: Option<Vec<String>>, });
 record!(Taint {
     "key" => key: String,
     "value" => value: String,

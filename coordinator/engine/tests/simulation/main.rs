@@ -15,6 +15,7 @@ mod scenarios;
 use std::ops::{Range, RangeInclusive};
 
 use noderoll_engine::HumanDuration;
+use noderoll_engine::kube::Node;
 use noderoll_engine::lifecycle::Control;
 use noderoll_engine::run::{Run, RunState};
 
@@ -208,7 +209,9 @@ fn pods_are_steered_from_the_nodes_to_come_only_while_the_rollout_moves() {
             }
             model.off.insert("n0".into());
             (0..30).for_each(|_| coordinator.live_a_second(&mut model));
-            let nodes = model.snapshot.nodes.values().filter(|node| !node.taints.is_empty());
+            let is_shunned =
+                |node: &&Node| node.taints.iter().any(|it| it.key == "noderoll/upcoming");
+            let nodes = model.snapshot.nodes.values().filter(is_shunned);
             nodes.map(|node| node.name.to_string()).collect::<Vec<_>>()
         };
         let to_come = if steers { &["n1", "n2", "n3", "n4"][..] } else { &[] };

@@ -155,6 +155,9 @@ pub fn before_stop(cx: &Context<'_>) -> TaskResult {
     match node {
         Some(node) if !is_returning => {
             let mut metadata = SavedNodeMetadata::of(&of.cluster, node);
+            if cx.op.to.address.is_some() {
+                metadata.unpin_addresses(node);
+            }
             if op.to.name != node.name {
                 forget_name(&mut metadata, &node.name, cx.snapshot(&of.cluster)?);
             }
