@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use noderoll_proto::v1::{Join, KubeadmInvitation};
 use serde_json::{Value, json};
 
-use super::flags::{self, ADVERTISED, EXTRA_FLAGS, Flags, PORT, RUNTIME, SAVED, edit_flag};
+use super::flags::{self, ADVERTISED, EXTRA_FLAGS, Flags, PORT, RUNTIME, SAVED};
 use super::server::{self, STATIC_PODS};
 use super::tuning::Tuning;
-use super::{IDENTITY, carry, program, run_with, version};
+use super::{IDENTITY, carry, pins, program, run_with, version};
 use crate::distribution::{has_floating_address, minor, with_address};
 use crate::host::command::Command;
 use crate::host::systemd::systemctl;
@@ -38,7 +38,7 @@ pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Resu
         flags.remove("node-ip");
         flags.remove(ADVERTISED);
     }
-    update_extra_flags(join, log)?;
+    pins::update(join, log).await?;
     systemctl(["stop", "kubelet"]).await?;
     IDENTITY.iter().try_for_each(|path| files::remove_file(Path::new(path)))?;
 
@@ -121,26 +121,4 @@ fn configuration(
         "discovery": {"bootstrapToken": {"apiServerEndpoint": invitation.endpoint, "token": invitation.token, "caCertHashes": invitation.ca_hashes}},
         "nodeRegistration": {"name": join.node_name, "criSocket": socket, "kubeletExtraArgs": flags, "taints": taints},
     }))
-}
-
-/// The operator's flags come after kubeadm's, and would override a new name or address.
-fn update_extra_flags(join: &Join, log: &Log) -> Result<()> {
-    for path in EXTRA_FLAGS.map(Path::new) {
-        let Some(before) = files::read_text(path)? else { continue };
-        let mut after = edit_flag(&before, "hostname-override", |old| {
-            let is_same = old.eq_ignore_ascii_case(&join.node_name);
-            Some(if is_same { old.to_owned() } else { join.node_name.clone() })
-        });
-        if let Ok(address) = join.address.parse() {
-            after = edit_flag(&after, "node-ip", |old| Some(with_address(old, address)));
-        }
-        if has_floating_address(join) {
-            after = edit_flag(&after, "node-ip", |_| None);
-        }
-        if after != before {
-            log.say(format!("bringing {} up to date", path.display()));
-            files::write(path, 0o644, after)?;
-        }
-    }
-    Ok(())
 }

@@ -3,6 +3,7 @@
 mod carry;
 mod flags;
 mod join;
+mod pins;
 mod server;
 mod tuning;
 
@@ -135,6 +136,7 @@ impl Distribution for Kubeadm {
             .context("it has no kubelet; install it in its image or in a step")?;
         server::require_ca_key()?;
         carry::own()?;
+        pins::require_reachable(join).await?;
         check_skew(&version(&program()?).await?, &join.cluster_version)
     }
 
