@@ -31,6 +31,11 @@ fn a_new_name_and_address_replace_pinned_ones_and_can_be_rolled_back() -> Result
         let pinned =
             "# Pinned.\nKUBELET_EXTRA_ARGS=\"--node-ip=10.77.0.21 --hostname-override=w1\"\n";
         w1.write("/etc/default/kubelet", pinned)?;
+        // A file that only a drop-in names has the last word.
+        let drop_in = "/etc/systemd/system/kubelet.service.d/90-pins.conf";
+        w1.write(drop_in, "[Service]\nEnvironmentFile=/etc/pins\n")?;
+        w1.write("/etc/pins", pinned)?;
+        w1.sh("systemctl daemon-reload")?;
         w1.write("/data/notes/file", "text")?;
         cluster.kubectl(&["label", "node", "w1", "rack=r1"])?;
         let (id, file) = (coordinator.host("w1")?["id"].clone(), example("new-address.yaml")?);
@@ -57,6 +62,10 @@ fn a_new_name_and_address_replace_pinned_ones_and_can_be_rolled_back() -> Result
         assert_eq!(
             (cluster.list(&["nodes"])?.len(), w1.read("/etc/default/kubelet")?),
             (3, pinned.into())
+        );
+        assert_eq!(
+            w1.sh(&format!("cat /etc/pins; rm {drop_in}; systemctl daemon-reload"))?,
+            pinned.trim_end()
         );
         cluster.require_back_after_restart([w1])?;
         cluster.require_no_traces()

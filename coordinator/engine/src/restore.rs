@@ -49,8 +49,11 @@ pub fn resync(
                     && (it.attempt, it.position) >= (op.attempt, op.position)
             });
             op.apply(Event::Resynced(newer.cloned().map(Box::new)), observed.now)?;
-            let was_cordoned =
-                op.has_changed_host || matches!(op.task(), Some(Task::BeforeDrain | Task::Drain));
+            let was_cordoned = op.has_changed_host
+                || matches!(
+                    op.task(),
+                    Some(Task::BeforeDrain | Task::Drain | Task::AwaitReplacements)
+                );
             let is_past = last_leased > Some(op.reached_at) || is_released && was_cordoned;
             let knows_its_file = op.revision <= meta.earlier.len();
             // Any other operation goes on: its step's outcome is in the journal, and what follows is safe to repeat.
