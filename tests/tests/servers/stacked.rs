@@ -135,7 +135,16 @@ fn a_live_server_is_replaced_by_adding_first() -> Result<()> {
     TRIO.test(|_, trio| {
         let (([old, ..], spare), witness) = (trio.roles()?, trio.witness()?);
         trio.cluster.kubectl(&["label", "node", old.name(), "rack=r1"])?;
-        trio.coordinator.with_file(&["apply", "--yes", "--wait", "--again"], &replacement(old, spare)?)?.exited(0)?;
+        // The flag is in no configuration of the cluster's, and its file is in a directory that the pod mounts already.
+        let (flag, file) = ("--allow-metric-labels-manifest=/etc/ssl/certs/labels.yaml", replacement(old, spare)?);
+        for server in trio.roles()?.0 {
+            server.write("/etc/ssl/certs/labels.yaml", "{}")?;
+            server.sh(&format!("cd /etc/kubernetes/manifests; sed '/^    - kube-controller-manager$/a\\    - {flag}' kube-controller-manager.yaml >/root/edited; mv /root/edited kube-controller-manager.yaml"))?;
+        }
+        trio.coordinator.with_file(&["plan", "--again"], &file)?.exited(3)?.mentions("it lacks /etc/ssl/certs/labels.yaml")?;
+        spare.write("/etc/ssl/certs/labels.yaml", "{}")?;
+        trio.coordinator.with_file(&["apply", "--yes", "--wait", "--again"], &file)?.exited(0)?;
+        assert!(spare.read("/etc/kubernetes/manifests/kube-controller-manager.yaml")?.contains(flag));
 
         assert_eq!(witness.stop()?, [3, 4, 3]);
         assert_eq!(trio.roles()?.1.name(), old.name());

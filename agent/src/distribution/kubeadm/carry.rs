@@ -37,7 +37,27 @@ pub fn on_disk() -> Result<Tuning> {
     for name in STATIC_PODS {
         tuning.pods.extend(read(&server::manifest(name))?.map(|pod| (name.to_owned(), pod)));
     }
+    let kubeadms = server::owned_paths()?;
+    tuning.needs =
+        tuning.paths_read().filter(|it| it.is_file() && !kubeadms.contains(it)).collect();
     Ok(tuning)
+}
+
+/// A new server takes after a running one, or it could not read the Secrets that the others have encrypted.
+pub fn for_another_server() -> Result<Tuning> {
+    Ok(Tuning { kubelet: Value::Null, ..own()? })
+}
+
+/// They may hold keys, so it is for the operator to put them on a new host.
+pub fn require_files(join: &Join) -> Result<()> {
+    let missing = for_join(join)?.needs.into_iter().filter(|path| !path.exists());
+    let missing: Vec<_> = missing.map(|path| path.display().to_string()).collect();
+    ensure!(
+        missing.is_empty(),
+        "it lacks {}, which the control plane's flags name; put that there in its image or in a step",
+        missing.join(", ")
+    );
+    Ok(())
 }
 
 fn read(path: &Path) -> Result<Option<Value>> {
@@ -47,7 +67,7 @@ fn read(path: &Path) -> Result<Option<Value>> {
         .with_context(|| format!("cannot read {}, whose settings must be kept", path.display()))
 }
 
-/// A host that joins another cluster, or its first, brings none.
+/// A worker that joins another cluster, or its first, brings none.
 pub fn for_join(join: &Join) -> Result<Tuning> {
     let mut tuning: Tuning = match &join.settings {
         _ if join.moving => Tuning::default(),
@@ -58,7 +78,7 @@ pub fn for_join(join: &Join) -> Result<Tuning> {
         },
     };
     if !join.server {
-        tuning.pods.clear();
+        tuning = Tuning { kubelet: tuning.kubelet, ..Tuning::default() };
     }
     if let Some(kubelet) = tuning.kubelet.as_object_mut() {
         // The join's own file says which runtime it is.

@@ -21,6 +21,7 @@ use self::carry::SAVED_TUNING;
 use self::flags::{EXTRA_FLAGS, FLAGS, HOST_SPECIFIC, RUNTIME, SAVED, edit_flag};
 use self::server::StaticPod;
 pub use self::server::upload_certificates;
+use self::tuning::Tuning;
 use super::{ArtifactSource, Distribution, VendorDeletions, VendorScript, check_skew, kubelet};
 use crate::etcd::Access;
 use crate::host::command::{Command, find_program};
@@ -117,12 +118,13 @@ impl Distribution for Kubeadm {
             recipient == Recipient::SameHost || !HOST_SPECIFIC.contains(&name.as_str())
         });
         let mut files = vec![disk::file(Path::new(SAVED), 0o600, serde_json::to_vec(&flags)?)];
+        let tuning = match recipient {
+            Recipient::SameHost => carry::own()?,
+            Recipient::Server => carry::for_another_server()?,
+            _ => Tuning::default(),
+        };
+        files.push(disk::file(Path::new(SAVED_TUNING), 0o600, serde_json::to_vec(&tuning)?));
         if recipient == Recipient::SameHost {
-            files.push(disk::file(
-                Path::new(SAVED_TUNING),
-                0o600,
-                serde_json::to_vec(&carry::own()?)?,
-            ));
             for path in EXTRA_FLAGS.map(Path::new) {
                 let content = unless_absent(fs::read(path), path)?;
                 files.extend(content.map(|content| disk::file(path, 0o644, content)));
@@ -136,6 +138,7 @@ impl Distribution for Kubeadm {
             .context("it has no kubelet; install it in its image or in a step")?;
         server::require_ca_key()?;
         carry::own()?;
+        carry::require_files(join)?;
         pins::require_reachable(join).await?;
         check_skew(&version(&program()?).await?, &join.cluster_version)
     }

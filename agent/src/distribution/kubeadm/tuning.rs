@@ -3,7 +3,8 @@
 //! A join writes them afresh from the cluster's configuration, so the host's own go to kubeadm as patches.
 //! Nothing then ever runs without them, as it would if the files were put back afterwards.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -46,6 +47,8 @@ pub struct Tuning {
     pub kubelet: Value,
     /// The manifests, by the name of each static pod.
     pub pods: BTreeMap<String, Value>,
+    /// The operator's files that their flags name, and without which they would not start.
+    pub needs: BTreeSet<PathBuf>,
 }
 
 impl Tuning {
@@ -81,6 +84,17 @@ impl Tuning {
             lost.extend(missing.map(|word| format!("{name}'s `{}`", flag_name(word))));
         }
         lost
+    }
+
+    /// The paths in the pods' flags, but for logs, and for etcd's certificates, which a join brings.
+    pub fn paths_read(&self) -> impl Iterator<Item = PathBuf> {
+        let flags =
+            self.pods.iter().filter(|(name, _)| *name != ETCD).flat_map(|(_, pod)| command(pod));
+        flags.filter_map(|word| {
+            let (name, value) = word.split_once('=')?;
+            let is_read = !name.starts_with("--etcd-") && !name.contains("log-");
+            (is_read && value.starts_with('/')).then(|| value.into())
+        })
     }
 
     fn address(&self) -> Option<String> {
@@ -236,6 +250,20 @@ mod tests {
         assert_eq!(
             own.lost_in(&fresh),
             ["--etcd-servers", "--v", "--encrypt"].map(|it| format!("kube-apiserver's `{it}`"))
+        );
+    }
+
+    #[test]
+    fn a_server_needs_the_files_that_it_reads() {
+        let words = [
+            "api",
+            "--audit-log-path=/log",
+            "--audit-policy-file=/policy",
+            "--etcd-cafile=/ca",
+            "--v=2",
+        ];
+        assert!(
+            with_pod(API_SERVER, "api:v1", &words, &[]).paths_read().eq([PathBuf::from("/policy")])
         );
     }
 
