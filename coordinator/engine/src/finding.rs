@@ -27,6 +27,7 @@ pub enum Check {
     FitsNowhere,
     ToleratesCordon,
     JobFails,
+    NotMadeAgain,
     StuckPod,
     DaemonNotReady,
     RuleMatchesNothing,

@@ -49,6 +49,14 @@ impl Baseline {
             unhealthy: unready.filter(was_broken).cloned().collect(),
         }
     }
+
+    /// Adds the workloads that an earlier attempt displaced, which may not have recovered.
+    pub fn with_displaced(mut self, earlier: Option<&Self>) -> Self {
+        self.ready.extend(earlier.into_iter().flat_map(|it| it.ready.clone()));
+        self.ready.sort_by(|a, b| a.0.cmp(&b.0).then(b.1.cmp(&a.1)));
+        self.ready.dedup_by(|later, first| later.0 == first.0);
+        self
+    }
 }
 
 /// The DaemonSets that belong on `node` and have no ready pod there, whether or not one has been made yet.
@@ -57,9 +65,11 @@ pub fn unready_daemons<'a>(snapshot: &'a Snapshot, node: &Node) -> Vec<&'a Owner
         snapshot.pods.on(&node.name).filter(|pod| pod.is_daemon() && pod.ready && pod.is_live());
     let ready: Vec<_> = pods.filter_map(|pod| pod.controller.as_ref()).collect();
     let sets = snapshot.workloads.of_kind(&Kind::DaemonSet);
-    sets.filter(|(owner, set)| !ready.contains(owner) && belongs(set, node))
-        .map(|(it, _)| it)
-        .collect()
+    sets.filter(|(owner, set)| {
+        !ready.contains(owner) && belongs(set, node) && snapshot.active_workload(owner).is_some()
+    })
+    .map(|(it, _)| it)
+    .collect()
 }
 
 /// Those of them that the node's change may be to blame for.
@@ -85,7 +95,7 @@ pub fn broken_daemons<'a>(
 
 fn belongs(set: &Workload, node: &Node) -> bool {
     let mut taints = node.taints.iter().filter(|it| !it.is_automatic() && it.key != HOLDING_TAINT);
-    !set.deleting && set.placement.selects(node) && taints.all(|it| set.placement.tolerates(it))
+    set.placement.selects(node) && taints.all(|it| set.placement.tolerates(it))
 }
 
 /// Adds the pods that now run on the node.

@@ -8,6 +8,7 @@ use crate::node_patch::has_own_cordon;
 use crate::readiness::Baseline;
 use crate::spec::RolloutSpec;
 
+#[derive(Clone, Copy)]
 pub struct Settling<'a> {
     pub snapshot: &'a Snapshot,
     pub baseline: &'a Baseline,
@@ -50,7 +51,7 @@ impl<'a> Settling<'a> {
 
     fn replicas(&self, owner: &Owner, before: usize) -> usize {
         let workloads = &self.snapshot.workloads;
-        let of = |owner| workloads.get(owner).filter(|it| !it.deleting).map_or(0, |it| it.replicas);
+        let of = |owner| self.snapshot.active_workload(owner).map_or(0, |it| it.replicas);
         if !matches!(owner.kind, Kind::Other(_)) {
             return of(owner);
         }
@@ -64,7 +65,11 @@ impl<'a> Settling<'a> {
         let snapshot = self.snapshot;
         let pending: Vec<&Pod> =
             snapshot.live_pods(owner).filter(|pod| pod.unschedulable).collect();
-        let taken = || snapshot.nodes.values().filter(|node| has_own_cordon(node));
+        // A person's cordon on this very node is no fault of its change either.
+        let is_taken = |node: &&Node| {
+            has_own_cordon(node) || node.unschedulable && self.node == Some(&node.name)
+        };
+        let taken = || snapshot.nodes.values().filter(is_taken);
         if pending.is_empty() {
             0
         } else if self.is_leaving {

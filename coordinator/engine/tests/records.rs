@@ -31,6 +31,7 @@ fn a_released_operation_is_written_back_with_every_value() {
     expected["named"] = json!(true);
     expected["memory"]["foundUnfit"] = json!(false);
     expected["memory"]["sightings"] = json!([]);
+    expected["memory"]["recoveredAt"] = Value::Null;
     expected["memory"]["carried"]["assigned"] = Value::Null;
     assert_eq!(serde_json::to_value(&op).unwrap(), expected);
 }

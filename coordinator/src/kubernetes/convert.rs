@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::apps::v1::{DaemonSet, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -247,6 +247,12 @@ pub fn daemon_set(DaemonSet { metadata, spec, .. }: DaemonSet) -> Workload {
         placement: placement::of(&metadata, &pods),
         ..workload(&metadata, None, Some(&pods))
     }
+}
+
+pub fn stateful_set(StatefulSet { metadata, spec, .. }: StatefulSet) -> Workload {
+    let spec = spec.unwrap_or_default();
+    let is_ordered = spec.pod_management_policy.as_deref() != Some("Parallel");
+    Workload { is_ordered, ..workload(&metadata, spec.replicas, spec.template.spec.as_ref()) }
 }
 
 pub fn job(Job { metadata, spec, status }: Job) -> Workload {

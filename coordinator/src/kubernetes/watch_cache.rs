@@ -10,7 +10,7 @@ use futures::StreamExt;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet};
 use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
 use k8s_openapi::api::batch::v1::{CronJob, Job};
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, Pod, PodTemplateSpec};
+use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, Pod, PodTemplateSpec};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::api::ListParams;
@@ -24,7 +24,7 @@ use tokio::time::sleep;
 use super::{Changed, Cluster, Concise, View, convert};
 
 /// How many kinds [`follow`] watches.
-const KINDS: usize = 12;
+const KINDS: usize = 13;
 /// This many events are applied under one lock of the view.
 const EVENTS_AT_ONCE: usize = 128;
 const ASK_FOR_RIGHTS_EVERY: Duration = Duration::from_secs(30);
@@ -49,8 +49,9 @@ pub(super) async fn follow(cluster: &Cluster, client: &Client) -> Result<Infalli
         Box::pin(watch::<Deployment>(cluster, client)),
         Box::pin(watch::<ReplicaSet>(cluster, client)),
         Box::pin(watch::<StatefulSet>(cluster, client)),
-        Box::pin(watch_jobs::<Job>(cluster, client)),
-        Box::pin(watch_jobs::<CronJob>(cluster, client)),
+        Box::pin(watch_if_allowed::<Job>(cluster, client)),
+        Box::pin(watch_if_allowed::<CronJob>(cluster, client)),
+        Box::pin(watch_if_allowed::<Namespace>(cluster, client)),
         Box::pin(watch::<HorizontalPodAutoscaler>(cluster, client)),
         Box::pin(watch::<PersistentVolume>(cluster, client)),
         Box::pin(watch::<VolumeAttachment>(cluster, client)),
@@ -58,8 +59,8 @@ pub(super) async fn follow(cluster: &Cluster, client: &Client) -> Result<Infalli
     futures::future::select_all(watches).await.0
 }
 
-/// A drain can do without these, so a role that lacks them costs a finding and not the whole cluster.
-async fn watch_jobs<K: Cached>(cluster: &Cluster, client: &Client) -> Result<Infallible> {
+/// A drain can do without these, so a role that lacks them must not cost the whole cluster.
+async fn watch_if_allowed<K: Cached>(cluster: &Cluster, client: &Client) -> Result<Infallible> {
     let (api, one) = (Api::<K>::all(client.clone()), ListParams::default().limit(1));
     while matches!(api.list(&one).await, Err(kube::Error::Api(status)) if status.code == 403) {
         cluster.update(|view| {
@@ -201,6 +202,7 @@ macro_rules! cached_workload {
 
 cached!(Node, nodes, |node| NodeName::from(node.name_any()) => convert::node(node), about Topic::Node);
 cached!(PodDisruptionBudget, budgets, |budget| convert::name(&budget.metadata) => convert::budget(budget), about Topic::Budget);
+cached!(Namespace, terminating, |namespace| namespace.name_any() => namespace.metadata.deletion_timestamp.is_some());
 cached!(PersistentVolume, volumes, |volume| volume.name_any() => convert::volume(volume));
 cached!(VolumeAttachment, attachments, |attachment| attachment.name_any() => {
     (attachment.spec.node_name.into(), attachment.spec.source.persistent_volume_name.unwrap_or_default())
@@ -212,6 +214,6 @@ cached!(HorizontalPodAutoscaler, autoscalers, |scaler| convert::name(&scaler.met
 cached_workload!(DaemonSet, |set| convert::daemon_set(set));
 cached_workload!(Deployment);
 cached_workload!(ReplicaSet);
-cached_workload!(StatefulSet);
+cached_workload!(StatefulSet, |set| convert::stateful_set(set));
 cached_workload!(Job, |job| convert::job(job));
 cached_workload!(CronJob, |schedule| convert::workload(&schedule.metadata, None, None));

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use noderoll_proto::v1::Join;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -14,14 +14,21 @@ use super::server::{self, STATIC_PODS};
 use super::tuning::Tuning;
 use crate::host::files::{self, file_name};
 use crate::host::state;
+use crate::host::systemd::systemctl;
+use crate::journal::Log;
 
 /// This file holds the tuning while the host is out of its cluster.
 pub const SAVED_TUNING: &str = "kubeadm-tuning.json";
 const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+/// The kubelet does not start if these name another policy than its configuration.
+const POLICY_CHECKPOINTS: [&str; 2] =
+    ["/var/lib/kubelet/cpu_manager_state", "/var/lib/kubelet/memory_manager_state"];
 
 /// What a join that was cut short has written must not pass for the host's own. Its flags still have the holding taint.
 pub fn has_own_files() -> Result<bool> {
-    Ok(files::read_text(FLAGS)?.is_some_and(|flags| !flags.contains("noderoll/joining")))
+    let has_joined =
+        files::read_text(FLAGS)?.is_some_and(|flags| !flags.contains("noderoll/joining"));
+    Ok(has_joined && Path::new(KUBELET_CONFIG).exists())
 }
 
 /// Returns the host's tuning, or the saved one if it has left.
@@ -48,8 +55,14 @@ pub fn for_another_server() -> Result<Tuning> {
     Ok(Tuning { kubelet: Value::Null, ..own()? })
 }
 
-/// They may hold keys, so it is for the operator to put them on a new host.
-pub fn require_files(join: &Join) -> Result<()> {
+/// Fails if the join could not keep something.
+pub fn check(join: &Join) -> Result<()> {
+    if let Some(how) = own()?.hidden_etcd_data() {
+        bail!(
+            "its etcd {how}, which a join cannot keep; change the server in place, or keep all of etcd's data under one path"
+        );
+    }
+    // They may hold keys, so it is for the operator to put them on a new host.
     let missing = for_join(join)?.needs.into_iter().filter(|path| !path.exists());
     let missing: Vec<_> = missing.map(|path| path.display().to_string()).collect();
     ensure!(
@@ -124,23 +137,26 @@ fn operators_patches(directory: Option<&str>) -> Result<Vec<PathBuf>> {
     Ok(files::entries(directory)?.into_iter().filter(|path| path.is_file()).collect())
 }
 
-/// Fails if the join has not kept a setting. An old kubeadm takes no patch for the kubelet, and says nothing.
-pub fn require_kept(join: &Join) -> Result<()> {
+/// Puts back what the join could not take as a patch, which before kubeadm 1.25 is all of the kubelet's settings.
+/// Fails if a static pod lacks a flag.
+pub async fn complete(join: &Join, log: &Log) -> Result<()> {
     let now = on_disk()?;
-    let mut own = for_join(join)?.moved_to(&now);
+    let own = for_join(join)?.moved_to(&now);
     let theirs = join.extra_args.iter().rev().find_map(|it| it.strip_prefix("--patches="));
-    if operators_patches(theirs)?
+    let is_patched = operators_patches(theirs)?
         .iter()
-        .any(|path| file_name(path).starts_with("kubeletconfiguration"))
-    {
-        own.kubelet = Value::Null;
+        .any(|it| file_name(it).starts_with("kubeletconfiguration"));
+    if let Some(mended) = own.mended_kubelet(&now, is_patched) {
+        log.say(format!("putting the host's own settings back in {KUBELET_CONFIG}"));
+        systemctl(["stop", "kubelet"]).await?;
+        files::write(KUBELET_CONFIG, 0o644, serde_saphyr::to_string(&mended)?)?;
+        POLICY_CHECKPOINTS.iter().try_for_each(|path| files::remove_file(Path::new(path)))?;
     }
     let lost = own.lost_in(&now);
     ensure!(
         lost.is_empty(),
-        "the join has changed {}; put that back as {} has it, and retry",
-        lost.join(", "),
-        state::path(SAVED_TUNING).display()
+        "the join has not kept {}; see what kubeadm said of its patches, and retry",
+        lost.join(", ")
     );
     Ok(())
 }

@@ -31,8 +31,9 @@ pub fn edit_flag(text: &str, name: &str, change: impl Fn(&str) -> Option<String>
         }
         let (before, rest) = line.split_once(&format!("--{name}"))?;
         let rest = rest.strip_prefix(['=', ' '])?;
-        let (value, after) =
-            rest.split_at(rest.find([' ', '"', '\'', '\r', '\n']).unwrap_or(rest.len()));
+        let quoted = ['"', '\''].into_iter().find_map(|it| rest.strip_prefix(it)?.split_once(it));
+        let end = rest.find([' ', '"', '\'', '\r', '\n']).unwrap_or(rest.len());
+        let (value, after) = quoted.unwrap_or(rest.split_at(end));
         Some(match change(value) {
             Some(new) if new == value => line.to_owned(),
             Some(new) => format!("{before}--{name}={new}{after}"),

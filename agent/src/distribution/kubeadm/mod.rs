@@ -137,8 +137,7 @@ impl Distribution for Kubeadm {
         find_program("kubelet", &[])
             .context("it has no kubelet; install it in its image or in a step")?;
         server::require_ca_key()?;
-        carry::own()?;
-        carry::require_files(join)?;
+        carry::check(join)?;
         pins::require_reachable(join).await?;
         check_skew(&version(&program()?).await?, &join.cluster_version)
     }
@@ -161,8 +160,8 @@ impl Distribution for Kubeadm {
                 bail!("the host has the identity of node {name}; remove it from its cluster first")
             }
         }
+        carry::complete(join, log).await?;
         systemctl(["enable", "--now", "kubelet"]).await?;
-        carry::require_kept(join)?;
         let written = fs::read_to_string(FLAGS).with_context(|| format!("cannot read {FLAGS}"))?;
         let untainted = edit_flag(&written, "register-with-taints", |_| None);
         files::replace(Path::new(FLAGS), untainted.as_bytes(), 0o644)?;

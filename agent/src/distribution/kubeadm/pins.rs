@@ -27,7 +27,7 @@ async fn unit_files() -> Result<Vec<(PathBuf, String)>> {
     Ok(found)
 }
 
-/// Fails if the running kubelet has a pin that the join must change, and that is in none of its unit's files.
+/// Fails if the running kubelet has a pin that the join must change, and that none of its unit's files spells out.
 pub async fn require_reachable(join: &Join) -> Result<()> {
     let running = kubelet::running()?.filter(|it| it.belongs_to_unit("kubelet.service"));
     let Some(process) = running else { return Ok(()) };
@@ -36,51 +36,50 @@ pub async fn require_reachable(join: &Join) -> Result<()> {
     for (flag, value) in [(NAME, name), (ADDRESS, address)] {
         let Some(value) = value else { continue };
         let files = unit_files().await?;
-        if files.iter().all(|(_, text)| edit_flag(text, flag, |_| None) == *text) {
-            let starts = files.iter().rfind(|(_, text)| text.contains("ExecStart="));
-            let unit =
-                starts.map_or("kubelet.service".into(), |(path, _)| path.display().to_string());
-            bail!(
-                "its kubelet gets --{flag}={value} from a program that {unit} starts, where noderoll cannot change it; \
-                 move the flag to /etc/default/kubelet, or change it in a step"
-            );
+        let has = |text: &str, wanted: &dyn Fn(&str) -> bool| {
+            edit_flag(text, flag, |old| (!wanted(old)).then(|| old.to_owned())) != text
+        };
+        let computing = files.iter().find(|(_, text)| has(text, &is_computed));
+        if computing.is_none() && files.iter().any(|(_, text)| has(text, &|old| old == value)) {
+            continue;
         }
+        let source = computing.or(files.iter().rfind(|(_, text)| text.contains("ExecStart=")));
+        let source =
+            source.map_or("kubelet.service".into(), |(path, _)| path.display().to_string());
+        bail!(
+            "its kubelet gets --{flag}={value} from a variable or a program in {source}, which noderoll cannot change; \
+             spell the value out there, or change it in a step"
+        );
     }
     Ok(())
 }
 
 pub async fn update(join: &Join, log: &Log) -> Result<()> {
-    let mut files = unit_files().await?;
-    files.retain(|(path, _)| path != FLAGS);
-    let is_mentioned = files.iter().any(|(_, text)| has_word(text, &join.node_name));
-    for (path, before) in &files {
-        let after = updated(before, join, is_mentioned);
-        if after != *before {
+    for (path, before) in unit_files().await?.into_iter().filter(|(path, _)| path != FLAGS) {
+        let after = updated(&before, join);
+        if after != before {
             log.say(format!("bringing {} up to date", path.display()));
-            files::write(path, fs::metadata(path)?.permissions().mode() & 0o777, after)?;
+            files::write(&path, fs::metadata(&path)?.permissions().mode() & 0o777, after)?;
         }
     }
     systemd::reload().await
 }
 
-fn has_word(text: &str, word: &str) -> bool {
-    text.split(|it: char| it.is_whitespace() || "=\"'".contains(it))
-        .any(|it| it.eq_ignore_ascii_case(word))
+/// It comes from a variable, a command or one of systemd's specifiers.
+fn is_computed(value: &str) -> bool {
+    value.contains(['$', '`', '%'])
 }
 
-/// A pin by a variable stays if `name_is_mentioned` in any of the files, and one by a specifier follows the hostname.
-fn updated(text: &str, join: &Join, name_is_mentioned: bool) -> String {
+fn updated(text: &str, join: &Join) -> String {
     let text = edit_flag(text, NAME, |old| {
-        let holds = old.eq_ignore_ascii_case(&join.node_name)
-            || old.contains('%')
-            || old.contains('$') && name_is_mentioned;
-        Some(if holds { old.to_owned() } else { join.node_name.clone() })
+        let stays = is_computed(old) || old.eq_ignore_ascii_case(&join.node_name);
+        Some(if stays { old.to_owned() } else { join.node_name.clone() })
     });
-    match join.address.parse() {
-        Ok(address) => edit_flag(&text, ADDRESS, |old| Some(with_address(old, address))),
-        Err(_) if has_floating_address(join) => edit_flag(&text, ADDRESS, |_| None),
-        Err(_) => text,
-    }
+    edit_flag(&text, ADDRESS, |old| match join.address.parse() {
+        Ok(address) if !is_computed(old) => Some(with_address(old, address)),
+        _ if has_floating_address(join) && !is_computed(old) => None,
+        _ => Some(old.to_owned()),
+    })
 }
 
 #[cfg(test)]
@@ -88,17 +87,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pin_by_a_variable_changes_only_with_its_value() {
-        let unit = "ExecStart=/bin/kubelet --hostname-override=${NAME} \\\n  --node-ip=${IP}\n";
-        let join = |address: &str| Join {
-            node_name: "new".into(),
-            address: address.into(),
-            ..Join::default()
-        };
-        assert_eq!(updated(unit, &join(""), true), unit);
-        assert_eq!(
-            updated(unit, &join("10.0.0.9"), false),
-            "ExecStart=/bin/kubelet --hostname-override=new \\\n  --node-ip=10.0.0.9\n"
-        );
+    fn only_a_pin_that_is_spelt_out_and_outdated_changes() {
+        let join = Join { node_name: "w1".into(), address: "10.0.0.9".into(), ..Join::default() };
+        let computed = "ExecStart=sh -c 'kubelet --hostname-override=$(hostname -f) --node-ip=${IP4},${IP6}'\n";
+        assert_eq!(updated(computed, &join), computed);
+        let quoted =
+            "ExecStart=kubelet --hostname-override=\"w1\" \\\n  --node-ip='10.0.0.1' --v=2\n";
+        assert_eq!(updated(quoted, &join), quoted.replace("'10.0.0.1'", "10.0.0.9"));
     }
 }

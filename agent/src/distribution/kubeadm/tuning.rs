@@ -4,7 +4,7 @@
 //! Nothing then ever runs without them, as it would if the files were put back afterwards.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -13,12 +13,13 @@ pub const API_SERVER: &str = "kube-apiserver";
 pub const ETCD: &str = "etcd";
 /// kubeadm applies patches in the order of their names, and this one comes before any of the operator's.
 const KUBELET_PATCH: &str = "kubeletconfiguration#own+merge.json";
-/// These flags of etcd say who the member is and where its files are, which only the join can tell.
-const ETCD_MEMBERSHIP: [&str; 16] = [
+/// Some versions of kubeadm wait for the kubelet where the cluster's configuration says, so these are put back afterwards.
+const KUBELET_HEALTH: [&str; 2] = ["healthzBindAddress", "healthzPort"];
+/// These flags of etcd say who the member is, which only the join can tell.
+const ETCD_MEMBERSHIP: [&str; 15] = [
     "advertise-client-urls",
     "cert-file",
     "client-cert-auth",
-    "data-dir",
     "initial-advertise-peer-urls",
     "initial-cluster",
     "initial-cluster-state",
@@ -33,7 +34,8 @@ const ETCD_MEMBERSHIP: [&str; 16] = [
     "trusted-ca-file",
 ];
 /// kubeadm gives these by itself, or their successors in a later etcd.
-const ETCD_DEFAULTS: [&str; 6] = [
+const ETCD_DEFAULTS: [&str; 7] = [
+    "--data-dir=/var/lib/etcd",
     "--experimental-initial-corrupt-check=true",
     "--experimental-watch-progress-notify-interval=5s",
     "--feature-gates=InitialCorruptCheck=true",
@@ -62,21 +64,39 @@ impl Tuning {
 
     /// The names and contents of the patch files. `fresh` has the static pods that kubeadm would write without them.
     pub fn patches(&self, fresh: &Self) -> Vec<(String, Value)> {
-        let kubelet =
-            self.kubelet.is_object().then(|| (KUBELET_PATCH.into(), self.kubelet.clone()));
-        // These come last, since the operator's patches are part of `fresh` already and must not apply twice.
-        let pods = self.pods.iter().filter_map(|(name, own)| match name.as_str() {
-            ETCD => Some((format!("{name}~own+json.json"), etcd_patch(own))),
-            _ => Some((format!("{name}~own+merge.json"), merged(own, fresh.pods.get(name)?))),
-        });
-        kubelet.into_iter().chain(pods).collect()
+        let mut patches = Vec::new();
+        if let Value::Object(mut kubelet) = self.kubelet.clone() {
+            kubelet.retain(|key, _| !KUBELET_HEALTH.contains(&key.as_str()));
+            patches.push((KUBELET_PATCH.into(), kubelet.into()));
+        }
+        // These come last, since the host's pods have had the operator's patches already.
+        for (name, own) in &self.pods {
+            if name == ETCD {
+                patches.push((format!("{name}~own+json.json"), etcd_flags(own)));
+                patches.push((format!("{name}~own+strategic.json"), etcd_surroundings(own)));
+            } else if let Some(fresh) = fresh.pods.get(name) {
+                patches.push((format!("{name}~own+merge.json"), merged(own, fresh)));
+            }
+        }
+        patches
     }
 
-    /// Names the settings that `now` lacks, or has with another value.
+    /// The kubelet's configuration with what the join has not kept, or `None` if it has kept all. What an operator's
+    /// patch has changed is meant.
+    pub fn mended_kubelet(&self, now: &Self, is_patched: bool) -> Option<Value> {
+        let mut mended = now.kubelet.as_object()?.clone();
+        for (key, own) in self.kubelet.as_object()? {
+            let is_meant = is_patched && !KUBELET_HEALTH.contains(&key.as_str());
+            if !is_meant && !is_within(own, &now.kubelet[key]) {
+                mended.insert(key.clone(), own.clone());
+            }
+        }
+        Some(mended.into()).filter(|mended| *mended != now.kubelet)
+    }
+
+    /// Names the flags that the static pods of `now` lack, or have with another value.
     pub fn lost_in(&self, now: &Self) -> Vec<String> {
-        let keys = self.kubelet.as_object().into_iter().flatten();
-        let keys = keys.filter(|(key, own)| !is_within(own, &now.kubelet[key]));
-        let mut lost: Vec<_> = keys.map(|(key, _)| format!("the kubelet's `{key}`")).collect();
+        let mut lost = Vec::new();
         for (name, own) in &self.pods {
             let present = now.pods.get(name).map(command).unwrap_or_default();
             let own = if name == ETCD { etcd_tuning(own) } else { command(own) };
@@ -84,6 +104,24 @@ impl Tuning {
             lost.extend(missing.map(|word| format!("{name}'s `{}`", flag_name(word))));
         }
         lost
+    }
+
+    /// Says how etcd keeps data where the cleaning would not find it. A new member would start on the old one's.
+    pub fn hidden_etcd_data(&self) -> Option<String> {
+        let pod = self.pods.get(ETCD)?;
+        let words = command(pod);
+        if words.iter().any(|word| flag_name(word) == "--wal-dir") {
+            return Some("has a `--wal-dir`".into());
+        }
+        let data = words.iter().rev().find_map(|word| word.strip_prefix("--data-dir="))?;
+        let mounts = pod["spec"]["containers"][0]["volumeMounts"].as_array()?;
+        let mount = mounts.iter().find(|mount| mount["mountPath"] == data)?;
+        let volume =
+            pod["spec"]["volumes"].as_array()?.iter().find(|it| it["name"] == mount["name"])?;
+        let on_host = volume["hostPath"]["path"]
+            .as_str()
+            .filter(|path| Path::new(path) != Path::new(data))?;
+        Some(format!("mounts {on_host} at its `--data-dir`, {data}"))
     }
 
     /// The paths in the pods' flags, but for logs, and for etcd's certificates, which a join brings.
@@ -117,29 +155,23 @@ fn flag_name(word: &str) -> &str {
     word.split_once('=').map_or(word, |(name, _)| name)
 }
 
-/// The host's own pod, with what the cluster's configuration has gained since, and with the cluster's version.
+/// The host's own pod. Only a new version adds to it, since what else it lacks may have been taken out on purpose.
 fn merged(own: &Value, fresh: &Value) -> Value {
     let mut pod = json!({"metadata": own["metadata"], "spec": own["spec"]});
     let (own_flags, new) = (command(own), &fresh["spec"]["containers"][0]);
-    let is_new = |word: &&str| {
-        word.starts_with("--") && own_flags.iter().all(|it| flag_name(it) != flag_name(word))
-    };
-    let new_flags = command(fresh).into_iter().filter(is_new).map(Value::from);
+    let tag = |container: &Value| Some(container["image"].as_str()?.rsplit_once(':')?.1.to_owned());
+    if tag(&own["spec"]["containers"][0]) == tag(new) {
+        return pod;
+    }
     add_missing(pod.pointer_mut("/spec/volumes"), &fresh["spec"]["volumes"], "name");
     if let Some(Value::Object(container)) = pod.pointer_mut("/spec/containers/0") {
-        let tag = |image: Option<&Value>| Some(image?.as_str()?.rsplit_once(':')?.1.to_owned());
-        if tag(container.get("image")) != tag(new.get("image")) {
-            container.insert("image".into(), new["image"].clone());
-        }
-        container
-            .get_mut("command")
-            .and_then(Value::as_array_mut)
-            .into_iter()
-            .for_each(|it| it.extend(new_flags.clone()));
+        container.insert("image".into(), new["image"].clone());
         add_missing(container.get_mut("volumeMounts"), &new["volumeMounts"], "mountPath");
-        add_missing(container.get_mut("env"), &new["env"], "name");
-        for (key, value) in new.as_object().into_iter().flatten() {
-            container.entry(key).or_insert_with(|| value.clone());
+        let is_new = |word: &&str| {
+            word.starts_with("--") && own_flags.iter().all(|it| flag_name(it) != flag_name(word))
+        };
+        if let Some(Value::Array(words)) = container.get_mut("command") {
+            words.extend(command(fresh).into_iter().filter(is_new).map(Value::from));
         }
     }
     pod
@@ -155,14 +187,15 @@ fn add_missing(own: Option<&mut Value>, fresh: &Value, key: &str) {
 }
 
 /// etcd's manifest is written only once it is a member, so its flags are appended. The last of a name counts.
-fn etcd_patch(own: &Value) -> Value {
-    let add = |path: &str, value: Value| json!({"op": "add", "path": format!("/spec/containers/0/{path}"), "value": value});
-    let flags = etcd_tuning(own).into_iter().map(|word| add("command/-", word.into()));
-    let container = &own["spec"]["containers"][0];
-    let fields = ["env", "resources"]
-        .into_iter()
-        .filter_map(|key| Some(add(key, container.get(key)?.clone())));
-    flags.chain(fields).collect()
+fn etcd_flags(own: &Value) -> Value {
+    let add = |word| json!({"op": "add", "path": "/spec/containers/0/command/-", "value": word});
+    etcd_tuning(own).into_iter().map(add).collect()
+}
+
+fn etcd_surroundings(own: &Value) -> Value {
+    let mut container = own["spec"]["containers"][0].as_object().cloned().unwrap_or_default();
+    container.retain(|key, _| ["env", "name", "resources", "volumeMounts"].contains(&key.as_str()));
+    json!({"spec": {"containers": [container], "volumes": own["spec"]["volumes"]}})
 }
 
 fn etcd_tuning(pod: &Value) -> Vec<&str> {
@@ -288,18 +321,35 @@ mod tests {
     }
 
     #[test]
-    fn a_setting_of_the_kubelet_is_lost_if_it_differs_and_not_if_another_is_added() {
+    fn a_flag_that_was_taken_out_stays_out() {
+        let own = with_pod(API_SERVER, "mirror/api:v1", &["api", "--authorization-config=/a"], &[]);
+        let fresh = with_pod(API_SERVER, "api:v1", &["api", "--authorization-mode=RBAC"], &[]);
+        assert_eq!(own.patches(&fresh)[0].1["spec"], own.pods[API_SERVER]["spec"]);
+    }
+
+    #[test]
+    fn etcds_data_is_hidden_if_its_path_is_not_the_hosts() {
+        let mut own = with_pod(ETCD, "etcd:3", &["etcd", "--data-dir=/var/lib/etcd"], &["data"]);
+        let mut hidden_with = |path| {
+            let spec = &mut own.pods.get_mut(ETCD).unwrap()["spec"];
+            spec["containers"][0]["volumeMounts"] =
+                json!([{"name": "data", "mountPath": "/var/lib/etcd"}]);
+            spec["volumes"][0]["hostPath"] = json!({"path": path});
+            own.hidden_etcd_data().is_some()
+        };
+        assert_eq!([hidden_with("/var/lib/etcd/"), hidden_with("/restored")], [false, true]);
+    }
+
+    #[test]
+    fn what_an_old_kubeadm_drops_of_the_kubelets_settings_is_put_back() {
         let of = |kubelet| Tuning { kubelet, ..Tuning::default() };
-        let own = of(json!({"maxPods": 250, "systemReserved": {"cpu": "1"}}));
-        assert!(
-            own.lost_in(&of(
-                json!({"maxPods": 250, "systemReserved": {"cpu": "1", "pid": "9"}, "port": 1})
-            ))
-            .is_empty()
-        );
+        let own = of(json!({"maxPods": 250, "healthzPort": 1, "systemReserved": {"cpu": "1"}}));
+        let now = of(json!({"maxPods": 110, "systemReserved": {"cpu": "1", "pid": "9"}}));
+        let mended = |max_pods| json!({"maxPods": max_pods, "healthzPort": 1, "systemReserved": {"cpu": "1", "pid": "9"}});
         assert_eq!(
-            own.lost_in(&of(json!({"systemReserved": {"cpu": "1"}}))),
-            ["the kubelet's `maxPods`"]
+            [false, true].map(|it| own.mended_kubelet(&now, it)),
+            [250, 110].map(mended).map(Some)
         );
+        assert_eq!(own.mended_kubelet(&of(mended(250)), false), None);
     }
 }

@@ -68,9 +68,9 @@ pub(super) fn in_rules(
         found.add(Severity::Warning, Check::RuleMatchesNothing, name, first, || {
             let known: Vec<_> = known.iter().map(ToString::to_string).collect();
             let hint = text::hint(&name.to_string(), known.iter().map(String::as_str));
-            let remedy = match snapshot.forbidden.is_empty() {
-                false => format!("if it is a CronJob, {JOB_RIGHTS}"),
-                true => "name a workload, one of its owners, or a pod that has none".into(),
+            let remedy = match snapshot.forbidden.contains("cronjobs") {
+                true => format!("if it is a CronJob, {JOB_RIGHTS}"),
+                false => "name a workload, one of its owners, or a pod that has none".into(),
             };
             (format!("the rule for {name} under `drain.workloads` matches nothing{hint}"), remedy)
         });

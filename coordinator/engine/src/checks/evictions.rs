@@ -3,7 +3,7 @@
 use super::{Check, Found, Severity};
 use crate::NodeName;
 use crate::drain::{Policy, budget, surge};
-use crate::kube::{Kind, Pod, Snapshot};
+use crate::kube::{Kind, Owner, Pod, Snapshot};
 
 pub(super) const JOB_RIGHTS: &str =
     "let noderoll list and watch Jobs and CronJobs, as examples/rbac does";
@@ -107,4 +107,33 @@ pub(super) fn lost_work(snapshot: &Snapshot, pod: &Pod, node: &NodeName, found: 
         _ => return,
     };
     found.add(Severity::Warning, Check::JobFails, subject, node, || words);
+}
+
+/// A StatefulSet that goes in order makes no pod after one that is not ready.
+pub(super) fn lost_turn(snapshot: &Snapshot, pod: &Pod, node: &NodeName, found: &mut Found) {
+    let is_stuck = |owner: &&Owner| {
+        snapshot
+            .workloads
+            .get(owner)
+            .is_some_and(|it| it.is_ordered && snapshot.ready_pods(owner) < it.replicas)
+    };
+    let Some(owner) = pod.controller.as_ref().filter(is_stuck) else { return };
+    let ordinal = |pod: &Pod| pod.name.name.rsplit('-').next()?.parse::<u32>().ok();
+    if let Some(earlier) =
+        snapshot.live_pods(owner).find(|it| !it.ready && ordinal(it) < ordinal(pod))
+    {
+        found.add(Severity::Warning, Check::NotMadeAgain, &owner.name, node, || {
+            let message = format!(
+                "{owner} would not make pod {} again while {} is not ready",
+                pod.name, earlier.name
+            );
+            (
+                message,
+                format!(
+                    "mend that first: kubectl -n {} describe pod {}",
+                    earlier.name.namespace, earlier.name.name
+                ),
+            )
+        });
+    }
 }

@@ -23,17 +23,25 @@ pub struct Scope<'a> {
     /// The nodes of each are out together.
     pub waves: Vec<Vec<&'a NodeName>>,
     pub policy: &'a Policy,
-    /// Whether pods can wait for their own node to come back.
-    pub nodes_return: bool,
+    pub fate: Fate,
     pub has_gate: bool,
     pub now: Timestamp,
+}
+
+/// What becomes of the nodes once they are drained.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
+    Return,
+    /// Other hosts get their labels and taints, but not their volumes.
+    AreReplaced,
+    Leave,
 }
 
 impl<'a> Scope<'a> {
     /// Each node by itself, with no more said than for a plain drain.
     pub fn one_at_a_time(nodes: &'a [NodeName], policy: &'a Policy, now: Timestamp) -> Self {
         let waves = nodes.iter().map(|node| vec![node]).collect();
-        Self { waves, policy, nodes_return: true, has_gate: false, now }
+        Self { waves, policy, fate: Fate::Return, has_gate: false, now }
     }
 
     fn nodes(&self) -> impl Iterator<Item = &'a NodeName> {
@@ -46,7 +54,7 @@ pub fn findings<'a>(snapshot: &'a Snapshot, scope: &Scope<'a>) -> Vec<Finding> {
     let (mut found, mut room) = (Found::default(), Room::in_service(snapshot));
     // Nodes that do not come back all end up out together.
     let all = [scope.nodes().collect()];
-    for wave in if scope.nodes_return { &scope.waves[..] } else { &all } {
+    for wave in if scope.fate == Fate::Leave { &all } else { &scope.waves[..] } {
         let mut moving = Vec::new();
         for node in wave {
             let pods = snapshot.pods.on(node).filter(|pod| pod.is_live());
@@ -55,7 +63,7 @@ pub fn findings<'a>(snapshot: &'a Snapshot, scope: &Scope<'a>) -> Vec<Finding> {
         }
         // A pod that follows others can only be placed after them.
         moving.sort_by_key(|(_, pod)| !pod.placement.pod_affinity.is_empty());
-        room.take_out(wave.iter().copied(), !scope.nodes_return);
+        room.take_out(wave.iter().copied(), scope.fate == Fate::Leave);
         for pod in moving {
             moves::check(snapshot, pod, wave, scope, &mut room, &mut found);
         }
@@ -106,6 +114,7 @@ fn check_pod(
     }
     evictions::downtime(snapshot, pod, node, scope.policy, found);
     evictions::lost_work(snapshot, pod, node, found);
+    evictions::lost_turn(snapshot, pod, node, found);
     true
 }
 

@@ -1,6 +1,6 @@
 //! Where an evicted pod would go: to another node, back to the cordoned one, or nowhere.
 
-use super::{Check, Found, Scope, Severity};
+use super::{Check, Fate, Found, Scope, Severity, local_volumes};
 use crate::NodeName;
 use crate::fit::Room;
 use crate::kube::{Owner, Pod, Snapshot, Taint};
@@ -47,12 +47,20 @@ pub(super) fn check<'a>(
         });
     }
     let Err(misfits) = placed else { return };
-    let is_certain = misfits.are_final() && !scope.nodes_return;
+    let is_for_good = match scope.fate {
+        Fate::Return => false,
+        Fate::AreReplaced => {
+            let local = local_volumes(snapshot, node);
+            snapshot.volumes_of(pod).any(|(name, _)| local.iter().any(|it| it.name == *name))
+        }
+        Fate::Leave => true,
+    };
+    let is_certain = misfits.are_final() && is_for_good;
     let severity = if is_certain { Severity::Blocker } else { Severity::Warning };
     found.add(severity, Check::FitsNowhere, subject, node, || {
         let others: Vec<_> = wave.iter().filter(|other| **other != node).collect();
         let company = if others.is_empty() { String::new() } else { format!(" with {} out too", some_of(&others)) };
-        let until = if scope.nodes_return { "until its node is back" } else { "for good" };
+        let until = if is_for_good { "for good" } else { "until its node is back" };
         let message = format!("pod {} of {owner} fits on no other node{company} ({misfits}), and would be Pending {until}", pod.name);
         (message, format!("add a node that suits it, or accept that with `waive: [{{check: {}, object: {subject}}}]`", Check::FitsNowhere))
     });

@@ -70,7 +70,7 @@ pub(super) fn volumes_with_data(pod: &Pod) -> Vec<&str> {
     };
     let is_scratch = |volume: &EmptyDir| match annotation(SAFE) {
         Some("true") => true,
-        Some("false") => false,
+        Some("false") => is_listed(volume),
         _ => volume.in_memory || is_listed(volume) || is_stock(pod, &volume.name),
     };
     pod.empty_dirs.iter().filter(|it| !is_scratch(it)).map(|it| it.name.as_str()).collect()

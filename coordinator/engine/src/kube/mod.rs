@@ -36,7 +36,9 @@ pub struct Snapshot {
     pub volumes: Volumes,
     /// The node and volume of each VolumeAttachment.
     pub attachments: BTreeMap<String, (NodeName, String)>,
-    /// Those of `jobs` and `cronjobs` that we may not list, and that `workloads` therefore lacks.
+    /// Whether each namespace is being deleted.
+    pub terminating: BTreeMap<String, bool>,
+    /// Those of `jobs`, `cronjobs` and `namespaces` that we may not list, and therefore lack.
     pub forbidden: BTreeSet<String>,
 }
 
@@ -89,6 +91,8 @@ pub struct Workload {
     pub node_name: Option<NodeName>,
     /// It is being deleted, and makes no more pods.
     pub deleting: bool,
+    /// It is a StatefulSet that makes a pod only while those before it are ready.
+    pub is_ordered: bool,
     /// It is a Job that the loss of one more pod would fail.
     pub has_no_retry_left: bool,
     /// The node for whose drain we gave a Deployment its second replica.
@@ -156,6 +160,12 @@ impl Snapshot {
     pub fn subject<'a>(&'a self, pod: &'a Pod) -> &'a ObjectName {
         let schedule = self.owners(pod).nth(1).filter(|owner| owner.kind == Kind::CronJob);
         schedule.or(self.workload_of(pod)).map_or(&pod.name, |owner| &owner.name)
+    }
+
+    /// `None` if the workload makes no more pods. Nothing in one says that its namespace is being deleted.
+    pub fn active_workload(&self, owner: &Owner) -> Option<&Workload> {
+        let is_doomed = self.terminating.get(&owner.name.namespace) == Some(&true);
+        self.workloads.get(owner).filter(|it| !it.deleting && !is_doomed)
     }
 
     /// The only node on which the pod's controller will make another.

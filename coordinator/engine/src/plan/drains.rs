@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
+use crate::checks::Fate;
 use crate::drain::Undrainable;
 use crate::finding::{Check, Finding, Severity};
 use crate::kube::Node;
@@ -28,9 +29,12 @@ pub(super) fn check(
         .filter(|op| !op.action.is_confirmed_off() && op.method() != Method::Add)
         .map(|op| &op.from.name)
         .collect();
-    // A replacement has the labels and taints of the node that it replaces.
-    let nodes_return =
-        spec.method != Method::Remove && spec.move_to.is_none() && !draft.meta.is_pool_change();
+    let fate = match spec.method {
+        _ if spec.move_to.is_some() || draft.meta.is_pool_change() => Fate::Leave,
+        Method::Remove => Fate::Leave,
+        Method::Replace => Fate::AreReplaced,
+        Method::InPlace | Method::Rejoin | Method::Add => Fate::Return,
+    };
     // A template's nodes are taken to be as large as an old one.
     let mut snapshot = Cow::Borrowed(view.snapshot);
     let model = nodes.first().and_then(|name| view.snapshot.nodes.get(*name));
@@ -48,7 +52,7 @@ pub(super) fn check(
         &checks::Scope {
             waves: out_together(&nodes, waves),
             policy: &policy,
-            nodes_return,
+            fate,
             has_gate: !spec.gates.is_empty(),
             now: observed.now,
         },

@@ -81,6 +81,7 @@ struct Memory {
     baseline: Option<Baseline>,
     /// Since version 2.
     sightings: Option<Vec<Sighting>>,
+    recovered_at: Option<Timestamp>,
     keep: Vec<String>,
     discard: Vec<String>,
     kubelet_minor: Option<u32>,
@@ -144,6 +145,7 @@ impl Serialize for NodeOperation {
             carried: saved.metadata,
             baseline: saved.baseline,
             sightings: Some(saved.sightings),
+            recovered_at: saved.recovered_at,
             keep: saved.volumes.keep,
             discard: saved.volumes.discard,
             kubelet_minor: saved.kubelet_minor,
@@ -228,6 +230,7 @@ impl<'de> Deserialize<'de> for NodeOperation {
             metadata: memory.carried,
             baseline: memory.baseline,
             sightings: memory.sightings.unwrap_or_default(),
+            recovered_at: memory.recovered_at,
             volumes: Volumes { keep: memory.keep, discard: memory.discard },
             kubelet_minor: memory.kubelet_minor,
             etcd: EtcdBaseline {

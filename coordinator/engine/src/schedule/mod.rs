@@ -19,6 +19,7 @@ use order::Order;
 pub(crate) use order::rank;
 
 use crate::host::Distribution;
+use crate::kube::Node;
 use crate::lifecycle::{Control, Direction, NodeLease, NodeOperation, Task};
 use crate::run::{OperationIndex, Run};
 use crate::spec::Method;
@@ -219,6 +220,7 @@ impl<'a> Scheduler<'a> {
         }
         let lease = self.conditions.lease_for(meta, op, other.map(|it| (&it.run.meta, it.op)))?;
         self.require_rke_idle(index, op, &lease)?;
+        self.require_no_shared_loss(op)?;
 
         let wants_lease = op.task() == Some(Task::AcquireLease);
         let guarded = if wants_lease { self.guard(round.run, op) } else { Ok(()) };
@@ -272,6 +274,36 @@ impl<'a> Scheduler<'a> {
             return Ok(());
         }
         self.conditions.guard(run, op)
+    }
+
+    /// A pod that comes back to its cordoned node looks healthy to its budget until the host goes down under it,
+    /// so the budget cannot keep two such nodes apart.
+    fn require_no_shared_loss(&self, op: &NodeOperation) -> Result<(), Wait> {
+        let found = self.observed.node_of(&op.host).filter(|_| op.lease.is_none());
+        let Some((cluster, node)) = found else { return Ok(()) };
+        let Some(snapshot) = self.observed.clusters.get(cluster).map(|it| it.snapshot) else {
+            return Ok(());
+        };
+        let is_at_work = |other: &&Node| {
+            let claim = self.claims.get(&self.observed.host_of(cluster, other));
+            other.name != node.name && claim.is_some_and(|it| it.is_at_work && it.has_lease)
+        };
+        let pods = snapshot
+            .pods
+            .on(&node.name)
+            .filter(|it| !it.is_daemon() && snapshot.ignores_cordon(it));
+        let guarded = pods.filter(|pod| !snapshot.budgets.covering(pod).is_empty());
+        for owner in guarded.filter_map(|pod| snapshot.workload_of(pod)) {
+            let mut nodes =
+                snapshot.live_pods(owner).filter_map(|it| snapshot.nodes.get(it.node.as_ref()?));
+            if let Some(other) = nodes.find(is_at_work) {
+                return Err(Wait::For(format!(
+                    "its turn: {owner} ignores cordons, and has a pod on {} too",
+                    other.name
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// `rke up` uncordons every Ready node and fails on a stopped one, so it must find no other host half done.

@@ -150,6 +150,8 @@ pub struct Saved {
     pub baseline: Option<Baseline>,
     /// The pods that ran on the node when its steps began.
     pub sightings: Vec<Sighting>,
+    /// When nothing was left to settle but pods that operators had yet to make.
+    pub recovered_at: Option<Timestamp>,
     pub volumes: Volumes,
     pub kubelet_minor: Option<u32>,
     pub etcd: EtcdBaseline,

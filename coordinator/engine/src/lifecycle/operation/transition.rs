@@ -216,6 +216,9 @@ impl NodeOperation {
                 self.note_join();
             }
             (Event::Retried { tasks, revision, env, by_name }, Finished(outcome, at), _) => {
+                // Pods that found no place may still be Pending, and then the node no longer shows them.
+                let is_awaited = outcome.unfinished.front() == Some(&Task::AwaitReplacements);
+                let displaced = status.saved.baseline.clone().filter(|_| is_awaited);
                 status.timeline.enter(Phase::Queued, *at);
                 status.timeline.note(format!("a retry, since {}", outcome.reason));
                 status.state = Queued(tasks);
@@ -228,6 +231,7 @@ impl NodeOperation {
                 let starts_afresh = self.lease.is_none() || self.deprovisioning().is_some();
                 if starts_afresh && !self.has_changed_host {
                     self.forget_host();
+                    self.status.saved.baseline = displaced;
                 }
             }
             (Event::Restored, ..) => status.needs_resync = true,
@@ -405,7 +409,12 @@ impl NodeOperation {
             State::Queued(_) => None,
         };
         let of_phases = status.timeline.spans.iter_mut().map(|span| &mut span.since);
-        let others = [of_state, Some(&mut status.reached_at), status.soaking_since.as_mut()];
+        let others = [
+            of_state,
+            Some(&mut status.reached_at),
+            status.soaking_since.as_mut(),
+            status.saved.recovered_at.as_mut(),
+        ];
         for time in of_phases.chain(others.into_iter().flatten()) {
             *time = time.checked_add(by).unwrap_or(*time);
         }

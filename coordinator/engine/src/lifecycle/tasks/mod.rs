@@ -54,7 +54,7 @@ pub(super) type TaskResult<T = ()> = Result<T, NotDone>;
 pub(super) enum NotDone {
     /// The jobs run for as long as they are asked for.
     Waiting(Wait, Vec<Job>),
-    /// The task may decide otherwise at that time, which is before its timeout.
+    /// The wait ends at that time, so the task's timeout is not needed.
     WaitingUntil(Wait, Timestamp),
     Failed(String),
     Event(Event),

@@ -41,12 +41,14 @@ fn require_node<'a>(cx: &Context<'a>, of: &NodeRef) -> TaskResult<&'a Node> {
 /// Notes what the drain is about to disturb.
 pub fn before_cordon(cx: &Context<'_>) -> TaskResult {
     control_plane::require_servers_upgraded(cx)?;
-    let (Some(of), None) = (attached(cx), &cx.op.saved.baseline) else { return Ok(()) };
+    let is_noted = cx.op.saved.baseline.is_some() && cx.op.is_disrupted();
+    let Some(of) = attached(cx).filter(|_| !is_noted) else { return Ok(()) };
     let (snapshot, node) = (cx.snapshot(&of.cluster)?, cx.node(of)?);
     cx.save(|saved| {
         saved.kubelet_minor = node.and_then(Node::minor_version);
         saved.volumes = membership::volumes(cx.spec, snapshot, &of.node);
-        saved.baseline = Some(Baseline::of(snapshot, &of.node, &cx.drain_policy()));
+        let baseline = Baseline::of(snapshot, &of.node, &cx.drain_policy());
+        saved.baseline = Some(baseline.with_displaced(saved.baseline.as_ref()));
     })
 }
 

@@ -35,9 +35,6 @@ fn recovered(cx: &Context<'_>, is_leaving: bool) -> TaskResult<Vec<String>> {
     let (Some(baseline), Some(lease)) = (&cx.op.saved.baseline, &cx.op.lease) else {
         return Ok(Vec::new());
     };
-    let (now, began) = (cx.observed.now, cx.op.started().map_or(cx.op.reached_at, |it| it.at));
-    let half_the_timeout = HumanDuration::seconds(cx.spec.settle_timeout.duration().as_secs() / 2);
-    let acted_at = OPERATORS_ACT_WITHIN.min(half_the_timeout).after(began);
     let node = cx.op.saved.node.as_ref().filter(|node| node.cluster == lease.cluster);
     let settling = Settling {
         snapshot: cx.snapshot(&lease.cluster)?,
@@ -45,13 +42,21 @@ fn recovered(cx: &Context<'_>, is_leaving: bool) -> TaskResult<Vec<String>> {
         spec: cx.spec,
         node: node.map(|it| &it.node),
         is_leaving,
-        operators_have_acted: acted_at <= now,
+        operators_have_acted: true,
     };
-    let Some(lagging) = first_of(settling.lagging()) else { return Ok(settling.staying_down()) };
-    let what = format!("displaced workloads to recover: {lagging}");
-    if now < acted_at {
-        Err(NotDone::WaitingUntil(Wait::For(what), acted_at))
-    } else {
-        wait_for(what)
+    if let Some(lagging) = first_of(settling.lagging()) {
+        return wait_for(format!("displaced workloads to recover: {lagging}"));
     }
+    // An operator may have been displaced itself, so its time counts from now.
+    if let Some(missing) = first_of(Settling { operators_have_acted: false, ..settling }.lagging())
+    {
+        let (now, since) = (cx.observed.now, cx.op.saved.recovered_at);
+        cx.save(|saved| saved.recovered_at = since.or(Some(now)))?;
+        let acted_at = OPERATORS_ACT_WITHIN.after(since.unwrap_or(now));
+        if now < acted_at {
+            let wait = Wait::For(format!("operators to make the displaced pods again: {missing}"));
+            return Err(NotDone::WaitingUntil(wait, acted_at));
+        }
+    }
+    Ok(settling.staying_down())
 }

@@ -32,6 +32,7 @@ impl App {
         let (kind, object) = match kind {
             "deployment" => (Kind::Deployment, name.to_owned()),
             "daemonset" => (Kind::DaemonSet, name.to_owned()),
+            "statefulset" => (Kind::StatefulSet, name.to_owned()),
             "cronjob" => (Kind::Job, format!("{name}-2900")),
             "custom" => (Kind::Other("Custom".into()), name.to_owned()),
             _ => panic!("there is no kind {kind}"),
@@ -71,6 +72,7 @@ impl App {
             uid: self.owner.name.name.as_str().into(),
             replicas: self.replicas,
             node_name: self.is("nodeName").then(|| self.home.clone()),
+            is_ordered: self.owner.kind == Kind::StatefulSet,
             has_no_retry_left: self.is("no-retry"),
             ..Workload::default()
         };

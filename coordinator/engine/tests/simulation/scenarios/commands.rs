@@ -43,7 +43,7 @@ impl Scenario {
                 self.run_hosts();
             }
             [
-                kind @ ("deployment" | "daemonset" | "cronjob" | "custom"),
+                kind @ ("deployment" | "daemonset" | "statefulset" | "cronjob" | "custom"),
                 name,
                 "on",
                 ref nodes @ ..,
@@ -74,11 +74,13 @@ impl Scenario {
             ["on", host, "restart", "the", "kubelet"] => self.register_again(host),
             ["kubectl", "scale", name, count] => self.scale(name, count.parse().unwrap(), None),
             ["kubectl", "delete", name] => self.delete_workload(name),
+            ["kubectl", "delete", "namespace", name] => self.delete_namespace(name),
             ["kubectl", "delete", "pod", name] => {
                 self.delete_pod(&ObjectName::new(NAMESPACE, name))
             }
             [name, "finishes"] => self.app(name).replicas = 0,
             [name, "will", "crash", "on", node] => _ = self.app(name).broken_on.insert(node.into()),
+            ["kubectl", "cordon", node] => self.model.edit(node, |it| it.unschedulable = true),
             ["kubectl", "uncordon", node] => self.model.edit(node, |it| it.unschedulable = false),
             ["kubectl", "delete", "node", node] => _ = self.model.snapshot.nodes.remove(node),
 

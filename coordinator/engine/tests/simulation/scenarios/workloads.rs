@@ -181,6 +181,18 @@ impl Scenario {
         self.edit_workload(name, |it| it.deleting = true);
     }
 
+    /// Its pods go first. Until they all have, its workloads stay as they were, and may make no more.
+    pub(super) fn delete_namespace(&mut self, name: &str) {
+        self.model.snapshot.terminating.insert(name.into(), true);
+        for app in self.workloads.apps.values_mut().filter(|it| it.owner.name.namespace == name) {
+            app.replicas = 0;
+            app.traits.push("refused".into());
+        }
+        for pod in self.model.snapshot.pods.in_namespace(name).cloned().collect::<Vec<_>>() {
+            self.delete_pod(&pod.name);
+        }
+    }
+
     fn edit_workload(&mut self, name: &str, change: impl FnOnce(&mut Workload)) -> Owner {
         let owner = self.app(name).owner.clone();
         if let Some(mut workload) = self.model.snapshot.workloads.get(&owner).cloned() {
