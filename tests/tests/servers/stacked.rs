@@ -17,8 +17,11 @@ static TRIO: Shared<Trio> = Shared::new(|lab| Trio::form(lab, None, |_| Ok(())))
 const SERVERS: &str = "nodes: {selector: node-role.kubernetes.io/control-plane}";
 
 /// It writes in the clear, so that the other servers can still read.
-const ENCRYPTION: &str = "{apiVersion: apiserver.config.k8s.io/v1, kind: EncryptionConfiguration,
-  resources: [{resources: [secrets], providers: [{identity: {}}]}]}";
+const ENCRYPTION: &str = "\
+apiVersion: apiserver.config.k8s.io/v1
+kind: EncryptionConfiguration
+resources: [{resources: [secrets], providers: [{identity: {}}]}]
+";
 const TUNE_BY_HAND: &str = r"cd /etc/kubernetes/manifests
   sed -e '/^    - etcd$/a\    - --quota-backend-bytes=3000000000' etcd.yaml >/root/etcd.yaml
   sed -e '/^    - kube-apiserver$/a\    - --encryption-provider-config=/etc/keys/encryption.yaml' \
