@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use bollard::Docker;
 use bollard::models::ContainerSummary;
 use bollard::query_parameters::{ListContainersOptions, RemoveContainerOptions};
+use futures::future::join_all;
 
 use super::cri::{self, Runtime};
 use super::{CleanupScope, Leftover, Removal};
@@ -31,6 +32,9 @@ const GRACE_ANNOTATION: &str = "io.kubernetes.pod.terminationGracePeriod";
 /// The API server withdraws its endpoint at once, and would then wait a minute for open watches.
 const API_SERVER_GRACE_SECONDS: i64 = 3;
 const DEADLINE: Duration = Duration::from_secs(60);
+
+/// The grace period in seconds of each container that has one, by container id.
+pub type GracePeriods = BTreeMap<String, u64>;
 
 pub(super) async fn scan(scope: &CleanupScope) -> Result<Vec<Leftover>> {
     let mut found = Vec::new();
@@ -93,8 +97,29 @@ fn is_api_server(container: &cri::Container) -> bool {
     API_SERVER.iter().all(|(key, value)| container.labels.get(*key).is_some_and(|it| it == value))
 }
 
-/// Returns the grace period in seconds of each container that has one, by container id.
-pub async fn grace_periods(scope: &CleanupScope) -> BTreeMap<String, u64> {
+/// Gives every container its grace period, up to `limit`. The API server and etcd go on, since the others may need
+/// them to hand a lease over.
+pub async fn stop_gracefully(scope: &CleanupScope, limit: Duration) {
+    let is_etcd = |container: &cri::Container| {
+        container.labels.get("io.kubernetes.container.name").is_some_and(|name| name == "etcd")
+    };
+    for socket in sockets(scope) {
+        let Some(runtime) = Runtime::connect(&socket).await else { continue };
+        let containers = runtime.containers().await.into_iter().flatten();
+        let stops = containers.filter(|it| !is_api_server(it) && !is_etcd(it)).map(|container| {
+            let seconds = grace_period(&container).unwrap_or(u64::MAX).min(limit.as_secs());
+            runtime.stop_container(container.id, seconds.cast_signed())
+        });
+        // A container for which this fails is killed with its pod.
+        join_all(stops).await;
+    }
+}
+
+fn grace_period(container: &cri::Container) -> Option<u64> {
+    container.annotations.get(GRACE_ANNOTATION)?.parse().ok()
+}
+
+pub async fn grace_periods(scope: &CleanupScope) -> GracePeriods {
     let mut periods = BTreeMap::new();
     for socket in sockets(scope) {
         let Some(runtime) = Runtime::connect(&socket).await else { continue };
@@ -102,7 +127,7 @@ pub async fn grace_periods(scope: &CleanupScope) -> BTreeMap<String, u64> {
             let seconds = if is_api_server(&container) {
                 Some(API_SERVER_GRACE_SECONDS.unsigned_abs())
             } else {
-                container.annotations.get(GRACE_ANNOTATION).and_then(|it| it.parse().ok())
+                grace_period(&container)
             };
             periods.extend(seconds.map(|seconds| (container.id, seconds)));
         }

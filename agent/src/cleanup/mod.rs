@@ -1,11 +1,13 @@
 //! The cleaner: it lists what Kubernetes left on the host, removes it, looks again, and names whatever is still there.
 
 mod cgroups;
+mod cni;
 pub mod containers;
 mod cri;
 pub mod firewall;
 mod flannel;
 pub mod mounts;
+mod names;
 mod network;
 mod paths;
 pub mod shims;
@@ -16,11 +18,12 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use tokio::time::{Instant, sleep};
 
-pub use self::paths::{CNI_CONFIG, is_kubelet_state};
-use crate::host::command::Command;
+pub use self::cni::{CNI_CONFIG, CNI_STATE};
+pub use self::paths::{foreign_files, is_kubelet_state};
+use crate::host::command::{Command, find_program};
 use crate::journal::Log;
 
 /// A killed container releases its mounts within moments, so what is left after this long will not go by itself.
@@ -94,6 +97,13 @@ pub async fn scan(scope: &CleanupScope) -> Result<Vec<Leftover>> {
         found.extend(stage.scan(scope).await?);
     }
     Ok(found)
+}
+
+/// Changes nothing, and fails if the host lacks a program that a cleaning needs, or has rules that cannot be read.
+pub async fn require_tools(scope: &CleanupScope) -> Result<()> {
+    find_program("umount", &[]).context("the cleaner needs `umount`; install util-linux")?;
+    firewall::scan(scope).await?;
+    network::scan(scope).await.map(drop)
 }
 
 pub async fn clean(scope: &CleanupScope, log: &Log) -> Result<()> {

@@ -9,17 +9,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::cni::PodNetworks;
 use super::{CleanupScope, Leftover, Removal, flannel};
 use crate::host::command::{Command, find_program};
+use crate::host::files::{entries, file_name};
 use crate::host::network::is_pod_link;
 use crate::host::process;
 
 const BRIDGES: [&str; 3] = ["cni0", "kube-bridge", "weave"];
 const BPF_PROGRAMS: [&str; 6] =
     ["cil_", "bpf_host", "bpf_netdev", "bpf_network", "bpf_overlay", "cali"];
-const KUBE_ROUTER_TABLES: [&str; 6] =
-    ["77", "78", "79", "kube-router", "kube-router-dsr", "external_ip"];
-const CILIUM_TABLES: [&str; 4] = ["200", "202", "2004", "2005"];
+const BPF_MAPS: &str = "/sys/fs/bpf/tc/globals";
 const NODE_PORTS: std::ops::RangeInclusive<u16> = 30000..=32767;
 
 pub(super) struct Links {
@@ -82,7 +82,7 @@ pub(super) async fn scan(scope: &CleanupScope) -> Result<Vec<Leftover>> {
             || kind == "veth" && BRIDGES.contains(&text(&link["master"]))
             || plugins.weave
                 && matches!((name, kind), ("datapath", "openvswitch") | ("vxlan-6784", "vxlan"))
-            || plugins.kube_router && name.starts_with("tun-") && matches!(kind, "ipip" | "ip6tnl");
+            || plugins.kube_router && is_tunnel_name(name) && matches!(kind, "ipip" | "ip6tnl");
         // A link with no kind is a physical one, whatever it has been named.
         if is_ours && !kind.is_empty() {
             let removal = Removal::run(&links.ip, ["link", "delete", name]);
@@ -100,16 +100,17 @@ pub(super) async fn scan(scope: &CleanupScope) -> Result<Vec<Leftover>> {
     Ok(found)
 }
 
+/// kube-router names a tunnel by the digits of its peer's address, or by a hash of them.
+fn is_tunnel_name(name: &str) -> bool {
+    let peer = name.strip_prefix("tun-");
+    peer.is_some_and(|peer| peer.len() >= 4 && peer.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
 /// Finds the routes on the host's own links, or on none. The rest disappear with their links.
 async fn routes(ip: &Path, family: &str, plugins: &Plugins) -> Result<Vec<Leftover>> {
     if family == "-6" && !Path::new("/proc/net/if_inet6").exists() {
         return Ok(Vec::new());
     }
-    let is_our_table = |entry: &Value| {
-        let table = text(&entry["table"]);
-        plugins.kube_router && KUBE_ROUTER_TABLES.contains(&table)
-            || plugins.cilium && CILIUM_TABLES.contains(&table)
-    };
     // Every pod is gone by now, so a routing daemon that still runs is the operator's.
     let processes = process::all()?;
     let daemon_runs = |name: &str| processes.iter().any(|process| process.name.starts_with(name));
@@ -129,7 +130,7 @@ async fn routes(ip: &Path, family: &str, plugins: &Plugins) -> Result<Vec<Leftov
         let by_calico = plugins.calico
             && (protocol == "80" || matches!(protocol, "bird" | "12") && !bird_is_theirs);
         let by_kube_router = plugins.kube_router && protocol == "17" && !zebra_is_theirs;
-        if is_our_table(&route)
+        if plugins.made_local_route(&route)
             || (by_flannel || by_calico || by_kube_router)
                 && destination != "default"
                 && !is_pod_link(text(&route["dev"]))
@@ -145,12 +146,65 @@ async fn routes(ip: &Path, family: &str, plugins: &Plugins) -> Result<Vec<Leftov
             found.push(Leftover::new("route", words.join(" "), delete("route", &words)));
         }
     }
-    for rule in listing(ip, &[family, "rule", "show"]).await?.into_iter().filter(is_our_table) {
-        let priority = rule["priority"].to_string();
-        let words = ["priority", &priority, "table", text(&rule["table"])];
-        found.push(Leftover::new("routing rule", words.join(" "), delete("rule", &words)));
+    let networks = PodNetworks::read()?;
+    for rule in listing(ip, &[family, "rule", "show"]).await? {
+        if plugins.made_rule(&rule, |subnet| networks.has_subnet(subnet)) {
+            // The kernel deletes the first rule that has all of these, and the operator's may share some of them.
+            let mut line = format!("priority {}", rule["priority"]);
+            if let Some(source) = source(&rule) {
+                line += &format!(" from {source}");
+            }
+            if let Some(mark) = rule["fwmark"].as_str() {
+                line +=
+                    &format!(" fwmark {mark}/{}", rule["fwmask"].as_str().unwrap_or("0xffffffff"));
+            }
+            line += &format!(" table {}", text(&rule["table"]));
+            let removal = delete("rule", &line.split(' ').collect::<Vec<_>>());
+            found.push(Leftover::new("routing rule", line, removal));
+        }
     }
     Ok(found)
+}
+
+/// An operator may have chosen the same number for a routing table, so each entry is judged by its shape.
+impl Plugins {
+    fn made_rule(&self, rule: &Value, is_pod_subnet: impl Fn(&str) -> bool) -> bool {
+        let priority = rule["priority"].as_u64();
+        let mark = text(&rule["fwmark"]);
+        match text(&rule["table"]) {
+            "200" => self.cilium && matches!(mark, "0xd00" | "0xe00"),
+            "202" => self.cilium && priority == Some(112),
+            "2004" => self.cilium && mark == "0x200",
+            "2005" => self.cilium && matches!(mark, "0xa00" | "0xb00"),
+            "77" | "kube-router" => {
+                self.kube_router && source(rule).is_some_and(|subnet| is_pod_subnet(&subnet))
+            }
+            "78" | "kube-router-dsr" => {
+                self.kube_router && priority == Some(32764) && !mark.is_empty()
+            }
+            "79" | "external_ip" => {
+                self.kube_router && priority == Some(32765) && source(rule).is_none()
+            }
+            _ => false,
+        }
+    }
+
+    /// The other routes in the plugins' tables are on their own links, and go with those.
+    fn made_local_route(&self, route: &Value) -> bool {
+        let is_default = route["dst"] == "default";
+        route["type"] == "local"
+            && match text(&route["table"]) {
+                "200" => self.cilium && !is_default,
+                "2004" => self.cilium && is_default,
+                "78" | "kube-router-dsr" => self.kube_router && is_default,
+                _ => false,
+            }
+    }
+}
+
+/// Returns the network that a routing rule is for, unless that is a single address or all of them.
+fn source(rule: &Value) -> Option<String> {
+    Some(format!("{}/{}", rule["src"].as_str()?, rule["srclen"].as_u64()?))
 }
 
 /// Cilium and Calico attach BPF programs to the host's own links. Those drop the host's traffic once their maps are
@@ -160,7 +214,13 @@ async fn filters(links: &Links, plugins: &Plugins) -> Result<Vec<Leftover>> {
     if !plugins.cilium && !plugins.calico {
         return Ok(found);
     }
-    let Some(tc) = find_program("tc", &[]) else { return Ok(found) };
+    let Some(tc) = find_program("tc", &[]) else {
+        ensure!(
+            bpf_maps()?.is_empty(),
+            "the network plugin uses BPF, and the cleaner needs `tc` to remove its filters; install it"
+        );
+        return Ok(found);
+    };
     for name in links.names().filter(|name| !is_pod_link(name)) {
         for side in ["ingress", "egress"] {
             // A link may have gone since it was listed, and a kernel may have no traffic control.
@@ -179,6 +239,12 @@ async fn filters(links: &Links, plugins: &Plugins) -> Result<Vec<Leftover>> {
     Ok(found)
 }
 
+pub(super) fn bpf_maps() -> Result<Vec<PathBuf>> {
+    let is_ours =
+        |path: &PathBuf| ["cali_", "cilium_"].iter().any(|it| file_name(path).starts_with(it));
+    Ok(entries(BPF_MAPS)?.into_iter().filter(is_ours).collect())
+}
+
 /// A load balancer of the operator's may use IPVS too, so only the cluster's addresses and node ports count.
 async fn virtual_services(scope: &CleanupScope, links: &Links) -> Result<Vec<Leftover>> {
     let addresses = [links.addresses("kube-ipvs0"), links.addresses("kube-dummy-if")].concat();
@@ -188,7 +254,7 @@ async fn virtual_services(scope: &CleanupScope, links: &Links) -> Result<Vec<Lef
         return Ok(Vec::new());
     }
     let program = find_program("ipvsadm", &scope.tool_dirs)
-        .context("kube-proxy left IPVS services; install ipvsadm")?;
+        .context("kube-proxy has made IPVS services, and the cleaner needs `ipvsadm` to remove them; install it")?;
     let saved = Command::new(&program).args(["--save", "--numeric"]).run().await?;
     let leftover = |(protocol, address): (&str, &str)| {
         let removal = Removal::run(&program, ["--delete-service", protocol, address]);

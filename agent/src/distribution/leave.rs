@@ -7,17 +7,21 @@ use anyhow::{Context, Result, bail, ensure};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{Data, Distribution as Kind, Installation, Stop, Uninstall};
 use serde::{Deserialize, Serialize};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Distribution, detect, installed, kubeadm, kubelet};
-use crate::cleanup::{self, CleanupScope, Stage, containers, mounts};
+use crate::cleanup::containers::{self, GracePeriods};
+use crate::cleanup::{self, CleanupScope, Stage, mounts, shims};
 use crate::etcd;
 use crate::host::files::{canonical, entries};
+use crate::host::process::Process;
 use crate::host::{state, systemd};
 use crate::journal::Log;
 
 const FILE: &str = "departure.json";
 const STOP_DEADLINE: Duration = Duration::from_secs(30);
+/// This is Kubernetes' default, and the node has been drained of the pods that hold work.
+const MAX_POD_GRACE: Duration = Duration::from_secs(30);
 const SCRIPT_DEADLINE: Duration = Duration::from_secs(5 * 60);
 const SCRIPT_REFUSED: &str =
     "the vendor's script would destroy what must be kept; leave `uninstall: Script` out";
@@ -80,12 +84,26 @@ impl LeaveRecord {
 /// A discarded volume that is a disk of its own is emptied, and stays mounted.
 fn contents(volume: impl Into<PathBuf>) -> Vec<PathBuf> {
     let volume = volume.into();
-    if mounts::table().is_ok_and(|table| table.contains(&volume))
+    if mounts::table().is_ok_and(|table| table.contains(&canonical(&volume)))
         && let Ok(inside) = entries(&volume)
     {
         return Vec::from_iter(inside);
     }
     vec![volume]
+}
+
+/// Deleting a symlink would leave the data, and its target is not the path that the plan showed.
+fn require_discardable(data: &Data) -> Result<()> {
+    for volume in &data.discard {
+        let path: PathBuf = Path::new(volume).components().collect();
+        ensure!(
+            !path.is_symlink() || !path.exists(),
+            "the discarded volume {volume} is a symlink to {}, which the plan does not name; \
+             delete that yourself, or take the volume out of `discard`",
+            canonical(&path).display()
+        );
+    }
+    Ok(())
 }
 
 /// Returns the scope for a cleanup that is not part of a rollout.
@@ -106,7 +124,10 @@ pub async fn scope() -> Result<CleanupScope> {
 /// Changes nothing, and fails if the host could not leave.
 pub async fn check(uninstall: &Uninstall) -> Result<()> {
     let (distribution, installation) = installed().await?;
-    let scope = LeaveRecord::of(&installation).scope(&uninstall.data.clone().unwrap_or_default());
+    let data = uninstall.data.clone().unwrap_or_default();
+    let scope = LeaveRecord::of(&installation).scope(&data);
+    require_discardable(&data)?;
+    cleanup::require_tools(&scope).await?;
     if !uninstall.custom {
         let deletions = distribution.vendor_deletions().await?;
         let checked = deletions.require_harmless(&scope, &[]).await;
@@ -151,14 +172,21 @@ pub fn remove_record() -> Result<()> {
 
 pub async fn stop(stop: &Stop, log: &Log) -> Result<()> {
     prepare(stop, log).await?;
+    let record = LeaveRecord::load()?;
+    // The runtime of k3s and RKE2 stops with the kubelet, and cannot be asked afterwards.
+    let grace_periods = containers::grace_periods(&record.scope(&Data::default())).await;
     // A host whose join failed early has nothing to stop.
     if detect().await?.is_some() {
-        LeaveRecord::load()?.distribution()?.stop(log).await?;
+        record.distribution()?.stop(log).await?;
     }
-    confirm_stopped(stop, log).await
+    end_pods(stop, &grace_periods, log).await
 }
 
 pub async fn confirm_stopped(stop: &Stop, log: &Log) -> Result<()> {
+    end_pods(stop, &GracePeriods::new(), log).await
+}
+
+async fn end_pods(stop: &Stop, grace_periods: &GracePeriods, log: &Log) -> Result<()> {
     let stopped = async {
         while require_kubelet_stopped().await.is_err() {
             sleep(Duration::from_millis(200)).await;
@@ -169,6 +197,12 @@ pub async fn confirm_stopped(stop: &Stop, log: &Log) -> Result<()> {
     }
     log.say("the kubelet has stopped");
     let scope = LeaveRecord::load()?.scope(&Data::default());
+    // A pod may hold something of the host's, such as a virtual address, that it gives up only when asked to stop.
+    let began = Instant::now();
+    containers::stop_gracefully(&scope, MAX_POD_GRACE).await;
+    let is_last = |process: &Process| ["etcd", "kube-apiserver"].contains(&process.name.as_str());
+    shims::stop_containers(grace_periods, MAX_POD_GRACE.saturating_sub(began.elapsed()), is_last)
+        .await?;
     if !stop.server {
         return containers::remove_pods(&scope).await;
     }
@@ -190,6 +224,9 @@ pub async fn require_kubelet_stopped() -> Result<()> {
 
 pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
     require_kubelet_stopped().await?;
+    if uninstall.entirely {
+        etcd::delete_snapshots(log)?;
+    }
     let mut record = LeaveRecord::load()?;
     let data = uninstall.data.clone().unwrap_or_default();
     let is_rke = [Kind::Rke, Kind::RancherDocker].map(i32::from).contains(&record.distribution);
@@ -250,6 +287,7 @@ fn mounts_holding(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
 
 pub async fn clean(data: Data, log: &Log) -> Result<()> {
     require_kubelet_stopped().await?;
+    require_discardable(&data)?;
     let record = LeaveRecord::load()?;
     let scope = record.scope(&data);
     data.keep.iter().for_each(|volume| log.say(format!("keeping {volume}")));

@@ -28,6 +28,7 @@ impl VendorDeletions {
     pub async fn require_harmless(&self, scope: &CleanupScope, own: &[PathBuf]) -> Result<()> {
         let kubelet_dir = canonical(&scope.kubelet_dir);
         let table = mounts::table()?;
+        let foreign = cleanup::foreign_files(scope)?;
         for directory in self.directories.iter().map(|directory| canonical(directory)) {
             let is_inside = |path: &&PathBuf| canonical(path).starts_with(&directory);
             if let Some(volume) = scope.keep.iter().find(is_inside) {
@@ -42,6 +43,11 @@ impl VendorDeletions {
             {
                 bail!("the mount at {}", mount.display());
             }
+            if !own.is_empty()
+                && let Some(path) = foreign.iter().find(|path| path.starts_with(&directory))
+            {
+                bail!("{}", path.display());
+            }
             let may_go = |path: &PathBuf| {
                 let is_named = |path: &Path| {
                     own.iter().chain(&scope.to_delete).any(|it| path.starts_with(canonical(it)))
@@ -50,6 +56,7 @@ impl VendorDeletions {
                     && entries(path).is_ok_and(|inside| inside.iter().all(|path| is_named(path)));
                 is_named(path)
                     || holds_nothing_else
+                    || directory == canonical(cleanup::CNI_STATE.as_ref())
                     || directory == kubelet_dir && cleanup::is_kubelet_state(path)
             };
             let contents = entries(&directory)?;

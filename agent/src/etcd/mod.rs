@@ -16,6 +16,7 @@ use self::api::cluster_client::ClusterClient;
 use self::api::kv_client::KvClient;
 use self::api::maintenance_client::MaintenanceClient;
 use self::api::{Empty, Key, MemberId};
+pub use self::snapshot::delete_snapshots;
 use crate::journal::Log;
 
 mod api {

@@ -1,4 +1,4 @@
-//! Snapshots of etcd, in the agent's own directory, which the cleaner never touches.
+//! Snapshots of etcd, in the agent's own directory, where they outlast a `Rejoin`.
 
 use std::io::Write;
 use std::time::Duration;
@@ -49,6 +49,18 @@ impl Member {
             .filter(|old| file_name(old).starts_with("etcd-") && *old != path);
         ours.rev().skip(KEPT - 1).try_for_each(|old| files::remove_file(&old))
     }
+}
+
+/// They hold every Secret, so a host that leaves for good must not take them along.
+pub fn delete_snapshots(log: &Log) -> Result<()> {
+    for path in entries(state::path(DIRECTORY))? {
+        // A snapshot that a power cut interrupted still has its temporary name.
+        if ["etcd-", ".tmp"].iter().any(|start| file_name(&path).starts_with(start)) {
+            files::remove_file(&path)?;
+            log.say(format!("deleted the snapshot {}", path.display()));
+        }
+    }
+    Ok(())
 }
 
 /// Verifies a snapshot, which ends with the SHA-256 of all that comes before.

@@ -3,6 +3,7 @@
 pub mod command;
 pub mod disk;
 pub mod files;
+pub mod kernels;
 pub mod network;
 pub mod process;
 pub mod state;

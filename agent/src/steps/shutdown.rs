@@ -4,17 +4,13 @@
 //! waits a minute and a half for any shim or container that ignores its signal. So a reboot first starts a unit that
 //! does nothing, and that systemd stops just after the kubelet. A reboot that does not happen has then stopped nothing.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::sys::signal::Signal;
-use tokio::time::{Instant, sleep};
 
 use crate::cleanup::{CleanupScope, Stage, containers, shims};
 use crate::distribution::k3s::Flavor;
 use crate::host::disk::Disk;
-use crate::host::process::{self, Process};
 use crate::host::systemd::{self, systemctl};
 use crate::host::systemd::{syntax, unit};
 use crate::host::{files, state};
@@ -23,11 +19,8 @@ use crate::journal::Log;
 const UNIT: &str = "noderoll-stop-pods.service";
 /// The grace periods are saved before the reboot, since the runtime has stopped by the time they are needed.
 const GRACE_FILE: &str = "grace-periods.json";
-/// This is Kubernetes' default. It applies to a container that started after the grace periods were saved.
-const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 /// systemd itself would have waited this long.
 const MAX_GRACE: Duration = Duration::from_secs(90);
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub async fn arm(scope: &CleanupScope) -> Result<()> {
     state::write(GRACE_FILE, &containers::grace_periods(scope).await)?;
@@ -43,7 +36,7 @@ pub async fn arm(scope: &CleanupScope) -> Result<()> {
         kubelets = kubelets.join(" "),
         program = syntax::quote(program.trim_end_matches(" (deleted)")),
         state = syntax::quote(&state::path("").display().to_string()),
-        timeout = (MAX_GRACE + DEFAULT_GRACE).as_secs(),
+        timeout = (MAX_GRACE + shims::DEFAULT_GRACE).as_secs(),
     );
     files::write(format!("/run/systemd/system/{UNIT}"), 0o644, text)?;
     systemd::reload().await?;
@@ -57,30 +50,8 @@ pub async fn stop_pods() -> Result<()> {
     if asked.trim() != "SystemState=stopping" {
         return Ok(());
     }
-    let periods: BTreeMap<String, u64> = state::read(GRACE_FILE)?.unwrap_or_default();
-    let grace = |container: &Process| {
-        let cgroups = container.cgroups();
-        let given = periods.iter().find(|(id, _)| cgroups.contains(id.as_str()));
-        given.map_or(DEFAULT_GRACE, |(_, seconds)| Duration::from_secs(*seconds)).min(MAX_GRACE)
-    };
-    let began = Instant::now();
-    containers()?.iter().for_each(|container| process::signal(container.id, Signal::SIGTERM));
-    while let running @ [_, ..] = &containers()?[..]
-        && began.elapsed() <= MAX_GRACE
-    {
-        let overdue = running.iter().filter(|container| began.elapsed() >= grace(container));
-        overdue.for_each(|container| process::signal(container.id, Signal::SIGKILL));
-        sleep(POLL_INTERVAL).await;
-    }
+    let periods = state::read(GRACE_FILE)?.unwrap_or_default();
+    shims::stop_containers(&periods, MAX_GRACE, |_| false).await?;
     Stage::Shims.clear(&CleanupScope::default(), &Log::default()).await?;
     state::remove(GRACE_FILE)
-}
-
-/// Returns the first process of each container. It leaves out a pod's `pause`, since the containers that share its
-/// namespace would die with it.
-fn containers() -> Result<Vec<Process>> {
-    let mut processes = process::all()?;
-    let shims: Vec<_> = processes.iter().filter(|it| shims::is_shim(it)).map(|it| it.id).collect();
-    processes.retain(|process| shims.contains(&process.parent) && process.name != "pause");
-    Ok(processes)
 }

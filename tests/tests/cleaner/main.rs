@@ -2,6 +2,8 @@
 
 #![cfg(test)]
 
+mod rollouts;
+
 use anyhow::Result;
 use noderoll_tests::{Host, Lab, PATIENCE, Workload, alone, wait_for};
 use serde_json::json;
@@ -15,6 +17,7 @@ for tool in $IPTABLES; do for table in filter nat mangle; do $tool -t $table -S;
 nft list tables | sort; ipset save
 docker ps -a --format '{{.ID}} {{.State}}'; docker volume ls -q; docker exec k8s_ledger cat /ledger/file
 findmnt -ln -o TARGET; find /sys/fs/cgroup -maxdepth 2 -name 'kubepods*'; ls /run/containerd/s
+readlink /var/lib/dockershim
 find /data /srv /var/lib/{kubelet,cni,calico} /etc/cni -type f -exec sha256sum {} + | sort";
 
 fn sh(host: &Host, script: &str) -> Result<String> {
@@ -78,7 +81,15 @@ fn every_plugins_leftovers_go_and_the_operators_things_stay_byte_for_byte() -> R
             only_in(&before, &after),
             only_in(&after, &before)
         );
-        host.run("pgrep -f 'namespace k8s.i[o]'")?.exited(1).map(drop)
+        host.run("pgrep -f 'namespace k8s.i[o]'")?.exited(1)?;
+
+        // iptables-save leaves out a table with a rule that only nft can express.
+        host.sh("nft add rule ip filter INPUT ct state vmap '{ invalid : drop }'")?;
+        host.run("noderoll-agent clean --dry-run --keep /var/lib/calico/kept")?
+            .exited(0)?
+            .mentions("Nothing of Kubernetes' is left")?;
+        host.sh("nft add chain ip filter KUBE-FORWARD")?;
+        host.run("noderoll-agent scan")?.exited(1)?.mentions("`ip filter`").map(drop)
     })
 }
 
@@ -110,6 +121,7 @@ fn a_mount_that_is_busy_or_hangs_stops_it_before_any_file_is_deleted() -> Result
         )?;
         assert!(!host.exists("/var/lib/kubelet")? && !host.exists("/run/containerd/runc/k8s.io")?);
         assert_eq!(host.sh("ls /run/containerd/s")?, "");
+        assert!(!host.exists("/var/lib/cni")? && !host.sh("iptables-save")?.contains("CNI-"));
         host.run("pgrep -f 'sleep 214748364[7]'")?.exited(1).map(drop)
     })
 }

@@ -17,16 +17,21 @@ mkdir -p /run/{flannel,calico/cgroup,cilium/cgroupv2} /var/lib/{weave,cilium,kub
 mount -t tmpfs none /run/calico/cgroup
 mount -t tmpfs none /run/cilium/cgroupv2
 echo FLANNEL_NETWORK=10.42.0.0/16 >/run/flannel/subnet.env
-touch /var/lib/calico/nodename /etc/cni/net.d/{10-canal.conflist,10-flannel.conflist.cilium_bak}
+touch /var/lib/calico/nodename /etc/cni/net.d/{20-canal.conflist,10-flannel.conflist.cilium_bak}
 ip route add 10.42.3.0/24 via 10.77.0.23
 ip route add blackhole 192.168.9.0/26 proto 80
 ip route add 192.168.8.0/26 via 10.77.0.24 proto bird
-ip route add 10.43.1.0/24 via 10.77.0.25 table 77
-ip rule add from 10.43.0.0/24 table 77
+echo '{"name": "kubernetes", "type": "bridge", "bridge": "kube-bridge", "ipam": {"subnet": "10.43.0.0/24"}}' >/etc/cni/net.d/20-kuberouter.conf
+touch /etc/cni/net.d/{calico-kubeconfig,whereabouts.d/whereabouts.kubeconfig}
+ip link set kube-bridge up
+ip route add 10.77.0.25 dev kube-bridge table 77
+ip rule add priority 9 from 10.43.0.0/24 table 77
 ip route add local default dev lo table 2004
-ip rule add fwmark 0x200/0xf00 table 2004
+ip rule add priority 9 fwmark 0x200/0xf00 table 2004
+ip rule add priority 9 fwmark 0xd00/0xf00 table 200
+ip route add local 10.44.0.0/24 dev lo table 200
 
-for set in KUBE-SRC-ABC cali40all-ipam-pools weave-local-pods kube-router-pod-subnets; do ipset create $set hash:net; done
+for set in KUBE-SRC-ABC KUBE-6-CLUSTER-IP cali40all-ipam-pools weave-local-pods kube-router-pod-subnets; do ipset create $set hash:net; done
 for tool in $IPTABLES; do
   for chain in KUBE-SERVICES KUBE-ROUTER-INPUT FLANNEL-FWD cali-FORWARD CILIUM_FORWARD OLD_CILIUM_INPUT WEAVE-NPC; do
     for table in filter nat; do

@@ -11,22 +11,23 @@ use super::flavor::Flavor;
 use super::layout::NODE_DIR;
 use super::originals;
 use super::service::{STOPPED_UNIT, Service};
-use crate::cleanup::CNI_CONFIG;
+use crate::cleanup::{CNI_CONFIG, CNI_STATE, mounts};
 use crate::distribution::{VendorDeletions, VendorScript, kubelet};
 use crate::host::command::{Command, find_program};
 use crate::host::disk::{self, Disk};
-use crate::host::files::{self, entries};
+use crate::host::files::{self, canonical, entries, file_name};
 use crate::host::state;
 use crate::journal::Log;
 
 const RPM_DEADLINE: Duration = Duration::from_secs(30);
 
-/// Lists what the vendor's script would remove, except volumes, snapshots and packages.
+/// Lists what the vendor's script would remove, except volumes and packages.
 /// The unit comes last, since all else is found through it.
 pub async fn everything(service: &Service) -> Result<Vec<PathBuf>> {
     let data = service.data_dir();
     let mut paths: Vec<_> = ["agent", "bin", "data"].map(|part| data.join(part)).into();
     paths.extend(service.membership());
+    paths.extend(copies_of_etcd(service)?);
     paths.extend(["manifests", "static", "etc", "kine.sock"].map(|part| service.server_path(part)));
     if entries(data.join("storage"))?.is_empty() {
         paths.push(data.join("storage"));
@@ -49,6 +50,23 @@ pub async fn everything(service: &Service) -> Result<Vec<PathBuf>> {
         }
     }
     Ok(unpackaged)
+}
+
+/// These hold every Secret. A snapshot's name ends in the time at which it was taken.
+fn copies_of_etcd(service: &Service) -> Result<Vec<PathBuf>> {
+    let database = canonical(&service.server_path("db"));
+    let mut copies = Vec::from_iter(entries(&database)?);
+    copies.retain(|path| file_name(path).starts_with("etcd-old-"));
+    let snapshots = database.join("snapshots");
+    // A directory that is elsewhere may be where all the servers keep their backups.
+    if !snapshots.is_symlink() && !mounts::table()?.contains(&snapshots) {
+        let is_snapshot = |path: &PathBuf| {
+            let time = file_name(path).trim_end_matches(".zip").rsplit('-').next();
+            time.is_some_and(|time| time.len() == 10 && time.parse::<u64>().is_ok())
+        };
+        copies.extend(entries(snapshots)?.into_iter().filter(is_snapshot));
+    }
+    Ok(copies)
 }
 
 /// A server's manifests may be the operator's only copy.
@@ -109,6 +127,7 @@ pub fn vendor_script(service: &Service) -> Result<VendorScript> {
         flavor.default_data_dir(),
         flavor.config_dir(),
         kubelet::DEFAULT_DIR.into(),
+        CNI_STATE.into(),
     ];
     let words = &["KUBE-", "CNI-", "flannel", "cali-", "cali:", "CILIUM_"];
     Ok(VendorScript { command, deletions: VendorDeletions { directories, words } })

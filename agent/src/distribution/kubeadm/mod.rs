@@ -89,6 +89,7 @@ impl Distribution for Kubeadm {
             paths.extend(server::owned_paths()?);
         }
         if entirely {
+            paths.extend(server::copies_of_etcd()?);
             paths.push(state::path(SAVED));
         }
         Ok(paths)
@@ -120,10 +121,18 @@ impl Distribution for Kubeadm {
     }
 
     async fn check_join(&self, join: &Join) -> Result<()> {
-        find_program("kubelet", &[])
+        let kubelet = find_program("kubelet", &[])
             .context("it has no kubelet; install it in its image or in a step")?;
         server::require_ca_key()?;
-        check_skew(&version(&program()?).await?, &join.cluster_version)
+        let kubeadm = version(&program()?).await?;
+        check_skew(&kubeadm, &join.cluster_version)?;
+        check_skew(&super::version(&kubelet, &["--version"]).await?, &join.cluster_version)
+            .with_context(|| format!("{} cannot join", kubelet.display()))?;
+        for name in required_programs(&kubeadm, &join.extra_args) {
+            find_program(name, &[])
+                .with_context(|| format!("kubeadm {kubeadm} needs `{name}` to join; install it"))?;
+        }
+        Ok(())
     }
 
     async fn join(&self, join: &Join, _: &dyn ArtifactSource, log: &Log) -> Result<()> {
@@ -176,10 +185,42 @@ async fn run_with(
     Ok(())
 }
 
+/// Lists the programs without which `kubeadm join` stops at its own checks, unless it is told to ignore them.
+fn required_programs(version: &str, extra_args: &[String]) -> Vec<&'static str> {
+    let mut programs = match super::minor(version) {
+        Some(..=31) => vec!["conntrack", "ip", "iptables", "mount", "nsenter"],
+        _ => vec!["mount"],
+    };
+    let arguments = extra_args.join(",").to_lowercase();
+    let ignored: Vec<_> = arguments.split([',', '=']).collect();
+    programs.retain(|name| {
+        !ignored.contains(&"all") && !ignored.contains(&format!("fileexisting-{name}").as_str())
+    });
+    programs
+}
+
 fn program() -> Result<PathBuf> {
     find_program("kubeadm", &[]).context("it has no kubeadm; install it in its image or in a step")
 }
 
 async fn version(program: &Path) -> Result<String> {
     super::version(program, &["version", "--output=short"]).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_program_is_required_only_where_kubeadm_would_stop_for_it() {
+        let needs_conntrack = |version, argument: &str| {
+            required_programs(version, &[argument.to_owned()]).contains(&"conntrack")
+        };
+        assert!(needs_conntrack("v1.31.2", "--ignore-preflight-errors=Swap"));
+        assert!(!needs_conntrack("v1.32.0", ""));
+        assert!(!needs_conntrack(
+            "v1.31.2",
+            "--ignore-preflight-errors=Swap,FileExisting-conntrack"
+        ));
+    }
 }

@@ -8,7 +8,7 @@ use noderoll_proto::v1::UploadCertificates;
 use serde_json::{Value, json};
 
 use crate::etcd::Access;
-use crate::host::files::{self, file_name};
+use crate::host::files::{self, entries, file_name};
 use crate::host::process::flag_in;
 use crate::host::state;
 use crate::journal::Log;
@@ -90,6 +90,12 @@ pub(super) fn owned_paths() -> Result<Vec<PathBuf>> {
     let kubeconfigs = KUBECONFIGS.map(|name| PathBuf::from(format!("{HOME}/{name}.conf")));
     let data = etcd.and_then(|pod| pod.flag("data-dir")).map(|it| Path::new(&it).join("member"));
     Ok(certificates.chain(kubeconfigs).chain(data).chain(STATIC_PODS.map(manifest)).collect())
+}
+
+/// `kubeadm upgrade` leaves these, and they hold every Secret.
+pub(super) fn copies_of_etcd() -> Result<Vec<PathBuf>> {
+    let backups = entries(Path::new(HOME).join("tmp"))?.into_iter();
+    Ok(backups.filter(|path| file_name(path).starts_with("kubeadm-backup-etcd-")).collect())
 }
 
 pub(super) fn require_ca_key() -> Result<()> {

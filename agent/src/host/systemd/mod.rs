@@ -1,5 +1,6 @@
 //! Calling systemd, and reading and editing its unit files.
 
+pub mod inhibitors;
 pub mod syntax;
 pub mod unit;
 
