@@ -7,7 +7,7 @@ use noderoll_proto::v1::{Join, KubeadmInvitation};
 use serde_json::{Value, json};
 
 use super::flags::{self, ADVERTISED, EXTRA_FLAGS, Flags, PORT, RUNTIME, SAVED};
-use super::server::{self, STATIC_PODS};
+use super::server;
 use super::tuning::Tuning;
 use super::{IDENTITY, carry, pins, program, run_with, version};
 use crate::distribution::{has_floating_address, minor, with_address};
@@ -75,10 +75,11 @@ pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Resu
 
 /// Has kubeadm write them, and takes them away again. The kubelet is stopped, so they never run.
 async fn fresh_static_pods(configuration: &Value, secrets: &[&str], log: &Log) -> Result<Tuning> {
-    let words = ["join", "phase", "control-plane-prepare", "control-plane"];
+    // The phase that writes only the manifests cannot find the cluster by itself.
+    let words = ["join", "phase", "control-plane-prepare", "all"];
     let written = run_with(&words, &configuration.to_string(), &[], secrets, log).await;
     let fresh = carry::on_disk();
-    STATIC_PODS.iter().try_for_each(|name| files::remove_file(&server::manifest(name)))?;
+    server::owned_paths()?.iter().try_for_each(|path| files::remove_file(path))?;
     written.and(fresh)
 }
 
