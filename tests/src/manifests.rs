@@ -97,6 +97,8 @@ impl Workload {
         let (api, mut spec) = match self.kind {
             "Pod" => ("v1", self.pod.clone()),
             "Job" => ("batch/v1", json!({"template": template})),
+            // Its day is so rare that only `start` runs it.
+            "CronJob" => ("batch/v1", json!({"schedule": "0 3 29 2 *", "jobTemplate": {"spec": {"template": template}}})),
             _ => ("apps/v1", json!({"selector": {"matchLabels": labels}, "template": template})),
         };
         if matches!(self.kind, "Deployment" | "ReplicaSet" | "StatefulSet") {
@@ -112,6 +114,10 @@ impl Workload {
     /// Applies it, and waits until as many pods as it has replicas are ready.
     pub fn start(self, cluster: &Cluster) -> Result<Self> {
         cluster.apply(&self.manifest())?;
+        if self.kind == "CronJob" {
+            let (job, from) = (format!("{}-1", self.name), format!("--from=cronjob/{}", self.name));
+            cluster.kubectl(&["create", "job", &job, &from])?;
+        }
         self.wait_ready(cluster)?;
         Ok(self)
     }

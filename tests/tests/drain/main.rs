@@ -6,6 +6,7 @@ mod budgets;
 mod doctor;
 mod gates;
 mod kubectl;
+mod lived_in;
 mod locks;
 mod pods;
 mod undrainable;

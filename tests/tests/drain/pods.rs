@@ -103,8 +103,12 @@ fn a_volume_must_detach_and_an_unreachable_node_confirms_nothing() -> Result<()>
         let lost = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "lost"},
             "status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
         cluster.apply(&lost.to_string())?;
-        cluster.apply(&Workload::new("Pod", "stranded").pod("nodeName", json!("lost")).manifest())?;
+        let stranded = Workload::new("Pod", "stranded").pod("nodeName", json!("lost")).pod("terminationGracePeriodSeconds", json!(4));
+        cluster.apply(&stranded.manifest())?;
         standalone(cluster, "drain lost --ignore-daemonsets --force --timeout=20s")?.exited(0)?.mentions("evicting pod default/stranded")?;
+        let (now, stranded) = (cluster.run("date -u +%FT%TZ")?.success()?, cluster.get(&["pod", "stranded"])?);
+        assert_eq!(stranded["metadata"]["deletionGracePeriodSeconds"], 4);
+        assert!(stranded["metadata"]["deletionTimestamp"].as_str().unwrap() < now.as_str(), "its grace had not run out at {now}");
         cluster.run("kubectl delete node lost; kubectl delete pods -A --force --field-selector=spec.nodeName=lost")?.exited(0).map(drop)
     })
 }
@@ -114,11 +118,12 @@ fn a_volume_must_detach_and_an_unreachable_node_confirms_nothing() -> Result<()>
 fn each_workload_gets_the_rule_that_names_it() -> Result<()> {
     FLEET.test(|_, fleet| {
         let (cluster, coordinator, w1) = (&fleet.cluster, &fleet.coordinator, &fleet.workers[0]);
-        let until_told = "until [ -e /volume/go ]; do sleep 0.2; done";
+        let until_told = |name| format!("until [ -e /volume/{name} ]; do sleep 0.2; done");
         let on_host = json!({"hostPath": {"path": "/data/job", "type": "DirectoryOrCreate"}});
         let workloads = [
             Workload::deployment("stays"),
-            Workload::new("Job", "report").script(until_told).volume(on_host).pod("restartPolicy", json!("Never")),
+            Workload::new("Job", "report").script(&until_told("report")).volume(on_host.clone()).pod("restartPolicy", json!("Never")),
+            Workload::new("CronJob", "backup").script(&until_told("backup")).volume(on_host).pod("restartPolicy", json!("Never")),
             Workload::deployment("cache").volume(json!({"emptyDir": {}})),
             Workload::deployment("guarded").budget("guarded", json!({"maxUnavailable": 0})),
         ];
@@ -127,14 +132,22 @@ fn each_workload_gets_the_rule_that_names_it() -> Result<()> {
         let file = |rules| rollout("rules", &["nodes: {names: [w1]}", "steps: [{run: 'true'}]", rules]);
         coordinator.apply(&file(""))?.exited(3)?.mentions("empty-dir: default/cache")?.mentions("budget-never-allows: default/guarded")?;
 
+        let misspelt = file("drain: {workloads: [{name: default/bakcup, waitForCompletion: true}]}");
+        coordinator.with_file(&["plan"], &misspelt)?.mentions("Warning rule-matches-nothing: default/bakcup")?;
+
         coordinator.begin(&file(
-            "drain: {workloads: [{name: default/stays, skip: true}, {name: default/report, waitForCompletion: true},
+            "drain: {workloads: [{name: default/backup, waitForCompletion: true},
+             {name: default/stays, skip: true}, {name: default/report, waitForCompletion: true},
              {name: default/cache, deleteEmptyDirData: true}, {name: default/guarded, allowDowntime: true}]}",
         ))?;
         coordinator.wait_status("rules", "w1", "is left to complete")?;
         let labels = &cluster.node("w1")?["metadata"]["labels"];
         assert!(labels["node.kubernetes.io/exclude-from-external-load-balancers"].is_string());
-        w1.write("/data/job/go", "")?;
+        for (name, job) in [("report", "report"), ("backup", "backup-1")] {
+            assert!(cluster.is_cordoned("w1")?);
+            w1.write(&format!("/data/job/{name}"), "")?;
+            cluster.wait(&["job", job], "to succeed at its first try", |job| job["status"]["succeeded"] == 1 && job["status"]["failed"].is_null())?;
+        }
         coordinator.expect(0, "watch rules")?;
         assert_eq!(cluster.uids_of("stays")?, before);
         assert!(cluster.node("w1")?["metadata"]["labels"]["node.kubernetes.io/exclude-from-external-load-balancers"].is_null());

@@ -7,6 +7,7 @@ mod crashes;
 mod failover;
 mod matrix;
 mod methods;
+mod recovery;
 mod refusals;
 mod steering;
 mod troubles;
