@@ -28,7 +28,8 @@ impl LivedIn {
         ))?;
         let webhook = format!("{GATEWAY}:9445");
         let mut operators = cluster.command(repository("tests/standins/operators"));
-        let operators = lab.spawn("operators", operators.args([&webhook, "operators.crt", "operators.key"]))?;
+        let operators =
+            lab.spawn("operators", operators.args([&webhook, "operators.crt", "operators.key"]))?;
         let mut watch = cluster.command("kubectl");
         watch.args(["get", "pods", "--all-namespaces", "--watch", "--output=name"]);
         let pods = lab.spawn("pods", &mut watch)?;
@@ -36,9 +37,12 @@ impl LivedIn {
         cluster.kubectl(&["taint", "nodes", "cp1", "w2", "w3", "lab/placing:PreferNoSchedule"])?;
         // The taint alone would be outweighed for a pod that both avoids its twin and spreads by default.
         cluster.kubectl(&["cordon", "w2", "w3"])?;
-        cluster.apply(&MANIFEST.replace("@WEBHOOK@", &webhook).replace("@AUTHORITY@", &authority))?;
+        cluster
+            .apply(&MANIFEST.replace("@WEBHOOK@", &webhook).replace("@AUTHORITY@", &authority))?;
         cluster.kubectl(&["create", "job", "backup-1", "--from=cronjob/backup"])?;
-        cluster.wait(&["pods", "-A", "-l", "app in (stuck,legacy)"], "to run", |pods| count(pods, is_ready) == 2)?;
+        cluster.wait(&["pods", "-A", "-l", "app in (stuck,legacy)"], "to run", |pods| {
+            count(pods, is_ready) == 2
+        })?;
         cluster.run("kubectl delete --wait=false pod/stuck namespace/retired")?.exited(0)?;
         let free = "app in (tigera-operator,cilium-operator,pair,ingress,cache,scaled,preview,crashing,backup,kafka)";
         cluster.wait(&["pods", "-A", "-l", free], "to be on w1", |pods| {
@@ -58,10 +62,14 @@ impl LivedIn {
             let unready = self.unready()?;
             ensure!(unready.is_empty(), "these are not ready: {unready:?}");
             let budgets = self.cluster.list(&["pdb", "-A"])?;
-            let healthy: Vec<_> = budgets.iter().map(|budget| &budget["status"]["currentHealthy"]).collect();
+            let healthy: Vec<_> =
+                budgets.iter().map(|budget| &budget["status"]["currentHealthy"]).collect();
             ensure!(healthy == [0, 1, 2, 1, 1], "the budgets count {healthy:?} healthy pods");
             let crashing = self.cluster.get(&["pods", "-l", "app=crashing"])?;
-            ensure!(count(&crashing, |pod| pod["status"]["phase"] == "Running") == 2, "the crashing pods have yet to run");
+            ensure!(
+                count(&crashing, |pod| pod["status"]["phase"] == "Running") == 2,
+                "the crashing pods have yet to run"
+            );
             Ok(())
         })
     }

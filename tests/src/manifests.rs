@@ -98,7 +98,10 @@ impl Workload {
             "Pod" => ("v1", self.pod.clone()),
             "Job" => ("batch/v1", json!({"template": template})),
             // Its day is so rare that only `start` runs it.
-            "CronJob" => ("batch/v1", json!({"schedule": "0 3 29 2 *", "jobTemplate": {"spec": {"template": template}}})),
+            "CronJob" => (
+                "batch/v1",
+                json!({"schedule": "0 3 29 2 *", "jobTemplate": {"spec": {"template": template}}}),
+            ),
             _ => ("apps/v1", json!({"selector": {"matchLabels": labels}, "template": template})),
         };
         if matches!(self.kind, "Deployment" | "ReplicaSet" | "StatefulSet") {

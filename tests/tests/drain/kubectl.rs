@@ -8,13 +8,14 @@ use serde_json::json;
 
 use crate::FLEET;
 
+const SKIP_WAIT: &str = "--skip-wait-for-delete-timeout=1";
 const FLAGS: [&str; 6] = [
     "--force",
     "--ignore-daemonsets",
     "--delete-emptydir-data",
     "--disable-eviction",
     "--pod-selector=app in (bare,cache,done,held,orphan,web)",
-    "--skip-wait-for-delete-timeout=1",
+    SKIP_WAIT,
 ];
 
 /// Gives what must be deleted afterwards.
@@ -102,7 +103,12 @@ fn slow_both_pick_the_same_pods_for_every_combination_of_flags() -> Result<()> {
         let mut verdicts = BTreeSet::new();
         for combination in 0..1 << FLAGS.len() {
             let chosen = FLAGS.iter().enumerate().filter(|(bit, _)| combination >> bit & 1 == 1);
-            let flags: Vec<_> = chosen.map(|(_, flag)| *flag).chain(["--dry-run=client"]).collect();
+            let mut flags: Vec<_> =
+                chosen.map(|(_, flag)| *flag).chain(["--dry-run=client"]).collect();
+            // With no limit at all, the two differ over `held` after a minute, which is checked below.
+            if !flags.contains(&SKIP_WAIT) {
+                flags.push("--skip-wait-for-delete-timeout=3600");
+            }
             let [theirs, ours] =
                 &in_parallel(["kubectl", "noderoll"], |program| drain(program, &flags))?[..]
             else {
@@ -122,6 +128,10 @@ fn slow_both_pick_the_same_pods_for_every_combination_of_flags() -> Result<()> {
             "--dry-run=client",
         ];
         let (_, picked) = verdict(&drain("kubectl", &flags)?, &pods);
+        wait_until("noderoll alone to give up on the finalizer", PATIENCE, || {
+            let (_, ours) = verdict(&drain("noderoll", &flags)?, &pods);
+            Ok(picked.symmetric_difference(&ours).eq(["default/held"]))
+        })?;
         cluster
             .run(r#"kubectl patch pod held -p '{"metadata": {"finalizers": null}}'"#)?
             .exited(0)?;

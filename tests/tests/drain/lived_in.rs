@@ -3,12 +3,15 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use noderoll_tests::{Fleet, LivedIn, PATIENCE, UNTIL_RELEASED, end_the_kept_lab, example, wait_for};
+use noderoll_tests::{
+    Fleet, LivedIn, PATIENCE, UNTIL_RELEASED, end_the_kept_lab, example, wait_for,
+};
 use serde_json::Value;
 
 use crate::{FLEET, standalone};
 
-const THE_ONE_RULE: &str = "  drain: {workloads: [{name: default/crashing, allowDowntime: true}]}\n";
+const THE_ONE_RULE: &str =
+    "  drain: {workloads: [{name: default/crashing, allowDowntime: true}]}\n";
 
 /// Without those that only say that a workload is down while it moves.
 const FINDINGS_ON_W1: [&str; 16] = [
@@ -37,15 +40,22 @@ fn in_a_lived_in_cluster(test: impl FnOnce(&Fleet, &LivedIn) -> Result<()>) -> R
 }
 
 fn lines(findings: &Value) -> BTreeSet<String> {
-    let line = |finding: &Value| ["severity", "check", "object"].map(|key| finding[key].as_str().unwrap()).join(" ");
-    let is_downtime = |finding: &Value| finding["check"] == "single-replica" || finding["check"] == "all-replicas-on-one-node";
+    let line = |finding: &Value| {
+        ["severity", "check", "object"].map(|key| finding[key].as_str().unwrap()).join(" ")
+    };
+    let is_downtime = |finding: &Value| {
+        finding["check"] == "single-replica" || finding["check"] == "all-replicas-on-one-node"
+    };
     findings.as_array().unwrap().iter().filter(|finding| !is_downtime(finding)).map(line).collect()
 }
 
 /// Applies an example as it is, with the rule as the cluster's default. Workloads shrink and go while `w1` is out.
 fn roll(fleet: &Fleet, lived_in: &LivedIn, file: &str, name: &str) -> Result<()> {
     let (cluster, coordinator) = (&fleet.cluster, &fleet.coordinator);
-    fleet.install_hook("show-host", &format!("[ $NODEROLL_NODE = w1 ] || exit 0; {UNTIL_RELEASED}"))?;
+    fleet.install_hook(
+        "show-host",
+        &format!("[ $NODEROLL_NODE = w1 ] || exit 0; {UNTIL_RELEASED}"),
+    )?;
     coordinator.begin(&(cluster.registration() + THE_ONE_RULE))?;
     coordinator.begin(&example(file)?)?;
     // A stuck pod alone may take a minute.
@@ -56,14 +66,20 @@ fn roll(fleet: &Fleet, lived_in: &LivedIn, file: &str, name: &str) -> Result<()>
 
     let on_w1 = cluster.list(&["pods", "-A", "--field-selector=spec.nodeName=w1"])?;
     let is_left = |pod: &&Value| pod["metadata"]["ownerReferences"][0]["kind"] != "DaemonSet";
-    let left: Vec<_> = on_w1.iter().filter(is_left).map(|pod| &pod["metadata"]["labels"]["app"]).collect();
+    let left: Vec<_> =
+        on_w1.iter().filter(is_left).map(|pod| &pod["metadata"]["labels"]["app"]).collect();
     assert_eq!(left, ["stuck", "cilium-operator", "legacy"]);
     // Calico's heeds the taint. Cilium's comes back each time, and is evicted twice more.
-    assert_eq!([lived_in.pods_made_by("tigera-operator")?, lived_in.pods_made_by("cilium-operator")?], [2, 4]);
+    assert_eq!(
+        [lived_in.pods_made_by("tigera-operator")?, lived_in.pods_made_by("cilium-operator")?],
+        [2, 4]
+    );
     cluster
         .run(r#"kubectl delete deployment preview; kubectl patch hpa scaled -p '{"spec": {"minReplicas": 1, "maxReplicas": 1}}'"#)?
         .exited(0)?;
-    cluster.wait(&["deployment", "scaled"], "to be shrunk", |scaled| scaled["spec"]["replicas"] == 1)?;
+    cluster.wait(&["deployment", "scaled"], "to be shrunk", |scaled| {
+        scaled["spec"]["replicas"] == 1
+    })?;
     fleet.workers[0].release_hook()?;
 
     coordinator.expect(0, &format!("watch {name}"))?;
@@ -83,7 +99,7 @@ fn doctor_and_plan_name_its_troubles_and_the_first_rollout_goes_through() -> Res
     in_a_lived_in_cluster(|fleet, lived_in| {
         let (cluster, coordinator) = (&fleet.cluster, &fleet.coordinator);
         let expected = BTreeSet::from(FINDINGS_ON_W1.map(str::to_owned));
-        // A pod is stuck only once it has been overdue for a while.
+        // The namespace's controller may have yet to delete its pod.
         wait_for("doctor's findings", PATIENCE, || {
             let found = lines(&standalone(cluster, "doctor w1 -o json")?.json()?);
             let (more, missing) = (&found - &expected, &expected - &found);
@@ -96,7 +112,8 @@ fn doctor_and_plan_name_its_troubles_and_the_first_rollout_goes_through() -> Res
             .mentions("allowDowntime")?
             .mentions("unhealthyPodEvictionPolicy")?;
         fleet.install_hook("show-host", "")?;
-        let plan = coordinator.with_file(&["plan", "-o", "json"], &example("first-rollout.yaml")?)?;
+        let plan =
+            coordinator.with_file(&["plan", "-o", "json"], &example("first-rollout.yaml")?)?;
         assert_eq!(lines(&plan.exited(0)?.json()?["documents"][0]["findings"]), expected);
 
         roll(fleet, lived_in, "first-rollout.yaml", "first")?;
@@ -116,18 +133,11 @@ fn slow_a_rejoin_of_every_worker_goes_through() -> Result<()> {
             let made = lived_in.pods_made_by(deployment)?;
             assert!(made <= 5, "{deployment} has had {made} pods");
         }
-        assert_eq!(lived_in.deeds_of("cnpg")?[1..], ["switchover from pg-1 to pg-2", "switchover from pg-2 to pg-1"]);
+        assert_eq!(
+            lived_in.deeds_of("cnpg")?[1..],
+            ["switchover from pg-1 to pg-2", "switchover from pg-2 to pg-1"]
+        );
         assert_eq!(fleet.workers[1].read("/data/queue/starts")?, "queue-1\nqueue-1\n");
         fleet.cluster.require_back_after_restart(&fleet.workers)
-    })
-}
-
-#[test]
-#[ignore = "needs root and the lab"]
-fn probe() -> Result<()> {
-    in_a_lived_in_cluster(|fleet, _| {
-        fleet.install_hook("show-host", "")?;
-        println!("{}", fleet.cluster.run("bash /tmp/lived-probe.sh")?);
-        Ok(())
     })
 }

@@ -45,7 +45,12 @@ fn a_remove_whose_pods_turn_out_to_fit_nowhere_keeps_its_node_and_host() -> Resu
         let kubelet = || w3.sh("systemctl show --property=MainPID,UnitFileState kubelet");
         let before = (cluster.node("w3")?["metadata"]["uid"].clone(), kubelet()?);
         fleet.install_hook("held", UNTIL_RELEASED)?;
-        let spec = ["method: Remove", "nodes: {names: [w3]}", "prepare: [{hook: held}]", "settleTimeout: 5s"];
+        let spec = [
+            "method: Remove",
+            "nodes: {names: [w3]}",
+            "prepare: [{hook: held}]",
+            "settleTimeout: 5s",
+        ];
         coordinator.begin(&rollout("no-room", &spec))?;
 
         // The plan has seen room, which now goes.
