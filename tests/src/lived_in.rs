@@ -44,13 +44,16 @@ impl LivedIn {
             count(pods, is_ready) == 2
         })?;
         cluster.run("kubectl delete --wait=false pod/stuck namespace/retired")?.exited(0)?;
-        let free = "app in (tigera-operator,cilium-operator,pair,ingress,cache,scaled,preview,crashing,backup,kafka)";
+        let free = "app in (tigera-operator,cilium-operator,pair,ingress,cache,scaled,preview,site,crashing,backup,kafka)";
         cluster.wait(&["pods", "-A", "-l", free], "to be on w1", |pods| {
-            count(pods, |pod| pod["spec"]["nodeName"] == "w1") == 13
+            count(pods, |pod| pod["spec"]["nodeName"] == "w1") == 14
         })?;
         cluster.kubectl(&["uncordon", "w2", "w3"])?;
         cluster.kubectl(&["taint", "nodes", "cp1", "w2", "w3", "lab/placing-"])?;
 
+        cluster.wait(&["pod", "legacy-0", "-n", "retired"], "to be stuck", |pod| {
+            pod["status"]["phase"] != "Running"
+        })?;
         let lived_in = Self { cluster: cluster.clone(), operators, pods };
         lived_in.wait_steady()?;
         Ok(lived_in)

@@ -183,6 +183,35 @@ spec:
       terminationGracePeriodSeconds: 1
       containers: [{name: main, image: "registry.k8s.io/pause:3.10.1"}]
 ---
+# This namespace is deleted in the middle of a rollout. Its pods go first, and one of them never does.
+# So its Deployments stay, and want pods that they may not make.
+apiVersion: v1
+kind: Namespace
+metadata: {name: review}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: site, namespace: review}
+spec:
+  selector: {matchLabels: {app: site}}
+  template:
+    metadata: {labels: {app: site}}
+    spec:
+      terminationGracePeriodSeconds: 1
+      containers: [{name: main, image: "registry.k8s.io/pause:3.10.1"}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: agent, namespace: review}
+spec:
+  selector: {matchLabels: {app: agent}}
+  template:
+    metadata: {labels: {app: agent}, finalizers: [example.com/deregister]}
+    spec:
+      terminationGracePeriodSeconds: 1
+      nodeSelector: {kubernetes.io/hostname: w2}
+      containers: [{name: main, image: "registry.k8s.io/pause:3.10.1"}]
+---
 # Both replicas crash, so their budget lets neither go.
 apiVersion: policy/v1
 kind: PodDisruptionBudget

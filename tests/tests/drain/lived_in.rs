@@ -50,7 +50,7 @@ fn lines(findings: &Value) -> BTreeSet<String> {
 }
 
 /// Applies an example as it is, with the rule as the cluster's default. Workloads shrink and go while `w1` is out.
-fn roll(fleet: &Fleet, lived_in: &LivedIn, file: &str, name: &str) -> Result<()> {
+fn roll(fleet: &Fleet, lived_in: &LivedIn, file: &str, name: &str, nodes: &[&str]) -> Result<()> {
     let (cluster, coordinator) = (&fleet.cluster, &fleet.coordinator);
     fleet.install_hook(
         "show-host",
@@ -75,13 +75,30 @@ fn roll(fleet: &Fleet, lived_in: &LivedIn, file: &str, name: &str) -> Result<()>
         [2, 4]
     );
     cluster
-        .run(r#"kubectl delete deployment preview; kubectl patch hpa scaled -p '{"spec": {"minReplicas": 1, "maxReplicas": 1}}'"#)?
+        .run(
+            r#"kubectl delete --wait=false deployment/preview namespace/review
+                kubectl patch hpa scaled -p '{"spec": {"minReplicas": 1, "maxReplicas": 1}}'"#,
+        )?
         .exited(0)?;
     cluster.wait(&["deployment", "scaled"], "to be shrunk", |scaled| {
         scaled["spec"]["replicas"] == 1
     })?;
+    cluster.wait(&["deployment", "site", "-n", "review"], "to lose its pod", |site| {
+        site["status"]["readyReplicas"].is_null()
+    })?;
     fleet.workers[0].release_hook()?;
 
+    // A wait for what cannot happen would otherwise last for the whole `settleTimeout`.
+    for node in nodes {
+        wait_for(&format!("{node} to be done"), 2 * PATIENCE, || {
+            let status = coordinator.expect(0, &format!("status {name}"))?.stdout;
+            ensure!(
+                status.lines().any(|line| line.starts_with(node) && line.contains("Done")),
+                "{status}"
+            );
+            Ok(())
+        })?;
+    }
     coordinator.expect(0, &format!("watch {name}"))?;
     cluster.require_no_traces()?;
     lived_in.wait_steady()?;
@@ -89,7 +106,9 @@ fn roll(fleet: &Fleet, lived_in: &LivedIn, file: &str, name: &str) -> Result<()>
     assert_eq!(BTreeSet::from_iter(cluster.nodes_of("per-node")?).len(), 3);
     assert_eq!(lived_in.deeds_of("longhorn")?, ["instance-manager-w1 may go"]);
     assert_eq!(fleet.workers[0].read("/data/queue/starts")?, "queue-0\nqueue-0\n");
-    assert_eq!(cluster.get(&["namespace", "retired"])?["status"]["phase"], "Terminating");
+    for namespace in ["retired", "review"] {
+        assert_eq!(cluster.get(&["namespace", namespace])?["status"]["phase"], "Terminating");
+    }
     Ok(())
 }
 
@@ -99,13 +118,7 @@ fn doctor_and_plan_name_its_troubles_and_the_first_rollout_goes_through() -> Res
     in_a_lived_in_cluster(|fleet, lived_in| {
         let (cluster, coordinator) = (&fleet.cluster, &fleet.coordinator);
         let expected = BTreeSet::from(FINDINGS_ON_W1.map(str::to_owned));
-        // The namespace's controller may have yet to delete its pod.
-        wait_for("doctor's findings", PATIENCE, || {
-            let found = lines(&standalone(cluster, "doctor w1 -o json")?.json()?);
-            let (more, missing) = (&found - &expected, &expected - &found);
-            ensure!(found == expected, "it also finds {more:#?}, and misses {missing:#?}");
-            Ok(())
-        })?;
+        assert_eq!(lines(&standalone(cluster, "doctor w1 -o json")?.json()?), expected);
         standalone(cluster, "doctor w1")?
             .exited(0)?
             .mentions("example.com/export")?
@@ -116,7 +129,7 @@ fn doctor_and_plan_name_its_troubles_and_the_first_rollout_goes_through() -> Res
             coordinator.with_file(&["plan", "-o", "json"], &example("first-rollout.yaml")?)?;
         assert_eq!(lines(&plan.exited(0)?.json()?["documents"][0]["findings"]), expected);
 
-        roll(fleet, lived_in, "first-rollout.yaml", "first")?;
+        roll(fleet, lived_in, "first-rollout.yaml", "first", &["w1"])?;
         assert_eq!(lived_in.deeds_of("strimzi")?, ["rolling events-kafka-0"]);
         assert_eq!(lived_in.deeds_of("cnpg")?[1..], ["switchover from pg-1 to pg-2"]);
         Ok(())
@@ -127,7 +140,7 @@ fn doctor_and_plan_name_its_troubles_and_the_first_rollout_goes_through() -> Res
 #[ignore = "needs root and the lab"]
 fn slow_a_rejoin_of_every_worker_goes_through() -> Result<()> {
     in_a_lived_in_cluster(|fleet, lived_in| {
-        roll(fleet, lived_in, "rejoin.yaml", "rejoin")?;
+        roll(fleet, lived_in, "rejoin.yaml", "rejoin", &["w1", "w2", "w3"])?;
         assert_eq!(fleet.runs("show-host")?, [1, 1, 1]);
         for deployment in ["tigera-operator", "cilium-operator"] {
             let made = lived_in.pods_made_by(deployment)?;
