@@ -11,6 +11,7 @@ mod recovery;
 mod refusals;
 mod steering;
 mod troubles;
+mod tuned;
 mod upgrade;
 
 use noderoll_tests::{Fleet, Shared};
