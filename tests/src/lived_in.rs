@@ -40,9 +40,8 @@ impl LivedIn {
         cluster
             .apply(&MANIFEST.replace("@WEBHOOK@", &webhook).replace("@AUTHORITY@", &authority))?;
         cluster.kubectl(&["create", "job", "backup-1", "--from=cronjob/backup"])?;
-        cluster.wait(&["pods", "-A", "-l", "app in (stuck,legacy)"], "to run", |pods| {
-            count(pods, is_ready) == 2
-        })?;
+        let stuck = ["pods", "-A", "-l", "app in (stuck,legacy)"];
+        cluster.wait(&stuck, "to run", |pods| count(pods, is_ready) == 2)?;
         cluster.run("kubectl delete --wait=false pod/stuck namespace/retired")?.exited(0)?;
         let free = "app in (tigera-operator,cilium-operator,pair,ingress,cache,scaled,preview,site,crashing,backup,kafka)";
         cluster.wait(&["pods", "-A", "-l", free], "to be on w1", |pods| {
@@ -51,8 +50,9 @@ impl LivedIn {
         cluster.kubectl(&["uncordon", "w2", "w3"])?;
         cluster.kubectl(&["taint", "nodes", "cp1", "w2", "w3", "lab/placing-"])?;
 
-        cluster.wait(&["pod", "legacy-0", "-n", "retired"], "to be stuck", |pod| {
-            pod["status"]["phase"] != "Running"
+        // The kubelet takes the grace away once a pod has stopped.
+        cluster.wait(&stuck, "to stop", |pods| {
+            count(pods, |pod| pod["metadata"]["deletionGracePeriodSeconds"] == 0) == 2
         })?;
         let lived_in = Self { cluster: cluster.clone(), operators, pods };
         lived_in.wait_steady()?;

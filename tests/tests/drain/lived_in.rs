@@ -64,16 +64,16 @@ fn roll(fleet: &Fleet, lived_in: &LivedIn, file: &str, name: &str, nodes: &[&str
         Ok(())
     })?;
 
-    let on_w1 = cluster.list(&["pods", "-A", "--field-selector=spec.nodeName=w1"])?;
+    let on_w1 = cluster.list(&[
+        "pods",
+        "-A",
+        "--field-selector=spec.nodeName=w1",
+        "-l",
+        "app!=cilium-operator",
+    ])?;
     let is_left = |pod: &&Value| pod["metadata"]["ownerReferences"][0]["kind"] != "DaemonSet";
-    let left: Vec<_> =
-        on_w1.iter().filter(is_left).map(|pod| &pod["metadata"]["labels"]["app"]).collect();
-    assert_eq!(left, ["stuck", "cilium-operator", "legacy"]);
-    // Calico's heeds the taint. Cilium's comes back each time, and is evicted twice more.
-    assert_eq!(
-        [lived_in.pods_made_by("tigera-operator")?, lived_in.pods_made_by("cilium-operator")?],
-        [2, 4]
-    );
+    let left: Vec<_> = on_w1.iter().filter(is_left).map(|pod| &pod["metadata"]["name"]).collect();
+    assert_eq!(left, ["stuck", "legacy-0"]);
     cluster
         .run(
             r#"kubectl delete --wait=false deployment/preview namespace/review
@@ -130,6 +130,11 @@ fn doctor_and_plan_name_its_troubles_and_the_first_rollout_goes_through() -> Res
         assert_eq!(lines(&plan.exited(0)?.json()?["documents"][0]["findings"]), expected);
 
         roll(fleet, lived_in, "first-rollout.yaml", "first", &["w1"])?;
+        // Calico's heeds the drain's taint. Cilium's comes back each time, and is evicted twice more.
+        assert_eq!(
+            [lived_in.pods_made_by("tigera-operator")?, lived_in.pods_made_by("cilium-operator")?],
+            [2, 4]
+        );
         assert_eq!(lived_in.deeds_of("strimzi")?, ["rolling events-kafka-0"]);
         assert_eq!(lived_in.deeds_of("cnpg")?[1..], ["switchover from pg-1 to pg-2"]);
         Ok(())
@@ -142,9 +147,10 @@ fn slow_a_rejoin_of_every_worker_goes_through() -> Result<()> {
     in_a_lived_in_cluster(|fleet, lived_in| {
         roll(fleet, lived_in, "rejoin.yaml", "rejoin", &["w1", "w2", "w3"])?;
         assert_eq!(fleet.runs("show-host")?, [1, 1, 1]);
+        // A pod that was left on w1 may also be collected while there is no such Node.
         for deployment in ["tigera-operator", "cilium-operator"] {
             let made = lived_in.pods_made_by(deployment)?;
-            assert!(made <= 5, "{deployment} has had {made} pods");
+            assert!(made <= 6, "{deployment} has had {made} pods");
         }
         assert_eq!(
             lived_in.deeds_of("cnpg")?[1..],
