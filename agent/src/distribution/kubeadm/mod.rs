@@ -21,6 +21,7 @@ use self::carry::SAVED_TUNING;
 use self::flags::{EXTRA_FLAGS, FLAGS, HOST_SPECIFIC, RUNTIME, SAVED, edit_flag};
 use self::server::StaticPod;
 pub use self::server::upload_certificates;
+use self::tuning::Tuning;
 use super::{ArtifactSource, Distribution, VendorDeletions, VendorScript, check_skew, kubelet};
 use crate::etcd::Access;
 use crate::host::command::{Command, find_program};
@@ -117,12 +118,13 @@ impl Distribution for Kubeadm {
             recipient == Recipient::SameHost || !HOST_SPECIFIC.contains(&name.as_str())
         });
         let mut files = vec![disk::file(Path::new(SAVED), 0o600, serde_json::to_vec(&flags)?)];
+        let tuning = match recipient {
+            Recipient::SameHost => carry::own()?,
+            Recipient::Server => carry::for_another_server()?,
+            _ => Tuning::default(),
+        };
+        files.push(disk::file(Path::new(SAVED_TUNING), 0o600, serde_json::to_vec(&tuning)?));
         if recipient == Recipient::SameHost {
-            files.push(disk::file(
-                Path::new(SAVED_TUNING),
-                0o600,
-                serde_json::to_vec(&carry::own()?)?,
-            ));
             for path in EXTRA_FLAGS.map(Path::new) {
                 let content = unless_absent(fs::read(path), path)?;
                 files.extend(content.map(|content| disk::file(path, 0o644, content)));
@@ -135,7 +137,7 @@ impl Distribution for Kubeadm {
         find_program("kubelet", &[])
             .context("it has no kubelet; install it in its image or in a step")?;
         server::require_ca_key()?;
-        carry::own()?;
+        carry::check(join)?;
         pins::require_reachable(join).await?;
         check_skew(&version(&program()?).await?, &join.cluster_version)
     }
@@ -158,8 +160,8 @@ impl Distribution for Kubeadm {
                 bail!("the host has the identity of node {name}; remove it from its cluster first")
             }
         }
+        carry::complete(join, log).await?;
         systemctl(["enable", "--now", "kubelet"]).await?;
-        carry::require_kept(join)?;
         let written = fs::read_to_string(FLAGS).with_context(|| format!("cannot read {FLAGS}"))?;
         let untainted = edit_flag(&written, "register-with-taints", |_| None);
         files::replace(Path::new(FLAGS), untainted.as_bytes(), 0o644)?;
