@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::{self, Nothing, answer::Answer, question::About};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::cleanup::mounts;
 use crate::distribution::{self, leave};
 use crate::host::files::entries;
 use crate::{etcd, journal};
@@ -26,9 +28,7 @@ pub async fn answer(about: About) -> Result<Answer> {
     Ok(match about {
         // The session sends the facts, in a message of their own.
         About::Facts(_) => YES,
-        About::Settings(request) => {
-            Answer::Settings(distribution::installed().await?.0.export(request.recipient()).await?)
-        }
+        About::Settings(request) => Answer::Settings(settings(request.recipient()).await?),
         About::Artifact(request) => Answer::Chunk(read_artifact(request)?),
         About::Etcd(_) => match distribution::etcd_member().await {
             Err(cause) if etcd::is_stopped(&cause) => Answer::EtcdStopped(Nothing {}),
@@ -52,6 +52,14 @@ pub async fn answer(about: About) -> Result<Answer> {
             distribution::of(join.distribution())?.check_join(&join).await.map(|()| YES)?
         }
     })
+}
+
+async fn settings(recipient: Recipient) -> Result<v1::Settings> {
+    let mut settings = distribution::installed().await?.0.export(recipient).await?;
+    if recipient == Recipient::SameHost {
+        settings.mounts = mounts::of_data()?.iter().map(|it| it.display().to_string()).collect();
+    }
+    Ok(settings)
 }
 
 fn read_artifact(v1::ReadArtifact { path, offset }: v1::ReadArtifact) -> Result<v1::Chunk> {

@@ -114,6 +114,8 @@ fn a_wiped_disk_comes_back_as_the_same_host() -> Result<()> {
             "method: Rejoin",
             "steps: [{reinstall: {}}, {run: touch /root/set-up}]",
         ];
+        let mount = "mkdir /mnt/data; mount -t tmpfs none /mnt/data";
+        w1.sh(&format!("{mount}; echo 'none /mnt/data tmpfs' >>/etc/fstab"))?;
         coordinator
             .apply(&rollout("reinstall", &spec))?
             .exited(4)?
@@ -122,7 +124,9 @@ fn a_wiped_disk_comes_back_as_the_same_host() -> Result<()> {
         w1.wipe()?;
         let token = coordinator.expect(0, "token create --host w1")?.success()?;
         coordinator.enrol_with_token(w1, &token, &["--allow-scripts"])?;
-        coordinator.expect(0, "watch reinstall")?;
+        coordinator.expect(1, "watch reinstall")?.mentions("/mnt/data held the node's data")?;
+        w1.sh(mount)?;
+        coordinator.expect(0, "retry reinstall w1 --wait")?;
         let node = cluster.node("w1")?;
         assert_eq!(
             [&node["metadata"]["labels"]["os"], &node["status"]["capacity"]["pods"]],

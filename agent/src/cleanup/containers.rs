@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bollard::Docker;
 use bollard::models::ContainerSummary;
-use bollard::query_parameters::{ListContainersOptions, RemoveContainerOptions};
+use bollard::query_parameters::{
+    ListContainersOptions, RemoveContainerOptions, StopContainerOptions,
+};
 use futures::future::join_all;
 
 use super::cri::{self, Runtime};
@@ -18,16 +20,15 @@ use crate::host::process;
 pub const RKE_LABEL: &str = "io.rancher.rke.container.name";
 pub const RANCHER_LABEL: &str = "io.cattle.agent";
 pub const POD_LABEL: &str = "io.kubernetes.pod.name";
+const CONTAINER_LABEL: &str = "io.kubernetes.container.name";
 const DOCKER_SOCKET: &str = "/var/run/docker.sock";
 const DEFAULT_SOCKETS: [&str; 3] = [
     "/run/containerd/containerd.sock",
     "/run/k3s/containerd/containerd.sock",
     "/run/crio/crio.sock",
 ];
-const API_SERVER: [(&str, &str); 2] = [
-    ("io.kubernetes.pod.namespace", "kube-system"),
-    ("io.kubernetes.container.name", "kube-apiserver"),
-];
+const API_SERVER: [(&str, &str); 2] =
+    [("io.kubernetes.pod.namespace", "kube-system"), (CONTAINER_LABEL, "kube-apiserver")];
 const GRACE_ANNOTATION: &str = "io.kubernetes.pod.terminationGracePeriod";
 /// The API server withdraws its endpoint at once, and would then wait a minute for open watches.
 const API_SERVER_GRACE_SECONDS: i64 = 3;
@@ -101,7 +102,7 @@ fn is_api_server(container: &cri::Container) -> bool {
 /// them to hand a lease over.
 pub async fn stop_gracefully(scope: &CleanupScope, limit: Duration) {
     let is_etcd = |container: &cri::Container| {
-        container.labels.get("io.kubernetes.container.name").is_some_and(|name| name == "etcd")
+        container.labels.get(CONTAINER_LABEL).is_some_and(|name| name == "etcd")
     };
     for socket in sockets(scope) {
         let Some(runtime) = Runtime::connect(&socket).await else { continue };
@@ -113,6 +114,25 @@ pub async fn stop_gracefully(scope: &CleanupScope, limit: Duration) {
         // A container for which this fails is killed with its pod.
         join_all(stops).await;
     }
+    stop_docker_pods(limit).await;
+}
+
+async fn stop_docker_pods(limit: Duration) {
+    let (Ok(Some(docker)), Ok(containers)) = (docker().await, docker_containers().await) else {
+        return;
+    };
+    // A pod's `pause` is named POD, and its network would go with it.
+    let goes_first = |container: &&ContainerSummary| {
+        label(container, CONTAINER_LABEL)
+            .is_some_and(|it| !["POD", "etcd", "kube-apiserver"].contains(&it))
+    };
+    let stops = containers.iter().filter(goes_first).filter_map(|container| {
+        let given = label(container, &format!("annotation.{GRACE_ANNOTATION}"));
+        let seconds = given.and_then(|it| it.parse().ok()).unwrap_or(u64::MAX).min(limit.as_secs());
+        let options = StopContainerOptions { t: seconds.try_into().ok(), ..Default::default() };
+        Some(docker.stop_container(container.id.as_ref()?, Some(options)))
+    });
+    join_all(stops).await;
 }
 
 fn grace_period(container: &cri::Container) -> Option<u64> {

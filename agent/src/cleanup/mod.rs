@@ -12,6 +12,7 @@ mod network;
 mod paths;
 pub mod shims;
 mod tree;
+pub mod virtual_addresses;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -22,7 +23,7 @@ use anyhow::{Context, Result, bail};
 use tokio::time::{Instant, sleep};
 
 pub use self::cni::{CNI_CONFIG, CNI_STATE};
-pub use self::paths::{foreign_files, is_kubelet_state};
+pub use self::paths::{foreign_files, is_kubelet_state, kubelets_certificates};
 use crate::host::command::{Command, find_program};
 use crate::journal::Log;
 

@@ -21,6 +21,25 @@ const FSTAB: &str = "/etc/fstab";
 /// Software mounts disks below these as it needs them, and so do people for a moment.
 const TRANSIENT: [&str; 6] = ["/media", "/run", "/snap", "/tmp", "/var/lib", "/var/snap"];
 
+/// An installer may lay these out as it likes. A disk below one of the first holds data, and below the second does not.
+const OS_TOPS: [&str; 6] = ["/", "/home", "/opt", "/root", "/var", "/var/lib"];
+const OS_TREES: [&str; 14] = [
+    "/.snapshots",
+    "/boot",
+    "/dev",
+    "/efi",
+    "/etc",
+    "/proc",
+    "/run",
+    "/sys",
+    "/tmp",
+    "/usr",
+    "/var/cache",
+    "/var/crash",
+    "/var/log",
+    "/var/tmp",
+];
+
 /// Whatever is mounted below one of these is Kubernetes'.
 const PARENTS: [&str; 6] = [
     "/run/k3s",
@@ -69,6 +88,16 @@ pub fn lasting() -> Result<Vec<PathBuf>> {
     points.retain(|point| table.contains(point));
     points.extend(disks(&mounts).into_iter().filter(|point| !in_fstab.contains(point)));
     Ok(points)
+}
+
+/// Returns the lasting mounts that are no part of the OS, and so are to outlast a reinstall.
+pub fn of_data() -> Result<Vec<PathBuf>> {
+    Ok(lasting()?.into_iter().filter(|point| !is_of_the_os(point)).collect())
+}
+
+fn is_of_the_os(point: &Path) -> bool {
+    OS_TOPS.iter().any(|top| point == Path::new(top))
+        || OS_TREES.iter().any(|tree| point.starts_with(tree))
 }
 
 fn disks(mountinfo: &[u8]) -> Vec<PathBuf> {
@@ -177,6 +206,13 @@ mod tests {
 4 0 8:2 / /data/kubelet/plugins/a/globalmount rw - xfs /dev/sdc rw
 5 0 0:9 / /mnt/scratch rw - tmpfs none rw";
         assert_eq!(disks(mountinfo), [Path::new("/mnt/disk 1")]);
+    }
+
+    #[test]
+    fn a_fresh_os_owes_the_data_disks_and_not_the_old_partitions() {
+        let owed = |points: &str| points.split(' ').filter(|it| !is_of_the_os(it.as_ref())).count();
+        assert_eq!(owed("/ /var /boot/efi /var/log/audit /home"), 0);
+        assert_eq!(owed("/data /var/lib/longhorn /opt/local-path-provisioner"), 3);
     }
 
     #[test]

@@ -48,6 +48,29 @@ impl Links {
         let held = links.filter_map(|link| link["addr_info"].as_array()).flatten();
         held.filter_map(|address| text(&address["local"]).parse().ok()).collect()
     }
+
+    /// Lists the addresses that have no network around them, each with its link.
+    pub(super) fn single_addresses(&self) -> impl Iterator<Item = (&str, IpAddr)> {
+        self.all.iter().flat_map(|link| {
+            link["addr_info"].as_array().into_iter().flatten().filter_map(|held| {
+                let address = text(&held["local"]).parse().ok()?;
+                (held["prefixlen"] == bits(address)).then(|| (text(&link["ifname"]), address))
+            })
+        })
+    }
+
+    pub(super) async fn delete_address(&self, link: &str, address: IpAddr) -> Result<()> {
+        let address = format!("{address}/{}", bits(address));
+        Command::new(&self.ip)
+            .args(["address", "delete", &address, "dev", link])
+            .run()
+            .await
+            .map(drop)
+    }
+}
+
+fn bits(address: IpAddr) -> u8 {
+    if address.is_ipv4() { 32 } else { 128 }
 }
 
 /// Says which network plugins have run here. Their files count as evidence too, and are deleted in the last stage.
@@ -185,7 +208,8 @@ impl Plugins {
             "79" | "external_ip" => {
                 self.kube_router && priority == Some(32765) && source(rule).is_none()
             }
-            _ => false,
+            // Calico takes any free table for WireGuard.
+            _ => self.calico && priority == Some(99) && rule["fwmask"] == "0x100000",
         }
     }
 

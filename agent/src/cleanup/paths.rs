@@ -55,6 +55,10 @@ pub fn foreign_files(scope: &CleanupScope) -> Result<Vec<PathBuf>> {
     Ok(foreign)
 }
 
+pub fn kubelets_certificates(pki: &Path) -> Result<Vec<PathBuf>> {
+    Ok(entries(pki)?.into_iter().filter(|path| is_kubelets_certificate(path)).collect())
+}
+
 /// The kubelet signs `kubelet.crt` itself, as `NAME-ca@TIME`, unless the operator has put one there.
 fn is_kubelets_certificate(path: &Path) -> bool {
     let name = file_name(path);
@@ -95,7 +99,7 @@ fn candidates(scope: &CleanupScope) -> Result<Vec<PathBuf>> {
     // The node's identity must go, wherever the operator keeps it.
     let pki = canonical(&scope.kubelet_dir).join("pki");
     if pki.is_symlink() {
-        paths.extend(entries(pki)?.into_iter().filter(|path| is_kubelets_certificate(path)));
+        paths.extend(kubelets_certificates(&pki)?);
     }
     if scope.kubelet_dir.join("kubeadm-flags.env").exists() {
         paths.extend(scope.kubelet_credentials.iter().cloned());

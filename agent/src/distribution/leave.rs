@@ -1,17 +1,19 @@
 //! Stop, uninstall and clean: what is the same for every distribution.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use noderoll_proto::Exit;
-use noderoll_proto::v1::{Data, Distribution as Kind, Installation, Stop, Uninstall};
+use noderoll_proto::v1::{Data, Distribution as Kind, Installation, Join, Stop, Uninstall};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Distribution, detect, installed, kubeadm, kubelet};
 use crate::cleanup::containers::{self, GracePeriods};
-use crate::cleanup::{self, CleanupScope, Stage, mounts, shims};
+use crate::cleanup::{self, CleanupScope, Stage, mounts, shims, virtual_addresses};
 use crate::etcd;
 use crate::host::files::{canonical, entries};
 use crate::host::process::Process;
@@ -43,6 +45,8 @@ pub struct LeaveRecord {
     /// The paths that the uninstall has left for the cleanup to delete.
     #[serde(rename = "doomed")]
     to_delete: Vec<PathBuf>,
+    #[serde(rename = "virtualAddresses", default, skip_serializing_if = "BTreeSet::is_empty")]
+    virtual_addresses: BTreeSet<IpAddr>,
 }
 
 impl LeaveRecord {
@@ -92,8 +96,11 @@ fn contents(volume: impl Into<PathBuf>) -> Vec<PathBuf> {
     vec![volume]
 }
 
-/// Deleting a symlink would leave the data, and its target is not the path that the plan showed.
+/// Deletion stops at a symlink or a mount, so the data behind one would stay. It is not what the plan showed, either.
 fn require_discardable(data: &Data) -> Result<()> {
+    let table = mounts::table()?;
+    let named: Vec<_> =
+        data.keep.iter().chain(&data.discard).map(|it| canonical(it.as_ref())).collect();
     for volume in &data.discard {
         let path: PathBuf = Path::new(volume).components().collect();
         ensure!(
@@ -102,6 +109,15 @@ fn require_discardable(data: &Data) -> Result<()> {
              delete that yourself, or take the volume out of `discard`",
             canonical(&path).display()
         );
+        let top = canonical(&path);
+        let is_hidden = |mount: &&PathBuf| mount.starts_with(&top) && !named.contains(mount);
+        if let Some(mount) = table.iter().find(is_hidden) {
+            bail!(
+                "the discarded volume {volume} has a mount at {}, which the plan does not name; \
+                 unmount it, or take the volume out of `discard`",
+                mount.display()
+            );
+        }
     }
     Ok(())
 }
@@ -151,7 +167,8 @@ pub async fn prepare(stop: &Stop, log: &Log) -> Result<()> {
     );
     // A second attempt may find the host half stopped, so it keeps the record of the first.
     if installation.running || !state::path(FILE).exists() {
-        state::write(FILE, &LeaveRecord::of(&installation))?;
+        let virtual_addresses = virtual_addresses::claimed()?;
+        state::write(FILE, &LeaveRecord { virtual_addresses, ..LeaveRecord::of(&installation) })?;
     }
     if let Some(id) = stop.resigning {
         super::of(installation.distribution())?.forbid_restart().await?;
@@ -196,13 +213,15 @@ async fn end_pods(stop: &Stop, grace_periods: &GracePeriods, log: &Log) -> Resul
         require_kubelet_stopped().await?;
     }
     log.say("the kubelet has stopped");
-    let scope = LeaveRecord::load()?.scope(&Data::default());
+    let record = LeaveRecord::load()?;
+    let scope = record.scope(&Data::default());
     // A pod may hold something of the host's, such as a virtual address, that it gives up only when asked to stop.
     let began = Instant::now();
     containers::stop_gracefully(&scope, MAX_POD_GRACE).await;
     let is_last = |process: &Process| ["etcd", "kube-apiserver"].contains(&process.name.as_str());
     shims::stop_containers(grace_periods, MAX_POD_GRACE.saturating_sub(began.elapsed()), is_last)
         .await?;
+    virtual_addresses::release(&record.virtual_addresses, &scope, log).await?;
     if !stop.server {
         return containers::remove_pods(&scope).await;
     }
@@ -306,9 +325,14 @@ pub async fn clean(data: Data, log: &Log) -> Result<()> {
 }
 
 /// If a disk is not mounted again, the node would start on the empty directory beneath it and appear to have no data.
-pub fn require_mounts_restored() -> Result<()> {
+pub fn require_mounts_restored(join: &Join) -> Result<()> {
+    let expected = match state::read::<LeaveRecord>(FILE)? {
+        Some(record) => record.mounts,
+        // A fresh OS has no record, and knows of its disks only by the settings that were saved.
+        None => join.settings.iter().flat_map(|it| &it.mounts).map(PathBuf::from).collect(),
+    };
     let table = mounts::table()?;
-    match LeaveRecord::load()?.mounts.iter().find(|mount| !table.contains(mount)) {
+    match expected.iter().find(|mount| !table.contains(&canonical(mount))) {
         Some(mount) => bail!(
             "{} held the node's data when it left, and is not mounted now; mount it, then retry",
             mount.display()

@@ -8,6 +8,7 @@ pub mod network;
 pub mod process;
 pub mod state;
 pub mod systemd;
+pub mod writeback;
 
 use std::fs;
 use std::path::Path;

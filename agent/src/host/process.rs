@@ -1,5 +1,6 @@
 //! The host's running processes, as /proc shows them.
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::Result;
@@ -40,6 +41,16 @@ impl Process {
 
     pub fn flag(&self, name: &str) -> Option<String> {
         flag_in(&procfs::process::Process::new(self.id).ok()?.cmdline().ok()?, name)
+    }
+
+    /// Returns the variables that it was started with, or none if it has ended.
+    pub fn environment(&self) -> BTreeMap<String, String> {
+        let variables = procfs::process::Process::new(self.id).and_then(|it| it.environ());
+        let texts = variables
+            .into_iter()
+            .flatten()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        texts.collect()
     }
 
     /// Returns a line for each hierarchy, which ends in the path of the process's cgroup there.

@@ -24,6 +24,7 @@ use self::program::{Launch, Program};
 use self::revert::Reverts;
 use crate::connection::Connection;
 use crate::distribution::{self, etcd_member, kubeadm, leave};
+use crate::host::writeback;
 use crate::journal::{Entry, StepOutcome};
 
 /// Holds `None` while the step runs.
@@ -97,6 +98,7 @@ impl Steps {
             env: command.env.clone(),
             timeout: limit,
             rerunnable: false,
+            is_probe: false,
         };
         match command.action.as_ref().context("this agent does not know that step; upgrade it")? {
             Action::Run(run) => {
@@ -107,7 +109,8 @@ impl Steps {
                     let undo = Program::permitted(revert.program.as_ref(), allow_scripts)?;
                     self.reverts.arm(command, undo, within)?;
                 }
-                return Launch { rerunnable: run.rerunnable, ..launch(program) }.run().await;
+                let (rerunnable, is_probe) = (run.rerunnable, run.probe);
+                return Launch { rerunnable, is_probe, ..launch(program) }.run().await;
             }
             Action::Reboot(reboot) => reboot::run(log, reboot, first_boot_id, limit).await?,
             Action::Note(_) => {}
@@ -147,7 +150,7 @@ impl Steps {
                 self.built_in(limit, kubeadm::upload_certificates(upload, log)).await?
             }
             Action::Join(join) => {
-                leave::require_mounts_restored()?;
+                leave::require_mounts_restored(join)?;
                 match distribution::invitation(join) {
                     Some(Invitation::JoinHook(hook)) if hook.is_empty() => {}
                     Some(Invitation::JoinHook(hook)) => {
@@ -179,7 +182,8 @@ impl Steps {
     ) -> Result<()> {
         let locked = async {
             let _guard = self.built_in_lock.lock().await;
-            work.await
+            work.await?;
+            writeback::flush().await
         };
         let ended = timeout(limit, locked).await.ok();
         ended.with_context(|| format!("it did not end within {limit:?}"))?

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::host::command::Command;
 use crate::host::files::{self, file_name, unless_absent};
-use crate::host::{HOOKS, systemd};
+use crate::host::{HOOKS, systemd, writeback};
 use crate::journal::{Entry, StepOutcome};
 
 const WRAPPER: &str = include_str!("wrapper.sh");
@@ -33,6 +33,8 @@ pub struct Launch {
     pub env: BTreeMap<String, String>,
     pub timeout: Duration,
     pub rerunnable: bool,
+    /// A probe changes nothing, and runs too often to wait for the disks.
+    pub is_probe: bool,
 }
 
 impl Program {
@@ -119,7 +121,8 @@ impl Launch {
             .args(["--quiet", "--collect", "--property=KillMode=process", "--setenv=HOME=/root"])
             .args(["--unit", unit, "/bin/sh"])
             .args([&self.file("wrapper"), &self.entry.directory])
-            .args([&self.timeout.as_secs().max(1).to_string(), unit]);
+            .args([&self.timeout.as_secs().max(1).to_string(), unit])
+            .args(writeback::places().filter(|_| !self.is_probe));
         command.run().await.map(drop)
     }
 

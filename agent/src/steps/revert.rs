@@ -130,7 +130,14 @@ impl Reverts {
             tracing::warn!(step, "no coordinator for {within:?}; reverting");
             let entry = Entry::of(&format!("{step}.revert"));
             entry.begin(&[])?;
-            let launch = Launch { entry: entry.clone(), program, env, timeout, rerunnable: true };
+            let launch = Launch {
+                entry: entry.clone(),
+                program,
+                env,
+                timeout,
+                rerunnable: true,
+                is_probe: false,
+            };
             let outcome = launch.run().await?;
             entry.end(outcome.clone())?;
             let output = String::from_utf8_lossy(&entry.output(0)?).into_owned();

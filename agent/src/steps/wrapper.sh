@@ -1,6 +1,8 @@
 #!/bin/sh
-# wrapper DIRECTORY SECONDS UNIT: runs one step, at most once, and leaves its exit status in a file.
+# wrapper DIRECTORY SECONDS UNIT [PLACE...]: runs one step, at most once, and leaves its exit status in a file.
+# A success is recorded only once the file systems of those places have its writes.
 directory=$1 seconds=$2 unit=$3
+shift 3
 exec </dev/null >>"$directory/output" 2>&1
 
 mkdir "$directory/started" || exit 0
@@ -12,6 +14,7 @@ read -r ended _ </proc/uptime
 case $status in
   124 | 137) [ $((${ended%.*} - ${began%.*})) -lt "$seconds" ] || status='timeout' ;;
 esac
+[ "$status" != 0 ] || [ $# = 0 ] || timeout -k 10 600 sync -f "$@" || status=1
 
 rm -f "$directory/invocation" "$directory/script"
 echo "$status" >"$directory/status.new"

@@ -56,13 +56,24 @@ fn a_removal_is_refused_early_or_else_ends_pods_gracefully_and_leaves_no_secret(
             .volume(json!({"hostPath": {"path": "/data/notes"}}))
             .script("trap 'sleep 1; echo released >/volume/address; exit' TERM; sleep 2147483647 & wait")
             .start(cluster)?;
+        // It is set up as kube-vip is, and does not give its address up.
+        Workload::new("DaemonSet", "kube-vip")
+            .only_on("w2")
+            .container("env", json!([{"name": "vip_arp", "value": "true"}, {"name": "address", "value": "10.77.0.200"}]))
+            .start(cluster)?;
+        w2.sh("ip address add 10.77.0.200/32 dev host0; ip address add 10.77.0.201/32 dev host0
+               systemctl start docker; docker load -qi /opt/images/busybox.tar
+               docker run -d --network none -v /data/notes:/notes -l io.kubernetes.pod.name=old -l io.kubernetes.container.name=old \
+                 lab.test/busybox:1 sh -c 'trap \"sleep 1; echo stopped >/notes/docker; exit\" TERM; sleep 2147483647 & wait'")?;
         cluster.apply(&Workload::deployment("old").replicas(0).local_volume("w2", "/data/volume").manifest())?;
         let file = rollout("remove", &["method: Remove", "nodes: {names: [w2]}", "discard: [{volume: old}]"]);
 
         wait_for("the refusal", PATIENCE, || {
             coordinator.with_file(&["plan"], &file)?.exited(3)?.mentions("is a symlink to /data/real")
         })?;
-        w2.sh("rm /data/volume; mv /data/real /data/volume
+        w2.sh("rm /data/volume; mv /data/real /data/volume; mkdir /data/volume/disk; mount -t tmpfs none /data/volume/disk")?;
+        coordinator.apply(&file)?.exited(3)?.mentions("has a mount at /data/volume/disk")?;
+        w2.sh("umount /data/volume/disk
                ipset create cali40all hash:net; iptables -A INPUT -m set --match-set cali40all src -j ACCEPT
                mv /usr/sbin/ipset /root")?;
         coordinator.apply(&file)?.exited(3)?.mentions("needs `ipset`")?;
@@ -71,6 +82,8 @@ fn a_removal_is_refused_early_or_else_ends_pods_gracefully_and_leaves_no_secret(
         w2.sh("mv /root/ipset /usr/sbin")?;
         coordinator.apply(&file)?.exited(0)?;
         assert_eq!(w2.read("/data/notes/address")?, "released\n");
+        assert_eq!(w2.read("/data/notes/docker")?, "stopped\n");
+        assert_eq!(w2.sh("ip -o -4 address show host0 | awk '{ print $4 }'")?, "10.77.0.22/24\n10.77.0.201/32");
         assert!(!w2.sh("iptables-save; ip6tables-save")?.contains("KUBE-"));
         for path in copies.split(' ').chain(["/data/volume", "/var/lib/kubelet", "/var/lib/cni"]) {
             assert!(!w2.exists(path)?, "{path}");

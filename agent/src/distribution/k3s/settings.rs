@@ -79,6 +79,7 @@ pub async fn export(flavor: Flavor, recipient: Recipient) -> Result<Settings> {
         artifacts: tokio::task::spawn_blocking(describe).await??,
         architecture: host::architecture().into(),
         data_dir: service.data_dir().display().to_string(),
+        ..Settings::default()
     })
 }
 

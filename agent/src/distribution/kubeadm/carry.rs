@@ -9,7 +9,7 @@ use noderoll_proto::v1::Join;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::flags::FLAGS;
+use super::flags;
 use super::server::{self, STATIC_PODS};
 use super::tuning::Tuning;
 use crate::host::files::{self, file_name};
@@ -19,15 +19,14 @@ use crate::journal::Log;
 
 /// This file holds the tuning while the host is out of its cluster.
 pub const SAVED_TUNING: &str = "kubeadm-tuning.json";
-const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 /// The kubelet does not start if these name another policy than its configuration.
 const POLICY_CHECKPOINTS: [&str; 2] =
     ["/var/lib/kubelet/cpu_manager_state", "/var/lib/kubelet/memory_manager_state"];
 
 /// What a join that was cut short has written must not pass for the host's own. Its flags still have the holding taint.
 pub fn has_own_files() -> Result<bool> {
-    let has_joined =
-        files::read_text(FLAGS)?.is_some_and(|flags| !flags.contains("noderoll/joining"));
+    let has_joined = flags::as_written()?.is_some_and(|flags| !flags.contains("noderoll/joining"));
     Ok(has_joined && Path::new(KUBELET_CONFIG).exists())
 }
 

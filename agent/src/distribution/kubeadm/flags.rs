@@ -8,7 +8,7 @@ use super::server::{self, StaticPod};
 use crate::host::{files, state};
 
 pub const FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
-const INSTANCE_CONFIG: &str = "/var/lib/kubelet/instance-config.yaml";
+pub const INSTANCE_CONFIG: &str = "/var/lib/kubelet/instance-config.yaml";
 /// Operators pin the kubelet's address or name in these files.
 pub const EXTRA_FLAGS: [&str; 2] = ["/etc/default/kubelet", "/etc/sysconfig/kubelet"];
 /// This file holds the kubelet's flags while the host is out of its cluster.
@@ -43,9 +43,14 @@ pub fn edit_flag(text: &str, name: &str, change: impl Fn(&str) -> Option<String>
     text.split_inclusive('\n').map(|line| edit(line).unwrap_or_else(|| line.to_owned())).collect()
 }
 
+/// An empty file is what a power cut has left of a join.
+pub fn as_written() -> Result<Option<String>> {
+    Ok(files::read_text(FLAGS)?.filter(|text| !text.is_empty()))
+}
+
 /// Returns the flags that kubeadm gave the kubelet, or the saved ones if the host has left.
 pub fn read() -> Result<Flags> {
-    let Some(text) = files::read_text(FLAGS)? else {
+    let Some(text) = as_written()? else {
         return Ok(state::read(SAVED)?.unwrap_or_default());
     };
     let words = text.split_once('=').map_or("", |(_, value)| value.trim().trim_matches('"'));

@@ -1,20 +1,36 @@
 //! `kubeadm join`, and the file that it is given.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use noderoll_proto::v1::{Join, KubeadmInvitation};
 use serde_json::{Value, json};
 
-use super::flags::{self, ADVERTISED, EXTRA_FLAGS, Flags, PORT, RUNTIME, SAVED};
+use super::carry::KUBELET_CONFIG;
+use super::flags::{
+    self, ADVERTISED, EXTRA_FLAGS, FLAGS, Flags, INSTANCE_CONFIG, PORT, RUNTIME, SAVED,
+};
 use super::server;
 use super::tuning::Tuning;
 use super::{IDENTITY, carry, pins, program, run_with, version};
+use crate::cleanup::kubelets_certificates;
 use crate::distribution::{has_floating_address, minor, with_address};
 use crate::host::command::Command;
 use crate::host::systemd::systemctl;
 use crate::host::{disk, files};
 use crate::journal::Log;
+
+const PKI: &str = "/var/lib/kubelet/pki";
+
+/// kubeadm syncs nothing, so a power cut may leave any of its files empty.
+pub fn has_lost_writes() -> bool {
+    let written = [FLAGS, INSTANCE_CONFIG, KUBELET_CONFIG].into_iter().chain(IDENTITY);
+    let serving = ["kubelet.crt", "kubelet.key"].map(|name| Path::new(PKI).join(name));
+    written
+        .map(PathBuf::from)
+        .chain(serving)
+        .any(|path| path.metadata().is_ok_and(|it| it.len() == 0))
+}
 
 pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Result<()> {
     let mut flags = match &join.settings {
@@ -41,6 +57,8 @@ pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Resu
     pins::update(join, log).await?;
     systemctl(["stop", "kubelet"]).await?;
     IDENTITY.iter().try_for_each(|path| files::remove_file(Path::new(path)))?;
+    // A power cut in an earlier attempt may have left them empty, and no kubelet starts with those.
+    kubelets_certificates(Path::new(PKI))?.iter().try_for_each(|path| files::remove_file(path))?;
 
     // kubeadm refuses these two flags beside `--config`, so they move into the file.
     let mut extra = join.extra_args.clone();

@@ -163,8 +163,12 @@ impl Distribution for Kubeadm {
         );
         // An attempt that was cut short may have got as far as its certificate, and registered with it.
         match kubelet::installation(Path::new(KUBECONFIG), |_| None).node_name {
-            name if name == join.node_name => log.say("it has its certificate already"),
-            name if name.is_empty() => join::run(join, invitation, log).await?,
+            name if name == join.node_name && !join::has_lost_writes() => {
+                log.say("it has its certificate already")
+            }
+            name if name == join.node_name || name.is_empty() => {
+                join::run(join, invitation, log).await?
+            }
             name => {
                 bail!("the host has the identity of node {name}; remove it from its cluster first")
             }
