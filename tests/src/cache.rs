@@ -39,6 +39,16 @@ impl Cache {
         Ok(Builder::lock(&self.dir)?.layer(layer, &[])?.join(name))
     }
 
+    pub fn virtual_machine_os(&self) -> Result<PathBuf> {
+        require(&[
+            "qemu-system-x86_64:qemu-system-x86",
+            "debugfs:e2fsprogs",
+            "depmod:kmod",
+            "ssh:openssh-client",
+        ])?;
+        Builder::lock(&self.dir)?.layer("virtual-machine", &[self.os.as_ref()])
+    }
+
     /// The layers of programs and of images for another version of Kubernetes.
     pub fn other_release(&self, version: &str) -> Result<(PathBuf, PathBuf)> {
         Builder::lock(&self.dir)?.release(version, &self.os)

@@ -1,9 +1,10 @@
-//! A lab host: a systemd-nspawn container with its own disk, address and systemd.
+//! A lab host: a systemd-nspawn container or a virtual machine, with its own disk, address and systemd.
 
 use std::ffi::OsStr;
 use std::fs;
 use std::net::Ipv4Addr;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -18,15 +19,24 @@ pub struct Host {
     lab: Lab,
     name: String,
     address: Ipv4Addr,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Container,
+    /// QEMU, under software emulation.
+    VirtualMachine,
 }
 
 impl Host {
-    pub(crate) fn create(lab: &Lab, name: &str, octet: u8) -> Result<Self> {
+    pub(crate) fn create(lab: &Lab, kind: Kind, name: &str, octet: u8) -> Result<Self> {
         let [a, b, c, _] = GATEWAY.octets();
         let host = Self {
             lab: lab.clone(),
             name: name.to_owned(),
             address: Ipv4Addr::new(a, b, c, octet),
+            kind,
         };
         ensure!(!host.is_on()?, "the lab already has a host called {name}");
         host.install_os()?;
@@ -36,10 +46,16 @@ impl Host {
 
     /// One that `lab-vm` made.
     pub fn existing(lab: &Lab, name: &str) -> Result<Self> {
-        let address = lab
-            .sh(&format!("awk 'NR == 2 {{ print $1 }}' disks/{name}/root/etc/hosts"))?
-            .parse()?;
-        Ok(Self { lab: lab.clone(), name: name.to_owned(), address })
+        let address = lab.sh(&format!("cat disks/{name}/address"))?.parse()?;
+        Ok(Self { lab: lab.clone(), name: name.to_owned(), address, kind: Kind::Container })
+    }
+
+    /// Enough for anything that normally takes seconds on a real host.
+    pub fn patience(&self) -> Duration {
+        match self.kind {
+            Kind::Container => PATIENCE,
+            Kind::VirtualMachine => PATIENCE * 4,
+        }
     }
 
     /// The lab's name for this host, and its hostname until something changes that.
@@ -52,7 +68,7 @@ impl Host {
         self.address
     }
 
-    /// A program on this host, run as root. It works whatever state the host's network is in.
+    /// A program on this host, run as root. In a container, it works whatever state the network is in.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.lab.command("on-host");
         command.arg(&self.name).arg(program);
@@ -121,7 +137,7 @@ impl Host {
     }
 
     pub fn wait_runs(&self, hook: &str, count: usize) -> Result<()> {
-        wait_until(&format!("run {count} of {hook} on {}", self.name), PATIENCE, || {
+        wait_until(&format!("run {count} of {hook} on {}", self.name), self.patience(), || {
             Ok(self.runs(hook)? == count)
         })
     }
@@ -165,20 +181,22 @@ impl Host {
     }
 
     pub fn is_on(&self) -> Result<bool> {
-        Ok(self.lab.sh(&format!("[ ! -e disks/{}/nspawn.pid ] || echo on", self.name))? == "on")
+        Ok(self.lab.sh(&format!("[ ! -e disks/{}/*.pid ] || echo on", self.name))? == "on")
     }
 
-    /// Cuts the power: nothing on the host gets to shut down.
+    /// Cuts the power: nothing on the host gets to shut down. A virtual machine loses what it has not synced.
     pub fn power_off(&self) -> Result<()> {
-        // All stand still first, or the agent could see systemd end, and record a step as failed.
-        let kill_init = format!(
-            r#"init=$(pgrep -P "$(cat disks/{}/nspawn.pid)" -x systemd)
-               pkill -STOP --ns "$init" --nslist pid
-               kill -KILL "$init""#,
-            self.name
-        );
+        let cut = match self.kind {
+            // All stand still first, or the agent could see systemd end, and record a step as failed.
+            Kind::Container => {
+                r#"init=$(pgrep -P "$(cat nspawn.pid)" -x systemd)
+                   pkill -STOP --ns "$init" --nslist pid
+                   kill -KILL "$init""#
+            }
+            Kind::VirtualMachine => r#"kill -KILL "$(cat qemu.pid)""#,
+        };
         wait_until(&format!("{} to lose power", self.name), PATIENCE, || {
-            self.lab.run(&kill_init)?;
+            self.lab.run(&format!("cd disks/{}; {cut}", self.name))?;
             Ok(!self.is_on()?)
         })
     }
@@ -186,18 +204,18 @@ impl Host {
     /// Boots from the disk that it has, and waits for its network and containerd.
     pub fn power_on(&self) -> Result<()> {
         ensure!(!self.is_on()?, "{} is already on", self.name);
-        let script = r#"setsid -f lab-power "$0" "$1" </dev/null >>"logs/power-$0.log" 2>&1"#;
+        let program = match self.kind {
+            Kind::Container => r#"lab-power "$0" "$1""#,
+            Kind::VirtualMachine => r#"lab-qemu "$0""#,
+        };
+        let script = format!(r#"setsid -f {program} </dev/null >>"logs/power-$0.log" 2>&1"#);
         self.lab
             .command("sh")
-            .args(["-c", script, &self.name])
+            .args(["-c", &script, &self.name])
             .arg(&self.lab.cache().images)
             .succeed()?;
-        self.wait_booted()
-    }
-
-    fn wait_booted(&self) -> Result<()> {
         let booted = "systemctl is-active containerd; ip route show default | grep -q .";
-        wait_for(&format!("{} to boot", self.name), PATIENCE, || self.sh(booted).map(drop))
+        wait_for(&format!("{} to boot", self.name), self.patience(), || self.sh(booted).map(drop))
     }
 
     /// Cuts the power, and boots a fresh OS with a new machine id under the first name and address.
@@ -209,12 +227,17 @@ impl Host {
 
     fn install_os(&self) -> Result<()> {
         let cache = self.lab.cache();
-        let mut command = self.lab.command("lab-disk");
-        command.arg(&self.name).arg(self.address.to_string()).args([
-            &cache.os,
-            &cache.kubernetes,
-            &cache.images,
-        ]);
-        command.succeed().map(drop)
+        let make_disk = |os| {
+            let mut command = self.lab.command("lab-disk");
+            command.arg(&self.name).arg(self.address.to_string());
+            command.args([os, &cache.kubernetes, &cache.images]).succeed().map(drop)
+        };
+        match self.kind {
+            Kind::Container => make_disk(&cache.os),
+            Kind::VirtualMachine => {
+                make_disk(&cache.virtual_machine_os()?)?;
+                self.lab.command("lab-image").arg(&self.name).succeed().map(drop)
+            }
+        }
     }
 }

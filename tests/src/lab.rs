@@ -15,6 +15,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::unistd::geteuid;
 
 use crate::cache::Cache;
+use crate::host::Kind;
 use crate::paths::{asset, built_program};
 use crate::process::exit_code_within;
 use crate::{Host, Outcome, PATIENCE, Process, Run, in_parallel};
@@ -169,7 +170,12 @@ impl Lab {
 
     /// Boots a new host at 10.77.0.`octet`, with containerd running and the kubelet and Docker installed but disabled.
     pub fn boot(&self, name: &str, octet: u8) -> Result<Host> {
-        Host::create(self, name, octet)
+        Host::create(self, Kind::Container, name, octet)
+    }
+
+    /// The same, with a kernel of its own and cgroup v2. It is several times slower, and is reached by SSH.
+    pub fn boot_virtual_machine(&self, name: &str, octet: u8) -> Result<Host> {
+        Host::create(self, Kind::VirtualMachine, name, octet)
     }
 
     /// Boots several hosts at once.

@@ -11,8 +11,8 @@ impl Cluster {
         host.power_off()?;
         host.power_on()?;
         let boot_id = host.boot_id()?;
-        self.wait(&["node", node], "to report the new boot", |seen| {
-            seen["status"]["nodeInfo"]["bootID"] == boot_id.as_str()
+        crate::wait_until(&format!("{node} to report the new boot"), host.patience(), || {
+            Ok(self.node(node)?["status"]["nodeInfo"]["bootID"] == boot_id.as_str())
         })?;
         self.wait_ready(node)
     }

@@ -1,7 +1,7 @@
 //! Workers as they are after years: tuned by hand, with a token and a server that are long gone.
 
 use anyhow::Result;
-use noderoll_tests::{Shared, Tool, WorkerSetup, Workload};
+use noderoll_tests::{HostRecord, Shared, Tool, WorkerSetup, Workload};
 use serde_json::json;
 
 use super::{World, world};
@@ -139,5 +139,28 @@ fn a_reboot_stops_pods_gracefully_and_leaves_none_for_systemd_to_wait_for() -> R
         world.apply("reboot", "w1", &["steps: [{reboot: Always}]"])?.exited(0)?;
         assert_eq!(w1.read("/root/left")?, "0\ntidied\n");
         k3s.cluster.delete_all(daemons)
+    })
+}
+
+#[test]
+#[ignore = "needs root and the lab"]
+fn a_plain_rejoin_and_a_reboot_leave_a_tuned_host_as_it_was() -> Result<()> {
+    WORLD.test(|_, world| {
+        let (cluster, w1) = (&world.k3s.cluster, &world.w1);
+        w1.tune_by_hand()?;
+        cluster.kubectl(&["label", "node", "w1", "rack=r1"])?;
+        cluster.kubectl(&["annotate", "node", "w1", "example.com/owner=storage"])?;
+        // k3s reads its files only when it starts, and the set-up wrote some after that.
+        world.reboot(w1)?;
+        let before = HostRecord::take(cluster, w1)?;
+
+        world.apply("plain", "w1", &["method: Rejoin"])?.exited(0)?;
+        before.require_same(cluster, w1)?;
+        world.reboot(w1)?;
+        before.require_same(cluster, w1)?;
+        // The vendor's script would be refused for these.
+        w1.sh("systemctl -q disable own-network; rm -r /var/lib/kubelet/{backup_state,pki/corp-*}
+               iptables-save | grep -v -e KUBE-ALLOW-ADMINS -e 'added by ops' | iptables-restore")
+            .map(drop)
     })
 }
