@@ -23,7 +23,7 @@ const HOLD_SECRETS: [&str; 11] = [
 ];
 
 /// What `-o json` prints.
-const PRINTED: [&str; 30] = [
+const PRINTED: [&str; 31] = [
     "ChangeStatus",
     "AuditEntry",
     "NodeReport",
@@ -53,6 +53,7 @@ const PRINTED: [&str; 30] = [
     "Reason",
     "RolloutStatus",
     "TemplateStatus",
+    "TokenStatus",
     "Wave",
 ];
 const AS_JSON: &str = r#"#[derive(serde::Serialize)] #[serde(rename_all = "camelCase")]"#;

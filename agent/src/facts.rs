@@ -2,14 +2,16 @@
 
 use std::fs;
 
-use noderoll_proto::v1::Facts;
+use noderoll_proto::hooks::declared_variables;
+use noderoll_proto::v1::{Facts, HookVariables};
 use sysinfo::System;
 
+use crate::connection::Connection;
 use crate::distribution;
 use crate::host;
 use crate::host::files::{self, entries, file_name};
 
-pub async fn gather(allow_scripts: bool) -> Facts {
+pub async fn gather(connection: &Connection) -> Facts {
     let (installation, installation_error) = match distribution::detect().await {
         Ok(installation) => (installation, String::new()),
         Err(cause) => (None, format!("{cause:#}")),
@@ -17,6 +19,11 @@ pub async fn gather(allow_scripts: bool) -> Facts {
     let read = |path| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
     let mut hooks = entries(host::HOOKS).unwrap_or_default();
     hooks.retain(|path| files::is_executable(path));
+    let declared = hooks.iter().filter_map(|path| {
+        let names = Vec::from_iter(declared_variables(path).ok()?);
+        (!names.is_empty()).then(|| (file_name(path).to_owned(), names.join(" ")))
+    });
+    let identity = connection.identity.lock().clone();
     Facts {
         hostname: host::hostname(),
         machine_id: read("/etc/machine-id"),
@@ -27,7 +34,9 @@ pub async fn gather(allow_scripts: bool) -> Facts {
         architecture: host::architecture().into(),
         addresses: host::network::addresses().iter().map(ToString::to_string).collect(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
-        allow_scripts,
+        allow_scripts: identity.allow_scripts,
+        authority_sha256: identity.ca_sha256,
+        hook_variables: Some(HookVariables { declared: declared.collect() }),
         hooks: hooks.iter().map(|path| file_name(path).to_owned()).collect(),
         reboot_required: host::reboot_is_marked(),
         installation,

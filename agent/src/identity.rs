@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use noderoll_proto::v1::EnrolRequest;
 use noderoll_proto::v1::enrolment_client::EnrolmentClient;
 use noderoll_proto::{Address, Exit, Exiting, Token, tls};
@@ -31,7 +31,7 @@ pub struct HostIdentity {
     #[serde(rename = "allowScripts")]
     pub allow_scripts: bool,
     #[serde(rename = "authoritySha256")]
-    ca_sha256: String,
+    pub ca_sha256: String,
     #[serde(rename = "authority")]
     authority: String,
     #[serde(rename = "certificate")]
@@ -67,6 +67,14 @@ impl HostIdentity {
         state::write(IDENTITY, &identity).map(|()| identity)
     }
 
+    /// Trusts this CA from now on, and no other.
+    pub fn trust(&mut self, authority: String) {
+        if let Some(fingerprint) = tls::fingerprint(&authority) {
+            self.ca_sha256 = fingerprint;
+            self.authority = authority;
+        }
+    }
+
     fn has_expired(&self) -> bool {
         tls::has_expired(&self.certificate)
     }
@@ -99,8 +107,9 @@ impl HostIdentity {
 pub async fn enroll(enrollment: Enrollment) -> Result<String> {
     let Enrollment { coordinators, token, labels, allow_scripts, force } = enrollment;
     let known = if force { None } else { HostIdentity::load()?.filter(|known| !known.is_clone) };
+    let coordinators: Vec<_> = coordinators.iter().map(ToString::to_string).collect();
     if let Some(known @ HostIdentity { host, .. }) = &known {
-        if known.ca_sha256 != token.authority {
+        if !is_one_installation(&coordinators, &known.ca_sha256, &token.authority).await {
             return Err(Exit::Refused.because(format!(
                 "this host belongs to another coordinator, as {host}; --force gives that identity up"
             )));
@@ -127,11 +136,7 @@ pub async fn enroll(enrollment: Enrollment) -> Result<String> {
         hostname: host::hostname(),
         labels,
     };
-    let coordinators: Vec<_> = coordinators.iter().map(ToString::to_string).collect();
-    let pinned = |address: &Address| {
-        Ok(tls::pinned_endpoint(address, &token.authority)?.timeout(tls::KEEPALIVE * 3))
-    };
-    let (channel, _) = tls::first_to_answer(&coordinators, pinned).await?;
+    let (channel, _) = connect_pinned(&coordinators, &token.authority).await?;
     let granted =
         EnrolmentClient::new(channel).enrol(request).await.map_err(Exiting::from)?.into_inner();
     let identity = HostIdentity {
@@ -140,7 +145,9 @@ pub async fn enroll(enrollment: Enrollment) -> Result<String> {
         former_coordinators: Vec::new(),
         is_clone: false,
         allow_scripts: known.as_ref().map_or(allow_scripts, |known| known.allow_scripts),
-        ca_sha256: token.authority,
+        // The token may be from before a rotation.
+        ca_sha256: tls::fingerprint(&granted.authority_pem)
+            .context("the coordinator sent no CA")?,
         authority: granted.authority_pem,
         certificate: granted.certificate_pem,
         key: key.serialize_pem(),
@@ -153,4 +160,20 @@ pub async fn enroll(enrollment: Enrollment) -> Result<String> {
     state::remove(crate::lease::EPOCH_FILE)?;
     let next = if force { "restart" } else { "enable --now" };
     Ok(format!("enrolled as host {}; now run `systemctl {next} noderoll-agent`", identity.host))
+}
+
+async fn connect_pinned(coordinators: &[String], ca_sha256: &str) -> Result<(Channel, String)> {
+    tls::first_to_answer(coordinators, |address| {
+        Ok(tls::pinned_endpoint(address, ca_sha256)?.timeout(tls::KEEPALIVE * 3))
+    })
+    .await
+}
+
+/// After a rotation, one coordinator can prove itself under both CAs.
+async fn is_one_installation(coordinators: &[String], one_ca: &str, other_ca: &str) -> bool {
+    if one_ca == other_ca {
+        return true;
+    }
+    let Ok((_, address)) = connect_pinned(coordinators, one_ca).await else { return false };
+    connect_pinned(&[address], other_ca).await.is_ok()
 }

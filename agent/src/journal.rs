@@ -116,7 +116,7 @@ impl Entry {
         let length = file.metadata()?.len();
         if offset == MOST_OUTPUT && length > offset {
             let limit = MOST_OUTPUT >> 20;
-            let notice = format!("\n[cut at {limit} MiB; the rest is in {}]\n", path.display());
+            let notice = format!("\n[cut at {limit} MiB; its end is in {}]\n", path.display());
             return Ok(notice.into());
         }
         let mut data =

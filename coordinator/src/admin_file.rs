@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use noderoll_proto::files;
+use noderoll_proto::{files, v1};
 use serde::{Deserialize, Serialize};
 
 pub const NAME: &str = "admin.yaml";
@@ -31,6 +31,16 @@ impl AdminFile {
                 path.display()
             )
         })
+    }
+
+    /// Takes the certificate and the CA, as far as the coordinator has sent them.
+    pub fn with(self, issued: v1::NewUser) -> Self {
+        let newer = |new: String, old| if new.is_empty() { old } else { new };
+        Self {
+            certificate: newer(issued.certificate_pem, self.certificate),
+            authority: newer(issued.authority_pem, self.authority),
+            ..self
+        }
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {

@@ -1,34 +1,68 @@
 //! The installation's certificate authority, and the identities that it signs.
+//!
+//! At a rotation the old CA signs the new one's key, and its own key is dropped. The server shows that signature, so
+//! whoever still trusts the old CA can connect, and is then given the new one. The former CAs' certificates are
+//! accepted until they are retired. That lets no one else in, since a caller's key must also be in the store.
+
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use noderoll_engine::HumanDuration;
-use noderoll_proto::{Exit, sha256, tls};
+use noderoll_proto::{Exit, random, sha256, tls};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName,
     DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
     SubjectPublicKeyInfo,
 };
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
+use tokio::sync::watch;
 
 const YEAR: u64 = 365 * 24 * 3600;
 /// The server's certificate lasts as long, since its key is made at each start and never stored.
 const AUTHORITY_LIFETIME: HumanDuration = HumanDuration::seconds(30 * YEAR);
+/// Each former CA adds a link to the server's chain, and clients follow only a few.
+const MOST_FORMER: usize = 4;
+const FIRST_NAME: &str = "noderoll CA";
 
+/// A handle to the CA. Every clone sees a rotation.
+#[derive(Clone)]
 pub struct Authority {
-    issuer: Issuer<'static, KeyPair>,
-    pub certificate: String,
-    /// Enrollment tokens pin this.
-    pub fingerprint: String,
+    /// The fingerprint of the first CA. It names the installation, and outlasts every rotation.
+    pub installation: String,
     /// The certificates of agents and users last this long.
     lifetime: HumanDuration,
+    current: watch::Sender<Arc<Current>>,
+}
+
+struct Current {
+    issuer: Issuer<'static, KeyPair>,
+    name: String,
+    fingerprint: String,
+    stored: Stored,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Stored {
+    certificate: String,
+    key: String,
+    /// This is set at the first rotation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    installation: Option<String>,
+    /// The newest comes first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    former: Vec<Former>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Former {
+    certificate: String,
+    /// The certificate that it gave to the key of the next CA.
+    successor: String,
 }
 
 /// A certificate and its private key, as PEM.
-#[derive(Serialize, Deserialize)]
 pub struct PemPair {
     pub certificate: String,
     pub key: String,
@@ -47,6 +81,8 @@ pub struct PeerIdentity {
     pub name: String,
     pub key: PublicKey,
     expires_at: Timestamp,
+    /// The common name of the CA that signed it.
+    issuer: String,
 }
 
 /// The SHA-256 of a public key.
@@ -77,58 +113,151 @@ impl Authority {
     /// Returns a new CA, in the form that the store keeps.
     pub fn generate() -> Result<String> {
         let key = KeyPair::generate()?;
-        let mut params = params("noderoll", "noderoll CA", AUTHORITY_LIFETIME)?;
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        Ok(serde_json::to_string(&PemPair {
-            certificate: params.self_signed(&key)?.pem(),
+        Ok(serde_json::to_string(&Stored {
+            certificate: authority_params(FIRST_NAME)?.self_signed(&key)?.pem(),
             key: key.serialize_pem(),
+            installation: None,
+            former: Vec::new(),
         })?)
     }
 
     pub fn read(stored: &str, lifetime: HumanDuration) -> Result<Self> {
-        let read = || {
-            let PemPair { certificate, key } = serde_json::from_str(stored).ok()?;
-            let issuer =
-                Issuer::from_ca_cert_pem(&certificate, KeyPair::from_pem(&key).ok()?).ok()?;
-            let fingerprint = sha256(&CertificateDer::from_pem_slice(certificate.as_bytes()).ok()?);
-            Some(Self { issuer, certificate, fingerprint, lifetime })
-        };
-        read().context("the CA in the database is damaged; see `noderoll restore`")
+        let current = Current::read(stored)?;
+        let installation = current.stored.installation.as_ref().unwrap_or(&current.fingerprint);
+        Ok(Self {
+            installation: installation.clone(),
+            lifetime,
+            current: watch::Sender::new(Arc::new(current)),
+        })
     }
 
-    /// Issues the server's certificate. The chain ends with the CA, so that a host with only a
-    /// token can check the pin.
+    fn current(&self) -> Arc<Current> {
+        Arc::clone(&self.current.borrow())
+    }
+
+    pub fn certificate(&self) -> String {
+        self.current().stored.certificate.clone()
+    }
+
+    /// Enrollment tokens pin this.
+    pub fn fingerprint(&self) -> String {
+        self.current().fingerprint.clone()
+    }
+
+    pub fn has_former(&self) -> bool {
+        !self.current().stored.former.is_empty()
+    }
+
+    /// Whether a host that reports this fingerprint has yet to follow a rotation.
+    pub fn is_ahead_of(&self, trusted: Option<&str>) -> bool {
+        self.has_former() && trusted != Some(&self.fingerprint())
+    }
+
+    /// Returns the certificates of the CAs whose clients are accepted.
+    pub fn accepted(&self) -> String {
+        let Stored { certificate, former, .. } = &self.current().stored;
+        former.iter().fold(certificate.clone(), |all, former| all + &former.certificate)
+    }
+
+    /// Returns the next CA, in the form that the store keeps. It takes effect with [`Self::adopt`].
+    pub fn rotated(&self) -> Result<String> {
+        let Current { issuer, stored, .. } = &*self.current();
+        if stored.former.len() >= MOST_FORMER {
+            return Err(Exit::Refused.because(format!(
+                "{MOST_FORMER} former CAs are still accepted; run `noderoll ca retire` first"
+            )));
+        }
+        let key = KeyPair::generate()?;
+        let mut params =
+            authority_params(&format!("{FIRST_NAME} {}", hex::encode(random::<4>()?)))?;
+        let certificate = params.self_signed(&key)?.pem();
+        // After further rotations, more CAs follow this one in the chain.
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let successor = params.signed_by(&key, issuer)?.pem();
+        let mut former = stored.former.clone();
+        former.insert(0, Former { certificate: stored.certificate.clone(), successor });
+        let installation = Some(self.installation.clone());
+        let key = key.serialize_pem();
+        Ok(serde_json::to_string(&Stored { certificate, key, installation, former })?)
+    }
+
+    /// Returns this CA without the former ones, in the form that the store keeps.
+    pub fn without_former(&self) -> Result<String> {
+        Ok(serde_json::to_string(&Stored { former: Vec::new(), ..self.current().stored.clone() })?)
+    }
+
+    /// Call this once the store has it, or a crash would strand those who were given it.
+    pub fn adopt(&self, stored: &str) -> Result<()> {
+        self.current.send_replace(Arc::new(Current::read(stored)?));
+        Ok(())
+    }
+
+    /// Returns a future that ends at the next [`Self::adopt`] after this call.
+    pub fn changed(&self) -> impl Future<Output = ()> + use<> {
+        let mut changes = self.current.subscribe();
+        async move { changes.changed().await.unwrap_or_default() }
+    }
+
+    /// Issues the server's certificate. The chain has each CA's own certificate too, so that a host
+    /// with only a token can check the pin.
     pub fn server(&self, advertised: &[String]) -> Result<PemPair> {
+        let Current { issuer, stored, .. } = &*self.current();
         let mut params = params("noderoll", tls::SERVER_NAME, AUTHORITY_LIFETIME)?;
         params.subject_alt_names =
             CertificateParams::new([&[tls::SERVER_NAME.to_owned()], advertised].concat())?
                 .subject_alt_names;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate()?;
-        Ok(PemPair {
-            certificate: params.signed_by(&key, &self.issuer)?.pem() + &self.certificate,
-            key: key.serialize_pem(),
-        })
+        let mut certificate = params.signed_by(&key, issuer)?.pem();
+        certificate.extend(stored.former.iter().map(|former| former.successor.as_str()));
+        Ok(PemPair { certificate: certificate + &self.accepted(), key: key.serialize_pem() })
     }
 
     pub fn sign(&self, kind: PeerKind, name: &str, key: &PublicKey) -> Result<String> {
         let mut params = params(kind.organization(), name, self.lifetime)?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        Ok(params.signed_by(&key.0, &self.issuer)?.pem())
+        Ok(params.signed_by(&key.0, &self.current().issuer)?.pem())
     }
 
-    /// Returns a new certificate if this one has passed half its life.
+    /// Returns a new certificate if this one has passed half its life, or is from a former CA.
     pub fn renew(&self, identity: &mut PeerIdentity) -> Result<Option<String>> {
         let now = Timestamp::now();
-        if now.duration_until(identity.expires_at).as_secs_f64()
-            > self.lifetime.duration().as_secs_f64() / 2.0
-        {
+        let issuer = self.current().name.clone();
+        let is_young = now.duration_until(identity.expires_at).as_secs_f64()
+            > self.lifetime.duration().as_secs_f64() / 2.0;
+        if is_young && identity.issuer == issuer {
             return Ok(None);
         }
         identity.expires_at = self.lifetime.after(now);
+        identity.issuer = issuer;
         self.sign(identity.kind, &identity.name, &identity.key).map(Some)
     }
+}
+
+impl Current {
+    fn read(stored: &str) -> Result<Self> {
+        let read = || {
+            let stored: Stored = serde_json::from_str(stored).ok()?;
+            let Stored { certificate, key, .. } = &stored;
+            let issuer =
+                Issuer::from_ca_cert_pem(certificate, KeyPair::from_pem(key).ok()?).ok()?;
+            let (_, pem) = x509_parser::pem::parse_x509_pem(certificate.as_bytes()).ok()?;
+            let name = common_name(pem.parse_x509().ok()?.subject())?;
+            Some(Self { issuer, name, fingerprint: tls::fingerprint(certificate)?, stored })
+        };
+        read().context("the CA in the database is damaged; see `noderoll restore`")
+    }
+}
+
+fn common_name(name: &x509_parser::x509::X509Name<'_>) -> Option<String> {
+    Some(name.iter_common_name().next()?.as_str().ok()?.to_owned())
+}
+
+fn authority_params(name: &str) -> Result<CertificateParams> {
+    let mut params = params("noderoll", name, AUTHORITY_LIFETIME)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    Ok(params)
 }
 
 fn params(organization: &str, name: &str, lifetime: HumanDuration) -> Result<CertificateParams> {
@@ -161,7 +290,8 @@ impl PeerIdentity {
             kind: [PeerKind::Agent, PeerKind::User]
                 .into_iter()
                 .find(|it| it.organization() == organization)?,
-            name: certificate.subject().iter_common_name().next()?.as_str().ok()?.to_owned(),
+            name: common_name(certificate.subject())?,
+            issuer: common_name(certificate.issuer())?,
             key: PublicKey(SubjectPublicKeyInfo::from_der(certificate.public_key().raw).ok()?),
             expires_at: Timestamp::from_second(certificate.validity().not_after.timestamp())
                 .ok()?,
@@ -177,6 +307,9 @@ impl PeerIdentity {
 
 #[cfg(test)]
 mod tests {
+    use rustls::pki_types::CertificateDer;
+    use rustls::pki_types::pem::PemObject;
+
     use super::*;
 
     fn parsed(pem: &str) -> CertificateDer<'static> {

@@ -1,7 +1,7 @@
 //! Runs the programs that the coordinator starts: hooks, drivers and `rke`.
 //!
-//! Every child begins at [`command`]. It writes to a file and never to a pipe, because a pipe would
-//! kill it if the coordinator died.
+//! Every child begins at [`command`]. It never writes to a pipe that the coordinator reads, because
+//! that would kill it if the coordinator died.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -15,7 +15,7 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{AccessFlags, access};
 use noderoll_engine::HumanDuration;
-use noderoll_proto::MOST_OUTPUT;
+use noderoll_proto::{MOST_OUTPUT, hooks};
 use tokio::process::{Child, Command};
 
 /// This variable holds the database's password, so no child inherits it.
@@ -37,6 +37,8 @@ pub enum Lifetime<'a> {
     Detached,
     /// It outlives the coordinator until `timeout`, and leaves its exit status in `exit_file`.
     Recorded { timeout: HumanDuration, exit_file: &'a Path },
+    /// The same, for a child whose output goes to a disk. Only the start and the end of a flood are kept.
+    Logged { timeout: HumanDuration, exit_file: &'a Path },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -57,7 +59,7 @@ pub fn command(program: impl AsRef<OsStr>, lifetime: Lifetime<'_>) -> Command {
     let mut command = Command::new(match lifetime {
         Lifetime::Attached | Lifetime::Detached => program.as_ref(),
         Lifetime::Limited(_) => "timeout".as_ref(),
-        Lifetime::Recorded { .. } => "sh".as_ref(),
+        Lifetime::Recorded { .. } | Lifetime::Logged { .. } => "sh".as_ref(),
     });
     match lifetime {
         Lifetime::Attached => command.kill_on_drop(true),
@@ -65,6 +67,11 @@ pub fn command(program: impl AsRef<OsStr>, lifetime: Lifetime<'_>) -> Command {
         Lifetime::Detached => command.process_group(0),
         Lifetime::Recorded { timeout, exit_file } => {
             command.args(["-c", WRAPPER]).arg(exit_file).arg(seconds(timeout));
+            command.arg(program).process_group(0)
+        }
+        Lifetime::Logged { timeout, exit_file } => {
+            let script = format!(r#"{}limit_output "$0.pipe" {WRAPPER}"#, hooks::LIMIT_OUTPUT);
+            command.args(["-c", &script]).arg(exit_file).arg(seconds(timeout));
             command.arg(program).process_group(0)
         }
     };

@@ -58,6 +58,11 @@ pub fn facts(facts: v1::Facts) -> Facts {
         agent_version: facts.agent_version,
         allow_scripts: facts.allow_scripts,
         hooks: facts.hooks.into_iter().collect(),
+        hook_variables: facts.hook_variables.map(|variables| {
+            let split = |names: String| names.split(' ').map(str::to_owned).collect();
+            variables.declared.into_iter().map(|(hook, names)| (hook, split(names))).collect()
+        }),
+        authority: given(facts.authority_sha256),
         reboot_required: facts.reboot_required,
         installation: facts.installation.map(installation),
         installation_error: given(facts.installation_error),

@@ -3,6 +3,7 @@
 mod address;
 mod exit;
 pub mod files;
+pub mod hooks;
 pub mod manual;
 mod redacted;
 pub mod terminal;
@@ -26,10 +27,10 @@ pub const CONTRACTS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/contracts
 /// Of any one message to the coordinator or to an agent.
 pub const LARGEST_MESSAGE: usize = 4 << 20;
 
-/// A step's output is cut after this many bytes.
+/// A step's output is cut after this many bytes. `limit-output.sh` has the same number.
 pub const MOST_OUTPUT: u64 = 8 << 20;
 
-/// Whether a step may set this variable. With some, a plan could run its own code on a host that allows only its hooks.
+/// Whether a step may set this variable. Some would decide what the shell that starts a hook loads.
 pub fn is_safe_variable(name: &str) -> bool {
     let is_plain = name.starts_with(|first: char| !first.is_ascii_digit())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');

@@ -81,6 +81,12 @@ pub async fn first_to_answer(
     }
 }
 
+/// The SHA-256 by which a token pins this certificate. `None` if the text is not one.
+pub fn fingerprint(certificate: &str) -> Option<String> {
+    let (_, pem) = x509_parser::pem::parse_x509_pem(certificate.as_bytes()).ok()?;
+    pem.parse_x509().is_ok().then(|| crate::sha256(&pem.contents))
+}
+
 pub fn has_expired(certificate: &str) -> bool {
     let pem = x509_parser::pem::parse_x509_pem(certificate.as_bytes());
     pem.is_ok_and(|(_, pem)| {
@@ -129,7 +135,7 @@ impl ServerCertVerifier for Pin {
         WebPkiServerVerifier::builder_with_provider(Arc::new(roots), Arc::new(provider()))
             .build()
             .map_err(|cause| rustls::Error::General(cause.to_string()))?
-            .verify_server_cert(server, &[], name, ocsp, now)
+            .verify_server_cert(server, chain, name, ocsp, now)
     }
 
     fn verify_tls12_signature(

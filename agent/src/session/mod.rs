@@ -72,7 +72,7 @@ async fn run_session(
 ) -> Result<Infallible> {
     let (mut client, address) = connection.dial().await?;
     let (outbox, outgoing) = mpsc::channel(BACKLOG);
-    let facts = facts::gather(connection.allows_scripts()).await;
+    let facts = facts::gather(connection).await;
     let last_facts = Arc::new(Mutex::new(facts.clone()));
     let session =
         Session { connection: connection.clone(), steps: steps.clone(), outbox, last_facts };
@@ -117,6 +117,11 @@ async fn run_session(
             Some(to_agent::Message::Redirect(to)) => session.handle_redirect(to, &address)?,
             Some(to_agent::Message::CertificatePem(pem)) => {
                 connection.update_identity(|identity| identity.certificate = pem)?
+            }
+            Some(to_agent::Message::AuthorityPem(pem)) => {
+                connection.update_identity(|identity| identity.trust(pem))?;
+                let session = session.clone();
+                tasks.spawn(async move { session.send_facts().await });
             }
             None => {}
         }
@@ -195,7 +200,7 @@ impl Session {
     /// Sends nothing unless the facts have changed.
     async fn send_facts(&self) -> Result<()> {
         let mut last = self.last_facts.lock().await;
-        let facts = facts::gather(self.connection.allows_scripts()).await;
+        let facts = facts::gather(&self.connection).await;
         if *last != facts {
             last.clone_from(&facts);
             self.send(Message::Facts(facts)).await?;

@@ -91,10 +91,10 @@ impl Steps {
     ) -> Result<StepOutcome> {
         let limit = Duration::from_secs(command.timeout_seconds);
         let log = &entry.log();
-        let launch = |program| Launch {
+        let launch = |program: Program| Launch {
             entry: entry.clone(),
+            env: program.environment(&command.env),
             program,
-            env: command.env.clone(),
             timeout: limit,
             rerunnable: false,
         };

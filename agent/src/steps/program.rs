@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use noderoll_proto::v1;
+use noderoll_proto::{hooks, v1};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
@@ -55,6 +55,14 @@ impl Program {
             "{name:?} is not an executable in {HOOKS}"
         );
         Ok(Self::Hook(path))
+    }
+
+    /// A script gets every variable, since whoever set them also wrote it.
+    pub fn environment(&self, offered: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+        match self {
+            Self::Hook(path) => hooks::environment(path, offered),
+            Self::Script(_) => offered.clone(),
+        }
     }
 }
 
@@ -113,7 +121,8 @@ impl Launch {
         };
         invocation += &format!("exec {command_line}\n");
         files::replace(&self.file("invocation"), invocation.as_bytes(), 0o600)?;
-        files::replace(&self.file("wrapper"), WRAPPER.as_bytes(), 0o600)?;
+        let wrapper = [hooks::LIMIT_OUTPUT, WRAPPER].concat();
+        files::replace(&self.file("wrapper"), wrapper.as_bytes(), 0o600)?;
         // With `KillMode=process`, a daemon that the hook starts, such as a DHCP client, is left running.
         let command = Command::new("systemd-run")
             .args(["--quiet", "--collect", "--property=KillMode=process", "--setenv=HOME=/root"])
@@ -154,5 +163,23 @@ impl Launch {
 
     fn file(&self, name: &str) -> PathBuf {
         self.entry.directory.join(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use noderoll_proto::v1::program::Program::{Hook, Script};
+
+    use super::*;
+
+    #[test]
+    fn whatever_the_coordinator_asks_a_host_without_scripts_runs_only_its_hooks() {
+        let permits = |program, allow_scripts| {
+            Program::permitted(Some(&v1::Program { program: Some(program) }), allow_scripts).is_ok()
+        };
+        assert!(permits(Script("true".into()), true) && !permits(Script("true".into()), false));
+        for path in ["/bin/sh", "../../../bin/sh", "..", ""] {
+            assert!(!permits(Hook(path.into()), false), "{path}");
+        }
     }
 }

@@ -71,8 +71,8 @@ impl Reverts {
         state.armed.retain(|armed| armed.step != command.step);
         state.armed.push(Armed {
             step: command.step.clone(),
+            env: program.environment(&command.env),
             program,
-            env: command.env.clone(),
             timeout: Duration::from_secs(command.timeout_seconds),
             within,
         });

@@ -1,12 +1,13 @@
-#!/bin/sh
+# shellcheck shell=sh
 # wrapper DIRECTORY SECONDS UNIT: runs one step, at most once, and leaves its exit status in a file.
+# The agent puts the definition of `limit_output` before this text.
 directory=$1 seconds=$2 unit=$3
 exec </dev/null >>"$directory/output" 2>&1
 
 mkdir "$directory/started" || exit 0
 sync "$directory"
 read -r began _ </proc/uptime
-timeout -k 10 "$seconds" sh "$directory/invocation"
+limit_output "$directory/pipe" timeout -k 10 "$seconds" sh "$directory/invocation"
 status=$?
 read -r ended _ </proc/uptime
 case $status in

@@ -189,6 +189,12 @@ impl<'a> Observed<'a> {
         roles
     }
 
+    /// A kubelet may not give its own Node these labels.
+    pub(crate) fn is_labelled_server(node: &Node) -> bool {
+        let mut roles = node.labels.keys().filter_map(|key| key.strip_prefix(ROLE));
+        roles.any(|role| role == "etcd" || CONTROL_PLANE_ROLES.contains(&role))
+    }
+
     pub fn is_server(&self, host: &HostId, node: Option<&Node>) -> bool {
         self.roles(host, node).is_server()
     }

@@ -206,6 +206,16 @@ fn a_learner_does_not_make_up_for_a_voter() {
 }
 
 #[test]
+fn an_agents_word_alone_gets_it_no_servers_credentials() {
+    let mut servers = Servers::new(3);
+    servers.probe.clusters.values_mut().flatten().for_each(|api| drop(api.servers.remove(0)));
+    assert!(servers.plan("method: Rejoin").1.contains("only its agent says that cp1 is a server"));
+    let node = servers.snapshot.nodes.get_mut("cp1").unwrap();
+    node.labels.insert("node-role.kubernetes.io/control-plane".into(), String::new());
+    assert_eq!(servers.plan("method: Rejoin").1, "[]");
+}
+
+#[test]
 fn an_etcd_service_on_a_node_leaves_only_by_hooks() {
     let mut servers = Servers::new(3);
     assert_eq!(servers.plan("method: Rejoin").1, "[]");

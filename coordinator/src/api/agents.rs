@@ -114,6 +114,8 @@ async fn listen(
 ) -> Result<()> {
     let host = &HostId::from(&identity.name);
     let key = &identity.key.fingerprint();
+    let authority = &coordinator.authority;
+    let mut told = None;
     while let Some(message) = next(&mut incoming).await {
         match message {
             Message::Heartbeat(heartbeat) => {
@@ -122,8 +124,14 @@ async fn listen(
                     heartbeat.sequence,
                     coordinator.store.epoch,
                 ));
-                if let Some(certificate) = coordinator.authority.renew(&mut identity)? {
+                // The CA is read first and sent last, so a host that trusts it has a certificate from it.
+                let (fingerprint, root) = (authority.fingerprint(), authority.certificate());
+                if let Some(certificate) = authority.renew(&mut identity)? {
                     session.send(v1::to_agent::Message::CertificatePem(certificate));
+                }
+                if authority.is_ahead_of(told.as_deref()) {
+                    session.send(v1::to_agent::Message::AuthorityPem(root));
+                    told = Some(fingerprint);
                 }
             }
             Message::Facts(facts) => {

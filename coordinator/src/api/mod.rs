@@ -35,13 +35,29 @@ struct Api(Arc<Coordinator>);
 /// `names` go into the server's certificate.
 pub async fn serve(
     coordinator: Arc<Coordinator>,
-    incoming: TcpIncoming,
+    mut incoming: TcpIncoming,
+    names: &[String],
+) -> Result<()> {
+    // After a change of the CA, a new server takes over the port. Open connections stay as they are.
+    loop {
+        let changed = coordinator.authority.changed();
+        tokio::select! {
+            biased;
+            () = changed => {}
+            served = accept(Arc::clone(&coordinator), &mut incoming, names) => return served,
+        }
+    }
+}
+
+async fn accept(
+    coordinator: Arc<Coordinator>,
+    incoming: &mut TcpIncoming,
     names: &[String],
 ) -> Result<()> {
     let own = coordinator.authority.server(names)?;
     let tls = ServerTlsConfig::new()
         .identity(transport::Identity::from_pem(own.certificate, own.key))
-        .client_ca_root(Certificate::from_pem(&coordinator.authority.certificate))
+        .client_ca_root(Certificate::from_pem(coordinator.authority.accepted()))
         // A host that enrolls has no certificate yet, and neither has a load balancer's health
         // check.
         .client_auth_optional(true)

@@ -97,6 +97,26 @@ impl Operator for Api {
         .await
     }
 
+    async fn list_tokens(&self, request: Request<Nothing>) -> Answer<v1::TokenList> {
+        let tokens = self.admit(request, Role::Viewer)?.0.tokens().await.map_err(status)?;
+        Ok(Response::new(v1::TokenList { tokens }))
+    }
+
+    async fn revoke_token(&self, request: Request<v1::Name>) -> Answer<Reply> {
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { coordinator.revoke_token(&actor, &request.name).await }).await
+    }
+
+    async fn rotate_authority(&self, request: Request<Nothing>) -> Answer<Reply> {
+        let (coordinator, Caller { actor, .. }, _) = self.admit(request, Role::Admin)?;
+        self.reply(async move { coordinator.rotate_authority(&actor).await }).await
+    }
+
+    async fn retire_authority(&self, request: Request<Nothing>) -> Answer<Reply> {
+        let (coordinator, Caller { actor, .. }, _) = self.admit(request, Role::Admin)?;
+        self.reply(async move { coordinator.retire_authority(&actor).await }).await
+    }
+
     async fn apply(&self, request: Request<v1::ApplyRequest>) -> Answer<v1::Applied> {
         let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
         self.complete(async move { coordinator.apply(&actor, request).await }).await
@@ -230,7 +250,8 @@ impl Operator for Api {
     async fn create_user(&self, request: Request<v1::UserRequest>) -> Answer<v1::NewUser> {
         let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Admin)?;
         self.complete(async move {
-            Ok(v1::NewUser { certificate_pem: coordinator.create_user(&actor, request).await? })
+            let certificate_pem = coordinator.create_user(&actor, request).await?;
+            Ok(v1::NewUser { certificate_pem, authority_pem: coordinator.authority.certificate() })
         })
         .await
     }
@@ -248,7 +269,10 @@ impl Operator for Api {
     async fn renew(&self, request: Request<Nothing>) -> Answer<v1::NewUser> {
         let (coordinator, mut caller, _) = self.admit(request, Role::Viewer)?;
         let renewed = coordinator.authority.renew(&mut caller.identity).map_err(status)?;
-        Ok(Response::new(v1::NewUser { certificate_pem: renewed.unwrap_or_default() }))
+        Ok(Response::new(v1::NewUser {
+            certificate_pem: renewed.unwrap_or_default(),
+            authority_pem: coordinator.authority.certificate(),
+        }))
     }
 
     async fn revoke_user(&self, request: Request<v1::Name>) -> Answer<Reply> {

@@ -62,20 +62,27 @@ impl Remote {
         let (channel, _) =
             reached.map_err(|cause| anyhow!("{cause}; check that `noderoll serve` runs there"))?;
         let mut client = OperatorClient::new(channel).max_decoding_message_size(LARGEST_REPLY);
-        let certificate = answer(client.renew(v1::Nothing {}).await)?.certificate_pem;
-        if !certificate.is_empty() {
-            self.keep(certificate).unwrap_or_else(|cause| {
+        self.renew(&mut client).await.map(|()| client)
+    }
+
+    /// Brings the file's certificate and CA up to date.
+    pub async fn renew(&self, client: &mut OperatorClient<Channel>) -> Result<()> {
+        let renewed = answer(client.renew(v1::Nothing {}).await)?;
+        // An earlier CLI may have saved a certificate from the new CA, and not the CA itself.
+        let knows_the_ca = ["", &self.file()?.authority].contains(&renewed.authority_pem.as_str());
+        if !renewed.certificate_pem.is_empty() || !knows_the_ca {
+            self.keep(renewed).unwrap_or_else(|cause| {
                 remark(format!("warning: your certificate is due for renewal, but {cause:#}"))
             });
         }
-        Ok(client)
+        Ok(())
     }
 
     /// Saves a renewed certificate. The file keeps its owner, even if root is running the command.
-    fn keep(&self, certificate: String) -> Result<()> {
+    fn keep(&self, renewed: v1::NewUser) -> Result<()> {
         let path = std::fs::canonicalize(&self.config)?;
         let before = std::fs::metadata(&path)?;
-        AdminFile { certificate, ..AdminFile::read(&path)? }.save(&path)?;
+        AdminFile::read(&path)?.with(renewed).save(&path)?;
         Ok(chown(&path, Some(before.uid()), None)?)
     }
 }

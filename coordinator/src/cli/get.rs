@@ -32,6 +32,8 @@ pub enum Kind {
     Credentials,
     #[value(alias = "user")]
     Users,
+    #[value(alias = "token")]
+    Tokens,
     /// Every change and override, with who made it
     Audit,
 }
@@ -51,6 +53,7 @@ pub async fn list(remote: &Remote, kind: Kind, output: Output) -> Result<Exit> {
         Kind::Events => output.list(get!(list_events).events, tables::events),
         Kind::Audit => output.list(get!(list_audit).events, tables::events),
         Kind::Users => output.list(get!(list_users).users, tables::users),
+        Kind::Tokens => output.list(get!(list_tokens).tokens, tables::tokens),
         Kind::Pools => output.list(get!(list_estate).pools, tables::pools),
         Kind::Machines => output.list(get!(list_estate).machines, tables::machines),
         Kind::Templates => output.list(get!(list_estate).templates, tables::templates),

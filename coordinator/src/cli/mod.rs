@@ -2,6 +2,7 @@
 
 mod apply;
 mod backup;
+mod ca;
 mod client;
 mod doctor;
 mod drain;
@@ -29,6 +30,7 @@ use noderoll_proto::{Address, Exit};
 
 use self::client::{Remote, answer, print_reply};
 use self::serve::Serve;
+use crate::store::StoredToken;
 
 const EXITS: &str = "Exit status: 0 done; 1 failed or halted; 2 bad input; 3 refused, nothing changed; \
                      4 waiting for a person; 5 finished, with nodes skipped or quarantined.";
@@ -61,7 +63,7 @@ enum Command {
     Drain(drain::Drain),
     /// Run the coordinator
     Serve(Box<Serve>),
-    /// Create tokens for enrolling hosts
+    /// Create or revoke tokens for enrolling hosts
     #[command(subcommand)]
     Token(TokenCommand),
     /// Show what applying a file would do, and change nothing
@@ -80,6 +82,9 @@ enum Command {
     /// Create or revoke a user
     #[command(subcommand)]
     User(user::Command),
+    /// Rotate the CA that the coordinator, the hosts and the users trust
+    #[command(subcommand)]
+    Ca(ca::Command),
     /// List the objects of a kind
     Get {
         kind: get::Kind,
@@ -180,6 +185,11 @@ enum TokenCommand {
         /// Let a reinstalled OS enroll once as this existing host
         #[arg(long, conflicts_with = "uses")]
         host: Option<String>,
+    },
+    /// Revoke a token. The hosts that it has enrolled stay
+    Revoke {
+        /// Its id in `get tokens`, or the token itself
+        id: String,
     },
 }
 
@@ -299,6 +309,11 @@ impl Cli {
                 say(answer(remote.connect().await?.create_token(request).await)?.token);
                 Ok(Exit::Done)
             }
+            Command::Token(TokenCommand::Revoke { id }) => {
+                let name = id.parse().map(|token| StoredToken::id_of(&token)).unwrap_or(id);
+                print_reply(remote.connect().await?.revoke_token(v1::Name { name }).await)
+            }
+            Command::Ca(command) => command.run(remote).await,
             Command::Pools(command) => command.run(remote).await,
             Command::User(command) => command.run(remote).await,
             Command::Delete { kind, name, change } => delete(remote, kind, name, change).await,

@@ -2,7 +2,7 @@
 
 use std::fs::DirBuilder;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf, absolute};
 use std::pin::pin;
@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use noderoll_engine::HumanDuration;
+use noderoll_proto::terminal::remark;
 use noderoll_proto::{Address, Exit};
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
@@ -82,8 +83,22 @@ impl Storage {
             .mode(0o700)
             .create(&data)
             .with_context(|| format!("cannot make {}", data.display()))?;
+        // A volume that belongs to another user cannot be changed, and is still fit to use.
+        make_private(&data).unwrap_or_else(|cause| {
+            remark(format!("warning: cannot close {} to other users: {cause}", data.display()))
+        });
         Ok((data, database))
     }
+}
+
+/// Closes a directory that someone else made, unless it is meant to be shared, as /tmp is.
+fn make_private(directory: &Path) -> std::io::Result<()> {
+    const STICKY: u32 = 0o1000;
+    let mode = std::fs::metadata(directory)?.permissions().mode();
+    if mode & 0o077 != 0 && mode & STICKY == 0 {
+        std::fs::set_permissions(directory, PermissionsExt::from_mode(mode & !0o077))?;
+    }
+    Ok(())
 }
 
 impl Serve {

@@ -86,6 +86,14 @@ pub fn users(all: &[v1::UserStatus]) -> String {
     table(["NAME", "ROLE", "KEY", "CREATED"], all.iter().cloned().map(row))
 }
 
+pub fn tokens(all: &[v1::TokenStatus]) -> String {
+    let row = |it: v1::TokenStatus| {
+        let uses = it.uses_left.map_or("any".into(), |left| left.to_string());
+        [it.id, it.expires_at, uses, it.host.unwrap_or_default()]
+    };
+    table(["ID", "EXPIRES", "USES LEFT", "HOST"], all.iter().cloned().map(row))
+}
+
 pub fn events(all: &[v1::Event]) -> String {
     let row = |it: v1::Event| [it.at, it.actor, it.rollout, it.node, it.message];
     table(["TIME", "BY", "ROLLOUT", "NODE", "MESSAGE"], all.iter().cloned().map(row))

@@ -42,9 +42,8 @@ impl Command {
         let key = KeyPair::generate()?;
         let csr_pem = CertificateParams::default().serialize_request(&key)?.pem()?;
         let request = v1::UserRequest { name: name.clone(), role: role.to_string(), csr_pem };
-        let certificate =
-            answer(remote.connect().await?.create_user(request).await)?.certificate_pem;
-        AdminFile { certificate, key: key.serialize_pem(), ..remote.file()? }.save(&out)?;
+        let issued = answer(remote.connect().await?.create_user(request).await)?;
+        AdminFile { key: key.serialize_pem(), ..remote.file()? }.with(issued).save(&out)?;
         say(format!("wrote {}, for the {role} {name}", out.display()));
         Ok(Exit::Done)
     }

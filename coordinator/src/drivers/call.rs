@@ -18,6 +18,7 @@ const QUOTED: usize = 300;
 pub struct Call {
     pub program: PathBuf,
     pub arguments: Vec<String>,
+    pub directory: PathBuf,
     pub env: Vec<(String, String)>,
     pub input: String,
     pub timeout: HumanDuration,
@@ -74,7 +75,7 @@ impl Call {
 
     fn spawn(&self, lifetime: Lifetime<'_>, stdout: File, stderr: File) -> Result<Child> {
         let mut command = process::command(&self.program, lifetime);
-        command.args(&self.arguments).envs(self.env.iter().cloned());
+        command.args(&self.arguments).current_dir(&self.directory).envs(self.env.iter().cloned());
         command.stdin(process::input(&self.input)?).stdout(stdout).stderr(stderr);
         command.spawn().context("cannot start it")
     }

@@ -15,7 +15,7 @@ use crate::json_file;
 const CLAIM: &str = "address.json";
 
 pub(super) fn is_used_by(driver: &Driver) -> bool {
-    driver.spec.machine_driver.as_deref() == Some("generic")
+    driver.spec.takes_over_hosts()
 }
 
 /// Returns the host's `ADDRESS:PORT`.

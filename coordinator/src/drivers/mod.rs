@@ -10,7 +10,7 @@ pub mod secrets;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use noderoll_engine::registry::Machine;
 use noderoll_engine::spec::DriverSpec;
 use noderoll_engine::{HumanDuration, StepId};
@@ -76,6 +76,14 @@ impl Driver {
             "the coordinator has no executable {}",
             spec.program.display()
         );
+        if let Some((key, _)) =
+            secrets.expose().iter().find(|(key, value)| !spec.takes_credential(key, value))
+        {
+            bail!(
+                "its credential sets {key}, which is no part of a login; \
+                 take that out, or have an admin add `credentialKeys: [{key}]` to the driver"
+            );
+        }
         let directory = directory(data, machine);
         Ok(Self { spec: spec.clone(), machine: machine.clone(), secrets, directory })
     }
@@ -140,7 +148,7 @@ impl Driver {
     }
 
     async fn begin(&self) -> Result<File> {
-        for directory in [self.exit_files(), self.own_directory()] {
+        for directory in [self.exit_files(), self.own_directory(), self.working_directory()] {
             fs::create_dir_all(&directory)
                 .with_context(|| format!("cannot make {}", directory.display()))?;
         }
@@ -177,12 +185,18 @@ impl Driver {
     fn call(&self, arguments: impl IntoIterator<Item = String>, input: String) -> Call {
         let arguments = arguments.into_iter().collect();
         let program = self.spec.program.clone();
-        Call { program, arguments, env: Vec::new(), input, timeout: self.spec.timeout }
+        let directory = self.working_directory();
+        Call { program, arguments, directory, env: Vec::new(), input, timeout: self.spec.timeout }
     }
 
     /// The program may keep its own files here.
     fn own_directory(&self) -> PathBuf {
         self.directory.join("state")
+    }
+
+    /// Nothing is put here, so a parameter that is a relative path names none of the coordinator's files.
+    fn working_directory(&self) -> PathBuf {
+        self.directory.join("work")
     }
 
     fn exit_files(&self) -> PathBuf {

@@ -12,13 +12,13 @@ use noderoll_engine::spec::{
 use noderoll_engine::{HumanDuration, NodeName, Wait};
 use noderoll_proto::random;
 use noderoll_proto::v1::{self, command::Action};
-use reqwest::{Certificate, Response};
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::gate_request::{body, get};
 use super::pod_network::ProbePods;
 use super::{JobContext, PAUSE};
-use crate::kubernetes::{Concise, root_message};
+use crate::kubernetes::Concise;
 use crate::state::Registered;
 use crate::{web, wire};
 
@@ -94,16 +94,6 @@ impl JobContext {
     }
 }
 
-async fn get(url: &str, query: &[(&str, &str)], ca_file: Option<&String>) -> Result<Response> {
-    let read = |path| anyhow::Ok(Certificate::from_pem_bundle(&std::fs::read(path)?)?);
-    let roots = ca_file
-        .map(|path| read(path).with_context(|| format!("cannot read {path}")))
-        .transpose()?;
-    let client = web::client().tls_certs_merge(roots.unwrap_or_default()).build()?;
-    // The URL stays out of the error, since it may hold a password.
-    client.get(url).query(query).send().await.map_err(|cause| root_message(&cause.without_url()))
-}
-
 async fn http(probe: &HttpProbe) -> Result<()> {
     let response = get(&probe.url, &[], probe.ca_file.as_ref()).await?;
     let status = response.status();
@@ -113,7 +103,7 @@ async fn http(probe: &HttpProbe) -> Result<()> {
     }
     if let Some(text) = &probe.contains {
         ensure!(
-            response.text().await.map_err(reqwest::Error::without_url)?.contains(text),
+            String::from_utf8_lossy(&body(response).await?).contains(text),
             "its answer lacks {text:?}"
         );
     }
@@ -128,7 +118,7 @@ async fn prometheus(probe: &PrometheusProbe) -> Result<()> {
     let response = get(&url, &[("query", &probe.query)], probe.ca_file.as_ref()).await?;
     let status = response.status();
     web::refuse_redirect(status)?;
-    let answer = response.json().await.ok();
+    let answer = serde_json::from_slice(&body(response).await?).ok();
     check_samples(
         &answer.with_context(|| format!("it answered {status}, and not as Prometheus does"))?,
     )
@@ -158,6 +148,10 @@ fn check_samples(answer: &Value) -> Result<()> {
 }
 
 async fn resource(probe: &ResourceProbe, registered: &Registered) -> Result<()> {
+    // A stored rollout may be older than this rule.
+    if let Some((_, message)) = probe.forbidden() {
+        bail!(message);
+    }
     let client = registered.cluster().client()?;
     let kind = &probe.kind;
     let version: GroupVersion = probe.api_version.parse()?;
@@ -200,10 +194,11 @@ fn check_object(probe: &ResourceProbe, object: &Value) -> Result<()> {
     }
     if let Some(field) = &probe.field {
         let text = text_at(object, field).with_context(|| format!("it has no {field}"))?;
-        ensure!(
-            probe.equals.iter().chain(&probe.one_of).any(|wanted| *wanted == text),
-            "its {field} is {text}"
-        );
+        let wanted: Vec<_> = probe.equals.iter().chain(&probe.one_of).map(String::as_str).collect();
+        if !wanted.contains(&text.as_str()) {
+            ensure!(!ResourceProbe::may_show(field, &text), "its {field} is {text}");
+            bail!("its {field} does not have the value that the gate asks for");
+        }
     }
     Ok(())
 }
@@ -295,6 +290,24 @@ mod tests {
             assert_eq!(example_passes("gate-ceph.yaml", status), passes, "{check:?}");
         }
         assert!(!example_passes("gate-ceph.yaml", json!({"phase": "Progressing"})));
+    }
+
+    #[test]
+    fn a_failure_names_a_state_and_repeats_no_other_value() {
+        let object = json!({
+            "data": {"key": "hunter"},
+            "status": {"phase": "degraded", "ready": 2, "token": "hunter2x7", "pin": 73915528},
+        });
+        let said = |field: &str| {
+            let probe = json!({"apiVersion": "v1", "kind": "Any", "field": field, "equals": "x"});
+            check_object(&serde_json::from_value(probe).unwrap(), &object).unwrap_err().to_string()
+        };
+        assert_eq!(said("status.phase"), "its status.phase is degraded");
+        assert_eq!(said("status.ready"), "its status.ready is 2");
+        for field in ["data.key", "data", "status", "status.token", "status.pin"] {
+            let expected = format!("its {field} does not have the value that the gate asks for");
+            assert_eq!(said(field), expected);
+        }
     }
 
     #[test]

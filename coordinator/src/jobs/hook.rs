@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use noderoll_engine::job::{Env, Report};
 use noderoll_engine::spec::HookName;
 use noderoll_engine::{HumanDuration, StepId};
-use noderoll_proto::MOST_OUTPUT;
+use noderoll_proto::{MOST_OUTPUT, hooks};
 use tokio::time::sleep;
 
 use super::{Executor, JobContext};
@@ -51,9 +51,10 @@ impl JobContext {
             for path in directory.ancestors().take(2) {
                 File::open(path)?.sync_all()?;
             }
-            let lifetime = Lifetime::Recorded { timeout, exit_file: &status_path };
-            let mut command = process::command(program, lifetime);
-            command.envs(env).stdout(output.try_clone()?).stderr(output);
+            let lifetime = Lifetime::Logged { timeout, exit_file: &status_path };
+            let mut command = process::command(&program, lifetime);
+            command.envs(hooks::environment(&program, env));
+            command.stdout(output.try_clone()?).stderr(output);
             command.spawn().context("cannot start sh")?;
         }
         let output = open()?;
@@ -75,7 +76,7 @@ impl JobContext {
         }
         if length == MOST_OUTPUT && output.metadata()?.len() > length {
             let note = format!(
-                "\n[cut at {} MiB; the rest is in {}]\n",
+                "\n[cut at {} MiB; its end is in {}]\n",
                 MOST_OUTPUT >> 20,
                 output_path.display()
             );

@@ -116,9 +116,9 @@ impl JobContext {
 
     /// Returns what lets a new machine enroll as this job's host, once and within `ttl`.
     async fn bootstrap(&self, machine: &Machine, ttl: HumanDuration) -> Result<Bootstrap> {
-        let Executor { store, ca_fingerprint, .. } = &*self.executor;
+        let Executor { store, authority, .. } = &*self.executor;
         let (token, stored) =
-            StoredToken::generate(ca_fingerprint, ttl, None, Some(self.host.clone()))?;
+            StoredToken::generate(&authority.fingerprint(), ttl, None, Some(self.host.clone()))?;
         let bootstrap =
             Bootstrap::new(machine, self.executor.address_for_machines().await?, &token)?;
         store.commit(&[Write::Token(stored)]).await.map(|()| bootstrap)

@@ -5,6 +5,7 @@
 
 mod agent;
 mod gate;
+mod gate_request;
 mod hook;
 mod join;
 mod machine;
@@ -28,6 +29,7 @@ use crate::agents::{AgentSessions, ArtifactCache};
 use crate::kubernetes::drain::{self, DrainEvent};
 use crate::kubernetes::node;
 use crate::paths::Paths;
+use crate::pki::Authority;
 use crate::sealing::Sealer;
 use crate::state::State;
 use crate::store::{Store, Write};
@@ -45,7 +47,7 @@ pub struct Executor {
     pub paths: Paths,
     /// A new machine reaches the coordinator at these addresses, and pins this CA.
     pub addresses: Vec<String>,
-    pub ca_fingerprint: String,
+    pub authority: Authority,
     /// The latest report of each job, which the engine reads at its next pass.
     pub reports: Mutex<Reports>,
 }

@@ -10,6 +10,7 @@ use noderoll_proto::{Exit, random, sha256, v1};
 use super::{Coordinator, names};
 use crate::pki::{PeerKind, PublicKey};
 use crate::state::Infrastructure;
+use crate::status::time;
 use crate::store::{StoredToken, Write, audit};
 
 impl Coordinator {
@@ -25,11 +26,39 @@ impl Coordinator {
         }
         let ttl = HumanDuration::seconds(request.ttl_seconds);
         let (token, stored) =
-            StoredToken::generate(&self.authority.fingerprint, ttl, request.uses, host)?;
-        let message = format!("created an enrolment token that lasts {ttl}");
+            StoredToken::generate(&self.authority.fingerprint(), ttl, request.uses, host)?;
+        let message =
+            format!("created an enrolment token that lasts {ttl}, with the id {}", stored.id());
         let entry = audit(actor, "", &request.host.unwrap_or_default(), message);
         cache.commit(vec![Write::Token(stored), entry]).await?;
         Ok(token.expose())
+    }
+
+    pub async fn tokens(&self) -> Result<Vec<v1::TokenStatus>> {
+        let shown = |token: StoredToken| v1::TokenStatus {
+            id: token.id(),
+            expires_at: time(token.expires_at),
+            uses_left: token.uses_left,
+            host: token.host.map(|host| host.to_string()),
+        };
+        Ok(self.store.tokens(Timestamp::now()).await?.into_iter().map(shown).collect())
+    }
+
+    pub async fn revoke_token(&self, actor: &Actor, id: &str) -> Result<String> {
+        // An enrollment holds this lock from its look at the token until it has written it back.
+        let mut cache = self.state.lock().await;
+        let tokens = self.store.tokens(Timestamp::now()).await?;
+        // The message does not repeat the id, which may be most of a token.
+        let token = tokens.into_iter().find(|token| token.id() == id).ok_or_else(|| {
+            Exit::BadInput.because("there is no token with that id (see `noderoll get tokens`)")
+        })?;
+        let message = format!("revoked the enrolment token {id}");
+        cache
+            .commit(vec![Write::DeleteToken(token.sha256), audit(actor, "", "", &message)])
+            .await?;
+        Ok(format!(
+            "{message}; the hosts that it enrolled stay, and `noderoll get audit` names them"
+        ))
     }
 
     pub async fn enroll(&self, request: v1::EnrolRequest) -> Result<v1::EnrolResponse> {
@@ -42,7 +71,7 @@ impl Coordinator {
             let token = self.store.token(sha256(request.secret.as_bytes())).await?;
             token
                 .filter(|token| token.expires_at > Timestamp::now())
-                .ok_or_else(|| refuse("has expired, or was never made here"))
+                .ok_or_else(|| refuse("has expired, was revoked, or was never made here"))
         };
         // The first check keeps callers without a valid token away from the lock.
         find_token().await?;
@@ -63,7 +92,7 @@ impl Coordinator {
             }
             let host = new_host(request, token.host.clone(), &cache.infra)?;
             let id = host.id.clone();
-            let entry = entry(format!("enrolled as host {id}"));
+            let entry = entry(format!("enrolled as host {id}, with the token {}", token.id()));
             let host = Write::Host(Box::new(host), fingerprint);
             cache.commit(vec![Write::Token(token), host, entry]).await?;
             self.agents.close(&id, None);
@@ -73,7 +102,7 @@ impl Coordinator {
         Ok(v1::EnrolResponse {
             host_id: id.to_string(),
             certificate_pem,
-            authority_pem: self.authority.certificate.clone(),
+            authority_pem: self.authority.certificate(),
         })
     }
 }

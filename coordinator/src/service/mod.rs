@@ -4,6 +4,7 @@
 //! with an audit entry. It starts no work itself: the reconciler does that.
 
 mod apply;
+mod authority;
 mod commands;
 mod deletion;
 mod enrollment;
@@ -88,7 +89,7 @@ impl Coordinator {
             registered.cluster().enable_lease();
             clusters.insert(name, registered);
         }
-        let registry = PoolRegistry { installation: authority.fingerprint.clone(), ..registry };
+        let registry = PoolRegistry { installation: authority.installation.clone(), ..registry };
         let infra = Infrastructure::new(hosts, marks, clusters, redirect, registry);
         let state = State::new(Cache::new(infra, runs, store.clone(), wake));
         let agents = Arc::<AgentSessions>::default();
@@ -100,7 +101,7 @@ impl Coordinator {
             sealer,
             paths: paths.clone(),
             addresses,
-            ca_fingerprint: authority.fingerprint.clone(),
+            authority: authority.clone(),
             reports: Default::default(),
         });
 
@@ -143,7 +144,7 @@ fn watch(
 /// The holder includes the cluster's name, so a cluster cannot be registered twice and get two
 /// budgets.
 fn lease_holder(cluster: &ClusterName, authority: &Authority) -> String {
-    format!("{cluster}@{:.12}", authority.fingerprint)
+    format!("{cluster}@{:.12}", authority.installation)
 }
 
 fn refused(refusal: impl Into<DraftRefusal>) -> anyhow::Error {

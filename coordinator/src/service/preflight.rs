@@ -8,9 +8,11 @@ use noderoll_engine::HostId;
 use noderoll_engine::draft::{Difference, Draft, Proposal};
 use noderoll_engine::finding::{self, Finding};
 use noderoll_engine::lifecycle::NodeOperation;
-use noderoll_engine::plan::PlannedVolume;
-use noderoll_engine::registry::PoolRegistry;
+use noderoll_engine::plan::{PlannedVolume, Programs, check_variables};
+use noderoll_engine::registry::{Actor, PoolRegistry};
+use noderoll_engine::run::Run;
 use noderoll_engine::spec::{Method, Place, Program, RolloutSpec, Step};
+use noderoll_proto::hooks;
 use noderoll_proto::v1::{self, answer::Answer, question::About};
 
 use super::Coordinator;
@@ -36,12 +38,15 @@ impl Coordinator {
         clusters: &Clusters,
     ) -> v1::Planned {
         let Proposal { kind, name, difference: action, summary, mut plan, run } = proposal;
-        let meta = run.and_then(|place| draft.runs.get(place)).map(|run| &run.meta);
+        let run = run.and_then(|place| draft.runs.get(place));
+        let meta = run.map(|run| &run.meta);
         // An edit may reach only nodes that have failed, which are not among its operations.
-        if let Some(meta) = meta
+        if let Some(run) = run
             && (!plan.operations.is_empty() || action == Difference::Update)
         {
-            plan.findings.extend(self.missing_hooks(&meta.spec, &plan.operations, clusters));
+            let programs = programs(&run.meta.spec, &plan.operations, clusters);
+            plan.findings.extend(self.missing_hooks(&programs));
+            plan.findings.extend(self.untaken_variables(run, &programs, draft.actor()).await);
             plan.findings
                 .extend(self.driver_faults(&plan.operations, &draft.registry, clusters).await);
         }
@@ -84,30 +89,7 @@ impl Coordinator {
         }
     }
 
-    fn missing_hooks(
-        &self,
-        spec: &RolloutSpec,
-        operations: &[NodeOperation],
-        clusters: &Clusters,
-    ) -> Vec<Finding> {
-        let custom = |cluster| clusters.get(cluster)?.spec.custom.clone();
-        let target = spec.move_to.as_ref().map_or(&spec.cluster, |target| &target.cluster);
-        let mut programs = Vec::from_iter(spec.programs());
-        if spec.method.leaves()
-            && let Some(custom) = custom(&spec.cluster)
-        {
-            programs.push((Program::Hook(custom.leave), custom.run_on));
-        }
-        if spec.method.joins()
-            && let Some(custom) = custom(target)
-        {
-            programs.push((Program::Hook(custom.join), custom.run_on));
-        }
-        let added = operations.iter().find(|op| op.action.provisions());
-        if let Some(machine) = added.and_then(|op| op.machine.as_ref()) {
-            let set_up = machine.template_spec.steps.iter().flat_map(Step::programs);
-            programs.extend(set_up.map(|(program, place)| (program.clone(), place)));
-        }
+    fn missing_hooks(&self, programs: &[(Program, Place)]) -> Vec<Finding> {
         let missing = |found| {
             let (Program::Hook(hook), Place::Coordinator) = found else { return None };
             let message = self.executor.hook_path(&hook).err()?.to_string();
@@ -118,7 +100,23 @@ impl Coordinator {
                 "install it there, as an executable",
             ))
         };
-        programs.into_iter().filter_map(missing).collect()
+        programs.iter().cloned().filter_map(missing).collect()
+    }
+
+    async fn untaken_variables(
+        &self,
+        run: &Run,
+        all: &[(Program, Place)],
+        actor: &Actor,
+    ) -> Vec<Finding> {
+        let declared = all.iter().filter_map(|program| {
+            let (Program::Hook(hook), Place::Coordinator) = program else { return None };
+            hooks::declared_variables(&self.executor.hook_path(hook).ok()?).ok()
+        });
+        let taken_on_coordinator = declared.flatten().collect();
+        let cache = self.state.lock().await;
+        let programs = Programs { all, taken_on_coordinator, hosts: &cache.infra.hosts };
+        check_variables(&run.meta.spec, &run.operations, &programs, actor.is_admin)
     }
 
     /// Finds what is certain to keep a driver from making or deleting these machines.
@@ -170,6 +168,33 @@ impl Coordinator {
         };
         volumes.into_iter().map(shown).collect()
     }
+}
+
+/// Every program that these operations may run, and where.
+fn programs(
+    spec: &RolloutSpec,
+    operations: &[NodeOperation],
+    clusters: &Clusters,
+) -> Vec<(Program, Place)> {
+    let custom = |cluster| clusters.get(cluster)?.spec.custom.clone();
+    let target = spec.move_to.as_ref().map_or(&spec.cluster, |target| &target.cluster);
+    let mut programs = Vec::from_iter(spec.programs());
+    if spec.method.leaves()
+        && let Some(custom) = custom(&spec.cluster)
+    {
+        programs.push((Program::Hook(custom.leave), custom.run_on));
+    }
+    if spec.method.joins()
+        && let Some(custom) = custom(target)
+    {
+        programs.push((Program::Hook(custom.join), custom.run_on));
+    }
+    let added = operations.iter().find(|op| op.action.provisions());
+    if let Some(machine) = added.and_then(|op| op.machine.as_ref()) {
+        let set_up = machine.template_spec.steps.iter().flat_map(Step::programs);
+        programs.extend(set_up.map(|(program, place)| (program.clone(), place)));
+    }
+    programs
 }
 
 pub(super) fn planned_machine(op: &NodeOperation) -> Option<v1::PlannedMachine> {

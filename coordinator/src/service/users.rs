@@ -108,6 +108,15 @@ impl Coordinator {
         all.into_iter().map(shown).collect()
     }
 
+    /// Gives the file the present CA and a certificate from it, unless its key was revoked.
+    pub(super) fn renew_admin_file(&self, path: &Path) -> Result<()> {
+        let file = AdminFile::read(path)?;
+        let key = PublicKey::of(&KeyPair::from_pem(&file.key)?)?;
+        let Some((user, _)) = self.users.with_key(&key.fingerprint()) else { return Ok(()) };
+        let certificate = self.authority.sign(PeerKind::User, user.name.as_str(), &key)?;
+        AdminFile { authority: self.authority.certificate(), certificate, ..file }.save(path)
+    }
+
     /// Keeps the key of an earlier start unless it was revoked, and brings its certificate and
     /// addresses up to date.
     pub async fn write_admin_file(&self, path: &Path, coordinators: Vec<String>) -> Result<()> {
@@ -127,7 +136,7 @@ impl Coordinator {
         };
         AdminFile {
             coordinators,
-            authority: self.authority.certificate.clone(),
+            authority: self.authority.certificate(),
             certificate,
             key: key.serialize_pem(),
         }

@@ -16,11 +16,14 @@ use crate::wire;
 impl Coordinator {
     pub async fn hosts(&self) -> Vec<v1::HostStatus> {
         self.state.lock().await.infra.observe(|observed| {
-            let mut hosts: Vec<_> = observed
-                .hosts
-                .values()
-                .map(|host| host_status(host, &host.id, observed.node_of(&host.id), observed))
-                .collect();
+            let enrolled = |host: &Host| {
+                let mut shown = host_status(host, &host.id, observed.node_of(&host.id), observed);
+                if self.authority.is_ahead_of(host.facts.authority.as_deref()) {
+                    shown.status.push("OldCA".into());
+                }
+                shown
+            };
+            let mut hosts: Vec<_> = observed.hosts.values().map(enrolled).collect();
             for (cluster, view) in &observed.clusters {
                 let unbound = view.snapshot.nodes.values().filter(|node| {
                     !matches!(

@@ -112,6 +112,7 @@ impl Cache {
             Write::Operation(..) => {}
             // The cache does not hold these.
             Write::Token(_)
+            | Write::DeleteToken(_)
             | Write::User(..)
             | Write::DeleteUser(_)
             | Write::Event(_)

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use jiff::Timestamp;
 use noderoll_engine::host::{Host, Marks};
 use noderoll_engine::lifecycle::RunMeta;
 use noderoll_engine::registry::PoolRegistry;
@@ -74,16 +75,14 @@ impl Store {
     }
 
     pub async fn token(&self, sha256: String) -> Result<Option<StoredToken>> {
-        let token = |row: &Row| {
-            Ok(StoredToken {
-                sha256: row.text(0)?,
-                expires_at: row.time(1)?,
-                uses_left: row.optional(2, Row::number)?.map(u32::try_from).transpose()?,
-                host: row.optional(3, Row::text)?.map(Into::into),
-            })
-        };
         let text = "SELECT sha256, expires_at, uses_left, host FROM tokens WHERE sha256 = $1";
         self.first(sql!(text, sha256), token).await
+    }
+
+    /// Returns those that have not expired at `now`, the first to do so first.
+    pub async fn tokens(&self, now: Timestamp) -> Result<Vec<StoredToken>> {
+        let text = "SELECT sha256, expires_at, uses_left, host FROM tokens WHERE expires_at > $1 ORDER BY expires_at, sha256";
+        self.rows(sql!(text, now.as_second()), token).await
     }
 
     /// Returns the last `limit` events, the oldest first.
@@ -136,6 +135,15 @@ impl Store {
         let query = sql!("SELECT directory FROM local_steps WHERE step = $1", step.as_str());
         self.first(query, |row| row.text(0)).await
     }
+}
+
+fn token(row: &Row) -> Result<StoredToken> {
+    Ok(StoredToken {
+        sha256: row.text(0)?,
+        expires_at: row.time(1)?,
+        uses_left: row.optional(2, Row::number)?.map(u32::try_from).transpose()?,
+        host: row.optional(3, Row::text)?.map(Into::into),
+    })
 }
 
 fn event(row: &Row) -> Result<Event> {

@@ -13,6 +13,15 @@ pub struct StoredToken {
 }
 
 impl StoredToken {
+    /// Returns the name by which a token with this secret is listed. It gives nothing away.
+    pub fn id_of(token: &Token) -> String {
+        id(&sha256(token.secret.as_bytes()))
+    }
+
+    pub fn id(&self) -> String {
+        id(&self.sha256)
+    }
+
     /// Returns a new token and its record. A token for a given host can be used only once.
     pub fn generate(
         ca_fingerprint: &str,
@@ -25,4 +34,8 @@ impl StoredToken {
         let uses_left = if host.is_some() { Some(1) } else { uses };
         Ok((token, Self { sha256, expires_at: ttl.after(Timestamp::now()), uses_left, host }))
     }
+}
+
+fn id(sha256: &str) -> String {
+    format!("{sha256:.12}")
 }

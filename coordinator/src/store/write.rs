@@ -21,6 +21,8 @@ const AUDIT_KEPT: i64 = 500_000;
 
 pub enum Write {
     Token(StoredToken),
+    /// The token goes by the hash of its secret.
+    DeleteToken(String),
     Host(Box<Host>, KeyFingerprint),
     DeleteHost(HostId),
     User(KeyFingerprint, User),
@@ -56,7 +58,7 @@ pub enum Write {
 
 #[derive(Clone, Copy)]
 pub enum Setting {
-    /// The CA's certificate and key, as JSON.
+    /// The CA's certificate and key, and the former CAs' certificates, as JSON.
     Authority,
     /// The key that seals saved settings and checkpoints, in hex.
     SealingKey,
@@ -158,6 +160,7 @@ impl Write {
                     sql!(text, sha256, expires_at.as_second(), uses_left, host),
                 ]
             }
+            Self::DeleteToken(sha256) => vec![sql!("DELETE FROM tokens WHERE sha256 = $1", sha256)],
             Self::Host(host, key) => {
                 let text = "INSERT INTO hosts VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET key_sha256 = $2, record = $3";
                 vec![sql!(text, host.id.as_str(), &key.0, json(host)?)]

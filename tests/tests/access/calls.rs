@@ -58,7 +58,9 @@ const LET_IN: &[(&str, &[Who])] = &[
     ("noderoll.v1.Operator/Why", READERS),
     ("noderoll.v1.Operator/GetReport", READERS),
     ("noderoll.v1.Operator/Renew", READERS),
+    ("noderoll.v1.Operator/ListTokens", READERS),
     ("noderoll.v1.Operator/CreateToken", OPERATORS),
+    ("noderoll.v1.Operator/RevokeToken", OPERATORS),
     ("noderoll.v1.Operator/Apply", OPERATORS),
     ("noderoll.v1.Operator/Delete", OPERATORS),
     ("noderoll.v1.Operator/Steer", OPERATORS),
@@ -72,6 +74,8 @@ const LET_IN: &[(&str, &[Who])] = &[
     ("noderoll.v1.Operator/RevokeUser", ADMINS),
     ("noderoll.v1.Operator/ListUsers", ADMINS),
     ("noderoll.v1.Operator/Backup", ADMINS),
+    ("noderoll.v1.Operator/RetireAuthority", ADMINS),
+    ("noderoll.v1.Operator/RotateAuthority", ADMINS),
 ];
 
 /// A call that is let in may still be refused for what it asks, which is next to nothing.

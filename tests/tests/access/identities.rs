@@ -4,8 +4,10 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::Result;
-use noderoll_proto::v1::LogsRequest;
+use noderoll_proto::v1::agents_client::AgentsClient;
+use noderoll_proto::v1::from_agent::Message;
 use noderoll_proto::v1::operator_client::OperatorClient;
+use noderoll_proto::v1::{Facts, FetchArtifactRequest, FromAgent, Hello, LogsRequest};
 use noderoll_tests::{Installation, PATIENCE, Run, wait_for, wait_until};
 
 use crate::{channel, wait_connected};
@@ -106,5 +108,36 @@ fn a_copy_of_a_host_is_found_out_and_stays_out() -> Result<()> {
         ours.holder("copy/identity.json")?["host"],
         ours.holder("host/identity.json")?["host"]
     );
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_agents_key_speaks_only_for_its_own_host() -> Result<()> {
+    let ours = Installation::start(&[])?;
+    let token = ours.token("")?;
+    ["one", "other"].iter().try_for_each(|host| ours.enroll(host, &token)?.exited(0).map(drop))?;
+    let other = ours.run_agent("other")?;
+    wait_connected(&ours, 1)?;
+    let listed = |host: &str| {
+        let id = ours.holder(format!("{host}/identity.json"))?["host"].clone();
+        let all = ours.expect(0, "get hosts -o json")?.json()?;
+        anyhow::Ok(all.as_array().unwrap().iter().find(|it| it["id"] == id).unwrap().clone())
+    };
+    let before = listed("other")?;
+
+    // No message has a place for a host's id, so this one claims all else that the other host is known by.
+    let [hostname, boot_id] =
+        ["hostname", "bootId"].map(|key| before[key].as_str().unwrap().into());
+    let facts = Some(Facts { hostname, boot_id, kernel: "false".into(), ..Facts::default() });
+    let hello = FromAgent { message: Some(Message::Hello(Hello { facts, epoch: 0 })) };
+    let mut client = AgentsClient::new(channel(&ours, &ours.holder("one/identity.json")?)?);
+    client.attach(tokio_stream::once(hello)).await?;
+    assert_eq!(listed("one")?["kernel"], "false");
+    assert_eq!(listed("other")?, before);
+    assert!(!other.log()?.contains("not connected"));
+
+    let path = ours.path("admin.yaml").display().to_string();
+    let refusal = client.fetch_artifact(FetchArtifactRequest { path }).await.unwrap_err();
+    assert!(refusal.message().contains("was not offered"));
     Ok(())
 }

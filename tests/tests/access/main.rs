@@ -2,9 +2,11 @@
 
 #![cfg(test)]
 
+mod authority;
 mod calls;
 mod compatibility;
 mod failover;
+mod files;
 mod identities;
 mod limits;
 mod tokens;

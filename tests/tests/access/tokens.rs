@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use noderoll_proto::Token;
 use noderoll_tests::Installation;
+use serde_json::Value;
 
 #[test]
 fn a_token_is_counted_expires_and_pins_its_coordinator() -> Result<()> {
@@ -35,6 +36,41 @@ fn a_token_is_counted_expires_and_pins_its_coordinator() -> Result<()> {
         "tokens are stored hashed"
     );
     Ok(())
+}
+
+#[test]
+fn a_token_is_listed_without_its_secret_and_revoked_by_id_or_as_it_is() -> Result<()> {
+    let ours = Installation::start(&[])?;
+    let (short, long) = (ours.token("--uses 3")?, ours.token("--ttl 2h")?);
+    ours.enroll("first", &short)?.exited(0)?;
+    let listed = ours.expect(0, "get tokens -o json")?.json()?;
+    assert_eq!((&listed[0]["usesLeft"], &listed[1]["usesLeft"]), (&2.into(), &Value::Null));
+    let id = listed[0]["id"].as_str().unwrap();
+    assert!(!short.contains(id));
+    ours.expect(0, "get tokens")?.mentions(id)?;
+
+    ours.expect(2, &format!("token revoke {}", &id[..4]))?;
+    ours.expect(0, &format!("token revoke {id}"))?;
+    ours.enroll("second", &short)?.exited(3)?.mentions("was revoked")?;
+    ours.enroll("second", &long)?.exited(0)?;
+    ours.expect(0, &format!("token revoke {long}"))?;
+    ours.enroll("third", &long)?.exited(3)?;
+    assert_eq!(ours.expect(0, "get tokens -o json")?.success()?, "[]");
+    let audit = ours.expect(0, "get audit")?.mentions(&format!("with the token {id}"))?;
+    let audit = audit.mentions(&format!("revoked the enrolment token {id}"))?;
+    assert!(!audit.stdout.contains(&long.parse::<Token>()?.secret));
+    Ok(())
+}
+
+#[test]
+fn a_token_for_one_host_enrols_no_second() -> Result<()> {
+    let ours = Installation::start(&[])?;
+    ours.enroll("old", &ours.token("")?)?.exited(0)?;
+    let id = ours.holder("old/identity.json")?["host"].as_str().unwrap().to_owned();
+    let token = ours.token(&format!("--host {id}"))?;
+    ours.expect(0, "get tokens")?.mentions(&id)?;
+    ours.enroll("new", &token)?.exited(0)?.mentions(&id)?;
+    ours.enroll("second", &token)?.exited(3)?.mentions("spent").map(drop)
 }
 
 #[test]

@@ -157,7 +157,7 @@ fn the_opentofu_example_makes_and_deletes_a_machine() -> Result<()> {
 fn the_machine_driver_keeps_no_password_and_deletes_with_the_rotated_one() -> Result<()> {
     YARD.test(|lab, yard| {
         require(&["ssh:openssh-client"])?;
-        rotate(lab, yard, "VSPHERE_PASSWORD", "third-hunter2")?;
+        rotate(lab, yard, "VSPHERE_CLOUDINIT", "/etc/hostname")?;
         let vsphere = driver(
             "vsphere",
             "tests/standins/machine/docker-machine",
@@ -170,9 +170,13 @@ fn the_machine_driver_keeps_no_password_and_deletes_with_the_rotated_one() -> Re
             INSTALL_AGENT,
             "steps: [{run: touch /root/set-up}]",
         ];
+        let file = vsphere + &document("NodeTemplate", "t", &spec) + &pool("j", "t", 1, &[]);
         yard.coordinator
-            .apply(&(vsphere + &document("NodeTemplate", "t", &spec) + &pool("j", "t", 1, &[])))?
-            .exited(0)?;
+            .apply(&file)?
+            .exited(3)?
+            .mentions("credentialKeys: [VSPHERE_CLOUDINIT]")?;
+        rotate(lab, yard, "VSPHERE_PASSWORD", "third-hunter2")?;
+        yard.coordinator.apply(&file)?.exited(0)?;
         let node = yard.workers()?.remove(0);
         lab.sh(&format!("on-host {node} test -e /root/set-up"))?;
         require_no_password(lab, yard, &node)?;

@@ -85,7 +85,8 @@ fn a_hook_that_hangs_is_killed_and_its_variables_stay_text_and_private() -> Resu
         let (coordinator, w3) = (&fleet.coordinator, &fleet.workers[2]);
         fleet.install_hook(
             "hangs",
-            r#"printf %s "$SECRET" >/root/got; echo waiting; setsid sleep 98765 & wait"#,
+            r#"# noderoll-env: SECRET
+            printf %s "$SECRET" >/root/got; echo waiting; setsid sleep 98765 & wait"#,
         )?;
         let env = r#"env: {SECRET: "hunter2 $(touch /root/ran) 'a\"\nb"}"#;
         coordinator.begin(&rollout(

@@ -9,6 +9,7 @@ mod matrix;
 mod methods;
 mod recovery;
 mod refusals;
+mod security;
 mod steering;
 mod troubles;
 mod tuned;

@@ -12,7 +12,7 @@ use crate::lifecycle::IllegalTransition;
 use crate::plan::Plan;
 use crate::registry::{Actor, PoolRefusal, PoolRegistry};
 use crate::run::{Run, RunState};
-use crate::spec::{DriverSpec, RolloutSpec, TemplateSpec};
+use crate::spec::{DriverSpec, Gate, RolloutSpec, TemplateSpec};
 use crate::{DriverName, Observed, PoolName, RolloutName, TemplateName};
 
 #[derive(Clone, Debug)]
@@ -118,6 +118,13 @@ impl Draft {
         observed: &Observed<'_>,
     ) -> Result<Proposal, DraftRefusal> {
         match intent {
+            Intent::Rollout(_, spec) => self.require_permitted(&spec.gates)?,
+            Intent::Pool(_, PoolCommand::Declare(spec)) => {
+                self.require_permitted(&spec.rollout.gates)?
+            }
+            Intent::Driver(..) | Intent::Template(..) | Intent::Pool(..) => {}
+        }
+        match intent {
             Intent::Driver(name, spec) => {
                 let difference = Difference::between(
                     self.registry.drivers.get(name).map(|driver| &driver.spec),
@@ -132,6 +139,25 @@ impl Draft {
             Intent::Pool(name, command) => self.pool(name, command, observed),
             Intent::Rollout(name, spec) => self.rollout(name, spec, observed),
         }
+    }
+
+    pub fn actor(&self) -> &Actor {
+        &self.actor
+    }
+
+    /// Anyone may repeat a probe that is on record, so an operator can edit a file that an admin first applied.
+    fn require_permitted(&self, gates: &[Gate]) -> Result<(), PoolRefusal> {
+        let of_runs = self.runs.iter().flat_map(|run| &run.meta.spec.gates);
+        let of_pools = self.registry.pools.values().flat_map(|pool| &pool.spec.rollout.gates);
+        let recorded = of_runs.chain(of_pools);
+        for Gate { probe, .. } in gates {
+            if let Some(deed) = probe.needs_admin()
+                && !recorded.clone().any(|gate| gate.probe == *probe)
+            {
+                self.actor.require_admin(deed)?;
+            }
+        }
+        Ok(())
     }
 
     fn template(

@@ -38,6 +38,10 @@ pub struct Facts {
     pub agent_version: String,
     pub allow_scripts: bool,
     pub hooks: BTreeSet<String>,
+    /// What each hook declares. `None` if the agent is so old that it gives every variable to every hook.
+    pub hook_variables: Option<BTreeMap<String, BTreeSet<String>>>,
+    /// The fingerprint of the CA that its agent trusts. `None` if the agent is too old to be given another.
+    pub authority: Option<String>,
     pub reboot_required: bool,
     pub installation: Option<Installation>,
     pub installation_error: Option<String>,

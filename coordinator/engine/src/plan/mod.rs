@@ -7,10 +7,12 @@ mod identity;
 mod retries;
 mod select;
 mod servers;
+mod variables;
 mod waves;
 
 pub(crate) use retries::after_an_edit;
 pub use servers::QuorumStep;
+pub use variables::{Programs, check_variables};
 
 use std::collections::HashMap;
 

@@ -131,6 +131,17 @@ fn unsupported(
             "add `custom: {leave: HOOK, join: HOOK}` to the Cluster".into(),
         ),
         _ if !op.method().joins() => return None,
+        _ if op.method() == Method::Rejoin && only_its_agent_says_so(op, observed) => (
+            "server",
+            format!(
+                "only its agent says that {name} is a server, and it would be given a server's credentials"
+            ),
+            format!(
+                "if it is one, `kubectl label node {name} node-role.kubernetes.io/control-plane=`; \
+                 if not, `noderoll delete host {}`",
+                op.host
+            ),
+        ),
         Distribution::Kubeadm if api.is_some_and(|api| api.lacks_endpoint) => (
             "control-plane-endpoint",
             "kubeadm joins no server to a cluster that has no `controlPlaneEndpoint`".into(),
@@ -154,6 +165,15 @@ fn unsupported(
         }
     };
     Some(refusal(check, name, message, remedy))
+}
+
+/// Whoever has a worker's key can report any facts, but cannot label its Node or be listed as an API server.
+fn only_its_agent_says_so(op: &NodeOperation, observed: &Observed<'_>) -> bool {
+    let Some((cluster, node)) = observed.node_of(&op.host) else { return false };
+    let mut api_servers = observed.probe.api_of(cluster).into_iter().flat_map(|api| &api.servers);
+    let is_on_node =
+        |it: &ApiServer| it.address == node.name.as_str() || node.addresses.contains(&it.address);
+    !Observed::is_labelled_server(node) && !api_servers.any(is_on_node)
 }
 
 fn pointers(op: &NodeOperation, plane: &ControlPlane, observed: &Observed<'_>) -> Vec<Finding> {

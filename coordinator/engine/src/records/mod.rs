@@ -111,6 +111,8 @@ record!(Facts {
     "agentVersion" => agent_version: String,
     "allowScripts" => allow_scripts: bool,
     "hooks" => hooks: BTreeSet<String>,
+    "hookVariables" => hook_variables: Option<BTreeMap<String, BTreeSet<String>>>,
+    "authority" => authority: Option<String>,
     "rebootRequired" => reboot_required: bool,
     "installation" => installation: Option<Installation>,
     "installationError" => installation_error: Option<String>,

@@ -214,9 +214,38 @@ impl PoolRegistry {
             .iter()
             .filter(|_| !is_lent)
             .try_for_each(|credential| self.credential(actor, credential).map(drop))?;
+        if spec.makes_machines() && !actor.is_admin {
+            self.require_fit_for_operator(&spec, before.map(|it| &it.spec))?;
+        }
         let owner = before.map_or(&actor.name, |before| &before.owner).clone();
         self.templates.insert(name.clone(), Template { owner, spec });
         Ok(())
+    }
+
+    /// What an admin has put in a template stays only while the operator cannot send it elsewhere.
+    fn require_fit_for_operator(
+        &self,
+        spec: &TemplateSpec,
+        before: Option<&TemplateSpec>,
+    ) -> Result<(), PoolRefusal> {
+        let driver = &self.driver(&spec.driver)?.spec;
+        if driver.takes_over_hosts() && before != Some(spec) {
+            return Err(PoolRefusal::AdminOnly(
+                "write a template for `generic`, which runs scripts on a host that exists",
+            ));
+        }
+        if before.is_some_and(|it| (&it.driver, &it.parameters) == (&spec.driver, &spec.parameters))
+        {
+            return Ok(());
+        }
+        match spec.parameters.iter().find(|(name, value)| !driver.operator_may_set(name, value)) {
+            Some((name, _)) => Err(PoolRefusal::Impossible(format!(
+                "only an admin may set `{name}` so, since it could name a file, a URL or an option on the coordinator; \
+                 ask one to apply the template, or to add `operatorParameters: [{name}]` to driver {}",
+                spec.driver
+            ))),
+            None => Ok(()),
+        }
     }
 
     pub fn clone_template(

@@ -2,8 +2,10 @@
 
 mod amount;
 mod cluster;
+mod driver_access;
 mod file;
 mod gate;
+mod gate_access;
 mod pool;
 mod roles;
 mod rollout;
@@ -17,6 +19,7 @@ pub use amount::Amount;
 pub use cluster::{ClusterSpec, Credential, CustomSpec, JoinSpec, RancherSpec, RkeSpec};
 pub use file::{BadFile, Document, LARGEST_FILE, read};
 pub use gate::{Gate, HttpProbe, PodNetworkProbe, Probe, PrometheusProbe, ResourceProbe};
+pub use gate_access::{is_local_address, names_local_address};
 pub use pool::{
     AutoReplace, BlueGreen, DriverSpec, Effect, GivenTaint, INVENTORY, MOST_NODES, PoolSpec,
     TemplateSpec,

@@ -29,6 +29,12 @@ pub struct DriverSpec {
     pub machine_driver: Option<String>,
     /// Those that must come from a credential, beside any whose name says so.
     pub secret_parameters: Vec<String>,
+    /// Those to which an operator may give any value, such as a path or a URL.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub operator_parameters: Vec<String>,
+    /// With `machineDriver`: the variables that a credential may set, beside those of a login.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub credential_keys: Vec<String>,
     /// For each call, and again for a new machine to enrol.
     pub timeout: HumanDuration,
 }
@@ -39,6 +45,8 @@ impl Default for DriverSpec {
             program: PathBuf::new(),
             machine_driver: None,
             secret_parameters: Vec::new(),
+            operator_parameters: Vec::new(),
+            credential_keys: Vec::new(),
             timeout: HumanDuration::minutes(20),
         }
     }

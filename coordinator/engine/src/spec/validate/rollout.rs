@@ -196,6 +196,11 @@ fn gates(spec: &RolloutSpec) -> Result<(), Problem> {
             &["gates", &index.to_string()],
             "a removed node can run no `podNetwork` probe",
         )?;
+        if let Probe::Resource(probe) = &gate.probe
+            && let Some((key, message)) = probe.forbidden()
+        {
+            return require(false, &["gates", &index.to_string(), "resource", key], message);
+        }
         let (key, namespace) = match &gate.probe {
             Probe::Resource(ResourceProbe { namespace: Some(it), .. }) => ("resource", it),
             Probe::PodNetwork(probe) => ("podNetwork", &probe.namespace),
@@ -272,7 +277,7 @@ fn environment(env: &BTreeMap<String, String>, path: &[&str]) -> Result<(), Prob
             &path,
             "variables that start with NODEROLL_ are set by noderoll",
         )?;
-        // With these a plan could run its own code on a host that allows only its installed hooks.
+        // These would also reach the shell that starts a hook, so not even a hook can ask for them.
         let loads_code = ["LD_", "BASH_", "PYTHON", "PERL5", "RUBY"]
             .iter()
             .any(|prefix| name.starts_with(prefix))
