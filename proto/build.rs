@@ -72,6 +72,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             ".noderoll.v1.ChangeStatus",
             "#[derive(serde::Deserialize)] #[serde(default)]",
         )
+        .field_attribute(".noderoll.v1.Applied.fingerprint", "#[serde(skip)]")
+        .field_attribute(".noderoll.v1.Applied.outdated", "#[serde(skip)]")
         .btree_map(".")
         .skip_debug(HOLD_SECRETS)
         .compile_fds(descriptors)?;

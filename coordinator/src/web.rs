@@ -3,13 +3,22 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use reqwest::{Client, ClientBuilder, StatusCode, redirect};
+use reqwest::{Client, ClientBuilder, Proxy, StatusCode, redirect};
+
+use crate::proxy::Proxies;
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 
 /// It follows no redirect, since the login page at the end of one would answer 200.
 pub fn client() -> ClientBuilder {
-    Client::builder().timeout(REQUEST_DEADLINE).redirect(redirect::Policy::none())
+    client_behind(Proxies::from_environment())
+}
+
+fn client_behind(proxies: Proxies) -> ClientBuilder {
+    Client::builder()
+        .timeout(REQUEST_DEADLINE)
+        .redirect(redirect::Policy::none())
+        .proxy(Proxy::custom(move |url| proxies.for_url(url)))
 }
 
 /// The target stays out of the error, since it often repeats the URL, which may be a secret.
@@ -42,4 +51,28 @@ pub async fn redirecting_site() -> Result<String> {
     let routes = axum::Router::new().route("/{status}/{*rest}", any(answer));
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(site)
+}
+
+#[cfg(test)]
+mod tests {
+    use http::HeaderMap;
+    use http::header::PROXY_AUTHORIZATION;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_request_takes_the_proxy_with_its_password_unless_it_is_for_loopback() -> Result<()> {
+        let site = redirecting_site().await?;
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+        let proxy = format!("dana:p%40ss@{}", listener.local_addr()?);
+        let echo = async |headers: HeaderMap| headers[PROXY_AUTHORIZATION].as_bytes().to_vec();
+        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(echo)).into_future());
+
+        let proxies = Proxies::from_variables(|name| (name == "http_proxy").then(|| proxy.clone()));
+        let client = client_behind(proxies).build()?;
+        let text = async |url: &str| client.get(url).send().await?.text().await;
+        assert_eq!(text("http://webhook.test/").await?, "Basic ZGFuYTpwQHNz");
+        assert!(text(&format!("{site}/200/gate")).await?.contains("success"));
+        Ok(())
+    }
 }

@@ -29,7 +29,7 @@ fn programs() -> Option<PathBuf> {
 impl Postgres {
     pub const PASSWORD: &str = "the-tests-password";
 
-    /// On loopback it takes only TLS, with the password. Its socket takes anyone.
+    /// On loopback it takes only TLS, with the password or, for `template1`, a certificate. Its socket takes anyone.
     pub fn start() -> Result<Self> {
         if programs().is_none() {
             crate::require(&["initdb:postgresql"])?;
@@ -44,13 +44,17 @@ impl Postgres {
             server.directory.path(),
             rcgen::generate_simple_self_signed(["localhost".to_owned()])?,
         );
+        let (key, mut user) = (rcgen::KeyPair::generate()?, rcgen::CertificateParams::default());
+        user.distinguished_name.push(rcgen::DnType::CommonName, "noderoll");
+        fs::write(home.join("user.crt"), user.self_signed(&key)?.pem())?;
+        fs::write(home.join("user.key"), key.serialize_pem())?;
         fs::write(home.join("password"), Self::PASSWORD)?;
         fs::write(home.join("server.crt"), own.cert.pem())?;
         fs::write(home.join("server.key"), own.signing_key.serialize_pem())?;
         fs::set_permissions(home.join("server.key"), PermissionsExt::from_mode(0o600))?;
         fs::write(
             home.join("hba"),
-            "local all all trust\nhostssl all all 127.0.0.1/32 scram-sha-256\n",
+            "local all all trust\nhostssl template1 all 127.0.0.1/32 cert\nhostssl all all 127.0.0.1/32 scram-sha-256\n",
         )?;
         if geteuid().is_root() {
             Command::new("chown").args(["-R", "nobody"]).arg(home).succeed()?;
@@ -74,7 +78,7 @@ impl Postgres {
     pub fn resume(&self) -> Result<()> {
         let (home, port) = (self.directory.path().display(), self.port);
         let options = format!(
-            "-h 127.0.0.1 -p {port} -k {home} -l -c hba_file={home}/hba -c ssl_cert_file={home}/server.crt -c ssl_key_file={home}/server.key"
+            "-h 127.0.0.1 -p {port} -k {home} -l -c hba_file={home}/hba -c ssl_ca_file={home}/user.crt -c ssl_cert_file={home}/server.crt -c ssl_key_file={home}/server.key"
         );
         self.command("pg_ctl")
             .args(["start", "-D", "data", "-l", "log", "-o", &options])
@@ -92,6 +96,15 @@ impl Postgres {
         format!(
             "postgres://noderoll:{}@localhost:{port}/postgres?sslmode=verify-full&sslrootcert={home}/server.crt",
             Self::PASSWORD
+        )
+    }
+
+    /// It has a client certificate in place of the password.
+    pub fn certificate_url(&self) -> String {
+        let (home, port) = (self.directory.path().display(), self.port);
+        format!(
+            "postgres://noderoll@localhost:{port}/template1?sslmode=verify-full&sslrootcert={home}/server.crt\
+             &sslcert={home}/user.crt&sslkey={home}/user.key"
         )
     }
 

@@ -11,7 +11,7 @@ use crate::kube::{Node, Snapshot};
 use crate::probe::ControlPlaneProbe;
 use crate::registry::PoolRegistry;
 use crate::spec::{ClusterSpec, Roles, RolloutSpec};
-use crate::{ChangeName, ClusterName, HostId, NodeName, PoolName};
+use crate::{ChangeName, ClusterName, HostId, NodeName, PoolName, Uid};
 
 const CONTROL_PLANE_ROLES: [&str; 3] = ["control-plane", "controlplane", "master"];
 const ROLE: &str = "node-role.kubernetes.io/";
@@ -46,6 +46,12 @@ pub enum ClusterError {
     Unreachable(String),
     #[error("it is owned by another installation, {0}")]
     Foreign(String),
+    /// These are UIDs of `kube-system`.
+    #[error(
+        "its kubeconfig now leads to another cluster, with the UID {found} and not {pinned}; \
+         point it back, or to move on purpose, apply the Cluster with `uid: {found}`"
+    )]
+    Other { pinned: Uid, found: Uid },
     #[error("it is not registered")]
     Unknown,
 }

@@ -14,6 +14,8 @@ use super::{Output, show, watch};
 use crate::wire;
 
 const LARGEST_FILE: u64 = spec::LARGEST_FILE as u64;
+/// A plan that is out of date this many times in a row is given up.
+const MOST_PLANS: usize = 5;
 
 #[derive(Args)]
 pub struct Plan {
@@ -47,7 +49,7 @@ pub(super) struct Confirmation {
 
 pub(super) enum Purpose {
     Preview,
-    /// This holds the plan that a person confirmed, if one was asked.
+    /// This holds the plan that was previewed, unless `--yes` covers any.
     Store(Option<v1::Confirmed>),
 }
 
@@ -90,6 +92,43 @@ impl Apply {
 }
 
 impl Confirmation {
+    /// Stores the plan that was agreed to, and no other. Also returns whether it has been printed.
+    async fn store(
+        &self,
+        output: Output,
+        send: impl AsyncFn(Purpose) -> Result<v1::Applied>,
+    ) -> Result<(v1::Applied, bool)> {
+        for _ in 0..MOST_PLANS {
+            let (mut confirmed, mut was_asked) = (None, false);
+            if !self.yes {
+                let planned = send(Purpose::Preview).await?;
+                if planned.refused {
+                    return Ok((planned, false));
+                }
+                was_asked = planned.documents.iter().any(starts_a_run);
+                if was_asked {
+                    ask(&planned, output)?;
+                }
+                // Also a plan that needed no yes is named, so that it cannot turn into one that does.
+                confirmed = Some(v1::Confirmed {
+                    machines: planned.documents.into_iter().flat_map(|it| it.machines).collect(),
+                    fingerprint: planned.fingerprint,
+                });
+            }
+            let applied = send(Purpose::Store(confirmed)).await?;
+            if !applied.outdated {
+                return Ok((applied, was_asked && !output.is_json()));
+            }
+            if was_asked {
+                remark("Nothing was started, because the plan has changed meanwhile. It is now:");
+            }
+        }
+        Err(Exit::Refused.because(
+            "nothing was changed, because the plan keeps changing; try again once the nodes that it \
+             selects are steady, or `noderoll pause` the rollout that it edits",
+        ))
+    }
+
     /// Shows the plan, asks for confirmation, and applies it.
     pub(super) async fn confirm_and_apply(
         &self,
@@ -97,30 +136,7 @@ impl Confirmation {
         output: Output,
         send: impl AsyncFn(Purpose) -> Result<v1::Applied>,
     ) -> Result<Exit> {
-        let starts_a_run =
-            |document: &v1::Planned| document.run.is_some() && !wire::is_unchanged(document);
-        let mut shown = false;
-        let mut confirmed = None;
-        if !self.yes {
-            let planned = send(Purpose::Preview).await?;
-            confirmed = Some(v1::Confirmed {
-                machines: planned.documents.iter().flat_map(|it| it.machines.clone()).collect(),
-            });
-            if !planned.refused && planned.documents.iter().any(starts_a_run) {
-                if output.is_json() {
-                    remark(show::plan(&planned))
-                } else {
-                    output.show(&planned, show::plan)?
-                }
-                if !confirm("Go ahead?")? {
-                    return Err(
-                        Exit::Refused.because("nothing was changed; answer yes, or pass --yes")
-                    );
-                }
-                shown = !output.is_json();
-            }
-        }
-        let applied = send(Purpose::Store(confirmed)).await?;
+        let (applied, shown) = self.store(output, send).await?;
         let runs: Vec<_> =
             applied.documents.iter().filter(|document| document.run.is_some()).collect();
         if applied.refused || !(shown || self.wait && output.is_json() && !runs.is_empty()) {
@@ -140,6 +156,22 @@ impl Confirmation {
         exits.retain(|exit| *exit != Exit::Done);
         Ok(exits.into_iter().min_by_key(|exit| *exit as u8).unwrap_or(Exit::Done))
     }
+}
+
+fn starts_a_run(document: &v1::Planned) -> bool {
+    document.run.is_some() && !wire::is_unchanged(document)
+}
+
+fn ask(planned: &v1::Applied, output: Output) -> Result<()> {
+    if output.is_json() {
+        remark(show::plan(planned));
+    } else {
+        output.show(planned, show::plan)?;
+    }
+    if !confirm("Go ahead?")? {
+        return Err(Exit::Refused.because("nothing was changed; answer yes, or pass --yes"));
+    }
+    Ok(())
 }
 
 pub(super) fn preview(planned: &v1::Applied, output: Output) -> Result<Exit> {
@@ -168,4 +200,41 @@ pub(super) fn read_text(file: &Path) -> Result<String> {
             .because(format!("{name} is larger than {} MiB; split it", LARGEST_FILE >> 20)));
     }
     Ok(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    /// Returns the fingerprints under which the CLI, without `--yes`, asks to store the file.
+    async fn stored_under(preview: v1::Applied, outdated: bool) -> (Vec<String>, Result<bool>) {
+        let asked = RefCell::new(Vec::new());
+        let send = async |purpose| match purpose {
+            Purpose::Preview => Ok(preview.clone()),
+            Purpose::Store(confirmed) => {
+                asked.borrow_mut().push(confirmed.unwrap().fingerprint);
+                Ok(v1::Applied { refused: outdated, outdated, ..Default::default() })
+            }
+        };
+        let confirmation = Confirmation { yes: false, wait: false };
+        let stored = confirmation.store(Output::default(), send).await;
+        (asked.into_inner(), stored.map(|(applied, _)| applied.refused))
+    }
+
+    #[tokio::test]
+    async fn a_refused_preview_is_never_sent_to_be_stored() {
+        let preview = v1::Applied { refused: true, ..Default::default() };
+        let (asked, refused) = stored_under(preview, false).await;
+        assert!(asked.is_empty() && refused.unwrap());
+    }
+
+    #[tokio::test]
+    async fn a_preview_that_starts_nothing_is_stored_only_as_it_was() {
+        let preview = v1::Applied { fingerprint: "idle".into(), ..Default::default() };
+        assert_eq!(stored_under(preview.clone(), false).await.0, ["idle"]);
+        let (asked, stored) = stored_under(preview, true).await;
+        assert_eq!((asked.len(), Exit::of(&stored.unwrap_err())), (MOST_PLANS, Exit::Refused));
+    }
 }

@@ -13,7 +13,7 @@ use noderoll_engine::{NodeName, text};
 use noderoll_proto::Exit;
 
 use super::{Output, show};
-use crate::kubernetes::{KubeconfigArgs, WatchedCluster};
+use crate::kubernetes::{KubeconfigArgs, Terminal, WatchedCluster};
 use crate::wire;
 
 #[derive(Args)]
@@ -74,7 +74,8 @@ impl Doctor {
 impl Target {
     /// Selects every node if neither names nor a selector were given.
     pub(super) async fn open(&self) -> Result<(WatchedCluster, Vec<NodeName>)> {
-        self.access.load().await.map_err(|cause| Exit::BadInput.because(cause))?;
+        let usable = self.access.select().and_then(|it| it.connection(Terminal::IfThereIsOne));
+        usable.map_err(|cause| Exit::BadInput.because(cause))?;
         let watched = WatchedCluster::start(self.access.clone(), None, Arc::default());
         if let Some(trouble) = watched.cluster.await_sync().await {
             bail!("cannot read the cluster: {trouble}");

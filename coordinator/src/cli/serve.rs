@@ -45,6 +45,9 @@ pub struct Serve {
     /// Register this kubeconfig's cluster under the name "default"
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use. The default is the one that was current at the first start
+    #[arg(long, value_name = "NAME", requires = "kubeconfig")]
+    context: Option<String>,
     /// The directory of the hooks that have `runOn: Coordinator`
     #[arg(long, value_name = "DIR", default_value = "/etc/noderoll/hooks")]
     hooks_dir: PathBuf,
@@ -89,12 +92,14 @@ impl Storage {
 impl Serve {
     pub async fn run(self) -> Result<Exit> {
         let kubeconfig = self.kubeconfig.as_ref().map(absolute).transpose()?;
-        if kubeconfig.is_some() {
-            KubeconfigArgs { kubeconfig: kubeconfig.clone(), context: None }
-                .load()
-                .await
-                .map_err(|cause| Exit::BadInput.because(cause))?;
+        let access = KubeconfigArgs { kubeconfig, context: self.context.clone() };
+        // The current context is not checked here, since the store may have pinned another.
+        match (&access.kubeconfig, &access.context) {
+            (None, _) => Ok(()),
+            (Some(_), None) => access.read().map(drop),
+            (Some(_), Some(_)) => access.select().map(drop),
         }
+        .map_err(|cause| Exit::BadInput.because(cause))?;
         let webhook = self.webhook_file.as_deref().map(webhook).transpose();
         let webhook = webhook.map_err(|cause| Exit::BadInput.because(cause))?;
         let (data, database) = self.storage.prepare()?;
@@ -108,7 +113,7 @@ impl Serve {
         let settings = Settings {
             paths: Paths::new(data.clone(), absolute(&self.hooks_dir)?)?,
             addresses: own.into_iter().chain(self.peer.iter().map(ToString::to_string)).collect(),
-            kubeconfig,
+            access,
             certificate_lifetime: self.certificate_lifetime,
             webhook,
         };
@@ -125,7 +130,11 @@ impl Serve {
         let mut stopped = pin!(async {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
         });
-        if database.is_some() {
+        if let Some(url) = &database {
+            tokio::select! {
+                checked = Store::require_usable(url) => checked?,
+                () = &mut stopped => return Ok(Exit::Done),
+            }
             // This process may stay a standby for ever, so systemd must not wait for it to lead.
             sd_notify::notify(&[NotifyState::Ready])?;
         }

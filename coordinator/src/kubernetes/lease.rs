@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -11,6 +12,8 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::{DeleteParams, PostParams, Preconditions};
 use kube::{Api, Client};
+use noderoll_engine::Uid;
+use noderoll_engine::observed::ClusterError;
 use tokio::time::{sleep, timeout};
 
 use super::{CONNECT_DEADLINE, Cluster, Concise};
@@ -21,6 +24,8 @@ const RENEWAL: Duration = Duration::from_secs(5);
 
 pub struct LeaseClaim {
     holder: String,
+    /// The claim is to the cluster whose `kube-system` has this UID, and to no other.
+    pub(super) uid: OnceLock<Uid>,
     /// The addresses of the cluster's API servers are kept in this file.
     pub(super) servers: PathBuf,
     /// Until this is set, the Lease is only read, so a plan takes no cluster.
@@ -34,8 +39,9 @@ pub(super) enum Ownership {
 }
 
 impl LeaseClaim {
-    pub fn new(holder: String, servers: PathBuf) -> Self {
-        Self { holder, servers, enabled: AtomicBool::new(false) }
+    pub fn new(holder: String, uid: Option<Uid>, servers: PathBuf) -> Self {
+        let uid = uid.map(OnceLock::from).unwrap_or_default();
+        Self { holder, uid, servers, enabled: AtomicBool::new(false) }
     }
 }
 
@@ -56,6 +62,8 @@ async fn renew(
     claim: &LeaseClaim,
     by_force: bool,
 ) -> Result<()> {
+    // Another cluster can take over an address without breaking a watch.
+    cluster.require_same(client).await?;
     let leases = leases(client);
     let attempt = async {
         loop {
@@ -105,6 +113,9 @@ impl Cluster {
     /// Takes the Lease now: if it is free, or `by_force` from whoever has it.
     pub async fn take_lease(&self, by_force: bool) -> Result<()> {
         self.enable_lease();
+        if let Some(other @ ClusterError::Other { .. }) = self.view().error() {
+            return Err(other.into());
+        }
         let client = self.client.lock().clone();
         let (client, claim) =
             client.zip(self.claim.as_ref()).context("the cluster has not answered yet")?;

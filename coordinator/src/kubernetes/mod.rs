@@ -1,7 +1,10 @@
 //! A Kubernetes cluster: what it shows, whether that can be trusted, and the calls that change it.
 
+mod connection;
 mod convert;
 pub mod drain;
+mod gateway;
+mod identity;
 mod lease;
 mod listeners;
 pub mod node;
@@ -10,13 +13,11 @@ pub mod servers;
 mod watch_cache;
 
 use std::convert::Infallible;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
+use kube::Client;
 use noderoll_engine::kube::Snapshot;
 use noderoll_engine::observed::ClusterError;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -25,37 +26,30 @@ use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+use self::connection::{CONNECT_DEADLINE, Connection};
+pub use self::connection::{KubeconfigArgs, Terminal};
 pub use self::lease::LeaseClaim;
 use self::listeners::{Changed, Listeners};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
-const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// This allows for the first listing of the largest cluster.
 const LISTING_DEADLINE: Duration = Duration::from_secs(120);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 /// Each eviction takes a connection, and five hundred drains would open fifteen thousand.
 const EVICTIONS_AT_ONCE: usize = 32;
 
-/// Selects a cluster as kubectl's flags do.
-#[derive(Clone, Debug, Default, clap::Args)]
-pub struct KubeconfigArgs {
-    /// The kubeconfig to use. The default is the files in KUBECONFIG, or ~/.kube/config
-    #[arg(long, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-    /// The kubeconfig context to use. The default is the current one
-    #[arg(long, value_name = "NAME")]
-    pub context: Option<String>,
-}
-
 /// A cache of one cluster that watches keep current, and a client for it.
 ///
 /// The client is handed out only while the cache is complete and no other installation holds the
-/// cluster's Lease, so nothing is changed in a cluster that is unseen or foreign.
+/// cluster's Lease, so nothing is changed in a cluster that is unseen or foreign. It keeps to the
+/// context and the cluster that it first saw, whatever becomes of the kubeconfig.
 pub struct Cluster {
     view: RwLock<View>,
     client: Mutex<Option<Client>>,
     /// This is as the kubeconfig has it, even if `client` has failed over to another server.
-    config: Mutex<Option<Config>>,
+    connection: Mutex<Option<Connection>>,
+    bypass: gateway::Bypass,
+    context: OnceLock<String>,
     claim: Option<LeaseClaim>,
     changed: watch::Sender<()>,
     listeners: Listeners,
@@ -70,7 +64,7 @@ pub struct View {
     /// This is `None` until the cluster's Lease has been read.
     ownership: Option<lease::Ownership>,
     /// This says why the last attempt to watch the cluster failed.
-    failure: Option<String>,
+    failure: Option<ClusterError>,
 }
 
 /// A cluster that is watched until this is dropped.
@@ -84,9 +78,11 @@ impl View {
         match &self.ownership {
             Some(lease::Ownership::Theirs(holder)) => Some(ClusterError::Foreign(holder.clone())),
             Some(_) if self.listed.is_complete() => None,
-            _ => Some(ClusterError::Unreachable(
-                self.failure.clone().unwrap_or_else(|| "it has not answered yet".into()),
-            )),
+            _ => Some(
+                self.failure
+                    .clone()
+                    .unwrap_or_else(|| ClusterError::Unreachable("it has not answered yet".into())),
+            ),
         }
     }
 }
@@ -98,7 +94,9 @@ impl WatchedCluster {
         let cluster = Arc::new(Cluster {
             view: RwLock::default(),
             client: Mutex::new(None),
-            config: Mutex::new(None),
+            connection: Mutex::new(None),
+            bypass: gateway::Bypass::default(),
+            context: access.context.clone().map(OnceLock::from).unwrap_or_default(),
             claim,
             changed,
             listeners: Listeners::default(),
@@ -109,11 +107,12 @@ impl WatchedCluster {
         let task = tokio::spawn(async move {
             loop {
                 let Err(cause) = watcher.follow(&access).await;
-                let failure = Some(format!("{cause:#}"));
+                let unreachable = || ClusterError::Unreachable(format!("{cause:#}"));
+                let failure = cause.downcast_ref().cloned().unwrap_or_else(unreachable);
                 watcher.update(|view| {
                     view.listed = Default::default();
                     view.ownership = None;
-                    view.failure = failure;
+                    view.failure = Some(failure);
                 });
                 sleep(RECONNECT_PAUSE).await;
             }
@@ -147,26 +146,37 @@ impl Cluster {
         self.view().error()
     }
 
-    /// The kubeconfig is read anew each time, so that a renewed one is picked up.
+    /// The kubeconfig is read anew each time, so that a renewed one is picked up. Its current
+    /// context counts only the first time.
+    fn connect(&self, access: &KubeconfigArgs) -> Result<Connection> {
+        let selection = access.read()?.select(self.context().map(String::as_str))?;
+        self.context.get_or_init(|| selection.context.clone());
+        let terminal = if self.claim.is_some() { Terminal::Never } else { Terminal::IfThereIsOne };
+        let mut connection = selection.connection(terminal)?;
+        let mut kept = self.connection.lock();
+        if let Some(earlier) = &*kept {
+            connection.keep_login_of(earlier);
+        }
+        Ok(kept.insert(connection).clone())
+    }
+
     async fn follow(&self, access: &KubeconfigArgs) -> Result<Infallible> {
-        let mut config = access.load().await?;
-        // kube would retry a refused eviction silently, many times over.
-        config.default_retry = false;
-        config.connect_timeout = Some(CONNECT_DEADLINE);
-        *self.config.lock() = Some(config.clone());
+        let connection = self.connect(access)?;
+        connection.log_in().await?;
         let known = self.claim.as_ref().map(|claim| claim.servers.as_path());
-        let mut config = servers::choose(&config, known).await;
-        let for_watches = Client::try_from(config.clone())?;
-        config.read_timeout = Some(CALL_DEADLINE);
-        let url = config.cluster_url.to_string();
-        let client = Client::try_from(config)?;
-        *self.client.lock() = Some(client.clone());
-        let ended = tokio::select! {
-            ended = watch_cache::follow(self, &for_watches) => ended,
-            ended = lease::keep(self, &client) => ended,
-            never = servers::remember(&client, known) => match never {},
+        let connection = servers::choose(&connection, known).await;
+        let for_watches = connection.client(None)?;
+        let client = connection.client(Some(CALL_DEADLINE))?;
+        let ended = async {
+            self.require_same(&client).await?;
+            *self.client.lock() = Some(client.clone());
+            tokio::select! {
+                ended = watch_cache::follow(self, &for_watches) => ended,
+                ended = lease::keep(self, &client) => ended,
+                never = servers::remember(&client, known) => match never {},
+            }
         };
-        ended.context(url)
+        ended.await.with_context(|| connection.url.to_string())
     }
 
     fn update(&self, change: impl FnOnce(&mut View)) {
@@ -193,32 +203,15 @@ impl Cluster {
     }
 }
 
-impl KubeconfigArgs {
-    pub async fn load(&self) -> Result<Config> {
-        let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
-        let name = self
-            .kubeconfig
-            .as_ref()
-            .map_or("the kubeconfig".into(), |path| path.display().to_string());
-        let file = file.map_err(|cause| match cause {
-            // The parser's own message would quote the file, which holds a key.
-            kube::config::KubeconfigError::Parse(_) => {
-                anyhow!("{name} is not a kubeconfig; check it with `kubectl config view`")
-            }
-            other => anyhow!("{other}"),
-        })?;
-        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        Config::from_custom_kubeconfig(file, &options)
-            .await
-            .map_err(|cause| anyhow!("cannot use {name}: {cause}"))
-    }
-}
-
 /// Returns the server's own message, or else the root cause. kube's errors repeat their causes at
 /// every level.
 pub fn root_message(error: &(dyn std::error::Error + 'static)) -> anyhow::Error {
     let chain = || std::iter::successors(Some(error), |error| error.source());
     let status = chain().find_map(|error| match error.downcast_ref() {
+        Some(kube::Error::Api(status)) if status.code == 401 => Some(format!(
+            "{}; the kubeconfig's credentials have expired, or are for another cluster",
+            status.message
+        )),
         Some(kube::Error::Api(status)) => Some(status.message.clone()),
         _ => None,
     });

@@ -4,24 +4,23 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::{Api, Client, Config, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use noderoll_engine::control_plane::host_in;
 use noderoll_engine::probe::{ApiProbe, ApiServer, Reference};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use super::{Cluster, Concise, root_message};
+use super::connection::{Connection, Unanswered};
+use super::{Cluster, Concise, gateway, root_message};
 use crate::json_file;
 
 const PROBE_DEADLINE: Duration = Duration::from_secs(3);
 const LOOKUP_DEADLINE: Duration = Duration::from_secs(1);
 const RELISTING: Duration = Duration::from_secs(15);
-/// Every API server's certificate has this name, but it may lack the server's address.
-const SERVER_NAME: &str = "kubernetes";
 
 /// Lists the servers that are up. One that has been down for some seconds is not listed.
 pub async fn addresses(client: &Client) -> Result<Vec<SocketAddr>> {
@@ -52,46 +51,52 @@ fn remembered(file: &Path) -> Vec<SocketAddr> {
     json_file::read(file).ok().flatten().unwrap_or_default()
 }
 
-/// Returns `config` if its server is ready, and otherwise a config for one that is. The cluster's
-/// CA signs both.
-pub(super) async fn choose(config: &Config, file: Option<&Path>) -> Config {
-    let others: Vec<_> = file
-        .map(remembered)
-        .unwrap_or_default()
-        .iter()
-        .flat_map(|address| direct(config, address))
-        .collect();
-    if others.is_empty() || probe(config).await.is_ok() {
-        return config.clone();
+/// Returns `connection` if its server is ready, and otherwise one to a server that is. The cluster's
+/// CA signs both. A gateway fails over by itself.
+pub(super) async fn choose(connection: &Connection, file: Option<&Path>) -> Connection {
+    let addresses = file.map(remembered).unwrap_or_default();
+    let others: Vec<_> = addresses.iter().flat_map(|address| connection.at(address)).collect();
+    if others.is_empty() || connection.is_through_gateway() || probe(connection).await.is_ok() {
+        return connection.clone();
     }
     let answers = join_all(others.iter().map(probe)).await;
     others
         .into_iter()
         .zip(answers)
         .find(|(_, answer)| answer.is_ok())
-        .map_or_else(|| config.clone(), |(other, _)| other)
+        .map_or_else(|| connection.clone(), |(other, _)| other)
 }
 
-fn direct(config: &Config, address: &SocketAddr) -> Result<Config> {
-    let mut config = config.clone();
-    config.cluster_url = format!("https://{address}").parse()?;
-    config.tls_server_name = Some(SERVER_NAME.into());
-    Ok(config)
+#[derive(Debug, thiserror::Error)]
+enum NotReady {
+    /// The connection's authority has not signed the server's certificate.
+    #[error("{0}")]
+    Untrusted(anyhow::Error),
+    /// The server does not take the connection's credentials.
+    #[error("{0}")]
+    Refused(anyhow::Error),
 }
 
 /// Returns the server's version if it is ready.
-async fn probe(config: &Config) -> Result<String> {
-    let client = Client::try_from(config.clone())?;
+async fn probe(connection: &Connection) -> Result<String> {
+    let client = connection.client(None)?;
     let asked = async {
-        client.request_text(http::Request::get("/readyz").body(Vec::new())?).await.map_err(
-            |cause| match cause {
-                // The server's own answer lists every check, which is too long to show.
-                kube::Error::Api(status) if status.code >= 500 => {
-                    anyhow::anyhow!("it says that it is not ready")
-                }
-                other => root_message(&other),
-            },
-        )?;
+        let ready = client.request_text(http::Request::get("/readyz").body(Vec::new())?).await;
+        ready.map_err(|cause| match &cause {
+            // The server's own answer lists every check, which is too long to show.
+            kube::Error::Api(status) if status.code >= 500 => {
+                anyhow!("it says that it is not ready")
+            }
+            kube::Error::Api(status) if matches!(status.code, 401 | 403) => {
+                NotReady::Refused(root_message(&cause)).into()
+            }
+            kube::Error::Service(inner)
+                if inner.downcast_ref::<Unanswered>().is_some_and(|it| it.is_untrusted) =>
+            {
+                NotReady::Untrusted(root_message(&cause)).into()
+            }
+            _ => root_message(&cause),
+        })?;
         Ok(client.apiserver_version().await.concise()?.git_version)
     };
     timeout(PROBE_DEADLINE, asked).await.ok().context("it does not answer")?
@@ -100,7 +105,8 @@ async fn probe(config: &Config) -> Result<String> {
 impl Cluster {
     pub async fn probe(&self) -> Result<ApiProbe> {
         let client = self.client()?;
-        let config = self.config.lock().clone().context("the cluster has not answered yet")?;
+        let connection =
+            self.connection.lock().clone().context("the cluster has not answered yet")?;
         let namespaces = Api::<Namespace>::all(client.clone());
         let read = async {
             tokio::try_join!(
@@ -128,14 +134,14 @@ impl Cluster {
             ),
             ("the ConfigMap kube-public/cluster-info", server(&info), false),
             ("the ConfigMap kube-system/kube-proxy", server(&proxy), false),
-            ("the coordinator's kubeconfig", Some(config.cluster_url.to_string()), true),
+            ("the coordinator's kubeconfig", Some(connection.url.to_string()), true),
         ];
         let references = named
             .into_iter()
             .filter_map(|(setting, url, is_ours)| Some(reference(setting, url?, is_ours)));
         let (references, servers) = tokio::join!(
             join_all(references),
-            join_all(listed.iter().map(|address| probe_server(&config, address)))
+            join_all(listed.iter().map(|address| self.probe_server(&connection, &client, address)))
         );
         Ok(ApiProbe {
             identity: identity.into(),
@@ -147,14 +153,36 @@ impl Cluster {
             references,
         })
     }
-}
 
-async fn probe_server(config: &Config, address: &SocketAddr) -> ApiServer {
-    let answer = async { probe(&direct(config, address)?).await }.await;
-    ApiServer {
-        address: address.ip().to_string(),
-        error: answer.as_ref().err().map(|cause| format!("{cause:#}")),
-        version: answer.unwrap_or_default(),
+    async fn probe_server(
+        &self,
+        connection: &Connection,
+        client: &Client,
+        address: &SocketAddr,
+    ) -> ApiServer {
+        let answer = async {
+            if !connection.is_through_gateway() {
+                match probe(&connection.at(address)?).await {
+                    // A gateway with no path in its URL shows only by its other authority.
+                    Err(cause) if matches!(cause.downcast_ref(), Some(NotReady::Untrusted(_))) => {}
+                    answer => return answer,
+                }
+            }
+            let bypass = timeout(PROBE_DEADLINE, self.bypass.connection(connection, client)).await;
+            let bypass = bypass.ok().context("the kubeconfig's server does not answer")??;
+            probe(&bypass.at(address)?).await.map_err(|cause| match cause.downcast_ref() {
+                Some(NotReady::Refused(_)) => {
+                    anyhow!("it refuses the probe; {}", gateway::NO_TOKEN)
+                }
+                _ => cause,
+            })
+        };
+        let answer = answer.await;
+        ApiServer {
+            address: address.ip().to_string(),
+            error: answer.as_ref().err().map(|cause| format!("{cause:#}")),
+            version: answer.unwrap_or_default(),
+        }
     }
 }
 

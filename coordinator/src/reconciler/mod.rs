@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::events::EventTracker;
 use crate::jobs::Executor;
 use crate::notify::Notifier;
-use crate::state::Cache;
+use crate::state::{Cache, Change, Clusters};
 use crate::store::Write;
 
 const STORE_RETRY: Duration = Duration::from_secs(2);
@@ -82,6 +82,7 @@ impl Reconciler {
         let Executor { store, agents, artifacts, reports, .. } = &*self.executor;
         let loop_state = &mut *self.loop_state.lock().await;
         prune_runs(cache, loop_state).await;
+        store_pins(cache).await;
 
         let Cache { infra, runs, unsaved, .. } = cache;
         let shifted = infra.read_clock().map(|jump| jump.shift_runs(runs, infra.now()));
@@ -177,6 +178,18 @@ impl Reconciler {
                 AbortOnDropHandle::new(tokio::spawn(Arc::clone(&self.executor).run(job, op)))
             });
         }
+    }
+}
+
+/// Stores the context and the UID of each cluster that has just been seen for the first time.
+async fn store_pins(cache: &mut Cache) {
+    let new = cache.infra.clusters.iter().filter(|(_, it)| it.has_new_pin());
+    let clusters: Clusters = new.map(|(name, it)| (name.clone(), it.pinned())).collect();
+    // The watcher keeps to its pins meanwhile, and the next pass tries again.
+    if !clusters.is_empty()
+        && let Err(cause) = cache.commit(Change { clusters, ..Change::default() }).await
+    {
+        tracing::warn!("cannot store which cluster the kubeconfig leads to: {cause:#}");
     }
 }
 

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use noderoll_engine::ClusterName;
-use noderoll_engine::draft::{Difference, Draft, Intent, PoolCommand, Proposal};
+use noderoll_engine::draft::{Difference, Draft, Footprint, Intent, PoolCommand, Proposal};
 use noderoll_engine::drain;
 use noderoll_engine::finding::{self};
 use noderoll_engine::observed::ClusterError;
 use noderoll_engine::registry::Actor;
 use noderoll_engine::spec::{self, ClusterSpec, Document, Method, Waiver};
-use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, pool_request};
+use noderoll_proto::{Exit, sha256};
 
+use super::deletion::require_unused;
 use super::preflight::planned_machine;
 use super::{Coordinator, refused, unknown_command};
 use crate::state::{Cache, Change, Clusters, Registered};
@@ -80,6 +81,9 @@ impl Coordinator {
         let applied =
             self.plan_and_apply(actor, ApplyRequest { intents, ..ApplyRequest::default() }).await?;
         require_no_blocker(applied.documents.iter().flat_map(|planned| &planned.findings))?;
+        if applied.outdated {
+            return Err(Exit::Refused.because(format!("pool {pool} has just changed; try again")));
+        }
         Ok(format!(
             "pool {pool}: rolling back; the old nodes take their pods back, and the new ones go"
         ))
@@ -112,6 +116,13 @@ impl Coordinator {
         }
 
         let make_draft = |cache: &Cache| {
+            for (name, after) in &registered {
+                let before = cache.infra.clusters.get(name).and_then(|it| it.cluster().uid());
+                // A run that began in one cluster must not go on in another.
+                if before.is_some_and(|uid| after.spec.uid.as_ref() != Some(uid)) {
+                    require_unused(name, &cache.runs)?;
+                }
+            }
             let mut draft = Draft::new(&cache.infra.registry, &cache.runs, actor, request.again);
             let proposals: Result<Vec<Proposal>, _> =
                 cache.infra.observe_with(&clusters, |observed| {
@@ -123,13 +134,17 @@ impl Coordinator {
             proposals.map(|proposals| (draft, proposals)).map_err(refused)
         };
         let (draft, proposals) = make_draft(&*self.state.lock().await)?;
+        let uid_of = |name: &ClusterName| clusters.get(name)?.cluster().uid().cloned();
+        let examined = Footprint::of(&proposals, &draft, uid_of);
         for proposal in proposals {
             documents.push(self.preflight(proposal, &draft, &clusters).await);
         }
         let refused =
             require_no_blocker(documents.iter().flat_map(|planned| &planned.findings)).is_err();
+        let fingerprint = sha256(examined.to_string().as_bytes());
+        let applied = v1::Applied { refused, documents, fingerprint, outdated: false };
         if refused || request.dry_run {
-            return Ok(v1::Applied { refused, documents });
+            return Ok(applied);
         }
 
         // The preflight ran without the lock, so the draft is made again from the current state.
@@ -137,8 +152,16 @@ impl Coordinator {
         let (draft, proposals) = make_draft(&cache)?;
         let findings = proposals.iter().flat_map(|proposal| proposal.plan.findings.clone());
         require_no_blocker(&findings.map(wire::finding).collect::<Vec<_>>())?;
-        let reported: Vec<_> = documents.iter().flat_map(|it| it.machines.clone()).collect();
-        require_no_other_removal(&proposals, &reported)?;
+        // The cluster that a name stands for may have changed too, unless this file says which it is.
+        let uid_of = |name: &ClusterName| {
+            registered.get(name).or(cache.infra.clusters.get(name))?.cluster().uid().cloned()
+        };
+        let agreed = request.confirmed.as_ref().map(|it| &it.fingerprint);
+        if agreed.is_some_and(|agreed| !agreed.is_empty() && *agreed != applied.fingerprint)
+            || !Footprint::of(&proposals, &draft, uid_of).is_within(&examined)
+        {
+            return Ok(v1::Applied { refused: true, outdated: true, ..applied });
+        }
         if let Some(confirmed) = &request.confirmed {
             require_no_other_removal(&proposals, &confirmed.machines)?;
         }
@@ -164,7 +187,7 @@ impl Coordinator {
             // If this fails, the cluster's watcher keeps trying and shows the cause.
             let _ = cluster.cluster().take_lease(false).await;
         }
-        Ok(v1::Applied { refused, documents })
+        Ok(applied)
     }
 
     /// Puts the cluster among `clusters`, so that the file's rollouts are planned against it.
@@ -175,8 +198,10 @@ impl Coordinator {
         mut spec: ClusterSpec,
         clusters: &mut Clusters,
     ) -> Result<(Difference, Vec<v1::Finding>)> {
-        let before = clusters.get(name).cloned();
-        spec.kubeconfig = spec.kubeconfig.or_else(|| before.as_ref()?.spec.kubeconfig.clone());
+        let before = clusters.get(name).map(Registered::pinned);
+        if let Some(before) = &before {
+            spec.keep_access_of(&before.spec);
+        }
         let stored = before.as_ref().map(|before| &*before.spec);
         let action = Difference::between(
             stored.map(|it| if spec.is_stored_as(it) { &spec } else { it }),
@@ -185,7 +210,7 @@ impl Coordinator {
         if action != Difference::Unchanged {
             actor.require_admin("register or change a cluster").map_err(refused)?;
         }
-        let finding = match before.filter(|before| before.spec.kubeconfig == spec.kubeconfig) {
+        let finding = match before.filter(|before| before.spec.has_access_of(&spec)) {
             Some(before) => {
                 clusters.insert(name.clone(), Registered { spec: Arc::new(spec), ..before });
                 None
@@ -200,7 +225,7 @@ impl Coordinator {
                 let watched =
                     super::watch(name, spec, &self.authority, &self.paths, &self.state.wake);
                 let trouble = watched.cluster().await_sync().await;
-                clusters.insert(name.clone(), watched);
+                clusters.insert(name.clone(), watched.pinned());
                 trouble.map(|trouble| {
                     let message = format!("cluster {name}: {trouble}");
                     if let ClusterError::Foreign(_) = trouble {

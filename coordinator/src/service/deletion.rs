@@ -130,7 +130,7 @@ async fn delete_rollout(cache: &mut Cache, name: &str, entry: Write) -> Result<(
     cache.commit(writes).await
 }
 
-fn require_unused(cluster: &ClusterName, runs: &[Run]) -> Result<()> {
+pub(super) fn require_unused(cluster: &ClusterName, runs: &[Run]) -> Result<()> {
     let uses_it = |op: &NodeOperation| op.from.cluster == *cluster || op.to.cluster == *cluster;
     for run in runs.iter().filter(|run| run.operations.iter().any(uses_it)) {
         if run.has_work() || require_idle(run).is_err() {

@@ -19,7 +19,6 @@ mod users;
 mod views;
 mod why;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -59,24 +58,24 @@ pub struct Coordinator {
 pub struct Settings {
     pub paths: Paths,
     pub addresses: Vec<String>,
-    /// This registers the cluster `default`, whose other settings are kept.
-    pub kubeconfig: Option<PathBuf>,
+    /// If this has a kubeconfig, it registers the cluster `default`, whose other settings are kept.
+    pub access: KubeconfigArgs,
     pub certificate_lifetime: HumanDuration,
     pub webhook: Option<reqwest::Url>,
 }
 
 impl Coordinator {
     pub async fn open(store: Store, settings: Settings) -> Result<Self> {
-        let Settings { paths, addresses, kubeconfig, certificate_lifetime, webhook } = settings;
+        let Settings { paths, addresses, access, certificate_lifetime, webhook } = settings;
         let authority = store.setting_or(Setting::Authority, || first_authority(&paths)).await?;
         let authority = Authority::read(&authority, certificate_lifetime)?;
         let sealer =
             Sealer::new(&store.setting_or(Setting::SealingKey, Sealer::generate_key).await?)?;
         let Contents { hosts, users, marks, clusters: mut specs, runs, redirect, registry } =
             store.load().await?;
-        if let Some(kubeconfig) = kubeconfig {
+        if access.kubeconfig.is_some() {
             let spec = specs.entry("default".into()).or_default();
-            spec.kubeconfig = Some(kubeconfig);
+            *spec = with_access(spec, access).map_err(|cause| Exit::BadInput.because(cause))?;
             store.commit(&[Write::Cluster("default".into(), Box::new(spec.clone()))]).await?;
         }
         let notifier = Notifier::start(&store, webhook)?;
@@ -114,6 +113,17 @@ impl Coordinator {
     }
 }
 
+/// Pins the current context, unless one is given or was pinned for this kubeconfig before.
+fn with_access(before: &ClusterSpec, access: KubeconfigArgs) -> Result<ClusterSpec> {
+    let KubeconfigArgs { kubeconfig, context } = access.clone();
+    let mut spec = ClusterSpec { kubeconfig, context, ..before.clone() };
+    spec.keep_access_of(before);
+    if spec.context.is_none() {
+        spec.context = Some(access.select()?.context);
+    }
+    Ok(spec)
+}
+
 fn first_authority(paths: &Paths) -> Result<String> {
     let admin = paths.data.join(admin_file::NAME);
     if admin.try_exists()? {
@@ -133,9 +143,10 @@ fn watch(
     paths: &Paths,
     wake: &Arc<Notify>,
 ) -> Registered {
-    let access = KubeconfigArgs { kubeconfig: spec.kubeconfig.clone(), context: None };
+    let access =
+        KubeconfigArgs { kubeconfig: spec.kubeconfig.clone(), context: spec.context.clone() };
     let servers = paths.of_cluster(name).join("api-servers.json");
-    let claim = LeaseClaim::new(lease_holder(name, authority), servers);
+    let claim = LeaseClaim::new(lease_holder(name, authority), spec.uid.clone(), servers);
     let watched = WatchedCluster::start(access, Some(claim), Arc::clone(wake));
     Registered { spec: Arc::new(spec), watched: Arc::new(watched) }
 }

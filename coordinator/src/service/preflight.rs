@@ -35,7 +35,7 @@ impl Coordinator {
         draft: &Draft,
         clusters: &Clusters,
     ) -> v1::Planned {
-        let Proposal { kind, name, difference: action, summary, mut plan, run } = proposal;
+        let Proposal { kind, name, difference: action, summary, mut plan, run, .. } = proposal;
         let meta = run.and_then(|place| draft.runs.get(place)).map(|run| &run.meta);
         // An edit may reach only nodes that have failed, which are not among its operations.
         if let Some(meta) = meta

@@ -72,6 +72,8 @@ impl Coordinator {
                     .map(|(_, outage)| outage.to_string())
                     .collect(),
                 trouble: view.error.as_ref().map(ToString::to_string),
+                context: view.spec.context.clone(),
+                uid: view.spec.uid.as_ref().map(ToString::to_string),
             });
             clusters.collect()
         })

@@ -31,6 +31,19 @@ impl Registered {
     pub fn cluster(&self) -> &Cluster {
         &self.watched.cluster
     }
+
+    /// Whether the watcher has settled on a context or a UID that the spec lacks.
+    pub fn has_new_pin(&self) -> bool {
+        let (spec, cluster) = (&self.spec, self.cluster());
+        (spec.context.as_ref(), spec.uid.as_ref()) != (cluster.context(), cluster.uid())
+    }
+
+    /// Returns it with the watcher's context and UID in its spec.
+    pub fn pinned(&self) -> Self {
+        let (context, uid) = (self.cluster().context().cloned(), self.cluster().uid().cloned());
+        let spec = ClusterSpec { context, uid, ..(*self.spec).clone() };
+        Self { spec: Arc::new(spec), watched: Arc::clone(&self.watched) }
+    }
 }
 
 /// A shared handle to the [`Cache`]. One lock covers all of it, so commands and reconciliations

@@ -105,7 +105,7 @@ pub(super) async fn await_leadership(
     if_leader_exists: IfLeaderExists,
 ) -> Result<(u64, LeaderLease)> {
     let mut last = None::<(LeaderRecord, Instant)>;
-    let mut said = String::new();
+    let mut said = None;
     loop {
         let attempt = async {
             let seen = LeaderRecord::of(database).await?;
@@ -128,21 +128,27 @@ pub(super) async fn await_leadership(
             let asked_at = now();
             Ok(Some((seen.take(database).await?, LeaderLease::new(Some(asked_at)))))
         };
-        let reason = match attempt.await {
+        let failure = match attempt.await {
             Ok(Some(taken)) => return Ok(taken),
+            Ok(None) => None,
+            // Another standby was quicker.
+            Err(cause) if cause.is::<NotLeader>() => None,
             Err(cause)
-                if !cause.is::<NotLeader>()
-                    && (if_leader_exists == IfLeaderExists::Refuse
-                        || Exit::of(&cause) != Exit::Failed) =>
+                if if_leader_exists == IfLeaderExists::Refuse
+                    || Exit::of(&cause) != Exit::Failed =>
             {
                 return Err(cause);
             }
-            Err(cause) => format!("{cause:#}"),
-            Ok(None) => "another coordinator leads".into(),
+            Err(cause) => Some(format!("{cause:#}")),
         };
-        if reason != said {
-            tracing::info!("standing by: {reason}");
-            said = reason;
+        if said.as_ref() != Some(&failure) {
+            match &failure {
+                Some(cause) => tracing::error!(
+                    "cannot use the database, and so cannot take over; trying again: {cause}"
+                ),
+                None => tracing::info!("standing by: another coordinator leads"),
+            }
+            said = Some(failure);
         }
         sleep(POLL).await;
     }

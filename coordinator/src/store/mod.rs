@@ -4,6 +4,7 @@ mod backup;
 mod lease;
 mod pools;
 mod postgres;
+mod postgres_url;
 mod read;
 mod schema;
 mod sql;
@@ -24,7 +25,7 @@ pub use self::backup::Backup;
 pub use self::lease::IfLeaderExists;
 use self::lease::{LeaderLease, LeaderRecord};
 use self::postgres::Postgres;
-pub use self::postgres::Url;
+pub use self::postgres_url::Url;
 pub use self::read::Contents;
 use self::sql::{CommitUnknown, Connection, NotLeader, Row, Statement};
 use self::sqlite::Sqlite;
@@ -64,6 +65,16 @@ impl Store {
             None => Self::in_directory(directory)
                 .await
                 .with_context(|| format!("cannot open {}", directory.join(FILE).display())),
+        }
+    }
+
+    /// Fails if the database's settings are wrong. One that is only away is a standby's to wait for.
+    pub async fn require_usable(url: &Url) -> Result<()> {
+        match Postgres::reader(url).transact(Vec::new()).await {
+            Err(cause) if Exit::of(&cause) == Exit::BadInput => {
+                Err(cause.context("cannot use the PostgreSQL database"))
+            }
+            _ => Ok(()),
         }
     }
 

@@ -1,95 +1,27 @@
 //! The store in PostgreSQL, which several coordinators can share.
 
-use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
-use noderoll_proto::{Exit, tls};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
+use noderoll_proto::Exit;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
-use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Config, NoTls};
-use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_postgres::{Client, NoTls};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::postgres_url::{CONNECT_DEADLINE, Url};
 use super::sql::{Cell, CommitUnknown, Connection, NotLeader, Row, Statement};
+use crate::trust::Distrust;
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 const TRANSACTION_DEADLINE: Duration = Duration::from_secs(120);
 const IN_FLIGHT: usize = 256;
 /// A leader that freezes within a transaction must not keep the lease's row locked against its
 /// successor.
 const SESSION: &str =
     "SET idle_in_transaction_session_timeout = '4s'; SET client_min_messages = warning";
-
-/// Where the database is, and how to log in.
-#[derive(Clone)]
-pub struct Url {
-    config: Config,
-    /// This is `None` for a connection without TLS.
-    tls: Option<MakeRustlsConnect>,
-}
-
-impl Url {
-    /// No error quotes the URL, since it may hold a password.
-    pub fn parse(text: &str) -> Result<Self> {
-        let (base, query) = text.trim().split_once('?').unwrap_or((text.trim(), ""));
-        ensure!(
-            base.starts_with("postgres://") || base.starts_with("postgresql://"),
-            "write it as postgres://USER:PASSWORD@HOST/DATABASE"
-        );
-        let (of_tls, others): (Vec<_>, Vec<_>) = query
-            .split('&')
-            .partition(|pair| pair.starts_with("sslmode=") || pair.starts_with("sslrootcert="));
-        let setting = |key| of_tls.iter().find_map(|pair| pair.strip_prefix(key));
-        let mut config: Config =
-            format!("{base}?{}", others.join("&")).parse().map_err(describe)?;
-
-        let is_local = |host: &Host| match host {
-            Host::Tcp(name) => {
-                name == "localhost" || name.parse().is_ok_and(|it: IpAddr| it.is_loopback())
-            }
-            Host::Unix(_) => true,
-        };
-        let is_plain = match setting("sslmode=") {
-            None => {
-                of_tls.is_empty()
-                    && config.get_hostaddrs().is_empty()
-                    && config.get_hosts().iter().all(is_local)
-            }
-            Some("disable") => true,
-            Some("require" | "verify-ca" | "verify-full") => false,
-            Some(_) => anyhow::bail!(
-                "`sslmode` is `verify-full` or `disable`, since the database holds the CA's key"
-            ),
-        };
-        config.ssl_mode(if is_plain { SslMode::Disable } else { SslMode::Require });
-        config
-            .connect_timeout(CONNECT_DEADLINE)
-            .target_session_attrs(TargetSessionAttrs::ReadWrite);
-        config.application_name("noderoll");
-
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(match setting("sslrootcert=") {
-            None | Some("system") => rustls_native_certs::load_native_certs().certs,
-            Some(path) => CertificateDer::pem_file_iter(path)
-                .and_then(Iterator::collect)
-                .with_context(|| format!("cannot read the certificates in {path}"))?,
-        });
-        let tls = ClientConfig::builder_with_provider(Arc::new(tls::provider()))
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        Ok(Self { config, tls: (!is_plain).then(|| MakeRustlsConnect::new(tls)) })
-    }
-}
 
 pub(super) struct Postgres {
     url: Url,
@@ -127,12 +59,7 @@ impl Postgres {
                 config.connect(NoTls).await.map(|(client, driver)| (client, tokio::spawn(driver)))
             }
         };
-        let (client, driver) =
-            connected.map_err(|cause| match cause.code().map(|code| code.code()) {
-                // These codes mean a wrong user, password or database.
-                Some("28000" | "28P01" | "3D000") => Exit::BadInput.because(describe(cause)),
-                _ => describe(cause),
-            })?;
+        let (client, driver) = connected.map_err(explain_refusal)?;
         let session = Session { client, _driver: AbortOnDropHandle::new(driver) };
         session.client.batch_execute(SESSION).await.map_err(describe)?;
         Ok(session)
@@ -191,6 +118,28 @@ async fn run(
         Ok(Row(cells.collect::<Result<_, _>>()?))
     };
     rows.iter().map(read).collect()
+}
+
+/// What no second try would mend is bad input, and so ends a coordinator that is standing by.
+fn explain_refusal(error: tokio_postgres::Error) -> anyhow::Error {
+    let lacks_tls = std::error::Error::source(&error)
+        .is_some_and(|cause| cause.to_string().contains("does not support TLS"));
+    let message = match Distrust::behind(&error) {
+        Some(it @ Distrust::UnknownAuthority) => {
+            format!("{it}; give its authority, or that certificate itself, as `sslrootcert=FILE`")
+        }
+        Some(it @ Distrust::OtherName(_)) => {
+            format!("{it}; use one of its names, or `sslmode=verify-ca` with `sslrootcert`")
+        }
+        Some(other) => format!("{other}; check its certificate, and `sslcert` if there is one"),
+        None if lacks_tls => "it has no TLS; turn `ssl` on there, or say `sslmode=disable`".into(),
+        None => match error.code().map(|code| code.code()) {
+            // These codes mean a wrong user, password or database.
+            Some("28000" | "28P01" | "3D000") => describe(error).to_string(),
+            _ => return describe(error),
+        },
+    };
+    Exit::BadInput.because(message)
 }
 
 /// Leaves out the server's detail, which quotes the row.

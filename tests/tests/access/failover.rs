@@ -10,6 +10,32 @@ use crate::wait_connected;
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn a_standby_that_cannot_use_the_database_says_so_and_one_with_a_certificate_leads() -> Result<()> {
+    let database = Postgres::start()?;
+    let serve = |url: &str| {
+        Installation::in_directory(tempfile::tempdir()?, "127.0.0.1:0", &["--database", url])
+    };
+    let (url, with_certificate) = (database.url(), database.certificate_url());
+    let by_address = |url: &str| url.replace("localhost", "127.0.0.1");
+    for (url, cure) in [
+        (url.split("&sslrootcert").next().unwrap(), "as `sslrootcert=FILE`"),
+        (&by_address(&url), "`sslmode=verify-ca`"),
+        (with_certificate.split("&sslcert").next().unwrap(), "client certificate"),
+    ] {
+        let mut standby = serve(url)?;
+        standby.serve.wait_for(cure)?;
+        assert_eq!(standby.serve.wait()?, 2);
+    }
+
+    database.stop()?;
+    let standby = serve(&by_address(&with_certificate).replace("verify-full", "verify-ca"))?;
+    standby.serve.wait_for("ERROR cannot use the database")?;
+    database.resume()?;
+    standby.serve.wait_for("listening on")
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn agents_and_the_cli_follow_the_lead_through_a_restore_a_stop_and_an_outage_of_the_database()
 -> Result<()> {
     let (database, mut old) = (Postgres::start()?, Installation::start(&[])?);

@@ -3,8 +3,10 @@
 #![cfg(test)]
 
 mod budgets;
+mod consent;
 mod doctor;
 mod gates;
+mod kubeconfigs;
 mod kubectl;
 mod lived_in;
 mod locks;

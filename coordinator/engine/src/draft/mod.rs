@@ -1,10 +1,12 @@
 //! What a file or a command would make of the pool registry and the runs. `plan` shows a draft, and `apply` stores it.
 
+mod footprint;
 mod pool;
 mod rollout;
 
 use std::collections::BTreeSet;
 
+pub use self::footprint::Footprint;
 pub use self::pool::PoolCommand;
 use crate::commands::RunRefusal;
 use crate::finding::warning;
@@ -13,7 +15,7 @@ use crate::plan::Plan;
 use crate::registry::{Actor, PoolRefusal, PoolRegistry};
 use crate::run::{Run, RunState};
 use crate::spec::{DriverSpec, RolloutSpec, TemplateSpec};
-use crate::{DriverName, Observed, PoolName, RolloutName, TemplateName};
+use crate::{DriverName, HostId, Observed, PoolName, RolloutName, TemplateName};
 
 #[derive(Clone, Debug)]
 pub enum Intent {
@@ -43,6 +45,8 @@ pub struct Proposal {
     pub plan: Plan,
     /// The place of the run that it starts, edits or stands for.
     pub run: Option<usize>,
+    /// The hosts that a pool takes in as they are.
+    pub adopted: Vec<HostId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +100,7 @@ impl Proposal {
             summary: String::new(),
             plan: Plan::default(),
             run: None,
+            adopted: Vec::new(),
         }
     }
 }

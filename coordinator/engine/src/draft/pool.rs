@@ -117,15 +117,14 @@ impl Draft {
             .try_for_each(|pool| self.make_way(&pool.rollout(), observed))?;
 
         let adopted = pools::adopt(name, &observed.with(&self.registry))?;
-        let (taken_in, difference) = (
-            adopted.len(),
-            if adopted.is_empty() { difference } else { difference.at_least_update() },
-        );
+        let hosts: Vec<_> = adopted.iter().map(|(host, _)| host.clone()).collect();
+        let difference = if hosts.is_empty() { difference } else { difference.at_least_update() };
         self.registry.machines.extend(adopted);
         let mut proposal = self.bring_about(name, spec, &Reach::Whole, difference, observed)?;
-        if taken_in > 0 {
-            proposal.summary = format!("adopts {}; {}", nodes(taken_in), proposal.summary);
+        if !hosts.is_empty() {
+            proposal.summary = format!("adopts {}; {}", nodes(hosts.len()), proposal.summary);
         }
+        proposal.adopted = hosts;
         Ok(proposal)
     }
 

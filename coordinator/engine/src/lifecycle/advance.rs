@@ -104,7 +104,9 @@ fn timeout(cx: &Context<'_>) -> Option<(HumanDuration, Timestamp)> {
 fn hold(cx: &Context<'_>) -> Option<Wait> {
     let (op, task) = (cx.op, cx.task);
     for cluster in [&op.from.cluster, &op.to.cluster] {
-        if let Err(error @ ClusterError::Foreign(_)) = cx.observed.cluster(cluster) {
+        if let Err(error @ (ClusterError::Foreign(_) | ClusterError::Other { .. })) =
+            cx.observed.cluster(cluster)
+        {
             return Some(Wait::Cluster(cluster.clone(), error));
         }
     }

@@ -6,13 +6,17 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Amount, HookName, Place, RolloutSpec, Window};
-use crate::drain;
+use crate::{Uid, drain};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct ClusterSpec {
     /// A file on the coordinator.
     pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context. By default, the one that is current when the cluster is registered.
+    pub context: Option<String>,
+    /// The UID of `kube-system`. By default, the one that is first seen. Any other cluster is refused.
+    pub uid: Option<Uid>,
     /// A limit that every rollout must fit. A percentage is of the cluster's nodes.
     pub max_unavailable: Option<Amount>,
     /// If there are any, no rollout starts a node outside them.
@@ -28,6 +32,22 @@ pub struct ClusterSpec {
 }
 
 impl ClusterSpec {
+    /// Fills in what this leaves out of the way to the cluster. Another kubeconfig has contexts of its
+    /// own, but must lead to the same cluster.
+    pub fn keep_access_of(&mut self, before: &Self) {
+        self.kubeconfig = self.kubeconfig.take().or_else(|| before.kubeconfig.clone());
+        self.uid = self.uid.take().or_else(|| before.uid.clone());
+        if self.context.is_none() && self.kubeconfig == before.kubeconfig {
+            self.context.clone_from(&before.context);
+        }
+    }
+
+    pub fn has_access_of(&self, other: &Self) -> bool {
+        self.kubeconfig == other.kubeconfig
+            && self.context == other.context
+            && self.uid == other.uid
+    }
+
     /// Whether applying this would change nothing.
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         let host_requests = self.host_requests.as_in_format_1();

@@ -7,11 +7,12 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, ResourceExt};
 use noderoll_engine::spec::RancherSpec;
 use noderoll_proto::printable;
-use reqwest::{Certificate, Method, Response, StatusCode, Url, redirect};
+use reqwest::{Certificate, Method, Response, StatusCode, Url};
 use serde_json::Value;
 
 use crate::credential::{self, Sensitive};
 use crate::distribution::Context;
+use crate::web;
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
 
@@ -103,8 +104,7 @@ fn parse_url(text: &str) -> Result<Url> {
 }
 
 fn http_client(spec: &RancherSpec) -> Result<reqwest::Client> {
-    let mut builder =
-        reqwest::Client::builder().timeout(REQUEST_DEADLINE).redirect(redirect::Policy::none());
+    let mut builder = web::client().timeout(REQUEST_DEADLINE);
     if let Some(path) = &spec.certificate_authority {
         let pem = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
         let roots = Certificate::from_pem_bundle(&pem).unwrap_or_default();

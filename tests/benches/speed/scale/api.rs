@@ -89,6 +89,9 @@ fn answer(
                 events.ready_chunks(EVENTS_AT_ONCE).map(|it| Ok::<_, Infallible>(it.concat()));
             Body::from_stream(chunks).into_response()
         }
+        ("GET", [.., "namespaces", "kube-system"]) => {
+            json!({"metadata": {"uid": "the-model"}}).to_string().into_response()
+        }
         // A kubelet has always just renewed its Lease.
         ("GET", [.., "kube-node-lease", "leases", name]) => lease(name).into_response(),
         ("GET", [.., "kube-node-lease", "leases"]) => {

@@ -17,6 +17,8 @@ pub fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
         &["kubeconfig"],
         "`kubeconfig` is a file on the coordinator; give its absolute path",
     )?;
+    let empty = spec.context.as_deref() == Some("");
+    require(!empty, &["context"], "`context` is empty; name one, or leave it out")?;
     let relative = spec.rke.as_ref().is_some_and(|rke| rke.config.is_relative());
     require(
         !relative,
