@@ -37,7 +37,7 @@ impl Coordinator {
         draft: &Draft,
         clusters: &Clusters,
     ) -> v1::Planned {
-        let Proposal { kind, name, difference: action, summary, mut plan, run } = proposal;
+        let Proposal { kind, name, difference: action, summary, mut plan, run, .. } = proposal;
         let run = run.and_then(|place| draft.runs.get(place));
         let meta = run.map(|run| &run.meta);
         // An edit may reach only nodes that have failed, which are not among its operations.
