@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use noderoll_proto::Exit;
-use noderoll_proto::terminal::{confirm, say, say_json};
+use noderoll_proto::terminal::{confirm, remark, say, say_json};
 use serde_json::json;
 
 use super::{Format, Output};
-use crate::cleanup::{self, Leftover};
+use crate::cleanup::{self, CleanupScope, Leftover};
 use crate::distribution::leave;
 use crate::journal::Log;
 
@@ -39,23 +39,44 @@ impl Clean {
         leave::require_kubelet_stopped().await?;
         let found = cleanup::scan(&scope).await?;
         list(&found, &output)?;
-        if !dry_run && !found.is_empty() {
-            if !yes && !confirm("Remove all of this?")? {
-                return Err(Exit::Refused.because("nothing was removed; answer yes, or pass --yes"));
-            }
-            cleanup::clean(&scope, &Log::default()).await?;
+        if dry_run || found.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        if !yes {
+            require_consent(found, &scope, &output).await?;
+        }
+        cleanup::clean(&scope, &Log::default()).await
     }
 }
 
-async fn scope(keep: Vec<PathBuf>) -> Result<cleanup::CleanupScope> {
+/// A yes covers what was listed, and the host may have changed while the question stood.
+async fn require_consent(
+    mut shown: Vec<Leftover>,
+    scope: &CleanupScope,
+    output: &Output,
+) -> Result<()> {
+    while confirm("Remove all of this?")? {
+        leave::require_kubelet_stopped().await?;
+        let found = cleanup::scan(scope).await?;
+        let was_shown =
+            |new: &Leftover| shown.iter().any(|it| (it.kind, &it.name) == (new.kind, &new.name));
+        if found.iter().all(was_shown) {
+            return Ok(());
+        }
+        remark("There is more to remove by now:");
+        list(&found, output)?;
+        shown = found;
+    }
+    Err(Exit::Refused.because("nothing was removed; answer yes, or pass --yes"))
+}
+
+async fn scope(keep: Vec<PathBuf>) -> Result<CleanupScope> {
     if !nix::unistd::geteuid().is_root() {
         return Err(
             Exit::Refused.because("only root can see all that is on the host; run this as root")
         );
     }
-    Ok(cleanup::CleanupScope { keep, ..leave::scope().await? })
+    Ok(CleanupScope { keep, ..leave::scope().await? })
 }
 
 fn list(found: &[Leftover], output: &Output) -> Result<()> {

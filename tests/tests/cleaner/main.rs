@@ -66,6 +66,10 @@ fn every_plugins_leftovers_go_and_the_operators_things_stay_byte_for_byte() -> R
             .mentions("pod default/web-h1")?
             .mentions("link cilium_host")?;
         host.run("noderoll-agent clean </dev/null")?.exited(3)?;
+        let yes_after_a_change = "{ until grep -qs 'Remove all' /run/asked; do sleep 0.1; done
+                                    ip link add flannel.7 type bridge; echo y; } | noderoll-agent clean 2>/run/asked";
+        host.run(yes_after_a_change)?.exited(3)?.mentions("link flannel.7")?;
+        host.sh("ip link delete flannel.7")?;
         assert_eq!(sh(&host, STATE)?, littered);
 
         host.run("noderoll-agent clean --yes --keep /var/lib/calico/kept")?
