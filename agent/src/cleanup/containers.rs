@@ -118,9 +118,8 @@ pub async fn stop_gracefully(scope: &CleanupScope, limit: Duration) {
 }
 
 async fn stop_docker_pods(limit: Duration) {
-    let (Ok(Some(docker)), Ok(containers)) = (docker().await, docker_containers().await) else {
-        return;
-    };
+    let Ok(Some(docker)) = docker().await else { return };
+    let Ok(containers) = containers_of(&docker).await else { return };
     // A pod's `pause` is named POD, and its network would go with it.
     let goes_first = |container: &&ContainerSummary| {
         label(container, CONTAINER_LABEL)
@@ -172,6 +171,10 @@ pub async fn docker() -> Result<Option<Docker>> {
 
 pub async fn docker_containers() -> Result<Vec<ContainerSummary>> {
     let Some(docker) = docker().await? else { return Ok(Vec::new()) };
+    containers_of(&docker).await
+}
+
+async fn containers_of(docker: &Docker) -> Result<Vec<ContainerSummary>> {
     let options = ListContainersOptions { all: true, ..Default::default() };
     docker.list_containers(Some(options)).await.context("cannot list Docker's containers")
 }
