@@ -11,12 +11,10 @@ use jiff::{SignedDuration, Timestamp};
 use tokio::sync::Mutex;
 
 use super::kubeconfig::User;
-use super::login::Login;
+use super::login::{Login, MARGIN};
 use super::oidc::Oidc;
 use super::plugin::Plugin;
 
-/// A login is renewed this long before it expires.
-const MARGIN: SignedDuration = SignedDuration::from_secs(10);
 /// After a failure or a refusal, the source is not asked again until this long after the last time.
 const RETRY: SignedDuration = SignedDuration::from_secs(10);
 /// A token in a file may be rotated, as a pod's is.

@@ -2,9 +2,12 @@
 
 use anyhow::{Context, Result};
 use http::HeaderValue;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::trust::Identity;
+
+/// A login is renewed this long before it expires, or it could expire on its way.
+pub(super) const MARGIN: SignedDuration = SignedDuration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Login {

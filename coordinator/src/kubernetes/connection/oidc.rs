@@ -9,18 +9,16 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use http::header::CONTENT_TYPE;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use reqwest::Certificate;
 use serde_json::Value;
 
 use super::kubeconfig::{Kubeconfig, User, data_or_file};
-use super::login::Login;
+use super::login::{Login, MARGIN};
 use crate::web;
 
 const ID_TOKEN: &str = "id-token";
 const REFRESH_TOKEN: &str = "refresh-token";
-/// A token with less time left could expire on its way.
-const MARGIN: SignedDuration = SignedDuration::from_secs(10);
 
 type Settings = BTreeMap<String, String>;
 
