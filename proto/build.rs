@@ -23,7 +23,7 @@ const HOLD_SECRETS: [&str; 11] = [
 ];
 
 /// What `-o json` prints.
-const PRINTED: [&str; 31] = [
+const PRINTED: &[&str] = &[
     "ChangeStatus",
     "AuditEntry",
     "NodeReport",
@@ -47,6 +47,7 @@ const PRINTED: [&str; 31] = [
     "NodeStatus",
     "Planned",
     "PlannedMachine",
+    "PlannedStep",
     "PoolStatus",
     "Quorum",
     "QuorumStep",
@@ -68,7 +69,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         Path::new(&std::env::var("OUT_DIR")?).join("contracts.bin"),
         descriptors.encode_to_vec(),
     )?;
-    (PRINTED.into_iter().fold(tonic_prost_build::configure(), printable))
+    (PRINTED.iter().fold(tonic_prost_build::configure(), printable))
         .message_attribute(
             ".noderoll.v1.ChangeStatus",
             "#[derive(serde::Deserialize)] #[serde(default)]",

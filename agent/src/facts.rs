@@ -23,6 +23,7 @@ pub async fn gather(connection: &Connection) -> Facts {
         let names = Vec::from_iter(declared_variables(path).ok()?);
         (!names.is_empty()).then(|| (file_name(path).to_owned(), names.join(" ")))
     });
+    let expiry = installation.as_ref().and_then(|it| distribution::first_expiry(it).ok()?);
     let identity = connection.identity.lock().clone();
     Facts {
         hostname: host::hostname(),
@@ -38,7 +39,9 @@ pub async fn gather(connection: &Connection) -> Facts {
         authority_sha256: identity.ca_sha256,
         hook_variables: Some(HookVariables { declared: declared.collect() }),
         hooks: hooks.iter().map(|path| file_name(path).to_owned()).collect(),
-        reboot_required: host::reboot_is_marked(),
+        reboot_required: host::boot::reboot_seems_due(),
+        booted_at: host::boot::booted_at().ok(),
+        certificates_expire_at: expiry.map(|it| it.as_second()),
         installation,
         installation_error,
     }

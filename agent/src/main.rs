@@ -16,6 +16,8 @@ mod distribution;
 mod connection;
 mod facts;
 
+mod built_in;
+
 mod queries;
 mod steps;
 

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::cleanup::mounts;
 use crate::distribution::{self, leave};
 use crate::host::files::entries;
-use crate::{etcd, journal};
+use crate::{built_in, etcd, journal};
 
 pub const YES: Answer = Answer::Yes(Nothing {});
 
@@ -41,6 +41,7 @@ pub async fn answer(about: About) -> Result<Answer> {
         About::Memos(prefix) => {
             Answer::Memos(v1::Checkpoints { memos: journal::checkpoints(&prefix)? })
         }
+        About::Preview(step) => Answer::Preview(built_in::preview(&step).await?),
         About::Sizes(paths) => Answer::Sizes(sizes(paths.paths).await),
         About::Reach(address) => {
             let reached = timeout(REACH_DEADLINE, TcpStream::connect(&address)).await;

@@ -1,5 +1,8 @@
 //! The engine's values as protobuf messages, and the other way round.
 
+pub mod built_in;
+
+use jiff::Timestamp;
 use noderoll_engine::control_plane::Tally;
 use noderoll_engine::draft;
 use noderoll_engine::finding::{Finding, Severity};
@@ -28,6 +31,7 @@ pub fn distribution(ours: Distribution) -> v1::Distribution {
 
 pub fn facts(facts: v1::Facts) -> Facts {
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
+    let time = |second: Option<i64>| Timestamp::from_second(second?).ok();
     let installation = |installed: v1::Installation| Installation {
         distribution: DISTRIBUTIONS
             .iter()
@@ -64,6 +68,8 @@ pub fn facts(facts: v1::Facts) -> Facts {
         }),
         authority: given(facts.authority_sha256),
         reboot_required: facts.reboot_required,
+        booted_at: time(facts.booted_at),
+        certificates_expire_at: time(facts.certificates_expire_at),
         installation: facts.installation.map(installation),
         installation_error: given(facts.installation_error),
     }
@@ -81,6 +87,7 @@ pub fn action(work: AgentWork) -> Action {
             });
             Action::Run(v1::Run { program: program(own), rerunnable, revert, probe: false })
         }
+        AgentWork::BuiltIn(call) => Action::Run(built_in::run(call)),
         AgentWork::Reboot(when) => {
             Action::Reboot(v1::Reboot { only_if_required: when == Reboot::IfRequired })
         }

@@ -30,6 +30,9 @@ pub const LARGEST_MESSAGE: usize = 4 << 20;
 /// A step's output is cut after this many bytes. `limit-output.sh` has the same number.
 pub const MOST_OUTPUT: u64 = 8 << 20;
 
+/// The exit status with which a built-in step says that its host needs nothing. No failure gives it.
+pub const UNNEEDED: u8 = 10;
+
 /// Whether a step may set this variable. Some would decide what the shell that starts a hook loads.
 pub fn is_safe_variable(name: &str) -> bool {
     let is_plain = name.starts_with(|first: char| !first.is_ascii_digit())

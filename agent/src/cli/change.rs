@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use super::relay::{self, Call, IN_PROGRESS, RECONNECT_RETRY_PERIOD};
 use super::{Format, Output};
 use crate::host::command::find_program;
-use crate::host::{self, state};
-use crate::{local_api, steps};
+use crate::host::{self, boot, state};
+use crate::local_api;
 
 /// This is long enough for an agent to find a coordinator that is running.
 const BEGIN_RETRY_PERIOD: Duration = Duration::from_secs(5);
@@ -108,7 +108,7 @@ impl When {
     async fn is_now(self) -> Result<bool> {
         match self {
             Self::Never => Ok(false),
-            Self::IfRequired => steps::reboot::is_required().await,
+            Self::IfRequired => boot::reboot_is_required().await,
             Self::Always => Ok(true),
         }
     }

@@ -15,9 +15,9 @@ use noderoll_proto::manual::Manual;
 use noderoll_proto::terminal::{self, say};
 use noderoll_proto::{Address, Exit};
 
-use crate::host::state;
+use crate::host::{boot, state};
 use crate::identity::{self, Enrollment};
-use crate::steps;
+use crate::{built_in, steps};
 
 /// The noderoll agent, which runs as root on every host
 #[derive(Parser)]
@@ -56,6 +56,9 @@ enum Command {
     /// Run by systemd while the host shuts down
     #[command(hide = true)]
     StopPods,
+    /// Run by the agent, for a built-in step
+    #[command(hide = true)]
+    BuiltIn { directory: PathBuf },
     #[command(flatten)]
     Manual(Manual),
 }
@@ -123,12 +126,17 @@ impl Cli {
             Command::Finish(finish) => return finish.run().await,
             Command::Fail(fail) => return fail.run().await,
             Command::Run(run) => return run.run().await,
-            Command::RebootRequired if steps::reboot::is_required().await? => {
+            Command::RebootRequired if boot::reboot_is_required().await? => {
                 say("The OS asks for a reboot.")
             }
             Command::RebootRequired => return Ok(Exit::Failed),
             Command::Manual(manual) => manual.write(Self::command())?,
             Command::StopPods => steps::shutdown::stop_pods().await?,
+            Command::BuiltIn { directory } => {
+                if built_in::run(&directory).await? == built_in::Need::Unneeded {
+                    std::process::exit(noderoll_proto::UNNEEDED.into());
+                }
+            }
             Command::Scan(output) => clean::scan(output).await?,
             Command::Clean(clean) => clean.run().await?,
         }

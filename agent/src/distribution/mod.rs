@@ -1,5 +1,6 @@
 //! The host's half of leaving and joining, a module for each distribution.
 
+mod certificates;
 mod custom;
 pub mod k3s;
 pub mod kubeadm;
@@ -19,6 +20,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+use jiff::Timestamp;
 use noderoll_proto::v1::export_settings::Recipient;
 use noderoll_proto::v1::invitation::Invitation;
 use noderoll_proto::v1::{Distribution as Kind, Installation, Join, Settings, Uninstall};
@@ -38,6 +40,11 @@ pub trait Distribution: Sync {
     /// Says how to reach the etcd member that the distribution runs on this host.
     async fn etcd(&self) -> Result<Option<etcd::Access>> {
         Ok(None)
+    }
+
+    /// Lists the files that may hold a certificate which the distribution has issued to this host.
+    fn certificates(&self) -> Result<Vec<PathBuf>> {
+        Ok(Vec::new())
     }
 
     /// Is called before the host's etcd member is removed while it still runs.
@@ -146,6 +153,14 @@ pub async fn detect() -> Result<Option<Installation>> {
         sql_datastore,
         ..installed
     }))
+}
+
+/// When the first of the host's certificates expires. The kubelet renews its own, but only while all is well.
+pub fn first_expiry(installation: &Installation) -> Result<Option<Timestamp>> {
+    let mut paths = of(installation.distribution())?.certificates()?;
+    paths.push(Path::new(&installation.kubelet_dir).join("pki/kubelet-client-current.pem"));
+    let dates = paths.iter().map(|path| certificates::expiry(path));
+    Ok(dates.collect::<Result<Vec<_>>>()?.into_iter().flatten().min())
 }
 
 pub async fn etcd_member() -> Result<etcd::Member> {

@@ -54,6 +54,12 @@ impl Command {
         Self { input: input.into(), ..self }
     }
 
+    /// For a long run inside a step: what it prints goes to our own output as it comes, and the step's timeout ends it.
+    pub fn shown(mut self) -> Self {
+        self.inner.stdout(Stdio::inherit());
+        self.deadline(Duration::MAX)
+    }
+
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
     }

@@ -15,9 +15,7 @@ pub struct Kernel {
     is_fresh: bool,
 }
 
-pub fn installed() -> Result<Vec<Kernel>> {
-    let init = procfs::process::Process::new(1)?.stat()?;
-    let booted_at = procfs::boot_time_secs()? + init.starttime / procfs::ticks_per_second();
+pub fn installed(booted_at: i64) -> Result<Vec<Kernel>> {
     let in_boot = entries("/boot")?.into_iter().filter_map(|image| {
         let release = IMAGE_PREFIXES.iter().find_map(|it| file_name(&image).strip_prefix(it))?;
         Some((release.to_owned(), image))
@@ -27,7 +25,7 @@ pub fn installed() -> Result<Vec<Kernel>> {
         .map(|directory| (file_name(&directory).to_owned(), directory.join("vmlinuz")));
     let kernels = in_boot.chain(beside_modules).filter_map(|(release, image)| {
         // A package gives its files the modification time of its build.
-        let is_fresh = fs::metadata(image).ok()?.ctime() > booted_at.cast_signed();
+        let is_fresh = fs::metadata(image).ok()?.ctime() > booted_at;
         Some(Kernel { release, is_fresh })
     });
     Ok(kernels.filter(|kernel| !version(&kernel.release).is_empty()).collect())

@@ -1,24 +1,23 @@
 //! The machine itself: its programs, processes, files, network and systemd. No other module is imported here.
 
+pub mod boot;
 pub mod command;
 pub mod disk;
 pub mod files;
 pub mod kernels;
 pub mod network;
+pub mod packages;
 pub mod process;
 pub mod state;
 pub mod systemd;
 pub mod writeback;
 
 use std::fs;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use sysinfo::System;
 
 pub const HOOKS: &str = "/etc/noderoll/hooks";
-/// Debian's family writes the first, and SUSE's the second.
-const REBOOT_MARKERS: [&str; 2] = ["/run/reboot-required", "/run/reboot-needed"];
 
 pub fn hostname() -> String {
     System::host_name().unwrap_or_default()
@@ -35,10 +34,6 @@ pub fn architecture() -> &'static str {
 
 pub fn kernel() -> String {
     System::kernel_version().unwrap_or_default()
-}
-
-pub fn reboot_is_marked() -> bool {
-    REBOOT_MARKERS.iter().any(|marker| Path::new(marker).exists())
 }
 
 pub fn boot_id() -> Result<String> {

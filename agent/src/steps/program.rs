@@ -1,4 +1,4 @@
-//! Hooks and scripts. Each runs as a transient systemd unit that writes to files, and so outlives the agent.
+//! Hooks, scripts and built-in steps. Each runs as a transient systemd unit that writes to files, and so outlives the agent.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use noderoll_proto::{hooks, v1};
+use prost::Message;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
+use crate::built_in;
 use crate::host::command::Command;
 use crate::host::files::{self, file_name, unless_absent};
 use crate::host::{HOOKS, systemd, writeback};
@@ -25,6 +27,9 @@ pub enum Program {
     Hook(PathBuf),
     #[serde(rename = "script")]
     Script(String),
+    /// An encoded `BuiltInCall`.
+    #[serde(rename = "builtIn")]
+    BuiltIn(Vec<u8>),
 }
 
 pub struct Launch {
@@ -43,6 +48,7 @@ impl Program {
         let program = program.and_then(|program| program.program.as_ref());
         match program.context("the step names no program")? {
             v1::program::Program::Hook(name) => Self::hook(name),
+            v1::program::Program::BuiltIn(call) => Ok(Self::BuiltIn(call.encode_to_vec())),
             v1::program::Program::Script(text) if allow_scripts => Ok(Self::Script(text.clone())),
             v1::program::Program::Script(_) => {
                 bail!("this host was not enrolled with --allow-scripts")
@@ -64,6 +70,7 @@ impl Program {
         match self {
             Self::Hook(path) => hooks::environment(path, offered),
             Self::Script(_) => offered.clone(),
+            Self::BuiltIn(_) => BTreeMap::new(),
         }
     }
 }
@@ -110,6 +117,7 @@ impl Launch {
         }
         let command_line = match &self.program {
             Program::Hook(path) => shlex::try_quote(&path.display().to_string())?.into_owned(),
+            Program::BuiltIn(call) => built_in::command_line(call, &self.entry.directory)?,
             Program::Script(text) => {
                 let shebang = if text.starts_with("#!") { "" } else { "#!/bin/sh -e\n" };
                 let script = format!("{shebang}{text}\n");
@@ -140,7 +148,9 @@ impl Launch {
         Ok(Some(match status.trim().parse() {
             Ok(0) => StepOutcome::Succeeded,
             Ok(code) => StepOutcome::Failed {
-                message: format!("it exited with status {code}{}", self.likely_cause(code)),
+                message: built_in::failure(&self.entry.directory)?.unwrap_or_else(|| {
+                    format!("it exited with status {code}{}", self.likely_cause(code))
+                }),
                 exit_code: Some(code),
             },
             Err(_) => StepOutcome::failed(format!(

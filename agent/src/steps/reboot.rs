@@ -1,6 +1,6 @@
-//! The reboot step, and whether the OS asks for one.
+//! The reboot step.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -10,10 +10,8 @@ use tokio::time::{Instant, sleep};
 use super::shutdown;
 use crate::cleanup::mounts;
 use crate::distribution::leave;
-use crate::host::command::Output;
-use crate::host::command::{Command, find_program};
 use crate::host::systemd::{inhibitors, systemctl};
-use crate::host::{self, kernels, state};
+use crate::host::{self, boot, state};
 use crate::journal::Log;
 
 /// This file lists the mounts that must be back after the reboot. It stays until they are.
@@ -23,13 +21,6 @@ const MOUNT_DEADLINE: Duration = Duration::from_secs(120);
 /// The wait is short because the coordinator's checks, of etcd's quorum among them, were made before it.
 const INHIBITOR_DEADLINE: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// With one of these the OS writes a marker when it needs a reboot, so that the lack of a marker is an answer.
-const MARKER_WRITERS: [&str; 4] = [
-    "/etc/kernel/postinst.d/unattended-upgrades",
-    "/usr/bin/update_engine_client",
-    "/usr/bin/zypper",
-    "/usr/share/update-notifier/notify-reboot-required",
-];
 
 /// Succeeds only when it runs again under another boot id, which is the only proof of a reboot.
 pub async fn run(
@@ -47,7 +38,7 @@ pub async fn run(
     let mut expected: Vec<PathBuf> = state::read(MOUNTS_FILE)?.unwrap_or_default();
     let declared = mounts::declared()?;
     expected.retain(|mount| declared.contains(mount));
-    if reboot.only_if_required && !is_required().await? {
+    if reboot.only_if_required && !boot::reboot_is_required().await? {
         log.say("the OS asks for no reboot");
         return require_mounts(&expected).await;
     }
@@ -106,53 +97,4 @@ async fn require_mounts(expected: &[PathBuf]) -> Result<()> {
         sleep(POLL_INTERVAL).await;
     }
     state::remove(MOUNTS_FILE)
-}
-
-pub async fn is_required() -> Result<bool> {
-    if host::reboot_is_marked() {
-        return Ok(true);
-    }
-    // Red Hat's family leaves no marker.
-    if let Some(program) = find_program("needs-restarting", &[]) {
-        return says_required(&Command::new(program).arg("-r").output().await?);
-    }
-    let installed = kernels::installed()?;
-    // A container has no kernel of its own to update.
-    let is_container = Path::new("/run/systemd/container").exists();
-    ensure!(
-        !installed.is_empty()
-            || is_container
-            || MARKER_WRITERS.iter().any(|it| Path::new(it).exists()),
-        "the host has no way to say whether a reboot is due: it has no kernel in /boot, no `needs-restarting`, and \
-         nothing that writes /run/reboot-required; install one of them, or reboot `Always`"
-    );
-    Ok(kernels::awaits_boot(&installed, &host::kernel()))
-}
-
-/// `needs-restarting` exits 1 both for yes and when it cannot tell.
-fn says_required(Output { status, stdout, stderr }: &Output) -> Result<bool> {
-    match status.code() {
-        Some(0) => Ok(false),
-        Some(1) if stdout.contains("Reboot is") => Ok(true),
-        _ => bail!(
-            "`needs-restarting -r` could not say whether a reboot is due ({status}): {}; mend it on the host, then retry",
-            stderr.trim()
-        ),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_failure_of_needs_restarting_is_no_answer() {
-        let answer = async |script| {
-            let output = Command::new("sh").args(["-c", script]).output().await.unwrap();
-            says_required(&output).map_err(|problem| problem.to_string())
-        };
-        assert_eq!(answer("echo Reboot should not be necessary.").await, Ok(false));
-        assert_eq!(answer("echo Reboot is required.; exit 1").await, Ok(true));
-        assert!(answer("echo rpmdb open failed >&2; exit 1").await.unwrap_err().contains("rpmdb"));
-    }
 }

@@ -15,9 +15,10 @@ read -r ended _ </proc/uptime
 case $status in
   124 | 137) [ $((${ended%.*} - ${began%.*})) -lt "$seconds" ] || status='timeout' ;;
 esac
-[ "$status" != 0 ] || [ $# = 0 ] || timeout -k 10 600 sync -f "$@" || status=1
+# 74 is for an I/O error. From `needed`, 1 would mean that the host needs nothing.
+[ "$status" != 0 ] || [ $# = 0 ] || timeout -k 10 600 sync -f "$@" || status=74
 
-rm -f "$directory/invocation" "$directory/script"
+rm -f "$directory/invocation" "$directory/script" "$directory/call"
 echo "$status" >"$directory/status.new"
 sync "$directory/status.new"
 mv "$directory/status.new" "$directory/status"

@@ -7,7 +7,7 @@ use crate::kube::NodeRef;
 use crate::node_patch::NodePatch;
 use crate::probe::MemberId;
 use crate::registry::Machine;
-use crate::spec::{Gate, HookName, NewAddress, Program, Reboot, Revert, Roles};
+use crate::spec::{Gate, HookName, NewAddress, Packages, Program, Reboot, Revert, Roles, Tests};
 use crate::{ClusterName, HostId, HumanDuration, LeaseId, NodeName, StepId, Wait, drain};
 
 /// The engine lists a job in every pass for as long as it wants it. The coordinator starts it once, keeps its
@@ -82,6 +82,7 @@ pub enum AgentWork {
         rerunnable: bool,
         revert: Option<Revert>,
     },
+    BuiltIn(BuiltInCall),
     Reboot(Reboot),
     DisarmReverts,
     Stop(Stopping),
@@ -92,6 +93,29 @@ pub enum AgentWork {
     Repoint(String),
     Uninstall(Uninstalling),
     Clean(Volumes),
+}
+
+/// The first two may report [`Report::Unneeded`].
+#[derive(Clone, Debug, PartialEq)]
+pub enum BuiltInCall {
+    Test(Tests),
+    Prepare { steps: Vec<BuiltInWork>, reboot_if_required: bool },
+    Apply(BuiltInWork),
+}
+
+/// A built-in step, with all that its host must be told.
+#[derive(Clone, Debug, PartialEq)]
+pub enum BuiltInWork {
+    Packages(Packages),
+}
+
+impl BuiltInWork {
+    /// Its key in a file.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Packages(_) => "packages",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -168,6 +192,8 @@ pub struct Preflight {
 pub enum Report {
     Pending(Wait),
     Succeeded,
+    /// A built-in step or test has found that the host needs nothing.
+    Unneeded,
     Failed {
         message: String,
         exit_code: Option<i32>,

@@ -40,6 +40,9 @@ pub fn plan(applied: &v1::Applied) -> String {
         for (number, wave) in (1..).zip(&document.waves) {
             lines.push(format!("  wave {number}: {}", wave.nodes.join(", ")));
         }
+        for v1::PlannedStep { step, nodes, summary } in &document.steps {
+            lines.push(format!("  {step} on {}: {}", some_of(nodes), one_line(summary)));
+        }
         for step in &document.quorum {
             lines.push(format!("  etcd, {}: {}", step.when, quorum(step.quorum)));
         }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use noderoll_engine::job::{Env, Report, StepParams};
 use noderoll_engine::{HostId, HumanDuration, StepId, Wait};
+use noderoll_proto::UNNEEDED;
 use noderoll_proto::v1::outcome::Status;
 use noderoll_proto::v1::program::Program;
 use noderoll_proto::v1::{Command, Nothing, Outcome, command::Action};
@@ -11,6 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Executor, JobContext, PAUSE};
 use crate::agents::Progress;
+use crate::wire;
 
 /// This allows for a round trip and a synced write on a busy host.
 const CHECKPOINT_DEADLINE: HumanDuration = HumanDuration::seconds(10);
@@ -57,6 +59,7 @@ impl JobContext {
     ) -> Result<Report> {
         let Executor { agents, store, sealer, .. } = &*self.executor;
         let title = title(&action);
+        let is_built_in = matches!(program(&action), Some(Program::BuiltIn(_)));
         let memo = match self.op.as_deref() {
             Some((run, op)) if op.host == *host => sealer.seal_checkpoint(run, op)?,
             _ => Vec::new(),
@@ -90,6 +93,9 @@ impl JobContext {
             };
             return Ok(match outcome.status() {
                 Status::Succeeded => Report::Succeeded,
+                Status::Failed if is_built_in && outcome.exit_code == Some(UNNEEDED.into()) => {
+                    Report::Unneeded
+                }
                 Status::Failed => {
                     Report::Failed { message: outcome.message, exit_code: outcome.exit_code }
                 }
@@ -125,11 +131,16 @@ impl JobContext {
     }
 }
 
+fn program(action: &Action) -> Option<&Program> {
+    let Action::Run(run) = action else { return None };
+    run.program.as_ref()?.program.as_ref()
+}
+
 fn title(action: &Action) -> String {
     match action {
-        Action::Run(run) => match run.program.as_ref().and_then(|program| program.program.as_ref())
-        {
+        Action::Run(_) => match program(action) {
             Some(Program::Hook(name)) => return format!("hook {name}"),
+            Some(Program::BuiltIn(call)) => wire::built_in::title(call),
             _ => "script",
         },
         Action::Reboot(_) => "reboot",

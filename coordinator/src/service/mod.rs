@@ -13,6 +13,7 @@ mod names;
 mod pool_views;
 mod pools;
 mod preflight;
+mod previews;
 mod report;
 mod requests;
 mod sessions;

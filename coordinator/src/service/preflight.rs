@@ -15,7 +15,7 @@ use noderoll_engine::spec::{Method, Place, Program, RolloutSpec, Step};
 use noderoll_proto::hooks;
 use noderoll_proto::v1::{self, answer::Answer, question::About};
 
-use super::Coordinator;
+use super::{Coordinator, previews};
 use crate::state::Clusters;
 use crate::wire;
 
@@ -53,6 +53,7 @@ impl Coordinator {
         if !plan.is_refused() {
             plan.findings.extend(self.executor.preflight(clusters, &plan.preflights).await);
         }
+        let steps = previews::ask(&self.agents, &plan.previews, &mut plan.findings).await;
         plan.findings.sort_by_key(|finding| finding.severity);
 
         let mut by_host: BTreeMap<HostId, Vec<PlannedVolume>> = BTreeMap::new();
@@ -76,6 +77,7 @@ impl Coordinator {
                 .collect(),
             findings: plan.findings.into_iter().map(wire::finding).collect(),
             volumes,
+            steps,
             quorum: plan
                 .quorum
                 .into_iter()

@@ -53,6 +53,15 @@ impl Service {
         Ok(issued.chain(written).chain(self.membership()).chain([password]).collect())
     }
 
+    pub fn certificates(&self) -> Result<Vec<PathBuf>> {
+        let mut paths = entries(self.data_dir().join("agent"))?;
+        if self.is_server() {
+            paths.extend(entries(self.server_path("tls"))?);
+            paths.extend(entries(self.server_path("tls/etcd"))?);
+        }
+        Ok(paths.into_iter().filter(|path| file_name(path).ends_with(".crt")).collect())
+    }
+
     pub fn membership(&self) -> Vec<PathBuf> {
         if !self.is_server() {
             return Vec::new();

@@ -77,6 +77,10 @@ impl Distribution for Flavor {
         Ok(Service::installed(*self)?.and_then(|service| service.etcd()))
     }
 
+    fn certificates(&self) -> Result<Vec<PathBuf>> {
+        Service::on_host(*self)?.certificates()
+    }
+
     /// If it restarted after its member was removed, a server would come up as a new member or a new cluster.
     async fn forbid_restart(&self) -> Result<()> {
         let service = Service::on_host(*self)?;

@@ -72,6 +72,10 @@ impl Distribution for Kubeadm {
         server::etcd()
     }
 
+    fn certificates(&self) -> Result<Vec<PathBuf>> {
+        server::certificates()
+    }
+
     async fn repoint(&self, target: &str, log: &Log) -> Result<()> {
         let path = Path::new(KUBECONFIG);
         let old = kubelet::installation(Path::new(KUBECONFIG), |_| None).server;

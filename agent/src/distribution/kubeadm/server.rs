@@ -92,6 +92,12 @@ pub(super) fn owned_paths() -> Result<Vec<PathBuf>> {
     Ok(certificates.chain(kubeconfigs).chain(data).chain(STATIC_PODS.map(manifest)).collect())
 }
 
+pub(super) fn certificates() -> Result<Vec<PathBuf>> {
+    let mut paths = if has_static_pods() { owned_paths()? } else { Vec::new() };
+    paths.retain(|path| path.extension().is_some_and(|end| end == "crt" || end == "conf"));
+    Ok(paths)
+}
+
 /// `kubeadm upgrade` leaves these, and they hold every Secret.
 pub(super) fn copies_of_etcd() -> Result<Vec<PathBuf>> {
     let backups = entries(Path::new(HOME).join("tmp"))?.into_iter();

@@ -6,6 +6,8 @@ pub mod clone_detection;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use jiff::Timestamp;
+
 use self::clone_detection::Boots;
 use crate::{HostId, NodeName};
 
@@ -43,6 +45,10 @@ pub struct Facts {
     /// The fingerprint of the CA that its agent trusts. `None` if the agent is too old to be given another.
     pub authority: Option<String>,
     pub reboot_required: bool,
+    /// By the host's own clock.
+    pub booted_at: Option<Timestamp>,
+    /// When the first of its distribution's certificates expires.
+    pub certificates_expire_at: Option<Timestamp>,
     pub installation: Option<Installation>,
     pub installation_error: Option<String>,
 }

@@ -6,6 +6,7 @@
 
 mod action;
 mod advance;
+pub(crate) mod built_in;
 mod operation;
 mod retry;
 mod run_meta;

@@ -17,6 +17,8 @@ use crate::HumanDuration;
 pub enum Task {
     Needed,
     Prepare(usize),
+    /// The built-in steps download what they need, and say whether the host needs them.
+    Download,
     /// Goes back to the queue until the scheduler grants the node lease.
     #[serde(rename = "Lease")]
     AcquireLease,
@@ -160,6 +162,7 @@ impl Task {
             //                               phase               impact     when         hosts    timeout        check                       run
             Self::Needed              => row(Some(P::Prepare),  I::Hook,   Early,       All,     t::built_in,   agent,                      steps::needed),
             Self::Prepare(_)          => row(Some(P::Prepare),  I::Hook,   Early,       All,     t::step,       agent,                      steps::step),
+            Self::Download            => row(Some(P::Prepare),  I::Hook,   Early,       All,     t::download,   agent,                      steps::download),
             Self::AcquireLease        => row(None,              I::None,   Early,       All,     t::none,       steps::requeue,             anytime),
             Self::Provision           => row(Some(P::Create),   I::None,   Early,       All,     t::none,       anytime,                    machines::provision),
             Self::SetUp(_)            => row(Some(P::Steps),    I::Change, Early,       All,     t::step,       agent,                      steps::step),

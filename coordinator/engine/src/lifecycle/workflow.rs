@@ -2,7 +2,7 @@
 
 use super::Task::{self, *};
 use super::task::Hosts;
-use super::{Action, Direction, NodeOperation, Removal, Tasks};
+use super::{Action, Direction, NodeOperation, Removal, Tasks, built_in};
 use crate::spec::{Probe, RolloutSpec, Uninstaller};
 
 pub(super) const LEAVE: [Task; 5] = [Stop, RemoveMember, Deregister, Uninstall, Clean];
@@ -77,7 +77,8 @@ impl Workflow<'_> {
             return Vec::new();
         }
         let steps = (0..self.spec.prepare.len()).map(Prepare).collect();
-        [only_if(self.spec.needed.is_some(), Needed), steps].concat()
+        let download = only_if(built_in::preparable(self.spec).next().is_some(), Download);
+        [only_if(self.spec.needed.is_some(), Needed), steps, download].concat()
     }
 
     fn provision(&self) -> Vec<Task> {

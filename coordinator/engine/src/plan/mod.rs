@@ -4,12 +4,14 @@ mod domains;
 mod drains;
 mod hosts;
 mod identity;
+mod previews;
 mod retries;
 mod select;
 mod servers;
 mod variables;
 mod waves;
 
+pub use previews::StepPreview;
 pub(crate) use retries::after_an_edit;
 pub use servers::QuorumStep;
 pub use variables::{Programs, check_variables};
@@ -35,6 +37,7 @@ pub struct Plan {
     pub volumes: Vec<PlannedVolume>,
     /// What the coordinator must still ask the cluster and each host.
     pub preflights: Vec<(HostId, NodeName, Preflight)>,
+    pub previews: Vec<StepPreview>,
 }
 
 #[derive(Debug)]
@@ -180,6 +183,7 @@ fn examine(
             (host.id.clone(), op.from.name.clone(), lifecycle::preflight(op, spec, host, observed))
         }));
     }
+    plan.previews = previews::of(&going, spec, observed);
     Ok(Plan { waves, operations: draft.operations, ..plan })
 }
 

@@ -114,6 +114,8 @@ record!(Facts {
     "hookVariables" => hook_variables: Option<BTreeMap<String, BTreeSet<String>>>,
     "authority" => authority: Option<String>,
     "rebootRequired" => reboot_required: bool,
+    "bootedAt" => booted_at: Option<Timestamp>,
+    "certificatesExpireAt" => certificates_expire_at: Option<Timestamp>,
     "installation" => installation: Option<Installation>,
     "installationError" => installation_error: Option<String>,
 });

@@ -1,11 +1,13 @@
 //! The files that operators write.
 
 mod amount;
+mod built_in;
 mod cluster;
 mod driver_access;
 mod file;
 mod gate;
 mod gate_access;
+mod needed;
 mod pool;
 mod roles;
 mod rollout;
@@ -16,10 +18,12 @@ mod validate;
 mod window;
 
 pub use amount::Amount;
+pub use built_in::{BuiltIn, Packages};
 pub use cluster::{ClusterSpec, Credential, CustomSpec, JoinSpec, RancherSpec, RkeSpec};
 pub use file::{BadFile, Document, LARGEST_FILE, read};
 pub use gate::{Gate, HttpProbe, PodNetworkProbe, Probe, PrometheusProbe, ResourceProbe};
 pub use gate_access::{is_local_address, names_local_address};
+pub use needed::{Needed, Tests};
 pub use pool::{
     AutoReplace, BlueGreen, DriverSpec, Effect, GivenTaint, INVENTORY, MOST_NODES, PoolSpec,
     TemplateSpec,

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Amount, Gate, Place, Probe, Program, Step, StepKind, Window};
+use super::{Amount, Gate, Needed, Place, Probe, Program, Step, StepKind, Window};
 use crate::finding::Check;
 use crate::kube::Selector;
 use crate::kube::Version;
@@ -27,8 +27,8 @@ pub struct RolloutSpec {
     /// The version that the steps bring each node to.
     pub kubernetes_version: Option<Version>,
     pub allow_control_plane_downtime: bool,
-    /// Exit 0: change this node. Exit 1: it needs nothing.
-    pub needed: Option<Program>,
+    /// A host for which this does not hold is left alone.
+    pub needed: Option<Needed>,
     pub prepare: Vec<Step>,
     pub steps: Vec<Step>,
     pub undo: Vec<Step>,
@@ -115,7 +115,8 @@ impl RolloutSpec {
             .chain(&self.undo)
             .chain(self.hooks.all().map(|(_, step)| step))
             .flat_map(Step::programs);
-        let needed = self.needed.iter().map(|program| (program, Place::Host));
+        let needed =
+            self.needed.iter().filter_map(Needed::program).map(|program| (program, Place::Host));
         let gates = self.gates.iter().filter_map(|gate| match &gate.probe {
             Probe::Hook(name, place) => Some((Program::Hook(name.clone()), *place)),
             _ => None,

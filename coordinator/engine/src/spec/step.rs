@@ -5,6 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::built_in::{BuiltIn, Packages};
 use crate::HumanDuration;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -22,6 +23,7 @@ pub enum StepKind {
         rerunnable: bool,
         revert: Option<Revert>,
     },
+    BuiltIn(BuiltIn),
     Reboot(Reboot),
     /// Waits for `approve`, showing this text.
     Manual(String),
@@ -69,7 +71,9 @@ impl Step {
     pub fn timeout(&self) -> Option<HumanDuration> {
         self.timeout.or(match self.kind {
             // Long enough for a distribution upgrade on a slow mirror, or a server's memory test.
-            StepKind::Run { .. } | StepKind::Reboot(_) => Some(HumanDuration::minutes(30)),
+            StepKind::Run { .. } | StepKind::BuiltIn(_) | StepKind::Reboot(_) => {
+                Some(HumanDuration::minutes(30))
+            }
             StepKind::Reinstall(_) => Some(HumanDuration::minutes(120)),
             StepKind::Manual(_) => None,
         })
@@ -82,12 +86,16 @@ impl Step {
         }
     }
 
+    pub fn built_in(&self) -> Option<&BuiltIn> {
+        if let StepKind::BuiltIn(built_in) = &self.kind { Some(built_in) } else { None }
+    }
+
     /// Every program that the step may run, and where.
     pub fn programs(&self) -> impl Iterator<Item = (&Program, Place)> {
         let own = match &self.kind {
             StepKind::Run { program, place, .. } => Some((program, *place)),
             StepKind::Reinstall(program) => program.as_ref().map(|program| (program, Place::Host)),
-            StepKind::Reboot(_) | StepKind::Manual(_) => None,
+            StepKind::BuiltIn(_) | StepKind::Reboot(_) | StepKind::Manual(_) => None,
         };
         own.into_iter().chain(self.revert().map(|revert| (&revert.program, Place::Host)))
     }
@@ -97,6 +105,7 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.kind {
             StepKind::Run { program, .. } => program.fmt(f),
+            StepKind::BuiltIn(built_in) => write!(f, "step {}", built_in.name()),
             StepKind::Reboot(_) => f.write_str("the reboot"),
             StepKind::Manual(text) => write!(f, "manual step {text:?}"),
             StepKind::Reinstall(_) => f.write_str("the reinstall"),
@@ -152,6 +161,8 @@ struct Written {
     reboot: Option<Reboot>,
     manual: Option<String>,
     reinstall: Option<WrittenProgram>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    packages: Option<Packages>,
     timeout: Option<HumanDuration>,
     run_on: Place,
     rerunnable: bool,
@@ -160,9 +171,9 @@ struct Written {
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default, expecting = "{hook: NAME} or {run: SCRIPT}")]
-struct WrittenProgram {
-    hook: Option<HookName>,
-    run: Option<String>,
+pub(super) struct WrittenProgram {
+    pub hook: Option<HookName>,
+    pub run: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -178,7 +189,7 @@ struct WrittenRevert {
 }
 
 impl WrittenProgram {
-    fn optional(self) -> Result<Option<Program>, &'static str> {
+    pub fn optional(self) -> Result<Option<Program>, &'static str> {
         match (self.hook, self.run) {
             (Some(_), Some(_)) => Err("give `hook` or `run`, not both"),
             (_, Some(script)) if script.trim().is_empty() => {
@@ -231,6 +242,7 @@ impl TryFrom<Written> for Step {
             reboot,
             manual,
             reinstall,
+            packages,
             timeout,
             run_on: place,
             rerunnable,
@@ -246,26 +258,24 @@ impl TryFrom<Written> for Step {
         if program.is_none() && (rerunnable || revert.is_some() || place == Place::Coordinator) {
             return Err("`rerunnable`, `revert` and `runOn` go only with `hook` or `run`");
         }
-        let kind = match (program, reboot, manual, reinstall) {
-            (Some(Program::Script(_)), ..) if place == Place::Coordinator => {
-                return Err(
-                    "the coordinator runs only hooks installed on it; use `hook` in place of `run`",
-                );
-            }
-            (Some(program), None, None, None) => StepKind::Run {
-                program,
-                place,
-                rerunnable,
-                revert: revert.map(Revert::try_from).transpose()?,
-            },
-            (None, Some(when), None, None) => StepKind::Reboot(when),
-            (None, None, Some(text), None) => StepKind::Manual(text),
-            (None, None, None, Some(program)) => StepKind::Reinstall(program.optional()?),
-            _ => {
-                return Err(
-                    "a step has exactly one of `hook`, `run`, `reboot`, `manual` and `reinstall`",
-                );
-            }
+        if matches!(program, Some(Program::Script(_))) && place == Place::Coordinator {
+            return Err(
+                "the coordinator runs only hooks installed on it; use `hook` in place of `run`",
+            );
+        }
+        let revert = revert.map(Revert::try_from).transpose()?;
+        let given = [
+            program.map(|program| StepKind::Run { program, place, rerunnable, revert }),
+            packages.map(BuiltIn::Packages).map(StepKind::BuiltIn),
+            reboot.map(StepKind::Reboot),
+            manual.map(StepKind::Manual),
+            reinstall.map(WrittenProgram::optional).transpose()?.map(StepKind::Reinstall),
+        ];
+        let mut given = given.into_iter().flatten();
+        let (Some(kind), None) = (given.next(), given.next()) else {
+            return Err(
+                "a step has exactly one kind, with its value, such as `packages: {}`, `reboot: Always` or `hook: NAME`",
+            );
         };
         Ok(Self { kind, timeout })
     }
@@ -287,6 +297,7 @@ impl From<Step> for Written {
                 });
                 Self { hook, run, run_on: place, rerunnable, revert, ..bare }
             }
+            StepKind::BuiltIn(BuiltIn::Packages(it)) => Self { packages: Some(it), ..bare },
             StepKind::Reboot(when) => Self { reboot: Some(when), ..bare },
             StepKind::Manual(text) => Self { manual: Some(text), ..bare },
             StepKind::Reinstall(program) => {

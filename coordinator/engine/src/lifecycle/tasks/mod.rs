@@ -141,7 +141,7 @@ impl<'a> Context<'a> {
 
     fn run_job(&self, id: StepId, work: Work, what: impl Display) -> TaskResult {
         let wait = match self.run.reports.get(&id) {
-            Some(Report::Succeeded) => return Ok(()),
+            Some(Report::Succeeded | Report::Unneeded) => return Ok(()),
             Some(
                 Report::Failed { message, .. }
                 | Report::Unknown(message)

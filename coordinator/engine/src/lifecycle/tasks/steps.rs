@@ -4,9 +4,9 @@ use std::fmt::Display;
 
 use super::timeouts::BUILT_IN;
 use super::{Context, NotDone, TaskResult, control_plane, emit, fail, node, reword};
-use crate::job::{AgentWork, Env, Report, StepParams, Work};
-use crate::lifecycle::{Action, Event, Failure, OutcomeKind, Stop, Task};
-use crate::spec::{Gate, NewAddress, Place, Program, StepKind};
+use crate::job::{AgentWork, BuiltInCall, Env, Report, StepParams, Work};
+use crate::lifecycle::{Action, Event, Failure, OutcomeKind, Stop, Task, built_in};
+use crate::spec::{Gate, Method, Needed, NewAddress, Place, Program, Reboot, Step, StepKind};
 use crate::{HumanDuration, Wait};
 
 pub fn environment(cx: &Context<'_>) -> Env {
@@ -67,15 +67,46 @@ pub fn on_host(
 }
 
 pub fn needed(cx: &Context<'_>) -> TaskResult {
-    let Some(program) = cx.spec.needed.clone() else { return Ok(()) };
-    if let Some(Report::Failed { exit_code: Some(1), .. }) = cx.report()
-        && cx.op.outcome().is_none()
-    {
-        let reason = format!("{program} says that it needs nothing");
-        return emit(Event::Stopped(Stop::new(OutcomeKind::Unneeded, reason, &[])));
+    match (cx.spec.needed.clone(), cx.report()) {
+        (None, _) => Ok(()),
+        (Some(Needed::Program(program)), Some(Report::Failed { exit_code: Some(1), .. })) => {
+            unneeded(cx, format!("{program} says that it needs nothing"))
+        }
+        (Some(Needed::Program(program)), _) => {
+            let what = format!("the `needed` probe, {program}");
+            on_host(cx, AgentWork::Run { program, rerunnable: true, revert: None }, BUILT_IN, what)
+        }
+        (Some(Needed::Tests(tests)), Some(Report::Unneeded)) => unneeded(cx, tests.to_string()),
+        (Some(Needed::Tests(tests)), _) => {
+            on_host(cx, AgentWork::BuiltIn(BuiltInCall::Test(tests)), BUILT_IN, "the `needed` test")
+        }
     }
-    let what = format!("the `needed` probe, {program}");
-    on_host(cx, AgentWork::Run { program, rerunnable: true, revert: None }, BUILT_IN, what)
+}
+
+/// Has the built-in steps do what they can while the node serves, and say whether it needs them.
+pub fn download(cx: &Context<'_>) -> TaskResult {
+    let may_reboot = |step: &Step| step.kind == StepKind::Reboot(Reboot::IfRequired);
+    // A hook cannot say that it has nothing to do, and any other method is a change in itself.
+    let steps_decide = cx.op.method() == Method::InPlace
+        && cx.spec.steps.iter().all(|step| step.built_in().is_some() || may_reboot(step));
+    if steps_decide && cx.report() == Some(&Report::Unneeded) {
+        return unneeded(cx, "no step has anything to do".into());
+    }
+    let work = |(_, step)| built_in::work(step, cx.op, cx.spec, cx.observed);
+    let call = BuiltInCall::Prepare {
+        steps: built_in::preparable(cx.spec).map(work).collect(),
+        reboot_if_required: steps_decide && cx.spec.steps.iter().any(may_reboot),
+    };
+    let what = "the preparation of its steps";
+    on_host(cx, AgentWork::BuiltIn(call), built_in::download_timeout(cx.spec), what)
+}
+
+/// An operation that a person has ended meanwhile keeps that outcome.
+fn unneeded(cx: &Context<'_>, reason: String) -> TaskResult {
+    if cx.op.outcome().is_some() {
+        return Ok(());
+    }
+    emit(Event::Stopped(Stop::new(OutcomeKind::Unneeded, reason, &[])))
 }
 
 pub fn requeue(_: &Context<'_>) -> TaskResult {
@@ -124,6 +155,10 @@ pub fn step(cx: &Context<'_>) -> TaskResult {
         }
         StepKind::Run { program, rerunnable, revert, .. } => {
             on_host(cx, AgentWork::Run { program, rerunnable, revert }, timeout, step)
+        }
+        StepKind::BuiltIn(it) => {
+            let work = built_in::work(&it, cx.op, cx.spec, cx.observed);
+            on_host(cx, AgentWork::BuiltIn(BuiltInCall::Apply(work)), timeout, step)
         }
         StepKind::Reboot(when) => on_host(cx, AgentWork::Reboot(when), timeout, step),
         StepKind::Manual(text) => Err(Wait::Manual(text).into()),

@@ -2,6 +2,7 @@
 
 use super::{Context, steps};
 use crate::HumanDuration;
+use crate::lifecycle::built_in::download_timeout;
 use crate::spec::StepKind;
 
 /// How long a task may wait for its agent or its cluster before it can start, and how long past a job's
@@ -25,6 +26,10 @@ pub fn usual(_: &Context<'_>) -> Timeout {
 
 pub fn built_in(_: &Context<'_>) -> Timeout {
     Some(BUILT_IN.plus(PATIENCE))
+}
+
+pub fn download(cx: &Context<'_>) -> Timeout {
+    Some(download_timeout(cx.spec).plus(PATIENCE))
 }
 
 pub fn membership(_: &Context<'_>) -> Timeout {
@@ -54,7 +59,7 @@ pub fn hold(cx: &Context<'_>) -> Timeout {
 pub fn step(cx: &Context<'_>) -> Timeout {
     let step = cx.op.step_of(cx.task, cx.spec)?;
     let times_itself = match step.kind {
-        StepKind::Run { .. } => true,
+        StepKind::Run { .. } | StepKind::BuiltIn(_) => true,
         // An agent that is still connected says that the host did not go down, and why.
         StepKind::Reboot(_) => cx.observed.is_connected(&cx.op.host),
         StepKind::Manual(_) | StepKind::Reinstall(_) => false,

@@ -1,7 +1,7 @@
 //! The coordinator's edges: doing the work that the engine names.
 
 use noderoll_engine::drain::{Drain, Policy};
-use noderoll_engine::job::{AgentWork, Job, Report, Work};
+use noderoll_engine::job::{AgentWork, BuiltInCall, Job, Report, Work};
 use noderoll_engine::restore::resync;
 use noderoll_engine::spec::{Gate, Place, Program};
 use noderoll_engine::{HumanDuration, NodeName, Wait, some_of};
@@ -53,6 +53,17 @@ impl Scenario {
                     Program::Script(text) => text,
                 };
                 self.run_step(job, name, Place::Host, order.timeout)
+            }
+            Work::Agent(order, AgentWork::BuiltIn(call)) => {
+                let name = match call {
+                    BuiltInCall::Test(_) => "test",
+                    BuiltInCall::Prepare { .. } => "download",
+                    BuiltInCall::Apply(work) => work.name(),
+                };
+                match self.run_step(job, name, Place::Host, order.timeout)? {
+                    Report::Failed { exit_code: Some(10), .. } => Some(Report::Unneeded),
+                    other => Some(other),
+                }
             }
             Work::Agent(order, AgentWork::Reboot(_)) => {
                 self.run_step(job, REBOOT, Place::Host, order.timeout)

@@ -1,0 +1,51 @@
+//! The built-in steps as protobuf messages.
+
+use noderoll_engine::HumanDuration;
+use noderoll_engine::job::{BuiltInCall, BuiltInWork};
+use noderoll_engine::spec::Packages;
+use noderoll_proto::v1::built_in::Step;
+use noderoll_proto::v1::built_in_call::Call;
+use noderoll_proto::v1::{self, program::Program};
+
+/// Every call is safe to repeat, so a power cut needs no `retry`.
+pub(super) fn run(call: BuiltInCall) -> v1::Run {
+    let seconds = |time: Option<HumanDuration>| time.map(|it| it.duration().as_secs());
+    let call = match call {
+        BuiltInCall::Test(tests) => Call::Test(v1::Tests {
+            uptime_over_seconds: seconds(tests.uptime_over),
+            reboot_required: tests.reboot_required,
+            certificates_expire_within_seconds: seconds(tests.certificates_expire_within),
+        }),
+        BuiltInCall::Prepare { steps, reboot_if_required } => Call::Prepare(v1::Preparation {
+            steps: steps.into_iter().map(step).collect(),
+            reboot_if_required,
+        }),
+        BuiltInCall::Apply(work) => Call::Apply(step(work)),
+    };
+    v1::Run { program: program(call), rerunnable: true, revert: None, probe: false }
+}
+
+fn program(call: Call) -> Option<v1::Program> {
+    Some(v1::Program { program: Some(Program::BuiltIn(v1::BuiltInCall { call: Some(call) })) })
+}
+
+pub fn step(work: BuiltInWork) -> v1::BuiltIn {
+    let step = match work {
+        BuiltInWork::Packages(packages) => Step::Packages(v1::Packages {
+            security_only: packages == Packages::Security,
+            names: if let Packages::Named(names) = packages { names } else { Vec::new() },
+        }),
+    };
+    v1::BuiltIn { step: Some(step) }
+}
+
+/// The heading of a call's output in the host's log.
+pub fn title(call: &v1::BuiltInCall) -> &'static str {
+    match &call.call {
+        Some(Call::Test(_)) => "needed",
+        Some(Call::Apply(v1::BuiltIn { step: Some(step) })) => match step {
+            Step::Packages(_) => "packages",
+        },
+        _ => "download",
+    }
+}
