@@ -1,7 +1,5 @@
 //! What the agent reports about its host.
 
-use std::fs;
-
 use noderoll_proto::hooks::declared_variables;
 use noderoll_proto::v1::{Facts, HookVariables};
 use sysinfo::System;
@@ -16,7 +14,6 @@ pub async fn gather(connection: &Connection) -> Facts {
         Ok(installation) => (installation, String::new()),
         Err(cause) => (None, format!("{cause:#}")),
     };
-    let read = |path| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
     let mut hooks = entries(host::HOOKS).unwrap_or_default();
     hooks.retain(|path| files::is_executable(path));
     let declared = hooks.iter().filter_map(|path| {
@@ -27,8 +24,8 @@ pub async fn gather(connection: &Connection) -> Facts {
     let identity = connection.identity.lock().clone();
     Facts {
         hostname: host::hostname(),
-        machine_id: read("/etc/machine-id"),
-        hardware_id: read("/sys/class/dmi/id/product_uuid"),
+        machine_id: host::machine_id(),
+        hardware_id: host::hardware_id(),
         boot_id: host::boot_id().unwrap_or_default(),
         os: System::long_os_version().unwrap_or_default(),
         kernel: host::kernel(),

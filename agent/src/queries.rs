@@ -13,6 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::cleanup::mounts;
+use crate::distribution::k3s::artifacts;
 use crate::distribution::{self, leave};
 use crate::host::files::entries;
 use crate::{built_in, etcd, journal};
@@ -42,6 +43,11 @@ pub async fn answer(about: About) -> Result<Answer> {
             Answer::Memos(v1::Checkpoints { memos: journal::checkpoints(&prefix)? })
         }
         About::Preview(step) => Answer::Preview(built_in::preview(&step).await?),
+        About::Program(_) => {
+            // This link leads to the running program, even if its file has been replaced.
+            let own = spawn_blocking(|| artifacts::describe(Path::new("/proc/self/exe")));
+            Answer::ProgramSha256(own.await??.sha256)
+        }
         About::Sizes(paths) => Answer::Sizes(sizes(paths.paths).await),
         About::Reach(address) => {
             let reached = timeout(REACH_DEADLINE, TcpStream::connect(&address)).await;

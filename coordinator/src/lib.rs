@@ -24,6 +24,9 @@ mod kubernetes;
 mod notify;
 mod store;
 
+// Putting the agent on hosts, through their cluster.
+mod install;
+
 // What the leader knows, and the work that it does by itself.
 mod jobs;
 mod reconciler;

@@ -104,6 +104,16 @@ impl PublicKey {
         key.map_err(|cause| Exit::BadInput.because(format!("the signing request is bad: {cause}")))
     }
 
+    /// Returns the key that signed `proof`, if the proof was made for this signing request.
+    pub fn vouching_for(request: &str, proof: &str) -> Option<Self> {
+        let proof = CertificateSigningRequestParams::from_pem(proof).ok()?;
+        let named = proof.params.distinguished_name.get(&DnType::CommonName)?;
+        if *named != sha256(request.as_bytes()).into() {
+            return None;
+        }
+        Self::of(&proof.public_key).ok()
+    }
+
     pub fn fingerprint(&self) -> KeyFingerprint {
         KeyFingerprint(sha256(self.0.der_bytes()))
     }

@@ -104,6 +104,14 @@ impl Coordinator {
         command
     }
 
+    /// `noderoll install --yes`, with the admin's kubeconfig. The lab's busybox is its image, unless it is given another.
+    pub fn install(&self, cluster: &Cluster) -> Command {
+        let mut command = self.command();
+        command.args(["install", "--yes"]).env("KUBECONFIG", cluster.kubeconfig());
+        command.env("NODEROLL_IMAGE", "lab.test/busybox:1");
+        command
+    }
+
     /// Runs `noderoll ARGS`, whatever its exit status.
     pub fn noderoll(&self, args: &[&str]) -> Result<Outcome> {
         self.command().args(args).outcome()

@@ -171,6 +171,14 @@ impl Host {
         self.sh("ln -sf /opt/noderoll/noderoll-agent /usr/bin; systemctl daemon-reload").map(drop)
     }
 
+    /// Removes all that `noderoll install` has put on it.
+    pub fn remove_agent(&self) -> Result<()> {
+        self.sh("systemctl -q disable --now noderoll-agent 2>/dev/null || true
+                 rm -rf {/usr,/opt}/bin/noderoll-agent /etc/systemd/system/noderoll-agent.service /var/lib/noderoll-agent
+                 systemctl daemon-reload")
+            .map(drop)
+    }
+
     /// `kill -9`, after which systemd starts it again.
     pub fn kill_agent(&self) -> Result<()> {
         self.sh("kill -KILL $(systemctl show --value --property=MainPID noderoll-agent)").map(drop)

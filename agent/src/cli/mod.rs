@@ -32,7 +32,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Get this host an identity from the coordinator. Enrolling again changes nothing
+    /// Get this host an identity from the coordinator. Enrolling again changes only its labels
     #[command(alias = "enrol")]
     Enroll(Enroll),
     /// Run the agent, as its systemd unit does
@@ -84,7 +84,7 @@ struct Enroll {
     /// Take `run:` steps too, and not only the hooks installed on this host
     #[arg(long)]
     allow_scripts: bool,
-    /// Give up the identity that this host has, and enrol anew
+    /// Give up the key that this host has, and enrol anew. With the same coordinator it keeps its id
     #[arg(long)]
     force: bool,
 }

@@ -36,6 +36,19 @@ pub fn kernel() -> String {
     System::kernel_version().unwrap_or_default()
 }
 
+/// Returns an empty text where the host has none, as [`hardware_id`] does.
+pub fn machine_id() -> String {
+    first_line("/etc/machine-id")
+}
+
+pub fn hardware_id() -> String {
+    first_line("/sys/class/dmi/id/product_uuid")
+}
+
+fn first_line(path: &str) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+}
+
 pub fn boot_id() -> Result<String> {
     let id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
     Ok(id.context("cannot read the boot id")?.trim().to_owned())

@@ -17,6 +17,7 @@ pub mod kube;
 
 // What operators write, and what is known of hosts and machines.
 pub mod host;
+pub mod install;
 pub mod node_patch;
 pub mod probe;
 pub mod registry;

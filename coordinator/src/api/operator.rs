@@ -107,6 +107,16 @@ impl Operator for Api {
         self.reply(async move { coordinator.revoke_token(&actor, &request.name).await }).await
     }
 
+    async fn survey_agents(&self, request: Request<v1::Name>) -> Answer<v1::AgentSurvey> {
+        let (coordinator, _, request) = self.admit(request, Role::Operator)?;
+        coordinator.survey_agents(&request.name).await.map(Response::new).map_err(status)
+    }
+
+    async fn label_host(&self, request: Request<v1::LabelRequest>) -> Answer<Reply> {
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
+        self.reply(async move { coordinator.label_host(&actor, request).await }).await
+    }
+
     async fn rotate_authority(&self, request: Request<Nothing>) -> Answer<Reply> {
         let (coordinator, Caller { actor, .. }, _) = self.admit(request, Role::Admin)?;
         self.reply(async move { coordinator.rotate_authority(&actor).await }).await

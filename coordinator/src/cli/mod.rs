@@ -7,6 +7,8 @@ mod client;
 mod doctor;
 mod drain;
 mod get;
+mod install;
+mod label;
 mod logs;
 mod pools;
 mod report;
@@ -63,6 +65,10 @@ enum Command {
     Drain(drain::Drain),
     /// Run the coordinator
     Serve(Box<Serve>),
+    /// Put the agent on the cluster's nodes, or upgrade it, through your kubeconfig
+    Install(install::Install),
+    /// Change the labels by which a rollout or a pool picks a host that is in no cluster
+    Label(label::Label),
     /// Create or revoke tokens for enrolling hosts
     #[command(subcommand)]
     Token(TokenCommand),
@@ -279,6 +285,8 @@ impl Cli {
                 terminal::start_logging();
                 serve.run().await
             }
+            Command::Install(install) => install.run(remote).await,
+            Command::Label(label) => label.run(remote).await,
             Command::Backup { file } => backup::take(remote, &file).await,
             Command::Restore(restore) => restore.run().await,
             Command::Report(report) => report.run(remote).await,

@@ -127,6 +127,7 @@ impl Serve {
         let own = self.advertised(self.listen.port()).next().or(listening);
         let settings = Settings {
             paths: Paths::new(data.clone(), absolute(&self.hooks_dir)?)?,
+            unadvertised: own.is_none().then_some(self.listen),
             addresses: own.into_iter().chain(self.peer.iter().map(ToString::to_string)).collect(),
             access,
             certificate_lifetime: self.certificate_lifetime,

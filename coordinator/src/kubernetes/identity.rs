@@ -24,12 +24,16 @@ impl Cluster {
     /// no claim, and so need no right to read the namespace.
     pub(super) async fn require_same(&self, client: &Client) -> Result<()> {
         let Some(claim) = &self.claim else { return Ok(()) };
-        let namespaces = Api::<Namespace>::all(client.clone());
-        let answer = timeout(CONNECT_DEADLINE, namespaces.get("kube-system")).await;
-        let system = answer.ok().context("it does not answer")?.concise();
-        let found = system.context("cannot get the namespace kube-system")?.uid();
-        let found = Uid::from(found.context("the namespace kube-system has no UID")?);
+        let found = cluster_uid(client).await?;
         let pinned = claim.uid.get_or_init(|| found.clone()).clone();
         if found == pinned { Ok(()) } else { Err(ClusterError::Other { pinned, found }.into()) }
     }
+}
+
+pub async fn cluster_uid(client: &Client) -> Result<Uid> {
+    let namespaces = Api::<Namespace>::all(client.clone());
+    let answer = timeout(CONNECT_DEADLINE, namespaces.get("kube-system")).await;
+    let system = answer.ok().context("it does not answer")?.concise();
+    let found = system.context("cannot get the namespace kube-system")?.uid();
+    Ok(Uid::from(found.context("the namespace kube-system has no UID")?))
 }

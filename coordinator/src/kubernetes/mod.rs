@@ -28,6 +28,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::connection::{CONNECT_DEADLINE, Connection};
 pub use self::connection::{KubeconfigArgs, Terminal};
+pub use self::identity::cluster_uid;
 pub use self::lease::LeaseClaim;
 use self::listeners::{Changed, Listeners};
 
@@ -131,6 +132,13 @@ impl Cluster {
             bail!("the cluster cannot be used: {trouble}");
         }
         self.client.lock().clone().context("the cluster has not answered yet")
+    }
+
+    /// Returns a client for a stream into a pod, which may be silent for long. The caller sets the
+    /// deadline.
+    pub fn streaming_client(&self) -> Result<Client> {
+        self.client()?;
+        self.connection.lock().as_ref().context("the cluster has not answered yet")?.client(None)
     }
 
     /// Waits until the first attempt to watch it has succeeded or failed.

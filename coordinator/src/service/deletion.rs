@@ -1,10 +1,10 @@
 //! `delete`, and what must hold before a rollout, a cluster or a host may go.
 
 use anyhow::Result;
-use noderoll_engine::ClusterName;
 use noderoll_engine::lifecycle::NodeOperation;
 use noderoll_engine::registry::{Actor, MachineStatus};
 use noderoll_engine::run::Run;
+use noderoll_engine::{ClusterName, HostId};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, delete_request::Kind};
 
@@ -67,9 +67,7 @@ impl Coordinator {
 
     async fn delete_host(&self, cache: &mut Cache, name: &str, actor: &Actor) -> Result<()> {
         let host = names::host_in(cache, name)?;
-        let needs_it =
-            |op: &NodeOperation| op.host == host && (op.lease.is_some() || op.outcome().is_none());
-        if let Some(run) = cache.runs.iter().find(|run| run.operations.iter().any(needs_it)) {
+        if let Some(run) = run_that_needs(&host, &cache.runs) {
             return Err(Exit::Refused.because(format!(
                 "rollout {} is not done with {name}; `noderoll write-off {name}` first",
                 run.meta.name
@@ -106,6 +104,12 @@ impl Coordinator {
         }
         self.executor.revoke_host(cache, &host, actor).await
     }
+}
+
+pub(super) fn run_that_needs<'a>(host: &HostId, runs: &'a [Run]) -> Option<&'a Run> {
+    let needs_it =
+        |op: &NodeOperation| op.host == *host && (op.lease.is_some() || op.outcome().is_none());
+    runs.iter().find(|run| run.operations.iter().any(needs_it))
 }
 
 /// Deletes every run of that name.

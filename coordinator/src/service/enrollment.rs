@@ -1,15 +1,16 @@
-//! Enrollment tokens, and the identity that a host gets for one.
+//! Enrollment tokens, the identity that a host gets for one, and its labels.
 
 use anyhow::Result;
 use jiff::Timestamp;
-use noderoll_engine::host::{Facts, Host};
+use noderoll_engine::host::{Facts, Host, Mark};
+use noderoll_engine::kube::Selector;
 use noderoll_engine::registry::Actor;
 use noderoll_engine::{HostId, HumanDuration};
 use noderoll_proto::{Exit, random, sha256, v1};
 
-use super::{Coordinator, names};
+use super::{Coordinator, deletion, names};
 use crate::pki::{PeerKind, PublicKey};
-use crate::state::Infrastructure;
+use crate::state::{Cache, Infrastructure};
 use crate::status::time;
 use crate::store::{StoredToken, Write, audit};
 
@@ -61,6 +62,35 @@ impl Coordinator {
         ))
     }
 
+    pub async fn label_host(&self, actor: &Actor, request: v1::LabelRequest) -> Result<String> {
+        let v1::LabelRequest { host: name, set, remove } = request;
+        for (key, value) in &set {
+            let selector = format!("{key}={value}").parse::<Selector>();
+            if !selector.is_ok_and(|it| it.0.len() == 1 && it.matches(&set)) {
+                return Err(Exit::BadInput.because(format!(
+                    "no selector could name the label {key}={value}; write it as for a Node"
+                )));
+            }
+        }
+        let mut cache = self.state.lock().await;
+        let id = names::host_in(&cache, &name)?;
+        let (Some(known), Some(key)) = (cache.infra.hosts.get(&id), cache.infra.keys.get(&id))
+        else {
+            return Err(Exit::Refused
+                .because(format!("{name} has no agent; run `noderoll install {name}`")));
+        };
+        let mut host = known.clone();
+        host.labels.retain(|key, _| !remove.contains(key));
+        host.labels.extend(set);
+        let message = labeled(&host);
+        if host.labels != known.labels {
+            let entry = audit(actor, "", &name, &message);
+            let write = Write::Host(Box::new(host), key.clone());
+            cache.commit(vec![write, entry]).await?;
+        }
+        Ok(message)
+    }
+
     pub async fn enroll(&self, request: v1::EnrolRequest) -> Result<v1::EnrolResponse> {
         let key = PublicKey::requested_by(&request.csr_pem)?;
         let refuse = |why: &str| {
@@ -80,22 +110,45 @@ impl Coordinator {
         let fingerprint = key.fingerprint();
         let hostname = request.hostname.clone();
         let entry = |message| audit(&Actor::default(), "", &hostname, message);
-        let known = cache.infra.keys.iter().find(|(_, known)| **known == fingerprint);
-        let id = if let Some((id, _)) = known {
+        let id = if let Some(known) = cache.infra.host_with_key(&fingerprint) {
             // The answer to its first request may have been lost.
-            let message = format!("host {id} enrolled again, with the key that it had");
-            self.store.commit(&[entry(message)]).await?;
-            id.clone()
+            let (mut host, id) = (known.clone(), known.id.clone());
+            host.labels.extend(request.labels);
+            let mut writes =
+                vec![entry(format!("host {id} enrolled again, with the key that it had"))];
+            if host.labels != known.labels {
+                // Labels decide which credentials a host is given, so its key alone cannot change them.
+                if token.uses_left == Some(0) {
+                    return Err(refuse("is spent"));
+                }
+                if token.host.as_ref().is_some_and(|only| *only != id) {
+                    return Err(refuse("is for another host"));
+                }
+                writes.push(entry(format!("{}, with the token {}", labeled(&host), token.id())));
+                writes.push(Write::Host(Box::new(host), fingerprint));
+            }
+            cache.commit(writes).await?;
+            id
         } else {
             if let Some(left) = &mut token.uses_left {
                 *left = left.checked_sub(1).ok_or_else(|| refuse("is spent"))?;
             }
-            let host = new_host(request, token.host.clone(), &cache.infra)?;
+            let former = former_host(&request, &cache.infra).cloned();
+            let former_id = former.as_ref().map(|former| former.id.clone());
+            let host = match former.filter(|_| token.host.is_none()) {
+                // It has the same OS and the same journal, so a rollout carries on with it.
+                Some(same) if request.labels.is_empty() => same,
+                Some(same) => Host { labels: request.labels, ..same },
+                None => new_host(request, token.host.clone(), &cache.infra)?,
+            };
             let id = host.id.clone();
             let entry = entry(format!("enrolled as host {id}, with the token {}", token.id()));
             let host = Write::Host(Box::new(host), fingerprint);
             cache.commit(vec![Write::Token(token), host, entry]).await?;
             self.agents.close(&id, None);
+            if let Some(former) = former_id.filter(|it| *it != id && is_unused(it, &cache)) {
+                self.executor.revoke_host(&mut cache, &former, &Actor::default()).await?;
+            }
             id
         };
         let certificate_pem = self.authority.sign(PeerKind::Agent, id.as_str(), &key)?;
@@ -105,6 +158,29 @@ impl Coordinator {
             authority_pem: self.authority.certificate(),
         })
     }
+}
+
+/// Returns the host whose key the caller is giving up, if the caller is that host.
+fn former_host<'a>(request: &v1::EnrolRequest, infra: &'a Infrastructure) -> Option<&'a Host> {
+    let v1::FormerIdentity { csr_pem, machine_id, hardware_id, boot_id } =
+        request.former.clone()?;
+    let key = PublicKey::vouching_for(&request.csr_pem, &csr_pem)?;
+    let hostname = request.hostname.clone();
+    let shown = Facts { hostname, machine_id, hardware_id, boot_id, ..Facts::default() };
+    infra.host_with_key(&key.fingerprint()).filter(|host| host.is_surely(&shown))
+}
+
+/// Returns whether a host can be forgotten with no rollout, pool or person's mark losing track of it.
+fn is_unused(host: &HostId, cache: &Cache) -> bool {
+    deletion::run_that_needs(host, &cache.runs).is_none()
+        && !cache.infra.registry.machines.contains_key(host)
+        && !cache.infra.marks.contains(&(host.clone(), Mark::Held))
+}
+
+fn labeled(host: &Host) -> String {
+    let labels: Vec<_> = host.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let labels = if labels.is_empty() { "no labels".into() } else { labels.join(", ") };
+    format!("host {} now has {labels}", host.id)
 }
 
 /// `id` is set for a reinstalled host, and for a machine, which has its id before it is made.

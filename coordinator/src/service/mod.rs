@@ -17,10 +17,12 @@ mod previews;
 mod report;
 mod requests;
 mod sessions;
+mod survey;
 mod users;
 mod views;
 mod why;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -55,11 +57,14 @@ pub struct Coordinator {
     pub agents: Arc<AgentSessions>,
     pub executor: Arc<Executor>,
     pub reconciler: Reconciler,
+    unadvertised: Option<SocketAddr>,
 }
 
 pub struct Settings {
     pub paths: Paths,
     pub addresses: Vec<String>,
+    /// Where it listens, if that is on every address and it was not told which one others use.
+    pub unadvertised: Option<SocketAddr>,
     /// If this has a kubeconfig, it registers the cluster `default`, whose other settings are kept.
     pub access: KubeconfigArgs,
     pub certificate_lifetime: HumanDuration,
@@ -68,7 +73,8 @@ pub struct Settings {
 
 impl Coordinator {
     pub async fn open(store: Store, settings: Settings) -> Result<Self> {
-        let Settings { paths, addresses, access, certificate_lifetime, webhook } = settings;
+        let Settings { paths, addresses, unadvertised, access, certificate_lifetime, webhook } =
+            settings;
         let authority = store.setting_or(Setting::Authority, || first_authority(&paths)).await?;
         let authority = Authority::read(&authority, certificate_lifetime)?;
         let sealer =
@@ -111,7 +117,17 @@ impl Coordinator {
         reconciler.reconcile_now(&mut cache).await;
         drop(cache);
         let users = Users::new(users);
-        Ok(Self { authority, users, paths, store, state, agents, executor, reconciler })
+        Ok(Self {
+            authority,
+            users,
+            paths,
+            store,
+            state,
+            agents,
+            executor,
+            reconciler,
+            unadvertised,
+        })
     }
 }
 

@@ -125,6 +125,11 @@ impl Infrastructure {
         }
     }
 
+    pub fn host_with_key(&self, key: &KeyFingerprint) -> Option<&Host> {
+        let (host, _) = self.keys.iter().find(|(_, known)| *known == key)?;
+        self.hosts.get(host)
+    }
+
     /// Looks up a cluster that a person has named.
     pub fn cluster(&self, name: &str) -> Result<Registered> {
         self.clusters.get(name).cloned().ok_or_else(|| {

@@ -61,6 +61,8 @@ const LET_IN: &[(&str, &[Who])] = &[
     ("noderoll.v1.Operator/ListTokens", READERS),
     ("noderoll.v1.Operator/CreateToken", OPERATORS),
     ("noderoll.v1.Operator/RevokeToken", OPERATORS),
+    ("noderoll.v1.Operator/SurveyAgents", OPERATORS),
+    ("noderoll.v1.Operator/LabelHost", OPERATORS),
     ("noderoll.v1.Operator/Apply", OPERATORS),
     ("noderoll.v1.Operator/Delete", OPERATORS),
     ("noderoll.v1.Operator/Steer", OPERATORS),

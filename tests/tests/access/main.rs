@@ -5,6 +5,7 @@
 mod authority;
 mod calls;
 mod compatibility;
+mod enrollment;
 mod failover;
 mod files;
 mod identities;

@@ -4,7 +4,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::{Group, User};
 
 use super::flavor::Flavor;
 use super::service::Service;
@@ -103,15 +102,20 @@ async fn set_sysctls() -> Result<()> {
 }
 
 async fn add_etcd_user(log: &Log) -> Result<()> {
-    if Group::from_name("etcd")?.is_none() {
+    if !is_listed("group", "etcd").await? {
         Command::new("groupadd").args(["--system", "etcd"]).run().await?;
     }
-    if User::from_name("etcd")?.is_none() {
+    if !is_listed("passwd", "etcd").await? {
         log.say("adding the user etcd");
         let options = ["--system", "--no-create-home", "--shell=/sbin/nologin", "--gid=etcd"];
         Command::new("useradd").args(options).arg("etcd").run().await?;
     }
     Ok(())
+}
+
+/// The agent is linked statically, so only the host's own program can ask a directory such as LDAP.
+async fn is_listed(database: &str, name: &str) -> Result<bool> {
+    Ok(Command::new("getent").args([database, name]).output().await?.status.success())
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 //! rules.
 
 mod address;
-mod artifacts;
+pub mod artifacts;
 mod config;
 mod draft;
 mod flavor;

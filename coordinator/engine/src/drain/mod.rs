@@ -21,6 +21,8 @@ use crate::{HumanDuration, NodeName, Uid};
 
 /// On the pods of a `podNetwork` gate, which no drain need care for.
 pub const PROBE_LABEL: &str = "noderoll/probe";
+/// On the pods of `noderoll install`. A drain leaves them, so that an agent can be upgraded in mid-rollout.
+pub const INSTALL_LABEL: &str = "noderoll/install";
 
 /// The pause after a refusal whose end no watch will show, such as a webhook's.
 const RETRY: HumanDuration = HumanDuration::seconds(1);

@@ -29,6 +29,23 @@ impl Host {
         !self.boots.of_copies.is_empty()
     }
 
+    /// Decides whether a machine that has this host's key may replace that key. A copy that did so would lock the host
+    /// out, so any doubt is a no.
+    pub fn is_surely(&self, shown: &Facts) -> bool {
+        let known = &self.facts;
+        if differ(&known.hardware_id, &shown.hardware_id)
+            || self.boots.of_copies.contains(&shown.boot_id)
+        {
+            return false;
+        }
+        if !known.boot_id.is_empty() && known.boot_id == shown.boot_id {
+            return true;
+        }
+        !self.connected
+            && known.hostname == shown.hostname
+            && !differ(&known.machine_id, &shown.machine_id)
+    }
+
     /// Decides whether a machine that connects with this host's key is this host, and remembers its boot id either way.
     /// `has_duplicate_session` says that another machine is connected with the key, and still answers.
     pub fn recognize(
@@ -36,8 +53,6 @@ impl Host {
         shown: &Facts,
         has_duplicate_session: bool,
     ) -> Result<(), Evidence> {
-        let differ =
-            |known: &str, shown: &str| !known.is_empty() && !shown.is_empty() && known != shown;
         let (known, boots) = (&self.facts, &mut self.boots);
         let is_other_boot = differ(&known.boot_id, &shown.boot_id);
         let evidence = if boots.of_copies.contains(&shown.boot_id) {
@@ -65,6 +80,10 @@ impl Host {
         );
         Err(evidence)
     }
+}
+
+fn differ(known: &str, shown: &str) -> bool {
+    !known.is_empty() && !shown.is_empty() && known != shown
 }
 
 fn remember(boots: &mut Vec<String>, boot: &str) {
@@ -119,6 +138,22 @@ mod tests {
             Err(Evidence::DuplicateSession)
         );
         assert_eq!(connect(&mut host, facts("new", "h", "2"), false), Ok(()));
+    }
+
+    #[test]
+    fn only_the_host_itself_may_replace_its_key() {
+        let away = Host { facts: facts("m", "h", "1"), ..Host::default() };
+        let connected = Host { connected: true, ..away.clone() };
+        let renamed = |facts| Facts { hostname: "other".into(), ..facts };
+        assert!(connected.is_surely(&renamed(facts("new", "h", "1"))), "changed while it ran");
+        assert!(away.is_surely(&facts("m", "h", "2")), "rebooted");
+        assert!(Host::default().is_surely(&facts("m", "h", "1")), "never connected");
+
+        assert!(!connected.is_surely(&facts("m", "h", "2")));
+        assert!(!away.is_surely(&facts("m", "x", "1")));
+        assert!(!away.is_surely(&facts("new", "h", "2")));
+        assert!(!away.is_surely(&renamed(facts("m", "h", "2"))));
+        assert!(!Host::default().is_surely(&renamed(facts("m", "h", "1"))), "made from an image");
     }
 
     #[test]

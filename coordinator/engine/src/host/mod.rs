@@ -14,7 +14,7 @@ use crate::{HostId, NodeName};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
     pub id: HostId,
-    /// The labels that it was enrolled with.
+    /// The labels that it was enrolled with, or given since.
     pub labels: BTreeMap<String, String>,
     /// Goes up when a fresh OS enrols as this host. That OS has none of the old one's journal.
     pub enrollment: u32,
