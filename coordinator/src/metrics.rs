@@ -9,6 +9,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use noderoll_engine::requests;
 use noderoll_proto::Exit;
 use prometheus::{IntCounter, IntGaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
 
@@ -73,7 +74,30 @@ async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
     let help = "When a node that is under way entered its phase";
     let since = gauge("node_phase_start_time_seconds", &["rollout", "node", "phase"], help)?;
 
+    let help = "When a schedule next starts a run, unless it is paused";
+    let next_start = gauge("schedule_next_start_time_seconds", &["rollout"], help)?;
+    let paused =
+        gauge("schedule_paused", &["rollout"], "Whether a person has paused the schedule")?;
+    let help = "Whether the last start was refused or missed, or the last run keeps the next from starting";
+    let blocked = gauge("schedule_blocked", &["rollout"], help)?;
+    let help = "Since when a host's own request has been refused";
+    let refused = gauge("request_refused_time_seconds", &["host", "node", "change"], help)?;
+
     let cache = coordinator.state.lock().await;
+    cache.infra.observe(|observed| {
+        for (name, schedule) in &observed.registry.schedules {
+            paused(&[name.as_str()], schedule.paused.into());
+            blocked(&[name.as_str()], schedule.trouble(name, &cache.runs).is_some().into());
+            if let Some(next) = schedule.next_starts(observed).first().filter(|_| !schedule.paused)
+            {
+                next_start(&[name.as_str()], next.as_second());
+            }
+        }
+        for it in requests::refused(observed) {
+            let node = status::name_of(&it.host, observed);
+            refused(&[it.host.as_str(), &node, it.change.as_str()], it.since.as_second());
+        }
+    });
     writable(&[], (!cache.unsaved).into());
     let newest: BTreeMap<_, _> = cache.runs.iter().map(|run| &run.meta.name).zip(0..).collect();
     for index in newest.into_values() {

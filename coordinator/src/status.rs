@@ -1,9 +1,10 @@
 //! How runs and their nodes are described, in `status`, in events and in metrics alike.
 
 use jiff::Timestamp;
-use noderoll_engine::Wait;
 use noderoll_engine::lifecycle::{Direction, NodeOperation, OutcomeKind, Phase, State};
+use noderoll_engine::registry::Schedule;
 use noderoll_engine::run::{Run, RunState};
+use noderoll_engine::{HostId, Observed, RolloutName, Wait};
 use noderoll_proto::{Exit, v1};
 
 use crate::state::Cache;
@@ -39,6 +40,58 @@ pub fn rollout_status(cache: &Cache, index: usize) -> v1::RolloutStatus {
         exit: exit.map(|exit| exit as u32),
         seconds_left: left.map(|it| it.duration().as_secs()),
         nodes: operations().map(|(op, wait)| node_status(run, op, wait)).collect(),
+        schedule: None,
+    }
+}
+
+/// Describes the run at `index` with the rollout's schedule, or the schedule alone if it has no run
+/// yet.
+pub fn with_schedule(cache: &Cache, name: &RolloutName, index: Option<usize>) -> v1::RolloutStatus {
+    let mut shown = index.map(|index| rollout_status(cache, index)).unwrap_or_default();
+    let Some(schedule) = cache.infra.registry.schedules.get(name) else { return shown };
+    let starts = cache.infra.observe(|observed| schedule.next_starts(observed));
+    shown.schedule = schedule_status(name, schedule, &starts, &cache.runs);
+    if index.is_some() {
+        return shown;
+    }
+    let needs_a_person =
+        schedule.paused || schedule.missed.as_ref().is_some_and(|it| it.retry_at.is_none());
+    v1::RolloutStatus {
+        name: name.to_string(),
+        state: "Scheduled".into(),
+        method: schedule.spec.method.to_string(),
+        cluster: schedule.spec.cluster.to_string(),
+        applied_by: schedule.author.name.to_string(),
+        exit: needs_a_person.then_some(Exit::Waiting as u32),
+        ..shown
+    }
+}
+
+pub fn schedule_status(
+    name: &RolloutName,
+    schedule: &Schedule,
+    starts: &[Timestamp],
+    runs: &[Run],
+) -> Option<v1::ScheduleStatus> {
+    let times = schedule.spec.schedule.as_ref()?;
+    let (trouble, remedy) = schedule.trouble(name, runs).map(|it| (it.reason, it.remedy)).unzip();
+    let resume = schedule.paused.then(|| format!("noderoll resume {name}"));
+    Some(v1::ScheduleStatus {
+        cron: times.cron().to_owned(),
+        time_zone: times.time_zone(),
+        paused: schedule.paused,
+        next_starts: starts.iter().copied().map(time).collect(),
+        trouble,
+        next_command: resume.or(remedy).unwrap_or_default(),
+    })
+}
+
+/// Returns the name of a host's Node, or without one its hostname.
+pub fn name_of(host: &HostId, observed: &Observed<'_>) -> String {
+    match (observed.node_of(host), observed.hosts.get(host)) {
+        (Some((_, node)), _) => node.name.to_string(),
+        (None, Some(known)) => known.facts.hostname.clone(),
+        (None, None) => host.to_string(),
     }
 }
 

@@ -33,3 +33,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The coordinator cannot write to its store; its log says why
+      - alert: NoderollScheduleBlocked
+        expr: noderoll_schedule_blocked == 1
+        # A refused start is retried each minute, and a passing cause is soon gone.
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rollout }} does not start as scheduled; see `noderoll status {{ $labels.rollout }}`"
+      - alert: NoderollRequestRefused
+        expr: time() - noderoll_request_refused_time_seconds > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has been refused its {{ $labels.change }} for over an hour; see `noderoll why {{ $labels.host }}`"

@@ -28,6 +28,8 @@ pub enum Work {
     OnPeer(HostId, StepParams, AgentWork),
     /// Probes etcd and the API servers, until it is cancelled.
     Probe,
+    /// Brings up to date what a plan goes by: every agent's facts, the coordinator's hooks, and the probe.
+    RefreshFacts,
     /// Asks the host how far it got in each restored run, and brings those up to date.
     ReadJournal,
     /// Writes a checkpoint of the operation to its host's journal, if the agent is connected. It never fails.

@@ -47,6 +47,7 @@ pub mod plan;
 pub mod pools;
 pub mod requests;
 pub mod restore;
+pub mod scheduled;
 mod supply;
 
 // What the coordinator calls.

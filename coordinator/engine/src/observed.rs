@@ -1,6 +1,6 @@
 //! Everything that a decision may look at, as of one moment.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
@@ -30,7 +30,11 @@ pub struct Observed<'a> {
     /// This is carried over from the last pass.
     pub healthy_since: HealthySince,
     pub callers: Callers,
+    pub coordinator_hooks: CoordinatorHooks,
 }
+
+/// The variables that each hook on the coordinator declares, as of the last `RefreshFacts`.
+pub type CoordinatorHooks = BTreeMap<String, BTreeSet<String>>;
 
 #[derive(Clone)]
 pub struct ClusterView<'a> {
@@ -104,6 +108,7 @@ impl<'a> Observed<'a> {
             registry,
             healthy_since: BTreeMap::new(),
             callers: Callers::new(),
+            coordinator_hooks: CoordinatorHooks::new(),
         }
     }
 

@@ -12,10 +12,14 @@ use crate::lifecycle::{
 };
 use crate::observed::HealthySince;
 use crate::pools::{self, Need};
+use crate::registry::Schedule;
 use crate::run::{OperationIndex, Run, all_operations};
 use crate::schedule::{Admission, admit};
+use crate::scheduled::{self, Notice};
 use crate::spec::OnGateFailure;
-use crate::{HostId, LeaseId, Observed, Wait, auto_replace, idle_nodes, node_patch, requests};
+use crate::{
+    HostId, LeaseId, Observed, RolloutName, Wait, auto_replace, idle_nodes, node_patch, requests,
+};
 
 /// Who a rollback is recorded as applied by, when a failing gate starts it.
 const GATE: &str = "a failing gate";
@@ -26,6 +30,9 @@ pub struct Effects {
     pub changed: BTreeSet<OperationIndex>,
     /// The runs that are new, or changed as a whole.
     pub rewritten: BTreeSet<usize>,
+    /// The schedules that have changed. They must be stored in one transaction with the runs.
+    pub schedules: BTreeMap<RolloutName, Schedule>,
+    pub notices: Vec<Notice>,
     pub jobs: Vec<Job>,
     /// The hosts whose agents may start a step.
     pub leases: BTreeMap<HostId, LeaseId>,
@@ -53,7 +60,12 @@ pub fn reconcile(runs: &mut Vec<Run>, observed: &Observed<'_>, reports: &Reports
         ..Effects::default()
     };
     let mut pass = Pass { runs, observed, effects };
-    while pass.advance_all(reports) || pass.start_rollback() || pass.keep_pools() || pass.admit() {}
+    while pass.advance_all(reports)
+        || pass.start_rollback()
+        || pass.keep_pools()
+        || pass.keep_schedules(reports)
+        || pass.admit()
+    {}
     pass.note_waits();
 
     let (mut effects, mut wants_probe) = (pass.effects, false);
@@ -248,6 +260,25 @@ impl Pass<'_> {
             }
         }
         run.is_some_and(|run| self.start(run))
+    }
+
+    fn keep_schedules(&mut self, reports: &Reports) -> bool {
+        let observed = self.observed;
+        for (name, stored) in &observed.registry.schedules {
+            let schedule = self.effects.schedules.get(name).unwrap_or(stored);
+            match scheduled::need(name, schedule, self.runs, observed, reports) {
+                Ok(scheduled::Need::Nothing) => {}
+                Ok(scheduled::Need::At(time)) => self.effects.wake_by(Some(time)),
+                Ok(scheduled::Need::Job(job)) => self.effects.jobs.push(*job),
+                Ok(scheduled::Need::Store(decision)) => {
+                    self.effects.schedules.insert(name.clone(), decision.schedule);
+                    self.effects.notices.extend(decision.notice);
+                    return decision.run.is_none_or(|run| self.start(run));
+                }
+                Err(error) => self.effects.errors.push(error),
+            }
+        }
+        false
     }
 
     fn admit(&mut self) -> bool {

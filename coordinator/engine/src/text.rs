@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+
 /// How many items of a list fit in a line.
 const SHOWN: usize = 3;
 
@@ -20,6 +23,11 @@ pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
 /// `"; did you mean X?"`, or nothing.
 pub fn hint<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     nearest(typed, known).map(|near| format!("; did you mean {near}?")).unwrap_or_default()
+}
+
+/// Such as `Sat 2027-01-09 22:00 CET`.
+pub fn local_time(time: Timestamp, zone: &TimeZone) -> String {
+    time.to_zoned(zone.clone()).strftime("%a %F %R %Z").to_string()
 }
 
 /// A list short enough for one line.

@@ -28,6 +28,7 @@ type Answer<T> = Result<Response<T>, Status>;
 
 pub(super) struct Caller {
     actor: Actor,
+    role: Role,
     identity: PeerIdentity,
     revoked: CancellationToken,
 }
@@ -44,7 +45,7 @@ impl Api {
                 user.name, user.role
             )));
         }
-        Ok(Caller { actor: user.actor(), identity, revoked })
+        Ok(Caller { actor: user.actor(), role: user.role, identity, revoked })
     }
 
     /// Checks the caller's role. Every call reaches the coordinator through this, so none can
@@ -128,8 +129,19 @@ impl Operator for Api {
     }
 
     async fn apply(&self, request: Request<v1::ApplyRequest>) -> Answer<v1::Applied> {
-        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Operator)?;
-        self.complete(async move { coordinator.apply(&actor, request).await }).await
+        let needed = if request.get_ref().dry_run { Role::Viewer } else { Role::Operator };
+        let (coordinator, Caller { actor, role, .. }, request) = self.admit(request, needed)?;
+        self.complete(async move { coordinator.apply(&actor, role, request).await }).await
+    }
+
+    async fn get_overview(&self, request: Request<Nothing>) -> Answer<v1::Overview> {
+        Ok(Response::new(self.admit(request, Role::Viewer)?.0.overview().await))
+    }
+
+    async fn get_documents(&self, request: Request<v1::DocumentRequest>) -> Answer<v1::Documents> {
+        let (coordinator, Caller { actor, .. }, request) = self.admit(request, Role::Viewer)?;
+        let yaml = coordinator.documents(&actor, request).await.map_err(status)?;
+        Ok(Response::new(v1::Documents { yaml }))
     }
 
     async fn delete(&self, request: Request<v1::DeleteRequest>) -> Answer<Reply> {
@@ -167,8 +179,8 @@ impl Operator for Api {
         Ok(Response::new(v1::EventList { events: events.map_err(status)? }))
     }
 
-    async fn watch(&self, request: Request<v1::Name>) -> Answer<Self::WatchStream> {
-        let (coordinator, caller, v1::Name { name }) = self.admit(request, Role::Viewer)?;
+    async fn watch(&self, request: Request<v1::RunName>) -> Answer<Self::WatchStream> {
+        let (coordinator, caller, name) = self.admit(request, Role::Viewer)?;
         let changes = stream::try_unfold(
             (coordinator.reconciler.reconciled.subscribe(), None),
             move |(mut reconciled, shown)| {
@@ -266,9 +278,9 @@ impl Operator for Api {
         .await
     }
 
-    async fn get_report(&self, request: Request<v1::Name>) -> Answer<v1::Report> {
+    async fn get_report(&self, request: Request<v1::RunName>) -> Answer<v1::Report> {
         let (coordinator, _, request) = self.admit(request, Role::Viewer)?;
-        coordinator.report(&request.name).await.map(Response::new).map_err(status)
+        coordinator.report(&request).await.map(Response::new).map_err(status)
     }
 
     async fn list_audit(&self, request: Request<Nothing>) -> Answer<v1::EventList> {

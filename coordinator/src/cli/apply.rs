@@ -105,7 +105,8 @@ impl Confirmation {
                 if planned.refused {
                     return Ok((planned, false));
                 }
-                was_asked = planned.documents.iter().any(starts_a_run);
+                was_asked =
+                    planned.documents.iter().any(|it| starts_a_run(it) || schedules_runs(it));
                 if was_asked {
                     ask(&planned, output)?;
                 }
@@ -160,6 +161,10 @@ impl Confirmation {
 
 fn starts_a_run(document: &v1::Planned) -> bool {
     document.run.is_some() && !wire::is_unchanged(document)
+}
+
+fn schedules_runs(document: &v1::Planned) -> bool {
+    document.schedule.is_some() && !wire::is_unchanged(document)
 }
 
 fn ask(planned: &v1::Applied, output: Output) -> Result<()> {

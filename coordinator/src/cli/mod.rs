@@ -5,11 +5,13 @@ mod backup;
 mod ca;
 mod client;
 mod doctor;
+mod documents;
 mod drain;
 mod get;
 mod install;
 mod label;
 mod logs;
+mod overview;
 mod pools;
 mod report;
 mod serve;
@@ -92,14 +94,13 @@ enum Command {
     #[command(subcommand)]
     Ca(ca::Command),
     /// List the objects of a kind
-    Get {
-        kind: get::Kind,
-        #[command(flatten)]
-        output: Output,
-    },
-    /// Show the status of each node in a rollout
+    Get(get::Get),
+    /// Show what needs a person, what is running and what comes next, or each node of one rollout
     Status {
-        rollout: String,
+        rollout: Option<String>,
+        /// Show this earlier run instead of the newest
+        #[arg(long, value_name = "N", requires = "rollout")]
+        run: Option<u32>,
         #[command(flatten)]
         output: Output,
     },
@@ -295,8 +296,11 @@ impl Cli {
             Command::Manual(manual) => Ok(manual.write(Self::command()).map(|()| Exit::Done)?),
             Command::Plan(plan) => plan.run(remote).await,
             Command::Apply(apply) => apply.run(remote).await,
-            Command::Get { kind, output } => get::list(remote, kind, output).await,
-            Command::Status { rollout, output } => watch::status(remote, &rollout, output).await,
+            Command::Get(get) => get::list(remote, get).await,
+            Command::Status { rollout: None, output, .. } => overview::show(remote, output).await,
+            Command::Status { rollout: Some(rollout), run, output } => {
+                watch::status(remote, &rollout, run, output).await
+            }
             Command::Watch { rollout, output } => {
                 watch::follow(remote, &rollout, watch::Awaited::NewestRun, output).await
             }

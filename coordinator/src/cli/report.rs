@@ -6,11 +6,15 @@ use noderoll_proto::terminal::{say, say_json};
 use noderoll_proto::{Exit, v1};
 
 use super::client::{Remote, answer};
+use super::watch::require_run;
 use crate::report::{html, markdown};
 
 #[derive(Args)]
 pub struct Report {
     rollout: String,
+    /// Report on this earlier run instead of the newest
+    #[arg(long, value_name = "N")]
+    run: Option<u32>,
     #[arg(short, long, value_name = "FORMAT", default_value = "markdown")]
     output: Format,
 }
@@ -26,8 +30,9 @@ enum Format {
 
 impl Report {
     pub async fn run(self, remote: &Remote) -> Result<Exit> {
-        let report =
-            answer(remote.connect().await?.get_report(v1::Name { name: self.rollout }).await)?;
+        let asked = v1::RunName { name: self.rollout, run: self.run };
+        let report = answer(remote.connect().await?.get_report(asked).await)?;
+        require_run(self.run, report.run)?;
         match self.output {
             Format::Markdown => say(markdown::text(&report)),
             Format::Json => say_json(&report)?,

@@ -3,6 +3,8 @@
 use comfy_table::{Table, presets};
 use indicatif::HumanBytes;
 use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use noderoll_engine::text::local_time;
 use noderoll_engine::{HumanDuration, some_of};
 use noderoll_proto::{printable, v1};
 
@@ -37,6 +39,8 @@ pub fn plan(applied: &v1::Applied) -> String {
             format!(": {}", document.summary)
         };
         lines.push(format!("{} {} ({}){summary}", document.kind, document.name, document.action));
+        lines.extend(document.diff.iter().map(|line| format!("  {line}")));
+        lines.extend(document.schedule.iter().flat_map(schedule).map(|line| format!("  {line}")));
         for (number, wave) in (1..).zip(&document.waves) {
             lines.push(format!("  wave {number}: {}", wave.nodes.join(", ")));
         }
@@ -70,6 +74,22 @@ pub fn plan(applied: &v1::Applied) -> String {
         lines.push("Refused: nothing was changed.".into());
     }
     lines.join("\n")
+}
+
+fn schedule(schedule: &v1::ScheduleStatus) -> Vec<String> {
+    let v1::ScheduleStatus { cron, time_zone, paused, next_starts, trouble, next_command } =
+        schedule;
+    let zone = TimeZone::get(time_zone).unwrap_or(TimeZone::UTC);
+    let times = next_starts.iter().filter_map(|time| time.parse::<Timestamp>().ok());
+    let starts: Vec<_> = times.map(|time| local_time(time, &zone)).collect();
+    let outlook =
+        if *paused { "paused".into() } else { format!("next starts: {}", starts.join(", ")) };
+    let mut lines = vec![one_line(&format!("Schedule \"{cron}\" in {time_zone}, {outlook}"))];
+    lines.extend(trouble.iter().map(|trouble| format!("Needs a person: {}", one_line(trouble))));
+    if !next_command.is_empty() {
+        lines.push(format!("Next: {next_command}"));
+    }
+    lines
 }
 
 fn quorum(quorum: Option<v1::Quorum>) -> String {
@@ -133,6 +153,9 @@ pub fn finding(finding: &v1::Finding) -> String {
 
 pub fn headline(rollout: &v1::RolloutStatus) -> String {
     let v1::RolloutStatus { name, run, state, rollback, .. } = rollout;
+    if *run == 0 {
+        return format!("Rollout {name}: {state}, and has not run yet");
+    }
     format!(
         "Rollout {name}, run {run}{}: {state}, {} nodes done{}",
         if *rollback { " (a rollback)" } else { "" },
@@ -160,11 +183,17 @@ pub fn status(rollout: &v1::RolloutStatus) -> String {
         .nodes
         .iter()
         .map(|node| [node.node.clone(), node.phase.clone(), time_taken(node), node.detail.clone()]);
-    [headline(rollout), table(["NODE", "PHASE", "TIME", "DETAIL"], rows)]
-        .into_iter()
-        .chain(next_commands(rollout))
-        .collect::<Vec<_>>()
-        .join("\n")
+    let mut lines = vec![headline(rollout)];
+    if rollout.run > 0 {
+        lines.push(table(["NODE", "PHASE", "TIME", "DETAIL"], rows));
+    }
+    lines.extend(next_commands(rollout));
+    for line in rollout.schedule.iter().flat_map(schedule) {
+        if !lines.contains(&line) && line != format!("Next: noderoll status {}", rollout.name) {
+            lines.push(line);
+        }
+    }
+    lines.join("\n")
 }
 
 /// Lists each command once, and leaves out `noderoll status` itself.

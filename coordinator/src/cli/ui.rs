@@ -38,7 +38,7 @@ impl Ui {
         }
         let mut client = remote.connect().await?;
         if let Some(name) = self.rollout.clone() {
-            answer(client.get_report(v1::Name { name }).await)?;
+            answer(client.get_report(v1::RunName { name, run: None }).await)?;
         }
         let listener = TcpListener::bind(self.listen)
             .await
@@ -64,7 +64,8 @@ async fn list(State(remote): State<Arc<Remote>>) -> Page {
 }
 
 async fn report(State(remote): State<Arc<Remote>>, Path(name): Path<String>) -> Page {
-    let asked = async { answer(remote.connect().await?.get_report(v1::Name { name }).await) };
+    let asked =
+        async { answer(remote.connect().await?.get_report(v1::RunName { name, run: None }).await) };
     Ok(Html(html::page(&asked.await.map_err(failure)?, html::Kind::Live)))
 }
 

@@ -26,17 +26,32 @@ const LIVE_LINES: usize = 20;
 
 type Updates = Streaming<v1::RolloutStatus>;
 
-async fn open(remote: &Remote, name: &str) -> Result<(v1::RolloutStatus, Updates)> {
-    let mut updates = answer(remote.connect().await?.watch(v1::Name { name: name.into() }).await)?;
+async fn open(
+    remote: &Remote,
+    name: &str,
+    run: Option<u32>,
+) -> Result<(v1::RolloutStatus, Updates)> {
+    let asked = v1::RunName { name: name.into(), run };
+    let mut updates = answer(remote.connect().await?.watch(asked).await)?;
     Ok((
         updates.message().await.map_err(Exiting::from)?.context("the coordinator said nothing")?,
         updates,
     ))
 }
 
-pub async fn status(remote: &Remote, name: &str, output: Output) -> Result<Exit> {
-    output.show(&open(remote, name).await?.0, show::status)?;
+pub async fn status(remote: &Remote, name: &str, run: Option<u32>, output: Output) -> Result<Exit> {
+    let (rollout, _) = open(remote, name, run).await?;
+    require_run(run, rollout.run)?;
+    output.show(&rollout, show::status)?;
     Ok(Exit::Done)
+}
+
+/// An older coordinator answers with the newest run, whichever was asked for.
+pub fn require_run(asked: Option<u32>, given: u32) -> Result<()> {
+    if asked.is_some_and(|asked| asked != given) {
+        return Err(Exit::BadInput.because("this coordinator does not know --run; upgrade it"));
+    }
+    Ok(())
 }
 
 /// What the caller of [`follow`] wants to see succeed.
@@ -56,7 +71,7 @@ fn exit_of(rollout: &v1::RolloutStatus, awaits_a_rollback: bool) -> Option<Exit>
 }
 
 pub async fn follow(remote: &Remote, name: &str, awaited: Awaited, output: Output) -> Result<Exit> {
-    let (mut rollout, mut updates) = open(remote, name).await?;
+    let (mut rollout, mut updates) = open(remote, name, None).await?;
     let awaits_a_rollback = awaited == Awaited::NewestRun && rollout.rollback;
     let mut screen = if output.is_json() {
         Screen::Silent
@@ -93,7 +108,7 @@ async fn reopen(remote: &Remote, name: &str) -> Result<(v1::RolloutStatus, Updat
     remark("The coordinator is away; the rollout goes on when it is back.");
     let deadline = Instant::now() + RECONNECT_DEADLINE;
     loop {
-        match open(remote, name).await {
+        match open(remote, name, None).await {
             Err(cause) if Exit::of(&cause) == Exit::Failed && Instant::now() < deadline => {
                 sleep(SECOND).await
             }

@@ -4,6 +4,7 @@
 //! or the next, so each is safe to repeat.
 
 mod agent;
+mod facts;
 mod gate;
 mod gate_request;
 mod hook;
@@ -86,6 +87,7 @@ impl JobContext {
             }
             Work::WriteJournal => self.write_checkpoint(&self.id).await,
             Work::ReadJournal => self.retry_forever(|| executor.resync(&self.host)).await,
+            Work::RefreshFacts => executor.refresh_for_plan().await,
             Work::Probe => loop {
                 executor.probe(&executor.state.clusters().await).await;
                 sleep(PAUSE).await;

@@ -3,16 +3,19 @@
 
 mod events;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use noderoll_engine::StepId;
+use anyhow::Result;
 use noderoll_engine::host::Mark;
 use noderoll_engine::job::{Job, Report};
 use noderoll_engine::reconcile::{Effects, reconcile};
+use noderoll_engine::registry::Schedule;
 use noderoll_engine::run::{Run, superseded};
+use noderoll_engine::scheduled::Notice;
+use noderoll_engine::{RolloutName, StepId};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -21,7 +24,7 @@ use self::events::EventTracker;
 use crate::jobs::Executor;
 use crate::notify::Notifier;
 use crate::state::{Cache, Change, Clusters};
-use crate::store::Write;
+use crate::store::{Event, Write};
 
 const STORE_RETRY: Duration = Duration::from_secs(2);
 /// Windows go by the wall clock, which may be set while we sleep.
@@ -111,7 +114,10 @@ impl Reconciler {
         if all_are_back {
             writes.push(Write::ForgetSavedSettings);
         }
-        let stored = store.commit(&writes).await;
+        let stored = match self.record_schedules(cache, effects.schedules, effects.notices) {
+            Ok(more) => store.commit(&writes.into_iter().chain(more).collect::<Vec<_>>()).await,
+            Err(cause) => Err(cause),
+        };
         cache.waits = effects.waits;
         cache.unsaved = stored.is_err();
         if let Err(cause) = stored {
@@ -157,6 +163,30 @@ impl Reconciler {
             writes.push(Write::Event(event));
         }
         writes
+    }
+
+    /// Puts the changed schedules in the cache, announces what they did, and returns the writes.
+    fn record_schedules(
+        &self,
+        cache: &mut Cache,
+        changed: BTreeMap<RolloutName, Schedule>,
+        notices: Vec<Notice>,
+    ) -> Result<Vec<Write>> {
+        let mut writes = Vec::new();
+        for Notice { rollout, message, needs_a_person } in notices {
+            if needs_a_person {
+                self.notifier.post_to_webhook(format!("Rollout {rollout}: {message}"));
+            }
+            let event = Event { rollout: rollout.to_string(), message, ..Event::default() };
+            event.log();
+            writes.push(Write::Event(event));
+        }
+        let schedules = &mut cache.infra.registry.schedules;
+        schedules.extend(changed.clone());
+        for (name, schedule) in if cache.unsaved { &*schedules } else { &changed } {
+            writes.push(Write::schedule(name, schedule)?);
+        }
+        Ok(writes)
     }
 
     /// Starts each job once, and cancels those that the engine no longer names.

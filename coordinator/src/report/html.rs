@@ -132,7 +132,7 @@ pub fn index(runs: &[RolloutStatus]) -> String {
                 tr { th { "Name" } th { "State" } th { "Cluster" } th { "Nodes" } th { "Applied" } }
                 @for run in runs {
                     tr {
-                        td { a href=(link(&run.name)) { (run.name) } }
+                        td { @if run.run == 0 { (run.name) } @else { a href=(link(&run.name)) { (run.name) } } }
                         td { span class={ "state " (run.state) } { (run.state) } }
                         td { (run.cluster) } td { (run.nodes.len()) } td { (run.applied_at) }
                     }

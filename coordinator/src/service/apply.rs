@@ -10,15 +10,16 @@ use noderoll_engine::drain;
 use noderoll_engine::finding::{self};
 use noderoll_engine::observed::ClusterError;
 use noderoll_engine::registry::Actor;
-use noderoll_engine::spec::{self, ClusterSpec, Document, Method, Waiver};
+use noderoll_engine::spec::{self, ClusterSpec, Document, Method, ScheduleSpec, Waiver};
 use noderoll_proto::v1::{self, pool_request};
 use noderoll_proto::{Exit, sha256};
 
 use super::deletion::require_unused;
-use super::preflight::planned_machine;
+use super::preflight::{Depth, planned_machine};
 use super::{Coordinator, refused, unknown_command};
 use crate::state::{Cache, Change, Clusters, Registered};
 use crate::store::{Write, audit};
+use crate::users::Role;
 use crate::wire;
 
 /// What a file or a pool command asks for.
@@ -28,11 +29,17 @@ struct ApplyRequest {
     intents: Vec<Intent>,
     again: bool,
     dry_run: bool,
+    depth: Depth,
     confirmed: Option<v1::Confirmed>,
 }
 
 impl Coordinator {
-    pub async fn apply(&self, actor: &Actor, file: v1::ApplyRequest) -> Result<v1::Applied> {
+    pub async fn apply(
+        &self,
+        actor: &Actor,
+        role: Role,
+        file: v1::ApplyRequest,
+    ) -> Result<v1::Applied> {
         let v1::ApplyRequest { text, again, dry_run, confirmed } = file;
         let mut clusters = Vec::new();
         let mut intents = Vec::new();
@@ -47,7 +54,8 @@ impl Coordinator {
                 Document::Rollout(name, spec) => intents.push(Intent::Rollout(name, spec)),
             }
         }
-        let request = ApplyRequest { clusters, intents, again, dry_run, confirmed };
+        let depth = if role < Role::Operator { Depth::RecordsOnly } else { Depth::Full };
+        let request = ApplyRequest { clusters, intents, again, dry_run, depth, confirmed };
         self.plan_and_apply(actor, request).await
     }
 
@@ -111,7 +119,7 @@ impl Coordinator {
             });
         }
         if request.intents.iter().any(|it| matches!(it, Intent::Pool(..) | Intent::Rollout(..))) {
-            self.refresh_facts().await;
+            self.executor.refresh_facts().await;
             self.executor.probe(&clusters).await;
         }
 
@@ -120,7 +128,7 @@ impl Coordinator {
                 let before = cache.infra.clusters.get(name).and_then(|it| it.cluster().uid());
                 // A run that began in one cluster must not go on in another.
                 if before.is_some_and(|uid| after.spec.uid.as_ref() != Some(uid)) {
-                    require_unused(name, &cache.runs)?;
+                    require_unused(name, cache)?;
                 }
             }
             let mut draft = Draft::new(&cache.infra.registry, &cache.runs, actor, request.again);
@@ -137,7 +145,10 @@ impl Coordinator {
         let uid_of = |name: &ClusterName| clusters.get(name)?.cluster().uid().cloned();
         let examined = Footprint::of(&proposals, &draft, uid_of);
         for proposal in proposals {
-            documents.push(self.preflight(proposal, &draft, &clusters).await);
+            documents.push(self.preflight(proposal, &draft, &clusters, request.depth).await);
+        }
+        if request.dry_run {
+            self.add_differences(actor, (&registered, &request.intents), &mut documents).await?;
         }
         let refused =
             require_no_blocker(documents.iter().flat_map(|planned| &planned.findings)).is_err();
@@ -273,11 +284,16 @@ fn allowed_losses(drain: &drain::Settings) -> Vec<String> {
 /// Every waiver and override gets an entry of its own.
 fn audit_entries(actor: &Actor, proposal: &Proposal, draft: &Draft) -> Vec<Write> {
     let Proposal { kind, name, difference: action, summary, .. } = proposal;
-    let Some(run) = proposal.run.and_then(|place| draft.runs.get(place)) else {
+    let Some(run) =
+        proposal.run.and_then(|place| draft.runs.get(place)).or(proposal.trial.as_ref())
+    else {
         return vec![audit(actor, "", "", format!("applied {kind} {name} ({action})"))];
     };
     let spec = &run.meta.spec;
     let mut messages = vec![format!("applied: {summary}")];
+    let scheduled =
+        |it: &ScheduleSpec| format!("scheduled it for \"{}\" in {}", it.cron(), it.time_zone());
+    messages.extend(spec.schedule.iter().map(scheduled));
     messages.extend(spec.waive.iter().map(|it| format!("waived {} for {}", it.check, it.object)));
     messages.extend(wire::flags([(
         spec.allow_control_plane_downtime,

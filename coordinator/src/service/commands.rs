@@ -16,6 +16,9 @@ impl Coordinator {
         request: v1::RolloutCommand,
     ) -> Result<String> {
         let mut cache = self.state.lock().await;
+        if let Some(reply) = self.schedule_command(&mut cache, actor, &request).await? {
+            return Ok(reply);
+        }
         let mut run = cache.runs[names::rollout(&cache.runs, &request.rollout)?].clone();
         if request.verb() != Verb::Pause {
             run.require_resynced().map_err(refused)?;

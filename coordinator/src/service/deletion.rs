@@ -25,7 +25,7 @@ impl Coordinator {
                 let registered = cache.infra.cluster(name)?;
                 let name = ClusterName::from(name);
                 cache.infra.registry.may_forget_cluster(actor, &name).map_err(refused)?;
-                require_unused(&name, &cache.runs)?;
+                require_unused(&name, &cache)?;
                 cache.commit(vec![Write::DeleteCluster(name), entry]).await?;
                 self.reconciler.reconcile_now(&mut cache).await;
                 drop(cache);
@@ -112,9 +112,12 @@ pub(super) fn run_that_needs<'a>(host: &HostId, runs: &'a [Run]) -> Option<&'a R
     runs.iter().find(|run| run.operations.iter().any(needs_it))
 }
 
-/// Deletes every run of that name.
+/// Deletes every run of that name, and its schedule.
 async fn delete_rollout(cache: &mut Cache, name: &str, entry: Write) -> Result<()> {
-    names::rollout(&cache.runs, name)?;
+    let mut registry = cache.infra.registry.clone();
+    if registry.schedules.remove(name).is_none() {
+        names::rollout(&cache.runs, name)?;
+    }
     let runs = || cache.runs.iter().filter(|run| run.meta.name.as_str() == name);
     runs().try_for_each(require_idle)?;
     let lingers = |op: &&NodeOperation| {
@@ -131,12 +134,19 @@ async fn delete_rollout(cache: &mut Cache, name: &str, entry: Write) -> Result<(
     }
     let deletions = runs().map(|run| Write::DeleteRollout(run.meta.id()));
     let writes: Vec<_> = deletions.chain([entry]).collect();
-    cache.commit(writes).await
+    cache.commit(Change::of_registry(registry, writes)).await
 }
 
-pub(super) fn require_unused(cluster: &ClusterName, runs: &[Run]) -> Result<()> {
+pub(super) fn require_unused(cluster: &ClusterName, cache: &Cache) -> Result<()> {
+    // The yes to a schedule was for this cluster, and for no other that takes its name.
+    let mut schedules = cache.infra.registry.schedules.iter();
+    if let Some((name, _)) = schedules.find(|(_, it)| it.spec.cluster == *cluster) {
+        return Err(Exit::Refused.because(format!(
+            "rollout {name} is scheduled in cluster {cluster}; first `noderoll delete rollout {name}`"
+        )));
+    }
     let uses_it = |op: &NodeOperation| op.from.cluster == *cluster || op.to.cluster == *cluster;
-    for run in runs.iter().filter(|run| run.operations.iter().any(uses_it)) {
+    for run in cache.runs.iter().filter(|run| run.operations.iter().any(uses_it)) {
         if run.has_work() || require_idle(run).is_err() {
             return Err(Exit::Refused.because(format!(
                 "rollout {} is unfinished in cluster {cluster}; abort and delete it first",

@@ -9,7 +9,7 @@ use crate::wire;
 
 impl Coordinator {
     pub async fn etcd(&self) -> Vec<v1::EtcdStatus> {
-        self.refresh_facts().await;
+        self.executor.refresh_facts().await;
         self.executor.probe(&self.state.clusters().await).await;
         self.state.lock().await.infra.observe(|observed| {
             let hostname =

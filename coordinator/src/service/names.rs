@@ -6,7 +6,7 @@ use anyhow::Result;
 use noderoll_engine::run::Run;
 use noderoll_engine::spec::is_plain_name;
 use noderoll_engine::{HostId, Observed, text};
-use noderoll_proto::Exit;
+use noderoll_proto::{Exit, v1};
 
 use crate::state::Cache;
 
@@ -17,6 +17,26 @@ pub(super) fn rollout(runs: &[Run], name: &str) -> Result<usize> {
         Exit::BadInput
             .because(format!("there is no rollout {name}{hint} (see `noderoll get rollouts`)"))
     })
+}
+
+/// Returns the index of that run, or of the newest. It is `None` for a schedule that has made no run.
+pub(super) fn run(cache: &Cache, asked: &v1::RunName) -> Result<Option<usize>> {
+    let v1::RunName { name, run: number } = asked;
+    let own = || cache.runs.iter().enumerate().filter(|(_, run)| run.meta.name.as_str() == name);
+    let is_scheduled = cache.infra.registry.schedules.contains_key(name.as_str());
+    let newest = if is_scheduled && own().next().is_none() {
+        None
+    } else {
+        Some(rollout(&cache.runs, name)?)
+    };
+    let Some(number) = number else { return Ok(newest) };
+    let (index, _) = own().rfind(|(_, run)| run.meta.run == *number).ok_or_else(|| {
+        let kept: Vec<_> = own().map(|(_, run)| run.meta.run.to_string()).collect();
+        let kept = if kept.is_empty() { "none yet".to_owned() } else { kept.join(", ") };
+        Exit::BadInput
+            .because(format!("rollout {name} has no run {number} (runs on record: {kept})"))
+    })?;
+    Ok(Some(index))
 }
 
 pub(super) fn host_in(cache: &Cache, name: &str) -> Result<HostId> {

@@ -1,57 +1,72 @@
 //! The part of a plan that only the hosts, the distribution and this machine can tell.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use futures::StreamExt;
 use noderoll_engine::HostId;
 use noderoll_engine::draft::{Difference, Draft, Proposal};
 use noderoll_engine::finding::{self, Finding};
 use noderoll_engine::lifecycle::NodeOperation;
-use noderoll_engine::plan::{PlannedVolume, Programs, check_variables};
+use noderoll_engine::plan::{PlannedVolume, Programs, check_variables, programs};
 use noderoll_engine::registry::{Actor, PoolRegistry};
 use noderoll_engine::run::Run;
-use noderoll_engine::spec::{Method, Place, Program, RolloutSpec, Step};
+use noderoll_engine::spec::{Method, Place, Program};
 use noderoll_proto::hooks;
 use noderoll_proto::v1::{self, answer::Answer, question::About};
 
 use super::{Coordinator, previews};
 use crate::state::Clusters;
+use crate::status::schedule_status;
 use crate::wire;
 
-const FACTS_DEADLINE: Duration = Duration::from_secs(5);
 const HOSTS_ASKED_AT_ONCE: usize = 32;
 
-impl Coordinator {
-    /// Asks every agent for fresh facts, since a hook may have been installed a moment ago.
-    pub(super) async fn refresh_facts(&self) {
-        let hosts = self.agents.hosts();
-        let asked = hosts.iter().map(|host| self.agents.ask(host, About::Facts(v1::Nothing {})));
-        // A host that is slow to answer is planned for as it last described itself.
-        let _ = tokio::time::timeout(FACTS_DEADLINE, futures::future::join_all(asked)).await;
-    }
+/// How far a plan looks.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Depth {
+    #[default]
+    Full,
+    /// This is a viewer's, which starts no program, reads no credential and walks no host's disk.
+    RecordsOnly,
+}
 
+impl Coordinator {
     pub(super) async fn preflight(
         &self,
         proposal: Proposal,
         draft: &Draft,
         clusters: &Clusters,
+        depth: Depth,
     ) -> v1::Planned {
-        let Proposal { kind, name, difference: action, summary, mut plan, run, .. } = proposal;
+        let Proposal {
+            kind, name, difference: action, summary, mut plan, run, trial, starts, ..
+        } = proposal;
         let run = run.and_then(|place| draft.runs.get(place));
         let meta = run.map(|run| &run.meta);
         // An edit may reach only nodes that have failed, which are not among its operations.
-        if let Some(run) = run
+        if let Some(run) = run.or(trial.as_ref())
             && (!plan.operations.is_empty() || action == Difference::Update)
         {
-            let programs = programs(&run.meta.spec, &plan.operations, clusters);
+            let custom = |cluster: &_| clusters.get(cluster)?.spec.custom.clone();
+            let programs = programs(&run.meta.spec, &plan.operations, custom);
             plan.findings.extend(self.missing_hooks(&programs));
             plan.findings.extend(self.untaken_variables(run, &programs, draft.actor()).await);
-            plan.findings
-                .extend(self.driver_faults(&plan.operations, &draft.registry, clusters).await);
+            if depth == Depth::Full {
+                let faults = self.driver_faults(&plan.operations, &draft.registry, clusters).await;
+                plan.findings.extend(faults);
+            }
         }
-        if !plan.is_refused() {
+        if depth == Depth::Full && !plan.is_refused() {
             plan.findings.extend(self.executor.preflight(clusters, &plan.preflights).await);
+        }
+        let has_more_checks = !plan.previews.is_empty()
+            || plan.operations.iter().any(|op| op.method() != Method::InPlace);
+        if depth == Depth::RecordsOnly && has_more_checks {
+            plan.previews.clear();
+            let message =
+                "a viewer's plan runs nothing, so built-in steps, joins and drivers were not tried";
+            let remedy = "have an operator run `noderoll plan`";
+            plan.findings.push(finding::warning("not-checked", &name, message, remedy));
         }
         let steps = previews::ask(&self.agents, &plan.previews, &mut plan.findings).await;
         plan.findings.sort_by_key(|finding| finding.severity);
@@ -61,11 +76,16 @@ impl Coordinator {
             by_host.entry(volume.host.clone()).or_default().push(volume);
         }
         let measured = futures::stream::iter(by_host)
-            .map(|(host, volumes)| self.measure(host, volumes))
+            .map(|(host, volumes)| self.measure(host, volumes, depth))
             .buffered(HOSTS_ASKED_AT_ONCE);
         let mut volumes = measured.concat().await;
         volumes.sort_by(|one, other| one.node.cmp(&other.node));
+        let schedule = draft.registry.schedules.get_key_value(name.as_str());
+        let schedule = schedule.filter(|_| kind == "Rollout");
         v1::Planned {
+            schedule: schedule
+                .and_then(|(name, it)| schedule_status(name, it, &starts, &draft.runs)),
+            diff: Vec::new(),
             kind: kind.into(),
             name,
             action: action.to_string(),
@@ -152,11 +172,17 @@ impl Coordinator {
         findings
     }
 
-    async fn measure(&self, host: HostId, volumes: Vec<PlannedVolume>) -> Vec<v1::LocalVolume> {
+    async fn measure(
+        &self,
+        host: HostId,
+        volumes: Vec<PlannedVolume>,
+        depth: Depth,
+    ) -> Vec<v1::LocalVolume> {
         let known = volumes.iter().map(|volume| volume.path.clone()).filter(|it| !it.is_empty());
         let paths = v1::Paths { paths: known.collect() };
         let mut sizes = BTreeMap::new();
-        if self.agents.session(&host).is_some()
+        if depth == Depth::Full
+            && self.agents.session(&host).is_some()
             && let Ok(Answer::Sizes(answer)) = self.agents.ask(&host, About::Sizes(paths)).await
         {
             sizes = answer.bytes;
@@ -170,33 +196,6 @@ impl Coordinator {
         };
         volumes.into_iter().map(shown).collect()
     }
-}
-
-/// Every program that these operations may run, and where.
-fn programs(
-    spec: &RolloutSpec,
-    operations: &[NodeOperation],
-    clusters: &Clusters,
-) -> Vec<(Program, Place)> {
-    let custom = |cluster| clusters.get(cluster)?.spec.custom.clone();
-    let target = spec.move_to.as_ref().map_or(&spec.cluster, |target| &target.cluster);
-    let mut programs = Vec::from_iter(spec.programs());
-    if spec.method.leaves()
-        && let Some(custom) = custom(&spec.cluster)
-    {
-        programs.push((Program::Hook(custom.leave), custom.run_on));
-    }
-    if spec.method.joins()
-        && let Some(custom) = custom(target)
-    {
-        programs.push((Program::Hook(custom.join), custom.run_on));
-    }
-    let added = operations.iter().find(|op| op.action.provisions());
-    if let Some(machine) = added.and_then(|op| op.machine.as_ref()) {
-        let set_up = machine.template_spec.steps.iter().flat_map(Step::programs);
-        programs.extend(set_up.map(|(program, place)| (program.clone(), place)));
-    }
-    programs
 }
 
 pub(super) fn planned_machine(op: &NodeOperation) -> Option<v1::PlannedMachine> {

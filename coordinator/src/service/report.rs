@@ -5,16 +5,22 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::lifecycle::NodeOperation;
-use noderoll_proto::v1;
+use noderoll_proto::{Exit, v1};
 
 use super::{Coordinator, names};
 use crate::status::{rollout_status, time};
 
 impl Coordinator {
-    pub async fn report(&self, name: &str) -> Result<v1::Report> {
+    pub async fn report(&self, asked: &v1::RunName) -> Result<v1::Report> {
         let cache = self.state.lock().await;
-        let index = names::rollout(&cache.runs, name)?;
+        let index = names::run(&cache, asked)?.ok_or_else(|| {
+            let name = &asked.name;
+            Exit::BadInput
+                .because(format!("rollout {name} has not run yet; see `noderoll status {name}`"))
+        })?;
         let run = cache.runs[index].clone();
+        let next = cache.runs.iter().skip(index + 1).find(|it| it.meta.name == run.meta.name);
+        let next = next.map(|it| it.meta.applied_at);
         let status = rollout_status(&cache, index);
         drop(cache);
 
@@ -63,7 +69,7 @@ impl Coordinator {
             applied_by: status.applied_by,
             until: precise_time(until),
             nodes: run.operations.iter().zip(status.nodes).map(node).collect(),
-            deeds: self.store.audit_of_run(&run.meta).await?.into_iter().map(entry).collect(),
+            deeds: self.store.audit_of_run(&run.meta, next).await?.into_iter().map(entry).collect(),
         })
     }
 }

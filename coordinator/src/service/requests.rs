@@ -13,9 +13,9 @@ use noderoll_proto::v1::{ChangeRequest, ChangeStatus, change_request::Verb};
 use tokio::sync::mpsc::Sender;
 use tokio::time::sleep;
 
-use super::Coordinator;
+use super::{Coordinator, refusals};
 use crate::pki::KeyFingerprint;
-use crate::state::Cache;
+use crate::state::{Cache, Change};
 use crate::status;
 use crate::store::{Write, audit};
 
@@ -32,6 +32,8 @@ struct Followed {
     /// `run` is an earlier request's, and this one is made again once that has ended.
     is_behind: bool,
     changed: bool,
+    /// The request had been refused, and so has no run.
+    is_withdrawn: bool,
 }
 
 impl Coordinator {
@@ -101,8 +103,26 @@ impl Coordinator {
         };
         cache.infra.open_calls.prune(host, is_open);
 
-        let (decision, message) =
-            decision(&cache, host, request).map_err(|refusal| Exit::Refused.because(refusal))?;
+        let change = ChangeName::from(&request.change);
+        let asked = (host, &change);
+        let is_in_the_queue = is_open(&change);
+        let decided = decision(&cache, host, request);
+        match (request.verb(), &decided) {
+            // A request that has a run shows as that run.
+            (Verb::Begin, Err(refusal)) if !is_in_the_queue => {
+                self.note_refusal(&mut cache, &actor, asked, refusal).await?
+            }
+            (Verb::Begin, Ok(_)) => {
+                if let Some(registry) = cache.infra.registry.without_refusal(host, &change) {
+                    cache.commit(Change::of_registry(registry, Vec::new())).await?;
+                }
+            }
+            (Verb::Fail, _) if refusals::withdraw(&mut cache, &actor, asked).await? => {
+                return Ok(Followed { changed: true, is_withdrawn: true, ..Followed::default() });
+            }
+            _ => {}
+        }
+        let (decision, message) = decided.map_err(|refusal| Exit::Refused.because(refusal))?;
         let mut followed = Followed::default();
         match decision {
             None => {}
@@ -214,7 +234,11 @@ fn change_status(
         .observe(|observed| requests::last_finished(&cache.runs, host, change, observed));
     let unknown = ChangeStatus {
         change: change.to_string(),
-        state: "Unknown".into(),
+        state: if followed.is_withdrawn {
+            RequestState::Withdrawn.to_string()
+        } else {
+            "Unknown".into()
+        },
         changed: followed.changed,
         finished_revision: finished.map(|run| revision(run).unwrap_or_default()),
         ..Default::default()

@@ -5,12 +5,14 @@ use noderoll_engine::host::binding::Binding;
 use noderoll_engine::host::{Host, Mark};
 use noderoll_engine::kube::Node;
 use noderoll_engine::observed::ClusterError;
+use noderoll_engine::run::Run;
 use noderoll_engine::schedule::NodeBudget;
 use noderoll_engine::{ClusterName, HostId, Observed, node_patch};
 use noderoll_proto::v1;
 
 use super::{Coordinator, names};
-use crate::status::{phase, rollout_status, time};
+use crate::state::Cache;
+use crate::status::{phase, rollout_status, time, with_schedule};
 use crate::wire;
 
 impl Coordinator {
@@ -45,12 +47,18 @@ impl Coordinator {
 
     pub async fn rollouts(&self) -> Vec<v1::RolloutStatus> {
         let cache = self.state.lock().await;
-        (0..cache.runs.len()).map(|index| rollout_status(&cache, index)).collect()
+        let runs = (0..cache.runs.len()).map(|index| run_status(&cache, index));
+        let schedules = cache.infra.registry.schedules.keys();
+        let yet_to_run = schedules.filter(|name| Run::latest(&cache.runs, name).is_none());
+        runs.chain(yet_to_run.map(|name| with_schedule(&cache, name, None))).collect()
     }
 
-    pub async fn rollout(&self, name: &str) -> Result<v1::RolloutStatus> {
+    pub async fn rollout(&self, asked: &v1::RunName) -> Result<v1::RolloutStatus> {
         let cache = self.state.lock().await;
-        Ok(rollout_status(&cache, names::rollout(&cache.runs, name)?))
+        Ok(match names::run(&cache, asked)? {
+            Some(index) => run_status(&cache, index),
+            None => with_schedule(&cache, &asked.name.as_str().into(), None),
+        })
     }
 
     pub async fn host_named(&self, name: &str) -> Result<HostId> {
@@ -113,6 +121,19 @@ impl Coordinator {
         }
         leases
     }
+}
+
+/// Commands reach only the newest run of a name, so an earlier one's finished nodes advise none.
+fn run_status(cache: &Cache, index: usize) -> v1::RolloutStatus {
+    let name = &cache.runs[index].meta.name;
+    if Run::latest(&cache.runs, name).is_some_and(|(newest, _)| newest == index) {
+        return with_schedule(cache, name, Some(index));
+    }
+    let mut shown = rollout_status(cache, index);
+    for node in shown.nodes.iter_mut().filter(|node| node.ended_at.is_some()) {
+        node.next_command.clear();
+    }
+    shown
 }
 
 fn host_status(

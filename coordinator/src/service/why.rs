@@ -10,7 +10,7 @@ use noderoll_engine::host::Mark;
 use noderoll_engine::lifecycle::{NodeOperation, OutcomeKind};
 use noderoll_engine::run::{OperationIndex, Run};
 use noderoll_engine::spec::RolloutSpec;
-use noderoll_engine::{HostId, Observed, Wait};
+use noderoll_engine::{HostId, Observed, Wait, requests};
 use noderoll_proto::v1::{Explanation, Reason};
 
 use super::{Coordinator, names};
@@ -56,6 +56,13 @@ fn explain(
         let spec = operations.first().map(|(run, op, _)| run.meta.spec_of(op));
         reasons.extend(drain_blockers(host, name, spec.unwrap_or(&Default::default()), observed));
     }
+    let refused = requests::refused(observed).filter(|request| request.host == *host);
+    reasons.extend(refused.map(|request| Reason {
+        what: format!("its request for {} was refused: {}", request.change, request.reason),
+        whose: format!("host {}", status::name_of(host, observed)),
+        waiting_helps: false,
+        next_command: String::new(),
+    }));
     let standings: Vec<_> = operations.iter().map(|(run, op, _)| standing(run, op)).collect();
     let summary = if standings.is_empty() {
         format!("{name} is in no rollout")

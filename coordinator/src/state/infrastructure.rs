@@ -7,7 +7,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::clock::{Clock, Jump};
 use noderoll_engine::host::{Host, Marks};
-use noderoll_engine::observed::{ClusterView, HealthySince};
+use noderoll_engine::observed::{ClusterView, CoordinatorHooks, HealthySince};
 use noderoll_engine::probe::ControlPlaneProbe;
 use noderoll_engine::registry::PoolRegistry;
 use noderoll_engine::{HostId, Observed};
@@ -34,6 +34,7 @@ pub struct Infrastructure {
     pub open_calls: OpenCalls,
     pub probe: ControlPlaneProbe,
     pub healthy_since: HealthySince,
+    pub coordinator_hooks: CoordinatorHooks,
 }
 
 impl Infrastructure {
@@ -58,6 +59,7 @@ impl Infrastructure {
             open_calls: OpenCalls::default(),
             probe: ControlPlaneProbe::default(),
             healthy_since: HealthySince::new(),
+            coordinator_hooks: CoordinatorHooks::new(),
         }
     }
 
@@ -102,6 +104,7 @@ impl Infrastructure {
         let observed = Observed {
             healthy_since: self.healthy_since.clone(),
             callers: self.open_calls.callers(),
+            coordinator_hooks: self.coordinator_hooks.clone(),
             ..Observed::new(
                 self.now(),
                 *leader_since,

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use super::schema::TABLES;
 use super::sql::{Row, Statement, sql};
-use super::{FILE, Setting, Store, Write};
+use super::{Contents, FILE, Setting, Store, Write};
 
 /// A backup includes these parts of the data directory.
 const KEPT: [&str; 2] = ["clusters", "machines"];
@@ -57,7 +57,12 @@ impl Backup {
             let store = Store::in_directory(scratch.path()).await?;
             ensure!(store.setting(Setting::Authority).await?.is_some(), "it holds no CA");
             store.first(sql!("SELECT COUNT(*) FROM files"), |row| row.number(0)).await?;
-            let mut runs = store.load().await?.runs;
+            let Contents { mut runs, registry, .. } = store.load().await?;
+            // The lost coordinator may have made these starts, and their runs may have halted.
+            for (name, mut schedule) in registry.schedules {
+                schedule.forgo_starts_until(Timestamp::now());
+                store.commit(&[Write::schedule(&name, &schedule)?]).await?;
+            }
             runs.iter_mut().try_for_each(|run| mark_restored(run, Timestamp::now()))?;
             store.commit(&runs.into_iter().map(Write::run).collect::<Vec<_>>()).await?;
             // A token may have been spent since the backup was taken.

@@ -1,15 +1,18 @@
-//! Drivers, credentials, templates, pools and machines, a row for each.
+//! Drivers, credentials, templates, pools, machines, schedules and refused requests, a row for each.
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use noderoll_engine::registry::PoolRegistry;
+use noderoll_engine::RolloutName;
+use noderoll_engine::registry::{PoolRegistry, Schedule};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::sql::sql;
 use super::{Store, Write};
+
+const SCHEDULE: &str = "schedule";
 
 impl Store {
     pub(super) async fn registry(&self) -> Result<PoolRegistry> {
@@ -20,6 +23,8 @@ impl Store {
             templates: self.all("template").await?,
             pools: self.all("pool").await?,
             machines: self.all("machine").await?,
+            schedules: self.all(SCHEDULE).await?,
+            refused_requests: self.all("refused-request").await?,
         })
     }
 
@@ -33,6 +38,11 @@ impl Store {
 }
 
 impl Write {
+    pub fn schedule(name: &RolloutName, schedule: &Schedule) -> Result<Self> {
+        let record = Some(serde_json::to_string(schedule)?);
+        Ok(Self::PoolRegistry { kind: SCHEDULE, name: name.to_string(), record })
+    }
+
     pub fn between(before: &PoolRegistry, after: &PoolRegistry) -> Result<Vec<Self>> {
         let kinds = [
             changes("driver", &before.drivers, &after.drivers)?,
@@ -40,6 +50,8 @@ impl Write {
             changes("template", &before.templates, &after.templates)?,
             changes("pool", &before.pools, &after.pools)?,
             changes("machine", &before.machines, &after.machines)?,
+            changes(SCHEDULE, &before.schedules, &after.schedules)?,
+            changes("refused-request", &before.refused_requests, &after.refused_requests)?,
         ];
         Ok(kinds.into_iter().flatten().collect())
     }

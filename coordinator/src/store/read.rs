@@ -95,10 +95,12 @@ impl Store {
         self.rows(sql!("SELECT * FROM audit ORDER BY sequence"), event).await
     }
 
-    /// Returns a run's entries in the audit log.
-    pub async fn audit_of_run(&self, run: &RunMeta) -> Result<Vec<Event>> {
-        let text = "SELECT * FROM audit WHERE rollout = $1 AND at >= $2 ORDER BY sequence";
-        self.rows(sql!(text, run.name.as_str(), run.applied_at.as_second()), event).await
+    /// Returns a run's entries in the audit log, up to the start of the next run.
+    pub async fn audit_of_run(&self, run: &RunMeta, next: Option<Timestamp>) -> Result<Vec<Event>> {
+        let text =
+            "SELECT * FROM audit WHERE rollout = $1 AND at >= $2 AND at < $3 ORDER BY sequence";
+        let until = next.map_or(i64::MAX, Timestamp::as_second);
+        self.rows(sql!(text, run.name.as_str(), run.applied_at.as_second(), until), event).await
     }
 
     /// Returns a page of a host's log, each entry with its sequence number.

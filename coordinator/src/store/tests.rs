@@ -124,7 +124,7 @@ async fn require_filled(store: &Store) -> Result<()> {
     );
     assert_eq!((contents.redirect, contents.runs.len()), (vec!["a:1".to_owned(), "b:2".into()], 1));
     assert_eq!((&contents.runs[0].meta, contents.runs[0].operations[1].attempt), (&kept.meta, 7));
-    let deeds = store.audit_of_run(&kept.meta).await?;
+    let deeds = store.audit_of_run(&kept.meta, None).await?;
     assert_eq!([&deeds[0].node, &deeds[0].message], ["a\u{fffd}b", AWKWARD]);
     assert_eq!(store.events(1).await?.len(), 1);
     assert_eq!(store.logs("h1".into(), 0).await?.len(), 2);

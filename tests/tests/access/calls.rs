@@ -53,6 +53,8 @@ const LET_IN: &[(&str, &[Who])] = &[
     ("noderoll.v1.Operator/ListEvents", READERS),
     ("noderoll.v1.Operator/ListAudit", READERS),
     ("noderoll.v1.Operator/ListEstate", READERS),
+    ("noderoll.v1.Operator/GetOverview", READERS),
+    ("noderoll.v1.Operator/GetDocuments", READERS),
     ("noderoll.v1.Operator/Watch", READERS),
     ("noderoll.v1.Operator/Logs", READERS),
     ("noderoll.v1.Operator/Why", READERS),

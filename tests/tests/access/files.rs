@@ -103,7 +103,7 @@ fn each_role_reaches_only_what_its_rows_allow_through_a_file() -> Result<()> {
     for (file, may) in files {
         fs::write(ours.path("file"), &file)?;
         for (user, expected) in
-            [("viewer", false), ("operator", may == Operators), ("admin", may <= Admins)]
+            [("viewer", may == Operators), ("operator", may == Operators), ("admin", may <= Admins)]
         {
             if is_let_in(&ours, user)? != expected {
                 wrong.push(format!("{user}, though it is for {may:?}:\n{file}"));

@@ -5,6 +5,7 @@
 mod authority;
 mod calls;
 mod compatibility;
+mod documents;
 mod enrollment;
 mod failover;
 mod files;

@@ -7,6 +7,9 @@ tests:
       - {series: 'noderoll_node_phase_start_time_seconds{node="w2", phase="Soak"}', values: "0x70"}
       - {series: 'noderoll_rollout_state{rollout="patch", state="Halted"}', values: 1x70}
       - {series: 'noderoll_agent_connected{hostname="w1"}', values: "0x70"}
+      - {series: 'noderoll_schedule_blocked{rollout="patch"}', values: 1x70}
+      - {series: 'noderoll_schedule_blocked{rollout="retried"}', values: 0x59 1x10}
+      - {series: 'noderoll_request_refused_time_seconds{node="w1", change="reboot"}', values: "0x70"}
       - {series: noderoll_store_writable, values: 1x9 0x60}
       - {series: noderoll_leader, values: 1x9 0x60}
     promql_expr_test:
@@ -19,3 +22,5 @@ tests:
           - {labels: '{alertname="NoderollAgentAway"}', value: 1}
           - {labels: '{alertname="NoderollNoLeader"}', value: 1}
           - {labels: '{alertname="NoderollStoreUnwritable"}', value: 1}
+          - {labels: '{alertname="NoderollScheduleBlocked"}', value: 1}
+          - {labels: '{alertname="NoderollRequestRefused"}', value: 1}

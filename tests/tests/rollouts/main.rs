@@ -13,6 +13,7 @@ mod security;
 mod steering;
 mod troubles;
 mod tuned;
+mod unattended;
 mod upgrade;
 
 use noderoll_tests::{Fleet, Shared};

@@ -3,8 +3,11 @@
 mod footprint;
 mod pool;
 mod rollout;
+mod schedule;
 
 use std::collections::BTreeSet;
+
+use jiff::Timestamp;
 
 pub use self::footprint::Footprint;
 pub use self::pool::PoolCommand;
@@ -47,6 +50,10 @@ pub struct Proposal {
     pub run: Option<usize>,
     /// The hosts that a pool takes in as they are.
     pub adopted: Vec<HostId>,
+    /// For a schedule, the run that it would start now. This is checked, and not stored.
+    pub trial: Option<Run>,
+    /// A schedule's next starts.
+    pub starts: Vec<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,6 +108,8 @@ impl Proposal {
             plan: Plan::default(),
             run: None,
             adopted: Vec::new(),
+            trial: None,
+            starts: Vec::new(),
         }
     }
 }
@@ -154,7 +163,8 @@ impl Draft {
     fn require_permitted(&self, gates: &[Gate]) -> Result<(), PoolRefusal> {
         let of_runs = self.runs.iter().flat_map(|run| &run.meta.spec.gates);
         let of_pools = self.registry.pools.values().flat_map(|pool| &pool.spec.rollout.gates);
-        let recorded = of_runs.chain(of_pools);
+        let of_schedules = self.registry.schedules.values().flat_map(|it| &it.spec.gates);
+        let recorded = of_runs.chain(of_pools).chain(of_schedules);
         for Gate { probe, .. } in gates {
             if let Some(deed) = probe.needs_admin()
                 && !recorded.clone().any(|gate| gate.probe == *probe)

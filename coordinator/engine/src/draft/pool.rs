@@ -79,6 +79,7 @@ impl Draft {
     ) -> Result<Proposal, DraftRefusal> {
         let latest = self.latest(&name.rollout());
         if latest.is_some_and(|(_, run)| !run.meta.is_pool_change())
+            || self.registry.schedules.contains_key(name.as_str())
             || name.as_str() == REVOKED_HOSTS
         {
             return Err(DraftRefusal::NameTaken(name.rollout()));

@@ -20,6 +20,33 @@ impl Draft {
         if is_a_pools || name.as_str() == REVOKED_HOSTS {
             return Err(DraftRefusal::NameTaken(name.clone()));
         }
+        if spec.schedule.is_some() {
+            return self.scheduled_rollout(name, spec, observed);
+        }
+        let mut proposal = self.start_or_edit(name, spec, observed)?;
+        if self.registry.schedules.remove(name).is_some() {
+            proposal.summary = format!("its schedule ends; {}", proposal.summary);
+            if proposal.difference == Difference::Unchanged {
+                proposal.difference = Difference::Update;
+            }
+        }
+        Ok(proposal)
+    }
+
+    pub(super) fn require_references(&self, spec: &RolloutSpec) -> Result<(), DraftRefusal> {
+        spec.surge_template
+            .iter()
+            .try_for_each(|template| self.registry.template(&self.actor, template).map(drop))?;
+        Ok(spec.nodes.pool.iter().try_for_each(|pool| self.registry.pool(pool).map(drop))?)
+    }
+
+    pub(super) fn start_or_edit(
+        &mut self,
+        name: &RolloutName,
+        spec: &RolloutSpec,
+        observed: &Observed<'_>,
+    ) -> Result<Proposal, DraftRefusal> {
+        let latest = self.latest(name);
         let proposal = |difference, summary, plan, run| Proposal {
             summary,
             plan,
@@ -37,10 +64,7 @@ impl Draft {
                 place,
             ));
         }
-        spec.surge_template
-            .iter()
-            .try_for_each(|template| self.registry.template(&self.actor, template).map(drop))?;
-        spec.nodes.pool.iter().try_for_each(|pool| self.registry.pool(pool).map(drop))?;
+        self.require_references(spec)?;
 
         let edited = latest.filter(|(_, run)| {
             !self.again && run.is_unfinished() && run.meta.direction == Direction::Forward
@@ -56,6 +80,7 @@ impl Draft {
         let last = latest.map_or(0, |(_, run)| run.meta.run);
         if let Some((place, _)) = edited {
             self.runs[place].edit(spec.clone(), plan.operations.clone())?;
+            self.runs[place].meta.author = Some(self.actor.name.clone());
             self.changed.insert(place);
             plan.findings.extend(plan::after_an_edit(&self.runs[place], observed)?);
             return Ok(proposal(
@@ -67,7 +92,7 @@ impl Draft {
         }
 
         self.make_way(name, observed)?;
-        let run = Run::new(
+        let mut run = Run::new(
             name.clone(),
             last + 1,
             spec.clone(),
@@ -75,6 +100,7 @@ impl Draft {
             self.actor.name.as_str(),
             observed.now,
         );
+        run.meta.author = Some(self.actor.name.clone());
         let summary =
             format!("run {}, {} of {nodes} in cluster {}", last + 1, spec.method, spec.cluster);
         Ok(proposal(Difference::Create, summary, plan, self.start(run)))

@@ -7,6 +7,7 @@ use crate::observed::Caller;
 use crate::spec::{BlueGreen, RolloutSpec};
 use crate::{
     ChangeName, ClusterName, HostId, HumanDuration, LeaseId, Observed, RolloutName, RunId, StepId,
+    UserName,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +16,8 @@ pub struct RunMeta {
     pub run: u32,
     pub applied_at: Timestamp,
     pub applied_by: String,
+    /// Who applied the file that `spec` is from, and so knows the secrets in it.
+    pub author: Option<UserName>,
     pub spec: RolloutSpec,
     /// What the file said before each edit. An operation that had begun by then still follows its own revision.
     pub earlier: Vec<RolloutSpec>,

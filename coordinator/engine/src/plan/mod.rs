@@ -14,17 +14,18 @@ mod waves;
 pub use previews::StepPreview;
 pub(crate) use retries::after_an_edit;
 pub use servers::QuorumStep;
-pub use variables::{Programs, check_variables};
+pub use variables::{Programs, check_variables, programs};
 
 use std::collections::HashMap;
 
 use crate::finding::{Finding, Severity, refusal, warning};
+use crate::host::Mark;
 use crate::job::Preflight;
-use crate::lifecycle::{self, IllegalTransition, NodeOperation};
+use crate::lifecycle::{self, Event, IllegalTransition, NodeOperation, OutcomeKind};
 use crate::run::{Capacity, Run, all_operations};
 use crate::schedule::{Conditions, NodeBudget, check_takeover};
 use crate::spec::{Amount, Method, RolloutSpec};
-use crate::{ClusterName, HostId, NodeName, Observed, RolloutName, Wait, supply};
+use crate::{ClusterName, HostId, NodeName, Observed, RolloutName, Wait, node_patch, supply};
 
 #[derive(Debug, Default)]
 pub struct Plan {
@@ -63,6 +64,37 @@ pub fn plan(
     runs: &[Run],
     observed: &Observed<'_>,
 ) -> Result<Plan, IllegalTransition> {
+    plan_without(&|_| None, name, spec, edited, runs, observed)
+}
+
+/// The plan of a run that no person watches. It skips the nodes that only a person can free, since it would
+/// otherwise wait for them, and keep the next run from starting.
+pub(crate) fn unattended(
+    name: &RolloutName,
+    spec: &RolloutSpec,
+    runs: &[Run],
+    observed: &Observed<'_>,
+) -> Result<Plan, IllegalTransition> {
+    let failed = all_operations(runs).filter(|(_, op)| op.is_finished() && op.lease.is_some());
+    let failed_in: HashMap<_, _> = failed.map(|(run, op)| (&op.host, &run.meta.name)).collect();
+    let cause_to_skip = |host: &HostId| match observed.node_of(host) {
+        _ if observed.is_marked(host, Mark::Held) => Some("it was held".into()),
+        Some((_, node)) if node_patch::is_quarantined(node) && node.unschedulable => {
+            Some("it was quarantined".into())
+        }
+        _ => failed_in.get(host).map(|rollout| format!("it had failed in rollout {rollout}")),
+    };
+    plan_without(&cause_to_skip, name, spec, None, runs, observed)
+}
+
+fn plan_without(
+    cause_to_skip: &dyn Fn(&HostId) -> Option<String>,
+    name: &RolloutName,
+    spec: &RolloutSpec,
+    edited: Option<&Run>,
+    runs: &[Run],
+    observed: &Observed<'_>,
+) -> Result<Plan, IllegalTransition> {
     let mut plan = Plan { findings: out_of_reach(name, spec, observed), ..Plan::default() };
     if plan.is_refused() {
         return Ok(plan);
@@ -76,6 +108,11 @@ pub fn plan(
         }
     }
     let mut draft = Run::next(name, spec.clone(), operations, "", runs, observed.now);
+    for op in &mut draft.operations {
+        if let Some(cause) = cause_to_skip(&op.host) {
+            op.apply(Event::Cancelled(OutcomeKind::Skipped, cause), observed.now)?;
+        }
+    }
     if edited.is_some() && !spec.max_surge.is_zero() {
         // Its surge nodes are in the run already.
         draft.meta.spec.max_unavailable = Some(Amount::Nodes(Capacity::of(&draft).window()));

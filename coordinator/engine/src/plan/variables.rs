@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::finding::{Finding, refusal, warning};
 use crate::host::{Facts, Host};
 use crate::lifecycle::NodeOperation;
-use crate::spec::{Place, Program, RolloutSpec};
-use crate::{HostId, NodeName, text};
+use crate::spec::{CustomSpec, Place, Program, RolloutSpec, Step};
+use crate::{ClusterName, HostId, NodeName, text};
 
 /// What a run may start, and what is installed where.
 pub struct Programs<'a> {
@@ -14,6 +14,32 @@ pub struct Programs<'a> {
     /// The variables that the run's hooks on the coordinator declare.
     pub taken_on_coordinator: BTreeSet<String>,
     pub hosts: &'a BTreeMap<HostId, Host>,
+}
+
+/// Every program that these operations may run, and where.
+pub fn programs(
+    spec: &RolloutSpec,
+    operations: &[NodeOperation],
+    custom: impl Fn(&ClusterName) -> Option<CustomSpec>,
+) -> Vec<(Program, Place)> {
+    let target = spec.move_to.as_ref().map_or(&spec.cluster, |target| &target.cluster);
+    let mut programs = Vec::from_iter(spec.programs());
+    if spec.method.leaves()
+        && let Some(custom) = custom(&spec.cluster)
+    {
+        programs.push((Program::Hook(custom.leave), custom.run_on));
+    }
+    if spec.method.joins()
+        && let Some(custom) = custom(target)
+    {
+        programs.push((Program::Hook(custom.join), custom.run_on));
+    }
+    let added = operations.iter().find(|op| op.action.provisions());
+    if let Some(machine) = added.and_then(|op| op.machine.as_ref()) {
+        let set_up = machine.template_spec.steps.iter().flat_map(Step::programs);
+        programs.extend(set_up.map(|(program, place)| (program.clone(), place)));
+    }
+    programs
 }
 
 /// `operations` are all those of the run, since an edit also reaches a retry and a rollback.

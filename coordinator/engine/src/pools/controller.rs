@@ -14,7 +14,7 @@ use crate::{HostId, HumanDuration, Observed, PoolName};
 
 const CONTROLLER: &str = "noderoll";
 /// The rollout whose runs clean revoked hosts.
-pub(crate) const REVOKED_HOSTS: &str = "revoked-hosts";
+pub const REVOKED_HOSTS: &str = "revoked-hosts";
 /// The pause after the first failed attempt. It doubles with each further one.
 const BACKOFF_SECONDS: u64 = 15;
 

@@ -8,7 +8,8 @@ mod members;
 
 pub(crate) use advice::advice;
 pub(crate) use change::{PoolChange, Reach, change, roll_back};
+pub(crate) use controller::clean_revoked_host;
 pub use controller::countdown;
-pub(crate) use controller::{Need, REVOKED_HOSTS, clean_revoked_host, need};
+pub use controller::{Need, REVOKED_HOSTS, need};
 pub use health::{Health, health};
 pub(crate) use members::{adopt, machine_named};

@@ -24,9 +24,10 @@ use crate::node_patch::SavedNodeMetadata;
 use crate::observed::HostSnapshot;
 use crate::readiness::{Baseline, Sighting};
 use crate::registry::{
-    Credential, CredentialSource, Driver, Machine, MachineStatus, Pool, Template,
+    Actor, Credential, CredentialSource, Driver, Machine, MachineStatus, MissedStart, Pool,
+    RefusedRequest, Schedule, Template,
 };
-use crate::spec::{DriverSpec, NewAddress, PoolSpec, Roles, TemplateSpec};
+use crate::spec::{DriverSpec, NewAddress, PoolSpec, Roles, RolloutSpec, TemplateSpec};
 use crate::{
     ChangeName, ClusterName, HostId, HumanDuration, NodeName, PoolName, TemplateName, Uid, UserName,
 };
@@ -159,6 +160,29 @@ record!(Machine {
     "since" => since: Timestamp,
 });
 record!(MachineStatus ["Member" => Member, "Retiring" => Retiring, "Revoked" => Revoked]);
+record!(Schedule {
+    "spec" => spec: RolloutSpec,
+    "author" => author: Actor,
+    "paused" => paused: bool,
+    "handledUntil" => handled_until: Timestamp,
+    "resumedAfter" => resumed_after: u32,
+    "missed" => missed: Option<MissedStart>,
+});
+record!(Actor { "name" => name: UserName, "admin" => is_admin: bool, });
+record!(MissedStart {
+    "due" => due: Timestamp,
+    "reason" => reason: String,
+    "firstTriedAt" => first_tried_at: Timestamp,
+    "retryAt" => retry_at: Option<Timestamp>,
+});
+record!(RefusedRequest {
+    "host" => host: HostId,
+    "change" => change: ChangeName,
+    "reason" => reason: String,
+    "since" => since: Timestamp,
+    "lastAskedAt" => last_asked_at: Timestamp,
+    "bootId" => boot_id: String,
+});
 
 // Parts of a run.
 record!(Direction ["Forward" => Forward, "Back" => Back { automatic: bool }]);

@@ -4,9 +4,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Version;
-use crate::RolloutName;
 use crate::lifecycle::{Control, Direction, Origin, Request, RunMeta};
 use crate::spec::{BlueGreen, RolloutSpec};
+use crate::{RolloutName, UserName};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -17,6 +17,7 @@ struct Record {
     run: u32,
     applied_at: Timestamp,
     applied_by: String,
+    author: Option<UserName>,
     spec: RolloutSpec,
     earlier: Vec<RolloutSpec>,
     direction: Direction,
@@ -40,6 +41,7 @@ impl Serialize for RunMeta {
             run,
             applied_at,
             applied_by,
+            author,
             spec,
             earlier,
             origin,
@@ -61,6 +63,7 @@ impl Serialize for RunMeta {
             run,
             applied_at,
             applied_by,
+            author,
             spec,
             earlier,
             direction,
@@ -87,6 +90,7 @@ impl<'de> Deserialize<'de> for RunMeta {
             run,
             applied_at,
             applied_by,
+            author,
             spec,
             earlier,
             direction,
@@ -99,6 +103,7 @@ impl<'de> Deserialize<'de> for RunMeta {
             run,
             applied_at,
             applied_by,
+            author,
             spec,
             earlier,
             origin,

@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// Who gives a command. The default is the coordinator itself.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Actor {
     pub name: UserName,
     pub is_admin: bool,

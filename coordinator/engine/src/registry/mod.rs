@@ -1,13 +1,15 @@
-//! What is on record of drivers, credentials, templates, pools and machines, and who may change that.
+//! What is on record of drivers, credentials, templates, pools, machines and schedules, and who may change that.
 
 mod declare;
 mod members;
+mod unattended;
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
 pub use self::declare::{Actor, PoolRefusal};
+pub use self::unattended::{MissedStart, RefusedRequest, Schedule};
 use crate::kube::{Labels, Taint};
 use crate::spec::{DriverSpec, PoolSpec, Roles, TemplateSpec};
 use crate::{
@@ -26,6 +28,9 @@ pub struct PoolRegistry {
     pub templates: BTreeMap<TemplateName, Template>,
     pub pools: BTreeMap<PoolName, Pool>,
     pub machines: BTreeMap<HostId, Machine>,
+    pub schedules: BTreeMap<RolloutName, Schedule>,
+    /// The keys are `CHANGE@HOST`.
+    pub refused_requests: BTreeMap<String, RefusedRequest>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

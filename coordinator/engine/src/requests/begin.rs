@@ -1,6 +1,6 @@
 //! What a call of `begin` leads to: a run that exists, another attempt at one that failed, or a new run.
 
-use super::{RequestRefusal, RequestState, last_finished, runs_of, state};
+use super::{MOST_OPEN, RequestRefusal, RequestState, last_finished, runs_of, state};
 use crate::finding::{Finding, Severity};
 use crate::lifecycle::{
     Action, Change, Control, Direction, IllegalTransition, NodeOperation, Origin, Request, Task,
@@ -14,8 +14,6 @@ use crate::{
 
 /// A request is not refused for these checks while another server is out, since they pass once that is back.
 const OF_THE_CONTROL_PLANE: [&str; 3] = ["quorum", "last-api-server", "datastore"];
-
-const MOST_OPEN: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct BeginRequest {

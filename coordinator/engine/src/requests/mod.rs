@@ -1,18 +1,23 @@
 //! A host's own request: a rollout of one node, whose step is done by whoever asked.
 
 mod begin;
+mod refused;
 
 use std::fmt;
 
 use jiff::Timestamp;
 
 pub use self::begin::{BeginRequest, Decision, begin};
+pub use self::refused::{Repetition, refused};
 use crate::lifecycle::{
     Control, Event, Failure, IllegalTransition, Origin, OutcomeKind, Request, Stop, Task,
 };
 use crate::run::Run;
 use crate::spec::{Method, Step};
 use crate::{ChangeName, HostId, Observed, RolloutName, Wait};
+
+/// Of one host.
+const MOST_OPEN: usize = 32;
 
 /// Where a request stands, for its caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -73,6 +73,7 @@ impl Run {
             run,
             applied_at: now,
             applied_by: by.to_owned(),
+            author: None,
             spec,
             earlier: Vec::new(),
             origin: Origin::Rollout,

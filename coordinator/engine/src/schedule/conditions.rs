@@ -7,7 +7,7 @@ use crate::lifecycle::{
     AGENTS_RETURN_WITHIN, Action, NodeLease, NodeOperation, Removal, RunMeta, Task, find_node,
 };
 use crate::run::Run;
-use crate::spec::{Method, Window};
+use crate::spec::{Method, Windows};
 use crate::{ClusterName, HumanDuration, Observed, Wait, node_patch};
 
 /// An older probe admits no server.
@@ -38,9 +38,8 @@ pub(crate) trait Conditions {
 impl Conditions for Observed<'_> {
     /// A node starts only inside both its cluster's maintenance windows and its rollout's.
     fn closed_window(&self, run: &RunMeta) -> Option<Wait> {
-        let of_cluster = self.clusters.get(run.cluster()).map(|view| &view.spec.windows);
-        let windows = of_cluster.into_iter().chain([&run.spec.windows]);
-        let opens = windows.filter_map(|windows| Window::next_opening(windows, self.now)).max()?;
+        let windows = Windows::of(self.clusters.get(run.cluster()).map(|it| it.spec), &run.spec);
+        let opens = windows.iter().filter_map(|windows| windows.next_opening(self.now)).max()?;
         Some(Wait::Window { opens })
     }
 

@@ -31,6 +31,8 @@ pub struct BadFile {
 
 /// Room for an override for every node of the largest cluster.
 pub const LARGEST_FILE: usize = 2 << 20;
+/// Stands for a value that the reader of `get -o yaml` may not see.
+pub(super) const HIDDEN: &str = "(hidden by noderoll)";
 const DEEPEST: usize = 64;
 const MOST_ALIASES: usize = 10_000;
 const MOST_DOCUMENTS: usize = 1000;
@@ -48,6 +50,11 @@ pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
     if let Some((line, column)) = first_tag(text) {
         let message = "YAML takes this `!` for a tag, and drops it; put the whole value in quotes";
         return Err(BadFile { line, column, message: message.into() });
+    }
+    if let Some((_, line)) = text.lines().zip(1..).find(|(line, _)| line.contains(HIDDEN)) {
+        let message =
+            "`noderoll get` hid this value; write the real one, or ask an admin for the file";
+        return Err(BadFile { line, column: 1, message: message.into() });
     }
     let outlines: Vec<Spanned<Outline>> =
         parse(text).map_err(|error| BadFile::from(error).or_tab(text).or_no_break_space(text))?;

@@ -4,6 +4,7 @@ mod amount;
 mod built_in;
 mod cluster;
 mod driver_access;
+mod export;
 mod file;
 mod gate;
 mod gate_access;
@@ -11,6 +12,7 @@ mod needed;
 mod pool;
 mod roles;
 mod rollout;
+mod schedule;
 mod schema;
 mod step;
 mod tags;
@@ -20,6 +22,7 @@ mod window;
 pub use amount::Amount;
 pub use built_in::{BuiltIn, Packages};
 pub use cluster::{ClusterSpec, Credential, CustomSpec, JoinSpec, RancherSpec, RkeSpec};
+pub use export::{ExportError, Reader};
 pub use file::{BadFile, Document, LARGEST_FILE, read};
 pub use gate::{Gate, HttpProbe, PodNetworkProbe, Probe, PrometheusProbe, ResourceProbe};
 pub use gate_access::{is_local_address, names_local_address};
@@ -33,9 +36,11 @@ pub use rollout::{
     Canary, Hooks, Irreversible, Method, MoveTo, NewAddress, Nodes, OnGateFailure, Override,
     RolloutSpec, Uninstaller, VolumeName, Waiver, WavePause,
 };
+pub use schedule::ScheduleSpec;
 pub use schema::schema;
 pub use step::{HookName, Place, Program, Reboot, Revert, Step, StepKind};
 pub use tags::first_tag;
 pub(crate) use validate::is_node_name;
 pub use validate::is_plain_name;
 pub use window::Window;
+pub(crate) use window::Windows;

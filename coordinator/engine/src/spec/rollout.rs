@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Amount, Gate, Needed, Place, Probe, Program, Step, StepKind, Window};
+use super::{Amount, Gate, Needed, Place, Probe, Program, ScheduleSpec, Step, StepKind, Window};
 use crate::finding::Check;
 use crate::kube::Selector;
 use crate::kube::Version;
@@ -52,6 +52,9 @@ pub struct RolloutSpec {
     /// A label. Only nodes that share its value are out together.
     pub one_at_a_time_by: Option<String>,
     pub windows: Vec<Window>,
+    /// With this, `apply` starts no run, and one starts at each of these times.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schedule: Option<ScheduleSpec>,
     pub drain: drain::Settings,
     /// How long a changed node may take to be Ready, with its DaemonSet pods.
     pub verify_timeout: HumanDuration,
@@ -92,6 +95,7 @@ impl Default for RolloutSpec {
             max_failures: 0,
             one_at_a_time_by: None,
             windows: Vec::new(),
+            schedule: None,
             drain: drain::Settings::default(),
             verify_timeout: HumanDuration::minutes(10),
             settle_timeout: HumanDuration::minutes(15),

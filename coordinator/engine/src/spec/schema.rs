@@ -6,7 +6,8 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
-use super::window::{Clock, Day, Zone};
+use super::schedule::Cron;
+use super::window::{Clock, Dates, Day, Zone};
 use super::{
     Amount, ClusterSpec, DriverSpec, HookName, NewAddress, PoolSpec, RolloutSpec, TemplateSpec,
 };
@@ -63,6 +64,8 @@ macro_rules! written_as {
 written_as! {
     Amount: ["integer", "string"], "A number of nodes, or a percentage such as 25%";
     Clock: "string", "A time of day, such as 22:30";
+    Cron: "string", "The minute, hour, day, month and weekday, such as 0 22 * * Sat#2";
+    Dates: "string", "A date such as 2027-12-25, or a range such as 2027-12-20..2028-01-03";
     Day: "string", "Mon, Tue, Wed, Thu, Fri, Sat or Sun";
     HookName: "string", "The name of an executable in the hooks directory";
     NewAddress: "string", "An IP address, or auto";

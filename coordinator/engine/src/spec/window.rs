@@ -1,10 +1,14 @@
 //! A maintenance window: a stretch of wall-clock time in a named time zone.
 
+use std::ops::{Range, RangeInclusive};
+
+use jiff::Timestamp;
 use jiff::civil::{Date, Time, Weekday};
 use jiff::tz::TimeZone;
-use jiff::{Timestamp, ToSpan};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::{ClusterSpec, RolloutSpec};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -15,36 +19,140 @@ pub struct Window {
     start: Clock,
     /// At or before `start`, it is on the next day.
     end: Clock,
-    time_zone: Zone,
+    /// By default that of the rollout's `schedule`, or else UTC.
+    time_zone: Option<Zone>,
+    /// It is closed for the whole of these dates, and does not open on them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    except: Vec<Dates>,
+}
+
+/// The windows of a cluster or of a rollout. They are open if any one is, or if there are none.
+pub(crate) struct Windows<'a> {
+    all: &'a [Window],
+    default_zone: TimeZone,
+}
+
+type Stretch = Range<Timestamp>;
+
+impl<'a> Windows<'a> {
+    /// The cluster's and the rollout's. A node starts only while both are open.
+    pub fn of(cluster: Option<&'a ClusterSpec>, rollout: &'a RolloutSpec) -> [Self; 2] {
+        let zone = rollout.schedule.as_ref().map(|it| it.time_zone.clone()).unwrap_or_default();
+        [
+            Self { all: cluster.map_or(&[], |it| &it.windows), default_zone: TimeZone::UTC },
+            Self { all: &rollout.windows, default_zone: zone.0 },
+        ]
+    }
+
+    /// `None` while they are open.
+    pub fn next_opening(&self, now: Timestamp) -> Option<Timestamp> {
+        if self.all.is_empty() {
+            return None;
+        }
+        Some(self.first_stretch(now).map_or(Timestamp::MAX, |it| it.start)).filter(|at| now < *at)
+    }
+
+    /// Whether they have been open at some time since `since`, and have closed after that.
+    pub fn has_closed_between(&self, since: Timestamp, now: Timestamp) -> bool {
+        let Some(mut open) = self.first_stretch(since) else { return false };
+        while open.end <= now {
+            match self.first_stretch(open.end) {
+                Some(next) if next.start <= open.end => open = next,
+                _ => return true,
+            }
+        }
+        false
+    }
+
+    /// If they are closed at this time and an `except` covers it, gives a time until which that holds.
+    pub fn excepted_until(&self, time: Timestamp) -> Option<Timestamp> {
+        let opens = self.next_opening(time)?;
+        let ends = self.zoned().filter_map(|(window, zone)| window.excepted_until(time, zone));
+        ends.max().map(|end| end.min(opens))
+    }
+
+    fn first_stretch(&self, now: Timestamp) -> Option<Stretch> {
+        let stretches = self.zoned().filter_map(|(window, zone)| window.first_stretch(now, zone));
+        stretches.min_by_key(|stretch| stretch.start)
+    }
+
+    fn zoned(&self) -> impl Iterator<Item = (&Window, &TimeZone)> {
+        self.all.iter().map(|it| (it, it.time_zone.as_ref().map_or(&self.default_zone, |it| &it.0)))
+    }
 }
 
 impl Window {
-    /// `None` if one of `windows` is open, or if there are none; otherwise when the first one opens.
-    pub fn next_opening(windows: &[Self], now: Timestamp) -> Option<Timestamp> {
-        let stretches = windows.iter().flat_map(|window| window.stretches_around(now));
-        stretches
-            .filter(|(_, end)| now < *end)
-            .map(|(start, _)| start)
-            .min()
-            .filter(|start| now < *start)
+    /// The first that has not ended. It may have opened yesterday.
+    fn first_stretch(&self, now: Timestamp, zone: &TimeZone) -> Option<Stretch> {
+        let mut date = zone.to_datetime(now).date().yesterday().ok()?;
+        loop {
+            if let Some(excepted) = self.exception_on(date) {
+                date = *excepted.0.end();
+            } else if let Some(mut stretch) = self.stretch_on(date, zone) {
+                let tomorrow = date.tomorrow().ok()?;
+                if self.exception_on(tomorrow).is_some() {
+                    stretch.end = stretch.end.min(zone.to_timestamp(tomorrow.into()).ok()?);
+                }
+                if now < stretch.end && !stretch.is_empty() {
+                    return Some(stretch);
+                }
+            }
+            date = date.tomorrow().ok()?;
+        }
     }
 
-    /// From yesterday's, which may still be open, to that of two weeks on, in case a change of
-    /// the clocks swallows next week's.
-    fn stretches_around(&self, now: Timestamp) -> impl Iterator<Item = (Timestamp, Timestamp)> {
-        let today = self.time_zone.0.to_datetime(now).date();
-        (-1..=14).filter_map(move |days: i32| self.stretch_on(today.checked_add(days.days()).ok()?))
+    fn excepted_until(&self, time: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
+        let today = zone.to_datetime(time).date();
+        if let Some(excepted) = self.exception_on(today) {
+            let end = excepted.0.end().tomorrow().and_then(|date| zone.to_timestamp(date.into()));
+            return Some(end.unwrap_or(Timestamp::MAX));
+        }
+        let yesterday = today.yesterday().ok()?;
+        self.exception_on(yesterday)?;
+        self.stretch_on(yesterday, zone).filter(|it| it.contains(&time)).map(|it| it.end)
     }
 
-    fn stretch_on(&self, date: Date) -> Option<(Timestamp, Timestamp)> {
+    fn exception_on(&self, date: Date) -> Option<&Dates> {
+        self.except.iter().find(|dates| dates.0.contains(&date))
+    }
+
+    /// What it would be with no `except`. A change of the clocks may leave it empty.
+    fn stretch_on(&self, date: Date, zone: &TimeZone) -> Option<Stretch> {
         if !self.days.is_empty() && !self.days.contains(&Day(date.weekday())) {
             return None;
         }
         let last_date = if self.end.0 > self.start.0 { date } else { date.tomorrow().ok()? };
-        let at = |date: Date, clock: Clock| {
-            self.time_zone.0.to_timestamp(date.to_datetime(clock.0)).ok()
-        };
-        Some((at(date, self.start)?, at(last_date, self.end)?)).filter(|(start, end)| start < end)
+        let at = |date: Date, clock: Clock| zone.to_timestamp(date.to_datetime(clock.0)).ok();
+        Some(at(date, self.start)?..at(last_date, self.end)?)
+    }
+}
+
+/// One date, or all from the first to the last.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(super) struct Dates(RangeInclusive<Date>);
+
+impl TryFrom<String> for Dates {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let (first, last) = text.split_once("..").unwrap_or((&text, &text));
+        // A tool that has passed the file through its own YAML parser may have made a midnight of the date.
+        let read = |date: &str| date.trim().trim_end_matches("T00:00:00Z").parse::<Date>();
+        match (read(first), read(last)) {
+            (Ok(first), Ok(last)) if first <= last => Ok(Self(first..=last)),
+            (Ok(_), Ok(_)) => Err(format!("{text:?} ends before it begins")),
+            _ => Err(format!(
+                "{text:?} is not a date; write 2027-12-25, or 2027-12-20..2028-01-03 for a range"
+            )),
+        }
+    }
+}
+
+impl From<Dates> for String {
+    fn from(dates: Dates) -> Self {
+        let (first, last) = dates.0.into_inner();
+        if first == last { first.to_string() } else { format!("{first}..{last}") }
     }
 }
 
@@ -103,7 +211,13 @@ impl From<Clock> for String {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub(super) struct Zone(TimeZone);
+pub(super) struct Zone(pub(super) TimeZone);
+
+impl Default for Zone {
+    fn default() -> Self {
+        Self(TimeZone::UTC)
+    }
+}
 
 impl TryFrom<String> for Zone {
     type Error = String;
@@ -129,8 +243,61 @@ mod tests {
     use super::*;
 
     fn opening(window: &str, now: &str) -> Option<String> {
-        let window: Window = serde_saphyr::from_str(window).unwrap();
-        Window::next_opening(&[window], now.parse().unwrap()).map(|at| at.to_string())
+        let rollout = rollout(&format!("windows: [{window}]"));
+        Windows::of(None, &rollout)[1].next_opening(now.parse().unwrap()).map(|at| at.to_string())
+    }
+
+    fn rollout(spec: &str) -> RolloutSpec {
+        serde_saphyr::from_str(&format!("{{{spec}}}")).unwrap()
+    }
+
+    #[test]
+    fn an_excepted_date_ends_the_night_before_it_and_has_no_night_of_its_own() {
+        let window = "{start: 22:00, end: 04:00, except: [2027-12-25]}";
+        assert_eq!(opening(window, "2027-12-24T23:59:59Z"), None);
+        for closed in ["2027-12-25T00:00:00Z", "2027-12-25T23:00:00Z", "2027-12-26T03:00:00Z"] {
+            assert_eq!(opening(window, closed).unwrap(), "2027-12-26T22:00:00Z");
+        }
+    }
+
+    #[test]
+    fn a_freeze_of_any_length_keeps_it_closed() {
+        let until = |last: &str| {
+            let window =
+                format!("{{days: [Sat], start: 22:00, end: 04:00, except: [2027-12-01..{last}]}}");
+            opening(&window, "2027-12-04T23:00:00Z").unwrap()
+        };
+        assert_eq!(until("2028-02-29"), "2028-03-04T22:00:00Z");
+        assert_eq!(until("9999-12-31"), Timestamp::MAX.to_string());
+        for bad in ["25.12.2027", "2027-02-30", "2028-01-03..2027-12-20", ""] {
+            assert!(Dates::try_from(bad.to_owned()).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_window_with_no_zone_has_that_of_the_schedule() {
+        let spec = rollout(
+            "schedule: {cron: '@daily', timeZone: Asia/Tokyo}, windows: [{start: 22:00, end: 04:00}]",
+        );
+        let opens =
+            Windows::of(None, &spec)[1].next_opening("2027-01-01T00:00:00Z".parse().unwrap());
+        assert_eq!(opens.unwrap().to_string(), "2027-01-01T13:00:00Z");
+    }
+
+    #[test]
+    fn windows_that_touch_do_not_close_between_them() {
+        let spec = rollout("windows: [{days: [Sat, Sun], start: 00:00, end: 24:00}]");
+        let has_closed = |now: &str| {
+            let friday = "2027-01-01T12:00:00Z".parse().unwrap();
+            Windows::of(None, &spec)[1].has_closed_between(friday, now.parse().unwrap())
+        };
+        let times = [
+            "2027-01-01T13:00:00Z",
+            "2027-01-03T12:00:00Z",
+            "2027-01-04T00:00:00Z",
+            "2027-01-09T12:00:00Z",
+        ];
+        assert_eq!(times.map(has_closed), [false, false, true, true]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use noderoll_engine::draft::{Draft, Intent, PoolCommand};
 use noderoll_engine::host::Mark;
 use noderoll_engine::job::{AgentWork, Job, Reports, Work};
@@ -10,6 +11,7 @@ use noderoll_engine::reconcile::reconcile;
 use noderoll_engine::registry::Actor;
 use noderoll_engine::restore::{mark_restored, resync};
 use noderoll_engine::run::{OperationIndex, Run};
+use noderoll_engine::scheduled::Notice;
 use noderoll_engine::spec::{Document, read};
 use noderoll_engine::{HostId, HumanDuration, LeaseId, StepId, Wait, requests};
 use serde::Serialize;
@@ -29,6 +31,9 @@ pub struct Coordinator {
     pub running: BTreeMap<StepId, Job>,
     pub leases: BTreeMap<HostId, LeaseId>,
     pub waits: BTreeMap<OperationIndex, Wait>,
+    pub wake_at: Option<Timestamp>,
+    /// What schedules have announced, until a scenario takes it.
+    pub notices: Vec<Notice>,
     /// The patches that an earlier leader had in hand when it was paused, and sends when it wakes.
     stale: Vec<Job>,
 }
@@ -167,6 +172,9 @@ impl Coordinator {
             model.marks.remove(&(host, Mark::WrittenOff));
         }
         model.healthy_since = effects.healthy_since;
+        model.registry.schedules.extend(stored(&effects.schedules));
+        self.notices.extend(effects.notices);
+        self.wake_at = effects.wake_at;
         for place in effects.rewritten {
             self.store.resize(self.store.len().max(place + 1), self.runs[place].clone());
             let Run { meta, operations } = &self.runs[place];

@@ -96,6 +96,7 @@ pub fn pool(spec: &PoolSpec) -> Result<(), Problem> {
         ("overrides", given.overrides != unset.overrides),
         ("moveTo", given.move_to.is_some()),
         ("surgeTemplate", given.surge_template.is_some()),
+        ("schedule", given.schedule.is_some()),
         ("prepare", !given.prepare.is_empty()),
     ];
     for (key, is_given) in the_pools_own {

@@ -47,7 +47,27 @@ pub fn rollout(spec: &RolloutSpec) -> Result<(), Problem> {
         let message = "`Replace` needs `overrides: {NODE: {replacement: HOST}}`";
         require(spec.overrides.values().any(|it| it.replacement.is_some()), &["method"], message)?;
     }
-    settings(spec)
+    settings(spec)?;
+    if spec.schedule.is_some() { unattended(spec) } else { Ok(()) }
+}
+
+/// No person sees the plan of a scheduled run, so it may do nothing that needs their yes for each node.
+fn unattended(spec: &RolloutSpec) -> Result<(), Problem> {
+    let renames = spec.overrides.values().any(|it| it.name.is_some() || it.address.is_some());
+    let deeds = [
+        ("method", spec.method == Method::Add, "let hosts into the cluster"),
+        ("method", matches!(spec.method, Method::Remove | Method::Replace), "remove nodes"),
+        ("moveTo", spec.move_to.is_some(), "move nodes to another cluster"),
+        ("discard", !spec.discard.is_empty(), "delete volumes"),
+        ("steps", spec.reinstalls(), "wipe hosts with `reinstall`"),
+        ("overrides", renames, "give nodes a new name or address"),
+    ];
+    deeds.into_iter().try_for_each(|(key, is_asked_for, deed)| {
+        let message = format!(
+            "a scheduled run cannot {deed}, since no person sees its plan; do that in a rollout with no `schedule`"
+        );
+        require(!is_asked_for, &[key], message)
+    })
 }
 
 /// What holds for the changes of a pool and the requests of hosts, too.

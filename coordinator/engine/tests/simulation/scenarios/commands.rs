@@ -59,6 +59,12 @@ impl Scenario {
             // What befalls it.
             ["wait", "until", ref words @ ..] => self.wait_until(&words.join(" ")),
             ["wait", span] => (0..seconds(span)).for_each(|_| self.pass_a_second()),
+            ["today", "is", time] => self.skip_to(time.parse().unwrap()),
+            ["sleep", "until", time] => self.sleep_until(time.parse().unwrap()),
+            ["the", "coordinator", "is", "down", "until", time] => {
+                self.skip_to(time.parse().unwrap());
+                self.obey("restart the coordinator");
+            }
             ["clock", "jumps", "forward", span] => {
                 self.model.now += span.parse::<HumanDuration>().unwrap().duration();
             }
@@ -80,6 +86,12 @@ impl Scenario {
             }
             [name, "finishes"] => self.app(name).replicas = 0,
             [name, "will", "crash", "on", node] => _ = self.app(name).broken_on.insert(node.into()),
+            ["kubectl", "label", node, key] => {
+                self.model.edit(node, |it| match key.strip_suffix('-') {
+                    Some(key) => _ = it.labels.remove(key),
+                    None => _ = it.labels.insert(key.into(), String::new()),
+                })
+            }
             ["kubectl", "cordon", node] => self.model.edit(node, |it| it.unschedulable = true),
             ["kubectl", "uncordon", node] => self.model.edit(node, |it| it.unschedulable = false),
             ["kubectl", "delete", "node", node] => _ = self.model.snapshot.nodes.remove(node),
@@ -88,6 +100,7 @@ impl Scenario {
             ["plan", kind, name, ref flags @ ..] => drop(self.plan(kind, name, flags, spec)),
             ["apply", kind, name, ref flags @ ..] => self.apply(kind, name, flags, spec),
             ["status", name] => self.status(name),
+            ["get", "schedule", name] => self.get_schedule(name),
             ["get", "nodes"] => self.get_nodes(),
             ["get", "workloads"] => self.get_workloads(),
             ["get", "machines"] => self.get_machines(),

@@ -5,6 +5,7 @@
 //! the cluster saw. `NODEROLL_RECORD=1` writes those lines afresh, so that a change shows as a diff.
 
 mod apps;
+mod calendar;
 mod commands;
 mod hosts;
 mod jobs;
@@ -88,6 +89,7 @@ impl Scenario {
             guarantees::leases_are_exclusive(after)
         });
         self.forget_cancelled_jobs();
+        self.say_notices();
     }
 
     fn node_states(&self) -> BTreeMap<NodeName, &'static str> {

@@ -42,6 +42,9 @@ impl Scenario {
         if !proposal.summary.is_empty() {
             self.say(proposal.summary);
         }
+        if let Some(schedule) = draft.registry.schedules.get(proposal.name.as_str()) {
+            self.say_starts(schedule, &proposal.starts);
+        }
         let names =
             |wave: &Vec<NodeName>| wave.iter().map(NodeName::as_str).collect::<Vec<_>>().join(" ");
         let waves: Vec<_> = proposal.plan.waves.iter().map(names).collect();
@@ -68,7 +71,7 @@ impl Scenario {
         self.model.registry = draft.registry;
     }
 
-    fn unless_refused<T>(&mut self, result: Result<T, impl Display>) -> Option<T> {
+    pub(super) fn unless_refused<T>(&mut self, result: Result<T, impl Display>) -> Option<T> {
         result.map_err(|refusal| self.say(format!("refused: {refusal}"))).ok()
     }
 
@@ -77,6 +80,9 @@ impl Scenario {
     }
 
     pub(super) fn steer(&mut self, verb: &str, name: &str, node: &str) {
+        if self.steer_schedule(verb, name) {
+            return;
+        }
         let place = self.newest_run(name);
         let (mut run, now) = (self.coordinator.runs[place].clone(), self.model.now);
         let done = match verb {
