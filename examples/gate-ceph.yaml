@@ -5,7 +5,7 @@ metadata: {name: ceph}
 spec:
   nodes: {selector: "!node-role.kubernetes.io/control-plane"}
   steps:
-    - hook: upgrade-packages
+    - packages: {}
     - reboot: IfRequired
   gates:
     - resource:

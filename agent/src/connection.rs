@@ -65,11 +65,17 @@ impl Connection {
 #[async_trait]
 impl ArtifactSource for Connection {
     async fn fetch(&self, path: &str) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
-        let error = |status: tonic::Status| anyhow!("{}", status.message());
-        let (mut client, _) = self.dial().await?;
-        let response = client.fetch_artifact(FetchArtifactRequest { path: path.into() }).await;
-        Ok(response.map_err(error)?.into_inner().map_ok(|chunk| chunk.data).map_err(error).boxed())
+        fetch(self.dial().await?.0, FetchArtifactRequest { path: path.into(), of_release: false }).await
     }
+}
+
+pub async fn fetch(
+    mut client: AgentsClient<Channel>,
+    request: FetchArtifactRequest,
+) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
+    let error = |status: tonic::Status| anyhow!("{}", status.message());
+    let response = client.fetch_artifact(request).await;
+    Ok(response.map_err(error)?.into_inner().map_ok(|chunk| chunk.data).map_err(error).boxed())
 }
 
 /// The running agent keeps this in a file, for `noderoll-agent status`.

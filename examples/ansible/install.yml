@@ -9,4 +9,4 @@
       noderoll_package_file: "{{ package }}"
       noderoll_labels: {managed-by: ansible}
     - role: noderoll.hosts.hooks
-      noderoll_hooks: "{{ ['has-updates', 'download-packages', 'upgrade-packages'] | map('regex_replace', '^', playbook_dir ~ '/../hooks/') }}"
+      noderoll_hooks: ["{{ playbook_dir }}/../hooks/show-host"]

@@ -21,3 +21,10 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
         io::Error::new(cause.kind(), format!("cannot write {}: {cause}", path.display()))
     })
 }
+
+/// Syncs a large temporary file without blocking the runtime, and renames it to `path`.
+pub async fn persist(file: tempfile::NamedTempFile, path: &Path) -> anyhow::Result<()> {
+    let sync = move || file.as_file().sync_all().map(|()| file);
+    tokio::task::spawn_blocking(sync).await??.persist(path)?;
+    Ok(())
+}

@@ -6,6 +6,7 @@ pub mod files;
 pub mod hooks;
 pub mod manual;
 mod redacted;
+mod release;
 pub mod terminal;
 pub mod tls;
 mod token;

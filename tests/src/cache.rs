@@ -39,6 +39,11 @@ impl Cache {
         Ok(Builder::lock(&self.dir)?.layer(layer, &[])?.join(name))
     }
 
+    /// A layer of what a host may be given beyond its OS.
+    pub fn addition(&self, layer: &str) -> Result<PathBuf> {
+        Builder::lock(&self.dir)?.layer(layer, &[self.os.as_ref()])
+    }
+
     pub fn virtual_machine_os(&self) -> Result<PathBuf> {
         require(&[
             "qemu-system-x86_64:qemu-system-x86",

@@ -16,6 +16,7 @@ mod lab;
 mod lived_in;
 mod manifests;
 mod outages;
+mod packages;
 mod paths;
 mod postgres;
 mod process;

@@ -3,8 +3,10 @@
 //! Each runs as a hook does: in a unit of its own, where this program is started again. It therefore outlives the
 //! agent, which a package may restart. Each must be safe to repeat after a power cut.
 
+mod certificates;
 mod needed;
 mod packages;
+mod upgrade;
 
 use std::fs;
 use std::path::Path;
@@ -50,6 +52,8 @@ trait Step: Sync {
 fn step(step: &v1::BuiltIn) -> Result<&dyn Step> {
     Ok(match step.step.as_ref().context(UNKNOWN)? {
         built_in::Step::Packages(step) => step,
+        built_in::Step::UpgradeKubernetes(step) => step,
+        built_in::Step::RenewCertificates(step) => step,
     })
 }
 

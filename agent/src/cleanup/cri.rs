@@ -11,7 +11,7 @@ use tonic::{Code, Request, Status};
 use tonic_prost::ProstCodec;
 
 pub use self::api::{Container, Sandbox};
-use self::api::{Containers, Empty, SandboxId, Sandboxes, Stopping};
+use self::api::{Containers, Empty, ImageName, ImageStatus, SandboxId, Sandboxes, Stopping, WantedImage};
 
 mod api {
     tonic::include_proto!("runtime.v1");
@@ -29,11 +29,16 @@ pub struct Runtime {
 impl Runtime {
     /// Returns `None` if nothing listens there, or if it does not serve the CRI, like Docker's containerd.
     pub async fn connect(socket: &Path) -> Option<Self> {
+        Self::with_deadline(socket, DEADLINE).await
+    }
+
+    /// The deadline is that of each call.
+    pub async fn with_deadline(socket: &Path, deadline: Duration) -> Option<Self> {
         let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).ok()?;
-        let channel = endpoint.timeout(DEADLINE).connect_timeout(DEADLINE).connect().await.ok()?;
+        let channel = endpoint.timeout(deadline).connect_timeout(DEADLINE).connect().await.ok()?;
         for version in VERSIONS {
             let runtime = Self { channel: channel.clone(), version };
-            let response = runtime.send::<_, Empty>("Version", Empty {}).await;
+            let response = runtime.send::<_, Empty>("RuntimeService/Version", Empty {}).await;
             if !response.is_err_and(|status| status.code() == Code::Unimplemented) {
                 return Some(runtime);
             }
@@ -42,22 +47,30 @@ impl Runtime {
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
-        Ok(self.call::<_, Sandboxes>("ListPodSandbox", Empty {}).await?.items)
+        Ok(self.call::<_, Sandboxes>("RuntimeService/ListPodSandbox", Empty {}).await?.items)
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>> {
-        Ok(self.call::<_, Containers>("ListContainers", Empty {}).await?.items)
+        Ok(self.call::<_, Containers>("RuntimeService/ListContainers", Empty {}).await?.items)
     }
 
     pub async fn stop_container(&self, id: String, grace_seconds: i64) -> Result<()> {
-        self.call::<_, Empty>("StopContainer", Stopping { id, grace_seconds }).await.map(drop)
+        self.call::<_, Empty>("RuntimeService/StopContainer", Stopping { id, grace_seconds }).await.map(drop)
+    }
+
+    pub async fn pull_if_absent(&self, name: &str) -> Result<()> {
+        let wanted = WantedImage { image: Some(ImageName { name: name.into() }) };
+        if self.call::<_, ImageStatus>("ImageService/ImageStatus", wanted.clone()).await?.image.is_none() {
+            self.call::<_, Empty>("ImageService/PullImage", wanted).await?;
+        }
+        Ok(())
     }
 
     /// A failure to stop the sandbox is reported only if the removal fails too.
     pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
         let sandbox = SandboxId { id: id.into() };
-        let stopped = self.call::<_, Empty>("StopPodSandbox", sandbox.clone()).await;
-        let removed = self.call::<_, Empty>("RemovePodSandbox", sandbox).await;
+        let stopped = self.call::<_, Empty>("RuntimeService/StopPodSandbox", sandbox.clone()).await;
+        let removed = self.call::<_, Empty>("RuntimeService/RemovePodSandbox", sandbox).await;
         removed.map(drop).map_err(|cause| stopped.err().unwrap_or(cause))
     }
 
@@ -74,7 +87,7 @@ impl Runtime {
         method: &str,
         request: Q,
     ) -> Result<A, Status> {
-        let path = format!("/runtime.{}.RuntimeService/{method}", self.version);
+        let path = format!("/runtime.{}.{method}", self.version);
         let path = path.try_into().map_err(|_| Status::internal("no such method"))?;
         let mut client = Grpc::new(self.channel.clone());
         client.ready().await.map_err(|cause| Status::unavailable(cause.to_string()))?;

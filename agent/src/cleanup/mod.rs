@@ -3,7 +3,7 @@
 mod cgroups;
 mod cni;
 pub mod containers;
-mod cri;
+pub mod cri;
 pub mod firewall;
 mod flannel;
 pub mod mounts;

@@ -1,6 +1,6 @@
 //! The host's half of leaving and joining, a module for each distribution.
 
-mod certificates;
+pub mod certificates;
 mod custom;
 pub mod k3s;
 pub mod kubeadm;
@@ -9,6 +9,7 @@ pub mod leave;
 mod rancher;
 mod rke;
 mod system_agent;
+pub mod upkeep;
 mod vendor;
 
 use std::collections::HashMap;
@@ -117,6 +118,15 @@ pub fn of(kind: Kind) -> Result<&'static dyn Distribution> {
         Kind::RancherSystemAgent => &system_agent::SystemAgent,
         Kind::Custom => &custom::Custom,
         Kind::Unspecified => bail!("this agent does not know that distribution; upgrade it"),
+    })
+}
+
+pub async fn upkeep() -> Result<&'static dyn upkeep::Upkeep> {
+    Ok(match installed().await?.1.distribution() {
+        Kind::Kubeadm => &kubeadm::Kubeadm,
+        Kind::K3s => &k3s::Flavor::K3s,
+        Kind::Rke2 => &k3s::Flavor::Rke2,
+        other => bail!("that is for kubeadm, k3s and RKE2, and this is a {} node; use its own tool, or a hook", name(other)),
     })
 }
 

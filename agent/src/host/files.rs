@@ -7,8 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-pub use noderoll_proto::files::replace;
-use tempfile::NamedTempFile;
+pub use noderoll_proto::files::{persist, replace};
 
 pub fn is_executable(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
@@ -73,13 +72,6 @@ pub fn write(path: impl AsRef<Path>, mode: u32, content: impl AsRef<[u8]>) -> Re
     let path = canonical(path.as_ref());
     make_parent(&path)?;
     Ok(replace(&path, content.as_ref(), mode)?)
-}
-
-/// Syncs a large temporary file without blocking the runtime, and renames it to `path`.
-pub async fn persist(file: NamedTempFile, path: &Path) -> Result<()> {
-    let sync = move || file.as_file().sync_all().map(|()| file);
-    tokio::task::spawn_blocking(sync).await??.persist(path)?;
-    Ok(())
 }
 
 pub fn make_parent(path: &Path) -> Result<()> {

@@ -109,6 +109,8 @@ pub enum BuiltInCall {
 #[derive(Clone, Debug, PartialEq)]
 pub enum BuiltInWork {
     Packages(Packages),
+    UpgradeKubernetes(Box<Upgrade>),
+    RenewCertificates,
 }
 
 impl BuiltInWork {
@@ -116,8 +118,24 @@ impl BuiltInWork {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Packages(_) => "packages",
+            Self::UpgradeKubernetes(_) => "upgradeKubernetes",
+            Self::RenewCertificates => "renewCertificates",
         }
     }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Upgrade {
+    pub distribution: Distribution,
+    /// The name of the release, such as `v1.34.3+k3s1`.
+    pub version: String,
+    pub architecture: String,
+    pub mirror: Option<String>,
+    /// The version that the Node shows.
+    pub running: String,
+    /// kubeadm's configuration has the new version, since another server has gone first.
+    pub cluster_is_upgraded: bool,
+    pub kubeadm_options: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

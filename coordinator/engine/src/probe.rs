@@ -73,6 +73,8 @@ pub struct ApiProbe {
     pub published: Option<String>,
     /// kubeadm's configuration has no `controlPlaneEndpoint`.
     pub lacks_endpoint: bool,
+    /// The version that kubeadm's configuration has.
+    pub kubeadm_version: String,
     pub references: Vec<Reference>,
 }
 

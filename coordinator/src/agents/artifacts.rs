@@ -75,11 +75,15 @@ impl ArtifactCache {
     /// Call this only when no host is out of its cluster, since a returning host needs its files.
     pub fn clear(&self) -> Result<()> {
         self.offers.lock().clear();
-        match std::fs::remove_dir_all(&self.directory) {
-            Err(cause) if cause.kind() != ErrorKind::NotFound => {
-                Err(cause).with_context(|| format!("cannot empty {}", self.directory.display()))
-            }
-            _ => Ok(()),
+        remove(&self.directory)
+    }
+}
+
+pub(super) fn remove(directory: &Path) -> Result<()> {
+    match std::fs::remove_dir_all(directory) {
+        Err(cause) if cause.kind() != ErrorKind::NotFound => {
+            Err(cause).with_context(|| format!("cannot empty {}", directory.display()))
         }
+        _ => Ok(()),
     }
 }

@@ -1,6 +1,7 @@
 //! The agents' open streams, and the node leases that are renewed over them.
 
 mod artifacts;
+mod releases;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 pub use self::artifacts::ArtifactCache;
+pub use self::releases::ReleaseCache;
 
 /// An agent may start steps for this long without a renewal. It is six of its heartbeats.
 const NODE_LEASE: Duration = Duration::from_secs(30);

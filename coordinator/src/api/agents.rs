@@ -74,7 +74,12 @@ impl Agents for Api {
         let coordinator = &self.0;
         let (host, key) = agent(&request)?;
         coordinator.check_key(&host, &key).await.map_err(status)?;
-        let cached = coordinator.executor.artifacts.offered(&host, &request.get_ref().path).await;
+        let (executor, wanted) = (&coordinator.executor, request.get_ref());
+        let cached = if wanted.of_release {
+            executor.releases.offered(&host, &wanted.path).await
+        } else {
+            executor.artifacts.offered(&host, &wanted.path).await
+        };
         Ok(Response::new(chunks(tokio::fs::File::open(cached.map_err(status)?).await?).boxed()))
     }
 

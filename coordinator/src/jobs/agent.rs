@@ -60,6 +60,11 @@ impl JobContext {
         let Executor { agents, store, sealer, .. } = &*self.executor;
         let title = title(&action);
         let is_built_in = matches!(program(&action), Some(Program::BuiltIn(_)));
+        if let Some(Program::BuiltIn(call)) = program(&action)
+            && let Some(release) = wire::built_in::release(call)
+        {
+            self.executor.releases.offer(host, release);
+        }
         let memo = match self.op.as_deref() {
             Some((run, op)) if op.host == *host => sealer.seal_checkpoint(run, op)?,
             _ => Vec::new(),

@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-use crate::agents::{AgentSessions, ArtifactCache};
+use crate::agents::{AgentSessions, ArtifactCache, ReleaseCache};
 use crate::kubernetes::drain::{self, DrainEvent};
 use crate::kubernetes::node;
 use crate::paths::Paths;
@@ -44,6 +44,7 @@ pub struct Executor {
     pub state: State,
     pub agents: Arc<AgentSessions>,
     pub artifacts: ArtifactCache,
+    pub releases: ReleaseCache,
     pub sealer: Sealer,
     pub paths: Paths,
     /// A new machine reaches the coordinator at these addresses, and pins this CA.

@@ -150,6 +150,7 @@ impl Cluster {
             published: server(&info)
                 .map(|url| url.trim_start_matches("https://").trim_end_matches('/').to_owned()),
             lacks_endpoint: !kubeadm.is_null() && endpoint.is_none(),
+            kubeadm_version: kubeadm["kubernetesVersion"].as_str().unwrap_or_default().into(),
             references,
         })
     }

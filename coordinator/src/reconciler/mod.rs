@@ -133,6 +133,12 @@ impl Reconciler {
         if all_are_back && let Err(cause) = artifacts.clear() {
             tracing::warn!("{cause:#}");
         }
+        if all_are_back
+            && cache.runs.iter().flat_map(|run| &run.operations).all(|op| op.is_finished())
+            && let Err(cause) = self.executor.releases.clear()
+        {
+            tracing::warn!("{cause:#}");
+        }
         self.reconciled.send_replace(());
         let until =
             |at| Duration::try_from(cache.infra.now().duration_until(at)).unwrap_or_default();

@@ -39,7 +39,7 @@ use noderoll_proto::Exit;
 use tokio::sync::Notify;
 
 use crate::admin_file;
-use crate::agents::{AgentSessions, ArtifactCache};
+use crate::agents::{AgentSessions, ArtifactCache, ReleaseCache};
 use crate::jobs::Executor;
 use crate::kubernetes::{KubeconfigArgs, LeaseClaim, WatchedCluster};
 use crate::notify::Notifier;
@@ -107,6 +107,7 @@ impl Coordinator {
             store: store.clone(),
             state: state.clone(),
             agents: Arc::clone(&agents),
+            releases: ReleaseCache::new(&paths.data),
             artifacts: ArtifactCache::new(&paths.data, Arc::clone(&agents)),
             sealer,
             paths: paths.clone(),

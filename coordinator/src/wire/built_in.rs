@@ -35,8 +35,33 @@ pub fn step(work: BuiltInWork) -> v1::BuiltIn {
             security_only: packages == Packages::Security,
             names: if let Packages::Named(names) = packages { names } else { Vec::new() },
         }),
+        BuiltInWork::UpgradeKubernetes(upgrade) => Step::UpgradeKubernetes(v1::Upgrade {
+            release: Some(v1::Release {
+                distribution: super::distribution(upgrade.distribution).into(),
+                version: upgrade.version,
+                architecture: upgrade.architecture,
+                mirror: upgrade.mirror.unwrap_or_default(),
+            }),
+            running: upgrade.running,
+            cluster_is_upgraded: upgrade.cluster_is_upgraded,
+            options: upgrade.kubeadm_options,
+        }),
+        BuiltInWork::RenewCertificates => Step::RenewCertificates(v1::Renewing {}),
     };
     v1::BuiltIn { step: Some(step) }
+}
+
+/// The release whose files the host may need for this call.
+pub fn release(call: &v1::BuiltInCall) -> Option<&v1::Release> {
+    let steps = match call.call.as_ref()? {
+        Call::Prepare(preparation) => &preparation.steps,
+        Call::Apply(step) => std::slice::from_ref(step),
+        _ => return None,
+    };
+    steps.iter().find_map(|it| match it.step.as_ref()? {
+        Step::UpgradeKubernetes(upgrade) => upgrade.release.as_ref(),
+        _ => None,
+    })
 }
 
 /// The heading of a call's output in the host's log.
@@ -45,6 +70,8 @@ pub fn title(call: &v1::BuiltInCall) -> &'static str {
         Some(Call::Test(_)) => "needed",
         Some(Call::Apply(v1::BuiltIn { step: Some(step) })) => match step {
             Step::Packages(_) => "packages",
+            Step::UpgradeKubernetes(_) => "upgradeKubernetes",
+            Step::RenewCertificates(_) => "renewCertificates",
         },
         _ => "download",
     }

@@ -137,7 +137,9 @@ async fn an_agents_key_speaks_only_for_its_own_host() -> Result<()> {
     assert!(!other.log()?.contains("not connected"));
 
     let path = ours.path("admin.yaml").display().to_string();
-    let refusal = client.fetch_artifact(FetchArtifactRequest { path }).await.unwrap_err();
-    assert!(refusal.message().contains("was not offered"));
+    for (of_release, expected) in [(false, "was not offered"), (true, "no release was offered")] {
+        let request = FetchArtifactRequest { path: path.clone(), of_release };
+        assert!(client.fetch_artifact(request).await.unwrap_err().message().contains(expected));
+    }
     Ok(())
 }

@@ -79,6 +79,7 @@ fn the_storage_examples_hold_the_rollout_while_redundancy_is_unknown_or_degraded
         for (name, namespace, [group, version, kind, plural], [degraded, healthy]) in &examples {
             fleet.install_hook("upgrade-packages", noderoll_tests::UNTIL_RELEASED)?;
             let example = noderoll_tests::example(&format!("gate-{name}.yaml"))?;
+            let example = example.replace("packages: {}", "hook: upgrade-packages");
             coordinator.begin(&example.replace("stableFor: 1m30s", "stableFor: 1s"))?;
             coordinator.wait_status(name, "w1", "the cluster does not serve")?;
             cluster.apply(&storage_kind(group, version, kind, plural))?;

@@ -1,18 +1,12 @@
 //! The files of the guides that need no more than three workers.
 
 use anyhow::Result;
-use noderoll_tests::{example, in_parallel};
+use noderoll_tests::{WORKERS, example, in_parallel, rollout};
 
 use crate::FLEET;
 
-/// A repository on the host itself, with a newer package that asks for a reboot, and a newer agent.
-const UPDATES: &str = r#"mkdir -p /srv/updates /root/sample/DEBIAN; cd /srv/updates
-sample() { printf 'Package: sample\nVersion: %s\nArchitecture: all\nMaintainer: none\nDescription: sample\n' $1 >/root/sample/DEBIAN/control; dpkg-deb -b /root/sample sample.deb; }
-sample 1; dpkg -i sample.deb
-printf '#!/bin/sh\ntouch /run/reboot-required\n' | install /dev/stdin /root/sample/DEBIAN/postinst; sample 2
-dpkg-deb -R /opt/noderoll/packages/noderoll-agent_*.deb /root/agent; sed -i '/^Version/s/$/+1/' /root/agent/DEBIAN/control; dpkg-deb -Znone -b /root/agent agent.deb
-for deb in *.deb; do dpkg-deb -f $deb; printf 'Filename: ./%s\nSize: %s\nSHA256: %.64s\n\n' $deb $(stat -c %s $deb) "$(sha256sum $deb)"; done >Packages
-echo 'deb [trusted=yes] file:/srv/updates ./' >/etc/apt/sources.list"#;
+const NEWER_AGENT: &str = "dpkg-deb -R /opt/noderoll/packages/noderoll-agent_*.deb /root/agent
+    sed -i '/^Version/s/$/+1/' /root/agent/DEBIAN/control; dpkg-deb -Znone -b /root/agent /srv/updates/agent.deb; publish updates";
 
 #[test]
 #[ignore = "needs root and the lab"]
@@ -22,19 +16,32 @@ fn patch_and_reboot_takes_only_a_host_with_updates_and_survives_its_agents_upgra
         in_parallel(&fleet.workers, |worker| {
             worker.sh("rm -f /etc/apt/sources.list.d/*; : >/etc/apt/sources.list")
         })?;
-        w2.sh(UPDATES)?;
+        w2.offer_an_upgrade()?;
+        w2.with_packages("deb", &format!("{NEWER_AGENT}; apt-get update"))?;
         let boot = w2.boot_id()?;
+        let plan = || coordinator.with_file(&["plan"], &example("patch-and-reboot.yaml")?);
+        w2.sh("touch /var/lib/dpkg/updates/0000")?;
+        plan()?.exited(3)?.mentions("cannot run on w2: its package database is broken")?;
+        w2.sh("dpkg --configure -a")?;
+        plan()?.exited(0)?.mentions("packages on w2: upgrades noderoll-agent, sample")?;
 
         coordinator.apply(&example("patch-and-reboot.yaml")?)?.exited(0)?;
 
         assert_eq!(coordinator.phases("patch")?, ["Unneeded", "Done", "Unneeded"]);
         assert_ne!(w2.boot_id()?, boot);
-        assert_eq!(
-            coordinator.expect(0, "logs w2")?.stdout.matches("Setting up noderoll-agent").count(),
-            1
-        );
+        let log = coordinator.expect(0, "logs w2")?.mentions("upgraded sample from 1 to 2")?;
+        assert_eq!(log.stdout.matches("Setting up noderoll-agent").count(), 1);
+
+        fleet.workers[2].sh("touch /run/reboot-required")?;
+        let phases = |name, needed| {
+            coordinator.apply(&rollout(name, &[WORKERS, needed, "steps: [{hook: show-host}]"]))?.exited(0)?;
+            coordinator.phases(name)
+        };
+        assert_eq!(phases("due", "needed: {rebootRequired: true, uptimeOver: 24h}")?, ["Unneeded", "Unneeded", "Done"]);
+        assert_eq!(phases("expiring", "needed: {certificatesExpireWithin: 720h}")?, ["Unneeded"; 3]);
+        fleet.workers[2].sh("rm /run/reboot-required")?;
         w2.sh(
-            "dpkg -i /opt/noderoll/packages/noderoll-agent_*.deb; rm -r /root/agent /srv/updates",
+            "dpkg -i /opt/noderoll/packages/noderoll-agent_*.deb; rm -r /root/agent /srv/updates /etc/apt/sources.list.d/*",
         )?;
         fleet.cluster.require_no_traces()
     })

@@ -7,13 +7,12 @@ use anyhow::{Context, Result, ensure};
 
 use super::flavor::Flavor;
 use super::service::Service;
+use crate::host::selinux::{SELINUX_ENFORCES, relabel};
 use crate::host::command::Command;
 use crate::host::disk::Disk;
 use crate::host::files::{self, file_name};
 use crate::journal::Log;
 
-/// This file exists while SELinux is on, and holds 1 while it is enforcing.
-const SELINUX_ENFORCES: &str = "/sys/fs/selinux/enforce";
 const POLICIES: &str = "/usr/share/selinux/packages";
 const SYSCTL_FILE: &str = "/etc/sysctl.d/zz-noderoll-kubelet.conf";
 /// A kubelet sets these by itself. With `protect-kernel-defaults` it does not, and refuses to start without them.
@@ -38,22 +37,6 @@ pub fn require_selinux_policy(service: &Service, disk: &Disk) -> Result<()> {
         "it enforces SELinux, and has no policy for {flavor}; \
          install the package {flavor}-selinux in its image or in a step"
     );
-    Ok(())
-}
-
-/// A new file inherits its directory's label, which may keep systemd or the service from using it.
-pub async fn relabel(paths: impl Iterator<Item = PathBuf>) -> Result<()> {
-    if !Path::new(SELINUX_ENFORCES).exists() {
-        return Ok(());
-    }
-    // The directories above them may be new too.
-    let mut all: Vec<_> =
-        paths.flat_map(|path| path.ancestors().map(Path::to_owned).collect::<Vec<_>>()).collect();
-    all.sort();
-    all.dedup();
-    if !all.is_empty() {
-        Command::new("restorecon").arg("-i").args(all).run().await?;
-    }
     Ok(())
 }
 

@@ -19,6 +19,7 @@ use super::{artifacts, config, hardening, start};
 use crate::distribution::{self, ArtifactSource, check_skew};
 use crate::host::disk::{self, Disk};
 use crate::host::{self, files, state};
+use crate::host::selinux;
 use crate::journal::Log;
 
 /// A step may just have changed the host's network.
@@ -204,7 +205,7 @@ async fn write(plan: Plan, join: &Join, source: &dyn ArtifactSource, log: &Log) 
         let fetched = artifacts::fetch(source, artifact, path).await;
         fetched.with_context(|| format!("cannot fetch {}", artifact.path))?;
         // A retry does not fetch it again, so its label cannot wait for the rest.
-        hardening::relabel([path.clone()].into_iter()).await?;
+        selinux::relabel([path.clone()].into_iter()).await?;
         if path == service.unit.program() {
             hardening::label_program(&service).await?;
         }
@@ -220,7 +221,7 @@ async fn write(plan: Plan, join: &Join, source: &dyn ArtifactSource, log: &Log) 
         log.say(format!("writing {}", file.path));
         disk::write(file)?;
     }
-    hardening::relabel(disk.written().map(|file| PathBuf::from(&file.path))).await?;
+    selinux::relabel(disk.written().map(|file| PathBuf::from(&file.path))).await?;
     Ok(service)
 }
 

@@ -18,6 +18,7 @@ mod start;
 mod supervisor;
 mod token;
 mod uninstall;
+mod upkeep;
 
 use std::path::PathBuf;
 
@@ -36,6 +37,7 @@ use crate::etcd::Access;
 use crate::host::disk::{self, Disk};
 use crate::host::systemd::{self, systemctl};
 use crate::host::{self, files};
+use crate::host::selinux;
 use crate::journal::Log;
 
 impl Flavor {
@@ -97,7 +99,7 @@ impl Distribution for Flavor {
         let url = super::pointed_at(config.value("server").unwrap_or_default(), target);
         draft.set("server", vec![url.clone()])?;
         draft.disk.written().try_for_each(disk::write)?;
-        hardening::relabel(draft.disk.written().map(|file| PathBuf::from(&file.path))).await?;
+        selinux::relabel(draft.disk.written().map(|file| PathBuf::from(&file.path))).await?;
         log.say(format!("{self} on {} names {url} now", host::hostname()));
         systemd::reload().await
     }

@@ -127,6 +127,10 @@ pub fn patch_directory(patches: Vec<(String, Value)>, theirs: Option<&str>) -> R
     Ok(directory)
 }
 
+pub fn patches_kubelet(theirs: Option<&str>) -> Result<bool> {
+    Ok(operators_patches(theirs)?.iter().any(|it| file_name(it).starts_with("kubeletconfiguration")))
+}
+
 fn operators_patches(directory: Option<&str>) -> Result<Vec<PathBuf>> {
     let Some(directory) = directory else { return Ok(Vec::new()) };
     ensure!(
@@ -142,10 +146,7 @@ pub async fn complete(join: &Join, log: &Log) -> Result<()> {
     let now = on_disk()?;
     let own = for_join(join)?.moved_to(&now);
     let theirs = join.extra_args.iter().rev().find_map(|it| it.strip_prefix("--patches="));
-    let is_patched = operators_patches(theirs)?
-        .iter()
-        .any(|it| file_name(it).starts_with("kubeletconfiguration"));
-    if let Some(mended) = own.mended_kubelet(&now, is_patched) {
+    if let Some(mended) = own.mended_kubelet(&now, patches_kubelet(theirs)?) {
         log.say(format!("putting the host's own settings back in {KUBELET_CONFIG}"));
         systemctl(["stop", "kubelet"]).await?;
         files::write(KUBELET_CONFIG, 0o644, serde_saphyr::to_string(&mended)?)?;

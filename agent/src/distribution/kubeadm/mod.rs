@@ -1,11 +1,13 @@
 //! kubeadm. The programs and the unit belong to the host's packages, and stay.
 
 mod carry;
+mod edits;
 mod flags;
 mod join;
 mod pins;
 mod server;
 mod tuning;
+mod upkeep;
 
 use std::fs;
 use std::path::{Path, PathBuf};

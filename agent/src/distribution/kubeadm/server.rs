@@ -55,7 +55,7 @@ pub(super) fn has_static_pods() -> bool {
     STATIC_PODS.iter().any(|name| manifest(name).exists())
 }
 
-fn certificates_dir() -> Result<PathBuf> {
+pub(super) fn certificates_dir() -> Result<PathBuf> {
     let authority = StaticPod::read(API_SERVER)?.and_then(|pod| pod.flag("client-ca-file"));
     Ok(authority
         .and_then(|file| Some(Path::new(&file).parent()?.to_owned()))
@@ -108,7 +108,7 @@ pub(super) fn require_ca_key() -> Result<()> {
     let key = certificates_dir()?.join("ca.key");
     ensure!(
         !manifest(API_SERVER).exists() || key.exists(),
-        "it has no {}, so kubeadm could not issue its certificates again; change it in place, or by `custom` hooks",
+        "it has no {}, so kubeadm could not issue its certificates again; change it in place with your own hooks, or by `custom` hooks",
         key.display()
     );
     Ok(())

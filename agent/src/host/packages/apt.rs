@@ -54,6 +54,12 @@ impl Manager for Apt {
         Ok(versions(lines.filter(|(state, _)| !is_gone(state)).map(|(_, rest)| rest)))
     }
 
+    async fn owner(&self, path: &Path) -> Result<Option<String>> {
+        let found = Command::new("dpkg-query").arg("--search").arg(path).output().await?.stdout;
+        let line = found.lines().find(|line| !line.starts_with("diversion "));
+        Ok(line.and_then(|line| line.split([':', ',']).next()).map(str::to_owned))
+    }
+
     async fn check(&self) -> Result<()> {
         let all = query("${Package} is ${db:Status-Status}").await?;
         let is_settled = |line: &&str| {

@@ -1,5 +1,7 @@
 //! dnf.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 
@@ -24,6 +26,10 @@ impl Manager for Dnf {
 
     async fn installed(&self) -> Result<Versions> {
         rpm::installed().await
+    }
+
+    async fn owner(&self, path: &Path) -> Result<Option<String>> {
+        rpm::owner(path).await
     }
 
     /// An upgrade that was cut short leaves both versions of a package.

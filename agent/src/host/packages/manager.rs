@@ -40,6 +40,9 @@ pub trait Manager: Sync {
 
     async fn installed(&self) -> Result<Versions>;
 
+    /// The package that has this file, if any has.
+    async fn owner(&self, path: &Path) -> Result<Option<String>>;
+
     /// Fails if the package database is broken.
     async fn check(&self) -> Result<()>;
 

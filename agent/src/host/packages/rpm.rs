@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -18,6 +18,12 @@ pub async fn installed() -> Result<Versions> {
         "--queryformat=%{NAME} %{VERSION}-%{RELEASE}\n",
     ]);
     Ok(versions(query.run().await?.lines().filter(|line| !line.starts_with("gpg-pubkey "))))
+}
+
+pub async fn owner(path: &Path) -> Result<Option<String>> {
+    let query = Command::new("rpm").args(["--query", "--queryformat=%{NAME}\n", "--file"]).arg(path);
+    let found = query.output().await?;
+    Ok(found.stdout.lines().next().filter(|_| found.status.success()).map(str::to_owned))
 }
 
 /// rpm may exit with 0 although it could not open its database.

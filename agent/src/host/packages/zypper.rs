@@ -1,5 +1,7 @@
 //! zypper.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 
@@ -21,6 +23,10 @@ impl Manager for Zypper {
 
     async fn installed(&self) -> Result<Versions> {
         rpm::installed().await
+    }
+
+    async fn owner(&self, path: &Path) -> Result<Option<String>> {
+        rpm::owner(path).await
     }
 
     async fn check(&self) -> Result<()> {

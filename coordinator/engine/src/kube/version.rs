@@ -22,6 +22,16 @@ impl Version {
         Some(Self { text: text.to_owned(), minor: minor.parse().ok()?, patch })
     }
 
+    pub fn names_a_release(&self) -> bool {
+        self.patch.is_some() && self.text.chars().all(|it| it.is_ascii_alphanumeric() || "+-.".contains(it))
+    }
+
+    /// The name of its release. `first_build` is a distribution's suffix, such as `+k3s1`, for a version without one.
+    pub fn tag(&self, first_build: &str) -> String {
+        let build = if self.text.contains('+') { "" } else { first_build };
+        format!("v{}{build}", self.text.trim_start_matches('v'))
+    }
+
     pub fn is_met_by(&self, running: &str) -> bool {
         Self::read(running).is_some_and(|it| {
             it.minor == self.minor && self.patch.is_none_or(|_| it.patch == self.patch)

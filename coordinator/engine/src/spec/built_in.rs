@@ -6,6 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 #[derive(Clone, Debug, PartialEq)]
 pub enum BuiltIn {
     Packages(Packages),
+    UpgradeKubernetes,
+    RenewCertificates,
 }
 
 impl BuiltIn {
@@ -13,9 +15,15 @@ impl BuiltIn {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Packages(_) => "packages",
+            Self::UpgradeKubernetes => "upgradeKubernetes",
+            Self::RenewCertificates => "renewCertificates",
         }
     }
 }
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "{}")]
+pub(super) struct NoSettings {}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenPackages", into = "WrittenPackages")]

@@ -26,6 +26,7 @@ pub struct ClusterSpec {
     /// The settings under which hosts are taken that ask for it themselves.
     pub host_requests: RolloutSpec,
     pub join: JoinSpec,
+    pub releases: Releases,
     pub rke: Option<RkeSpec>,
     pub rancher: Option<RancherSpec>,
     pub custom: Option<CustomSpec>,
@@ -60,6 +61,13 @@ impl ClusterSpec {
 pub struct JoinSpec {
     /// Added to the distribution's own join.
     pub extra_args: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default, expecting = "{mirror: URL}")]
+pub struct Releases {
+    /// Where `upgradeKubernetes` downloads from, in place of the distribution's own site.
+    pub mirror: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::built_in::{BuiltIn, Packages};
+use super::built_in::{BuiltIn, NoSettings, Packages};
 use crate::HumanDuration;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -163,6 +163,10 @@ struct Written {
     reinstall: Option<WrittenProgram>,
     #[serde(skip_serializing_if = "Option::is_none")]
     packages: Option<Packages>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upgrade_kubernetes: Option<NoSettings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    renew_certificates: Option<NoSettings>,
     timeout: Option<HumanDuration>,
     run_on: Place,
     rerunnable: bool,
@@ -243,6 +247,8 @@ impl TryFrom<Written> for Step {
             manual,
             reinstall,
             packages,
+            upgrade_kubernetes,
+            renew_certificates,
             timeout,
             run_on: place,
             rerunnable,
@@ -267,6 +273,8 @@ impl TryFrom<Written> for Step {
         let given = [
             program.map(|program| StepKind::Run { program, place, rerunnable, revert }),
             packages.map(BuiltIn::Packages).map(StepKind::BuiltIn),
+            upgrade_kubernetes.map(|_| StepKind::BuiltIn(BuiltIn::UpgradeKubernetes)),
+            renew_certificates.map(|_| StepKind::BuiltIn(BuiltIn::RenewCertificates)),
             reboot.map(StepKind::Reboot),
             manual.map(StepKind::Manual),
             reinstall.map(WrittenProgram::optional).transpose()?.map(StepKind::Reinstall),
@@ -298,6 +306,8 @@ impl From<Step> for Written {
                 Self { hook, run, run_on: place, rerunnable, revert, ..bare }
             }
             StepKind::BuiltIn(BuiltIn::Packages(it)) => Self { packages: Some(it), ..bare },
+            StepKind::BuiltIn(BuiltIn::UpgradeKubernetes) => Self { upgrade_kubernetes: Some(NoSettings {}), ..bare },
+            StepKind::BuiltIn(BuiltIn::RenewCertificates) => Self { renew_certificates: Some(NoSettings {}), ..bare },
             StepKind::Reboot(when) => Self { reboot: Some(when), ..bare },
             StepKind::Manual(text) => Self { manual: Some(text), ..bare },
             StepKind::Reinstall(program) => {

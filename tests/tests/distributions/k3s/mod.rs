@@ -3,6 +3,7 @@
 mod life;
 mod rke2;
 mod tuned;
+mod upkeep;
 
 use anyhow::Result;
 use noderoll_tests::{Coordinator, Host, K3sCluster, Lab, Outcome, Tool, WorkerSetup, rollout};

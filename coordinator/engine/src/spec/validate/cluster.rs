@@ -25,6 +25,15 @@ pub fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
         &["rke", "config"],
         "`config` is a file on the coordinator; give its absolute path",
     )?;
+    let is_url = |url: &String| {
+        let rest = url.strip_prefix("https://").or(url.strip_prefix("http://")).unwrap_or_default();
+        !rest.is_empty() && !rest.contains(|it: char| it.is_whitespace() || "?#".contains(it))
+    };
+    require(
+        spec.releases.mirror.as_ref().is_none_or(is_url),
+        &["releases", "mirror"],
+        "`mirror` is the URL of a directory, such as https://mirror.example/k3s",
+    )?;
     let ways = [
         ("rke", spec.rke.is_some()),
         ("rancher", spec.rancher.is_some()),

@@ -1,5 +1,6 @@
 //! Values that are each well formed, yet impossible where they stand or together.
 
+mod built_in;
 mod cluster;
 mod pool;
 mod rollout;

@@ -6,7 +6,7 @@ use crate::HumanDuration;
 use crate::kube::Selector;
 use crate::spec::Roles;
 use crate::spec::pool::{HOST_SELECTOR, MOST_NODES};
-use crate::spec::{DriverSpec, GivenTaint, Method, PoolSpec, RolloutSpec, StepKind, TemplateSpec};
+use crate::spec::{BuiltIn, DriverSpec, GivenTaint, Method, PoolSpec, RolloutSpec, StepKind, TemplateSpec};
 
 pub fn driver(spec: &DriverSpec) -> Result<(), Problem> {
     require(
@@ -49,6 +49,11 @@ pub fn template(spec: &TemplateSpec) -> Result<(), Problem> {
             is_plain,
             &["steps", &index.to_string()],
             "a template's steps take no `reinstall` and no `revert`",
+        )?;
+        require(
+            matches!(step.built_in(), None | Some(BuiltIn::Packages(_))),
+            &["steps", &index.to_string()],
+            "of the built-in steps, a template takes only `packages`",
         )?;
     }
     taints(&spec.taints)

@@ -127,6 +127,7 @@ pub(super) fn settings(spec: &RolloutSpec) -> Result<(), Problem> {
     environment(&spec.env, &["env"])?;
     servers(spec)?;
     steps(spec)?;
+    super::built_in::steps(spec)?;
     gates(spec)?;
     overrides(spec)
 }
