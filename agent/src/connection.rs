@@ -65,7 +65,8 @@ impl Connection {
 #[async_trait]
 impl ArtifactSource for Connection {
     async fn fetch(&self, path: &str) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
-        fetch(self.dial().await?.0, FetchArtifactRequest { path: path.into(), of_release: false }).await
+        fetch(self.dial().await?.0, FetchArtifactRequest { path: path.into(), of_release: false })
+            .await
     }
 }
 

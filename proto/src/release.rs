@@ -32,27 +32,41 @@ impl Release {
                 "https://dl.k8s.io/release",
                 (format!("/bin/linux/{architecture}"), format!("{file}.sha256")),
             ),
-            Distribution::K3s => ("https://github.com/k3s-io/k3s/releases/download", by_architecture),
-            Distribution::Rke2 => ("https://github.com/rancher/rke2/releases/download", by_architecture),
+            Distribution::K3s => {
+                ("https://github.com/k3s-io/k3s/releases/download", by_architecture)
+            }
+            Distribution::Rke2 => {
+                ("https://github.com/rancher/rke2/releases/download", by_architecture)
+            }
             _ => bail!("noderoll knows the releases only of kubeadm, k3s and RKE2"),
         };
         let site = if mirror.is_empty() { official } else { mirror.trim_end_matches('/') };
-        Ok([file, &checksums].map(|name| format!("{site}/{}{directory}/{name}", version.replace('+', "%2B"))))
+        Ok([file, &checksums]
+            .map(|name| format!("{site}/{}{directory}/{name}", version.replace('+', "%2B"))))
     }
 
     /// Nothing appears in `directory` unless its checksum is right. An error has no URL, which may hold a password.
-    pub async fn download(&self, client: ClientBuilder, file: &str, directory: &Path) -> Result<()> {
+    pub async fn download(
+        &self,
+        client: ClientBuilder,
+        file: &str,
+        directory: &Path,
+    ) -> Result<()> {
         let [url, checksums] = self.urls(file)?;
         // The official sites redirect to their storage.
-        let client = client.redirect(redirect::Policy::default()).https_only(url.starts_with("https:"));
+        let client =
+            client.redirect(redirect::Policy::default()).https_only(url.starts_with("https:"));
         let client = client.connect_timeout(CONNECT_DEADLINE).read_timeout(SILENCE_DEADLINE);
         let client = client.timeout(DOWNLOAD_DEADLINE).build()?;
         let get = async |url: String| {
             let response = client.get(url).send().await.and_then(|it| it.error_for_status());
             response.map_err(reqwest::Error::without_url)
         };
-        let list = async { get(checksums).await?.text().await.map_err(reqwest::Error::without_url) };
-        let list = list.await.with_context(|| format!("cannot get the checksum of {file} {}", self.version))?;
+        let list =
+            async { get(checksums).await?.text().await.map_err(reqwest::Error::without_url) };
+        let list = list
+            .await
+            .with_context(|| format!("cannot get the checksum of {file} {}", self.version))?;
         let expected = checksum_in(&list, file)
             .with_context(|| format!("release {} has no checksum for {file}", self.version))?;
 
@@ -82,7 +96,10 @@ fn checksum_in<'a>(list: &'a str, file: &str) -> Option<&'a str> {
     list.lines().find_map(|line| {
         let mut words = line.split_whitespace();
         let checksum = words.next().filter(|it| it.len() == 64)?;
-        words.next().is_none_or(|name| name.rsplit(['/', '*']).next() == Some(file)).then_some(checksum)
+        words
+            .next()
+            .is_none_or(|name| name.rsplit(['/', '*']).next() == Some(file))
+            .then_some(checksum)
     })
 }
 
@@ -103,7 +120,8 @@ mod tests {
         let k3s = release(Distribution::K3s, "v1.34.3+k3s1", "http://mirror.example/k3s/");
         assert_eq!(
             k3s.urls("k3s-arm64").unwrap(),
-            ["k3s-arm64", "sha256sum-arm64.txt"].map(|it| format!("http://mirror.example/k3s/v1.34.3%2Bk3s1/{it}"))
+            ["k3s-arm64", "sha256sum-arm64.txt"]
+                .map(|it| format!("http://mirror.example/k3s/v1.34.3%2Bk3s1/{it}"))
         );
         for name in ["../secret", "..", "a/b", "a?b", ""] {
             assert!(k3s.urls(name).is_err(), "{name}");
@@ -114,7 +132,10 @@ mod tests {
     fn a_checksum_is_that_of_the_very_file() {
         let [images, program] = ["a", "b"].map(|digit| digit.repeat(64));
         let list = format!("{images}  k3s-airgap-images-amd64.tar\r\n{program}  k3s\r\n");
-        assert_eq!([checksum_in(&list, "k3s"), checksum_in(&list, "k3s-arm64")], [Some(&*program), None]);
+        assert_eq!(
+            [checksum_in(&list, "k3s"), checksum_in(&list, "k3s-arm64")],
+            [Some(&*program), None]
+        );
         assert_eq!(checksum_in(&program, "kubelet"), Some(&*program));
         assert_eq!(checksum_in("<html>", "kubelet"), None);
     }

@@ -41,7 +41,10 @@ fn call(host: &Host, call: Call) -> Result<Outcome> {
 }
 
 fn prepare(host: &Host, step: &v1::BuiltIn) -> Result<Outcome> {
-    call(host, Call::Prepare(v1::Preparation { steps: vec![step.clone()], reboot_if_required: false }))
+    call(
+        host,
+        Call::Prepare(v1::Preparation { steps: vec![step.clone()], reboot_if_required: false }),
+    )
 }
 
 fn apply(host: &Host, step: &v1::BuiltIn) -> Result<Outcome> {
@@ -55,7 +58,10 @@ impl Manager {
             "deb" => "dpkg-query --show --showformat='${Version}'",
             _ => "rpm --query --queryformat='%{VERSION}'",
         };
-        host.sh(&format!("for name in {}; do version=$({query} $name) || version=-; printf %s $version; done", NAMES.join(" ")))
+        host.sh(&format!(
+            "for name in {}; do version=$({query} $name) || version=-; printf %s $version; done",
+            NAMES.join(" ")
+        ))
     }
 
     fn does_its_job(&self) -> Result<()> {
@@ -64,7 +70,10 @@ impl Manager {
             host.install_agent()?;
             self.family.map_or(Ok(()), |family| host.pose_as(lab, family))?;
             host.with_packages(self.format, REPOSITORIES)?;
-            host.sh(&format!("{}; {}; echo own >/etc/plain.conf", self.install, self.hold_kubeadm))?;
+            host.sh(&format!(
+                "{}; {}; echo own >/etc/plain.conf",
+                self.install, self.hold_kubeadm
+            ))?;
             let [all, security] = [false, true].map(|only| packages(only, &[]));
 
             host.sh("mv /srv/security /srv/away")?;
@@ -82,7 +91,9 @@ impl Manager {
             host.sh("systemd-run -q python3 /root/lock.py; until [ -e /root/locked ]; do sleep 0.1; done")?;
             std::thread::scope(|scope| {
                 let applied = scope.spawn(|| apply(host, &all));
-                wait_until("the step to wait for the lock", PATIENCE, || Ok(host.read("/root/said")?.contains("package lock")))?;
+                wait_until("the step to wait for the lock", PATIENCE, || {
+                    Ok(host.read("/root/said")?.contains("package lock"))
+                })?;
                 host.write("/root/go", "")?;
                 applied.join().unwrap()?.exited(0)?.mentions("installed helper 2")
             })?;
@@ -106,7 +117,11 @@ impl Manager {
 
 macro_rules! holding {
     ($take:literal) => {
-        concat!("import fcntl, os, time\n", $take, "\nopen('/root/locked', 'w')\nwhile not os.path.exists('/root/go'): time.sleep(0.1)")
+        concat!(
+            "import fcntl, os, time\n",
+            $take,
+            "\nopen('/root/locked', 'w')\nwhile not os.path.exists('/root/go'): time.sleep(0.1)"
+        )
     };
 }
 
@@ -119,7 +134,9 @@ fn apt_upgrades_what_is_asked_and_no_more() -> Result<()> {
         install: "dpkg -i /srv/installed/*.deb",
         hold_kubeadm: "apt-mark hold kubeadm",
         is_held: "test $(apt-mark showhold) = kubeadm",
-        lock: holding!("lock = open('/var/lib/dpkg/lock-frontend', 'w'); fcntl.lockf(lock, fcntl.LOCK_EX)"),
+        lock: holding!(
+            "lock = open('/var/lib/dpkg/lock-frontend', 'w'); fcntl.lockf(lock, fcntl.LOCK_EX)"
+        ),
         break_database: "package local broken 1 false; ! dpkg -i /srv/local/*.deb",
     }
     .does_its_job()
@@ -172,7 +189,10 @@ fn an_upgrade_that_a_power_cut_has_interrupted_is_finished() -> Result<()> {
         })?;
         host.power_on()?;
         apply(host, &all)?.exited(0)?;
-        assert_eq!(host.sh("dpkg-query --show --showformat='${Status} ${Version}' sample")?, "install ok installed 2");
+        assert_eq!(
+            host.sh("dpkg-query --show --showformat='${Status} ${Version}' sample")?,
+            "install ok installed 2"
+        );
         Ok(())
     })
 }

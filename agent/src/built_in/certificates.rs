@@ -25,7 +25,10 @@ impl Step for v1::Renewing {
         }
         let expiry = distribution::first_expiry(&distribution::installed().await?.1)?;
         let day = expiry.map(|it| format!(", the first of which expires on {}", it.strftime("%F")));
-        Ok(format!("renews its certificates{}, and restarts what uses them", day.unwrap_or_default()))
+        Ok(format!(
+            "renews its certificates{}, and restarts what uses them",
+            day.unwrap_or_default()
+        ))
     }
 
     async fn prepare(&self) -> Result<Need> {
@@ -53,7 +56,11 @@ impl Step for v1::Renewing {
     }
 }
 
-async fn await_another(endpoint: &str, old: Option<Timestamp>, deadline: Instant) -> Result<Timestamp> {
+async fn await_another(
+    endpoint: &str,
+    old: Option<Timestamp>,
+    deadline: Instant,
+) -> Result<Timestamp> {
     loop {
         let cause = match served_expiry(endpoint).await {
             Ok(new) if Some(new) != old && new > Timestamp::now() => return Ok(new),

@@ -11,7 +11,9 @@ use tonic::{Code, Request, Status};
 use tonic_prost::ProstCodec;
 
 pub use self::api::{Container, Sandbox};
-use self::api::{Containers, Empty, ImageName, ImageStatus, SandboxId, Sandboxes, Stopping, WantedImage};
+use self::api::{
+    Containers, Empty, ImageName, ImageStatus, SandboxId, Sandboxes, Stopping, WantedImage,
+};
 
 mod api {
     tonic::include_proto!("runtime.v1");
@@ -55,12 +57,19 @@ impl Runtime {
     }
 
     pub async fn stop_container(&self, id: String, grace_seconds: i64) -> Result<()> {
-        self.call::<_, Empty>("RuntimeService/StopContainer", Stopping { id, grace_seconds }).await.map(drop)
+        self.call::<_, Empty>("RuntimeService/StopContainer", Stopping { id, grace_seconds })
+            .await
+            .map(drop)
     }
 
     pub async fn pull_if_absent(&self, name: &str) -> Result<()> {
         let wanted = WantedImage { image: Some(ImageName { name: name.into() }) };
-        if self.call::<_, ImageStatus>("ImageService/ImageStatus", wanted.clone()).await?.image.is_none() {
+        if self
+            .call::<_, ImageStatus>("ImageService/ImageStatus", wanted.clone())
+            .await?
+            .image
+            .is_none()
+        {
             self.call::<_, Empty>("ImageService/PullImage", wanted).await?;
         }
         Ok(())

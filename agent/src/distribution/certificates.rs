@@ -26,7 +26,8 @@ pub fn expiry(path: &Path) -> Result<Option<Timestamp>> {
     let leaf =
         Pem::iter_from_buffer(&pem).map_while(Result::ok).find(|it| it.label == "CERTIFICATE");
     let Some(leaf) = leaf else { return Ok(None) };
-    let (end, is_authority) = read(&leaf.contents).with_context(|| format!("cannot read {}", path.display()))?;
+    let (end, is_authority) =
+        read(&leaf.contents).with_context(|| format!("cannot read {}", path.display()))?;
     Ok((!is_authority).then_some(end))
 }
 

@@ -126,7 +126,10 @@ pub async fn upkeep() -> Result<&'static dyn upkeep::Upkeep> {
         Kind::Kubeadm => &kubeadm::Kubeadm,
         Kind::K3s => &k3s::Flavor::K3s,
         Kind::Rke2 => &k3s::Flavor::Rke2,
-        other => bail!("that is for kubeadm, k3s and RKE2, and this is a {} node; use its own tool, or a hook", name(other)),
+        other => bail!(
+            "that is for kubeadm, k3s and RKE2, and this is a {} node; use its own tool, or a hook",
+            name(other)
+        ),
     })
 }
 

@@ -1,5 +1,6 @@
 //! Whether a pod would fit on a node: the scheduler's hard constraints, and none of its preferences.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
 
@@ -9,7 +10,10 @@ use crate::kube::{Node, NodeTerm, Owner, Pod, PodTerm, Resources, Snapshot, Spre
 /// What some nodes have left to give, while the pods of others are placed on them.
 pub struct Room<'a> {
     snapshot: &'a Snapshot,
-    berths: Vec<Berth<'a>>,
+    /// A berth is worked out when it is first needed, since a few nodes of a large cluster mostly have room for all.
+    berths: Vec<(&'a Node, OnceCell<Berth<'a>>)>,
+    /// How much of each node's CPU and memory is not to be given away.
+    spare_percent: i128,
     /// The nodes whose pods have to move, and which take none.
     out: HashSet<&'a NodeName>,
     out_for_good: bool,
@@ -55,14 +59,10 @@ struct Neighbors<'a> {
 
 impl<'a> Room<'a> {
     pub fn of(snapshot: &'a Snapshot, nodes: impl IntoIterator<Item = &'a Node>) -> Self {
-        let berth = |node: &'a Node| {
-            let mut berth = Berth { node, free: node.allocatable.clone(), particular: Vec::new() };
-            snapshot.pods.on(&node.name).filter(|pod| pod.is_live()).for_each(|pod| berth.add(pod));
-            berth
-        };
         Self {
             snapshot,
-            berths: nodes.into_iter().map(berth).collect(),
+            berths: nodes.into_iter().map(|node| (node, OnceCell::new())).collect(),
+            spare_percent: 0,
             out: HashSet::new(),
             out_for_good: false,
             placed: Vec::new(),
@@ -74,11 +74,66 @@ impl<'a> Room<'a> {
         Self::of(snapshot, snapshot.nodes.values().filter(|node| node.is_serving()))
     }
 
+    /// Leaves this much of each node free.
+    pub fn sparing(self, percent: i128) -> Self {
+        Self { spare_percent: percent, ..self }
+    }
+
+    fn berth(&self, place: usize) -> &Berth<'a> {
+        let (node, berth) = &self.berths[place];
+        berth.get_or_init(|| {
+            let mut berth = Berth { node, free: node.allocatable.clone(), particular: Vec::new() };
+            for (_, free) in
+                berth.free.iter_mut().filter(|(name, _)| *name == "cpu" || *name == "memory")
+            {
+                *free -= *free * self.spare_percent / 100;
+            }
+            self.snapshot
+                .pods
+                .on(&node.name)
+                .filter(|pod| pod.is_live())
+                .for_each(|pod| berth.add(pod));
+            berth
+        })
+    }
+
+    fn put(&mut self, place: usize, pod: &'a Pod) {
+        self.placed.push((place, pod));
+        self.berths[place].1.get_mut().into_iter().for_each(|berth| berth.add(pod));
+    }
+
+    /// Takes back the pods that were placed, from this one on.
+    fn take_back(&mut self, first: usize) {
+        for (place, pod) in self.placed.drain(first..) {
+            self.berths[place].1.get_mut().into_iter().for_each(|berth| berth.remove(pod));
+        }
+    }
+
+    /// Takes one more node out, unless one of `pods`, or one that was placed there, would then be short of room.
+    /// A pod that waits for its own node however much room there is, is passed over.
+    pub fn take_out_too(&mut self, node: &'a NodeName, pods: &[&'a Pod]) -> Result<(), &'a Pod> {
+        let on_it = self.placed.iter().filter(|(place, _)| self.berths[*place].0.name == *node);
+        let moving: Vec<_> = on_it.map(|(_, pod)| *pod).chain(pods.iter().copied()).collect();
+        let before = self.placed.len();
+        self.out.insert(node);
+        for pod in moving {
+            // The nodes before the last that took a pod are likely to be full.
+            if let Some((owner, (last, _))) = self.snapshot.workload_of(pod).zip(self.placed.last())
+            {
+                self.last_fit.entry(owner).or_insert(*last);
+            }
+            if self.place(pod).is_err_and(|misfits| misfits.0.contains_key(&Misfit::Requests)) {
+                self.take_back(before);
+                self.out.remove(node);
+                return Err(pod);
+            }
+        }
+        Ok(())
+    }
+
     /// Forgets the pods that were placed, and goes on with these nodes out.
     pub fn take_out(&mut self, nodes: impl IntoIterator<Item = &'a NodeName>, for_good: bool) {
-        for (place, pod) in self.placed.drain(..) {
-            self.berths[place].remove(pod);
-        }
+        self.take_back(0);
         (self.out, self.out_for_good) = (nodes.into_iter().collect(), for_good);
     }
 
@@ -88,18 +143,16 @@ impl<'a> Room<'a> {
         let first = owner.and_then(|owner| self.last_fit.get(owner)).copied().unwrap_or(0);
         let (neighbors, mut misfits) = (self.neighbors(pod), Misfits::default());
         for place in (first..self.berths.len()).chain(0..first) {
-            let berth = &self.berths[place];
-            if self.out.contains(&berth.node.name) {
+            if self.out.contains(&self.berths[place].0.name) {
                 continue;
             }
-            if let Some(misfit) = self.misfit(pod, &neighbors, berth) {
+            if let Some(misfit) = self.misfit(pod, &neighbors, self.berth(place)) {
                 *misfits.0.entry(misfit).or_default() += 1;
                 continue;
             }
             self.last_fit.extend(owner.map(|owner| (owner, place)));
-            self.placed.push((place, pod));
-            self.berths[place].add(pod);
-            return Ok(self.berths[place].node);
+            self.put(place, pod);
+            return Ok(self.berths[place].0);
         }
         Err(misfits)
     }
@@ -175,7 +228,7 @@ impl<'a> Room<'a> {
         let placed = self.placed.iter().filter(|(_, pod)| term.matches(pod));
         let mut domains = Domains::new();
         for node in (staying.filter(|node| !self.out.contains(&node.name)))
-            .chain(placed.map(|(place, _)| self.berths[*place].node))
+            .chain(placed.map(|(place, _)| self.berths[*place].0))
         {
             if let Some(domain) = node.labels.get(&term.topology) {
                 *domains.entry(domain).or_default() += 1;

@@ -30,6 +30,7 @@ mod settle;
 
 // One moment, and what can be told from it.
 pub mod auto_replace;
+pub mod contention;
 pub mod control_plane;
 pub mod job;
 pub mod observed;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
+use crate::contention::Contention;
 use crate::control_plane::Unsafe;
 use crate::drain::Blocker;
 use crate::observed::ClusterError;
@@ -35,6 +36,8 @@ pub enum Wait {
         limit: usize,
         outages: Arc<[Outage]>,
     },
+    /// The cluster could not bear it beside the nodes that are out.
+    Contention(Contention),
     Held,
     AgentDisconnected,
     /// The coordinator has only just started. Until this time, no later node goes in the place of this one.
@@ -165,7 +168,7 @@ impl Wait {
     /// Describes the wait for the timeline, in words that do not change from one moment to the next.
     pub(crate) fn summary(&self) -> Option<Cow<'_, str>> {
         Some(match self {
-            Self::Queue => return None,
+            Self::Queue | Self::Contention(_) => return None,
             Self::Budget { .. } => "a slot".into(),
             Self::Caller { .. } => "its caller to return".into(),
             Self::For(what) => what.into(),
@@ -243,6 +246,7 @@ impl Wait {
             | Self::Soak { .. }
             | Self::Window { .. }
             | Self::Domain(_)
+            | Self::Contention(_)
             | Self::Partner { .. }
             | Self::OtherServer { .. }
             | Self::Probe
@@ -269,6 +273,7 @@ impl fmt::Display for Wait {
             Self::Budget { limit, outages } => {
                 write!(f, "a slot: {} unavailable, {limit} allowed ({})", outages.len(), some_of(outages))
             }
+            Self::Contention(cause) => write!(f, "another node to be back, since {cause}"),
             Self::Held => f.write_str("its hold to be released"),
             Self::AgentDisconnected | Self::AgentReturning { .. } => f.write_str("its agent to connect"),
             Self::Unbound => f.write_str("exactly one Node that is known to be this host's"),

@@ -67,7 +67,7 @@ fn a_mistake_gets_its_line_and_column() {
         ("timeout", "timout", "12:7: unknown key `timout`; did you mean `timeout`?"),
         ("timeout: 90s", "reboot: Always", "11:7: a step has exactly one kind"),
         ("hook: upgrade", "packages:", "11:7: a step has exactly one kind, with its value"),
-        ("hook: upgrade", "packages: {names: }", "this has no value"),
+        ("hook: upgrade", "packages: {names: }", "11:18: this has no value"),
         ("hook: upgrade", "packages: {names: []}", "`names` is empty"),
         ("hook: upgrade", "packages: {names: [--purge]}", "is not a package's name"),
         ("hook: upgrade", "packages: {names: ['lib*']}", "is not a package's name"),

@@ -48,6 +48,9 @@ pub(super) struct DrainFlags {
     /// Scale a one-replica Deployment to two before evicting its pod
     #[arg(long)]
     surge_single_replicas: bool,
+    /// Start each Deployment's replacements first, and evict its pods as they become ready
+    #[arg(long)]
+    surge: bool,
 }
 
 impl Doctor {
@@ -120,6 +123,7 @@ impl DrainFlags {
         Policy {
             delete_unmanaged_pods: self.force,
             delete_empty_dir_data: self.delete_emptydir_data,
+            surge: self.surge,
             single_replica: if self.surge_single_replicas {
                 SingleReplica::Surge
             } else {

@@ -159,7 +159,7 @@ impl Drain {
                 ask_budget: pod_action != PodAction::Deleted,
             };
             let answer = match self.dry_run {
-                DryRunMode::Server => drain::send(cluster, node, &request, true).await,
+                DryRunMode::Server => drain::send(cluster, &request, true).await,
                 _ => Ok(()),
             };
             match answer {
@@ -184,11 +184,11 @@ async fn empty(cluster: &Cluster, node: &NodeName, policy: &Policy) -> Result<()
     let mut said = BTreeSet::new();
     let on_event = |event: DrainEvent<'_>| match event {
         DrainEvent::Granted(Request::Remove { pod, .. }) => say(format!("evicting pod {pod}")),
-        DrainEvent::Granted(Request::Surge(deployment, _)) => {
-            say(format!("deployment {deployment} scaled to 2"))
+        DrainEvent::Granted(Request::Surge { deployment, surge, .. }) => {
+            say(format!("deployment {deployment} scaled to {}", surge.to))
         }
         DrainEvent::Granted(Request::RestoreReplicas(deployment, _)) => {
-            say(format!("deployment {deployment} scaled back to 1"))
+            say(format!("deployment {deployment} scaled back"))
         }
         DrainEvent::Waiting(blockers) => {
             for blocker in blockers {

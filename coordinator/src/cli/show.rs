@@ -42,7 +42,9 @@ pub fn plan(applied: &v1::Applied) -> String {
         lines.extend(document.diff.iter().map(|line| format!("  {line}")));
         lines.extend(document.schedule.iter().flat_map(schedule).map(|line| format!("  {line}")));
         for (number, wave) in (1..).zip(&document.waves) {
-            lines.push(format!("  wave {number}: {}", wave.nodes.join(", ")));
+            let limit =
+                if wave.limit.is_empty() { String::new() } else { format!(" ({})", wave.limit) };
+            lines.push(format!("  wave {number}: {}{limit}", wave.nodes.join(", ")));
         }
         for v1::PlannedStep { step, nodes, summary } in &document.steps {
             lines.push(format!("  {step} on {}: {}", some_of(nodes), one_line(summary)));

@@ -2,24 +2,26 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::apps::v1::{DaemonSet, StatefulSet};
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use noderoll_engine::NodeName;
 use noderoll_engine::drain::scratch;
 use noderoll_engine::kube::{
     Assigned, Demand, DisruptionBudget, EmptyDir, Kind, Node, ObjectName, Owner, Pod, PodPhase,
-    Resources, Taint, Volume, Workload,
+    Resources, Surge, Taint, Volume, Workload,
 };
 
 use super::placement::{self, node_terms, selector};
 
-/// This annotation names the node for whose drain a Deployment has a second replica.
+/// This annotation names the node for whose drain a Deployment has extra replicas.
 pub const SURGED_FOR: &str = "noderoll/surged-for";
+/// These two have the count that it had, and the one that we gave it. Without them it went from one to two.
+pub const SURGED_FROM: &str = "noderoll/surged-from";
+pub const SURGED_TO: &str = "noderoll/surged-to";
 /// The annotation counts only with this label, because Kubernetes copies annotations to the
 /// ReplicaSet, and back at an undo.
 pub const SURGED: &str = "noderoll/surged";
@@ -236,7 +238,7 @@ pub fn workload(
         controller: controller(meta),
         node_name: pods.and_then(|pods| pods.node_name.as_deref()).map(Into::into),
         deleting: meta.deletion_timestamp.is_some(),
-        surged_for: surged_for(meta),
+        surge: surge(meta),
         ..Workload::default()
     }
 }
@@ -271,9 +273,26 @@ pub fn job(Job { metadata, spec, status }: Job) -> Workload {
     Workload { has_no_retry_left, ..workload(&metadata, None, spec.template.spec.as_ref()) }
 }
 
-pub fn surged_for(meta: &ObjectMeta) -> Option<NodeName> {
+pub fn deployment(Deployment { metadata, spec, status }: Deployment) -> Workload {
+    let spec = spec.unwrap_or_default();
+    let mut conditions = status.into_iter().flat_map(|it| it.conditions).flatten();
+    Workload {
+        recreates: spec.strategy.is_some_and(|it| it.type_.as_deref() == Some("Recreate")),
+        cannot_create: conditions
+            .any(|it| it.type_ == "ReplicaFailure" && it.reason.as_deref() == Some("FailedCreate")),
+        ..workload(&metadata, spec.replicas, spec.template.spec.as_ref())
+    }
+}
+
+fn surge(meta: &ObjectMeta) -> Option<Surge> {
     meta.labels.as_ref()?.get(SURGED)?;
-    meta.annotations.as_ref()?.get(SURGED_FOR).map(Into::into)
+    let annotations = meta.annotations.as_ref()?;
+    let count = |key, default| annotations.get(key).map_or(Some(default), |it| it.parse().ok());
+    Some(Surge {
+        node: annotations.get(SURGED_FOR)?.into(),
+        from: count(SURGED_FROM, 1)?,
+        to: count(SURGED_TO, 2)?,
+    })
 }
 
 pub fn budget(

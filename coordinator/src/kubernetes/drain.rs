@@ -14,13 +14,13 @@ use kube::api::{EvictParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use noderoll_engine::clock::Clock;
 use noderoll_engine::drain::{Blocker, Drain, EvictionRefusal, Policy, Request};
-use noderoll_engine::kube::{ObjectName, Topic};
+use noderoll_engine::kube::{ObjectName, Surge, Topic};
 use noderoll_engine::{NodeName, Uid, some_of};
 use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::convert::{self, SURGED, SURGED_FOR};
+use super::convert::{self, SURGED, SURGED_FOR, SURGED_FROM, SURGED_TO};
 use super::{Cluster, Concise, is_superseded, node, root_message};
 
 const PAUSE: Duration = Duration::from_millis(500);
@@ -67,9 +67,11 @@ pub async fn run(
                 }
             }
             Ok(round) => {
-                in_flight.extend(round.requests.into_iter().map(|request| async move {
-                    (send(cluster, node, &request, false).await, request)
-                }));
+                in_flight.extend(
+                    round.requests.into_iter().map(|request| async move {
+                        (send(cluster, &request, false).await, request)
+                    }),
+                );
                 on_event(DrainEvent::Waiting(&round.blockers));
                 (
                     with_remedies(&round.blockers),
@@ -118,7 +120,6 @@ async fn confirm_empty(
 /// A pod that has gone, or been replaced under the same name, counts as removed.
 pub async fn send(
     cluster: &Cluster,
-    node: &NodeName,
     request: &Request,
     dry_run: bool,
 ) -> Result<(), EvictionRefusal> {
@@ -139,7 +140,9 @@ pub async fn send(
             };
             answer.or_else(|cause| if pod_is_gone(&cause) { Ok(()) } else { Err(cause) })
         }
-        Request::Surge(deployment, uid) => scale(client, deployment, uid, Some(node)).await,
+        Request::Surge { deployment, uid, replicas, surge } => {
+            scale(client, deployment, uid, Some((*replicas, surge))).await
+        }
         Request::RestoreReplicas(deployment, uid) => scale(client, deployment, uid, None).await,
     };
     answer.map_err(|cause| match &cause {
@@ -161,18 +164,18 @@ fn pod_is_gone(error: &kube::Error) -> bool {
         && (status.code == 404 || status.message.contains("UID in"))
 }
 
-/// Scales from one replica to two, or back. A number that someone else has set meanwhile is left
-/// alone.
+/// Gives a Deployment that still has so many replicas this surge, or ends the one that it has. A
+/// count that someone else has set meanwhile stands.
 async fn scale(
     client: Client,
     name: &ObjectName,
     uid: &Uid,
-    surged_for: Option<&NodeName>,
+    wanted: Option<(usize, &Surge)>,
 ) -> kube::Result<()> {
     let mut attempts_left = SCALE_ATTEMPTS;
     loop {
         attempts_left -= 1;
-        match scale_once(client.clone(), name, uid, surged_for).await {
+        match scale_once(client.clone(), name, uid, wanted).await {
             // Its controller writes the status several times just after every change.
             Err(kube::Error::Api(status)) if status.code == 409 && attempts_left > 0 => {}
             answer => return answer,
@@ -184,7 +187,7 @@ async fn scale_once(
     client: Client,
     name: &ObjectName,
     uid: &Uid,
-    surged_for: Option<&NodeName>,
+    wanted: Option<(usize, &Surge)>,
 ) -> kube::Result<()> {
     let deployments = Api::<Deployment>::namespaced(client, &name.namespace);
     let Some(deployment) = deployments
@@ -194,15 +197,24 @@ async fn scale_once(
     else {
         return Ok(());
     };
-    let is_marked = convert::surged_for(&deployment.metadata).is_some();
-    let replicas = match (surged_for, is_marked, deployment.spec.and_then(|spec| spec.replicas)) {
-        (Some(_), false, Some(1)) => Some(2),
-        (None, true, Some(2)) => Some(1),
-        (None, true, theirs) => theirs,
-        _ => return Ok(()),
+    let version = deployment.metadata.resource_version.clone();
+    let now = convert::deployment(deployment);
+    let is_anothers = |surge: &Surge| now.surged_for().is_some_and(|node| *node != surge.node);
+    let (replicas, surge) = match wanted {
+        Some((seen, surge)) if seen == now.replicas && !is_anothers(surge) => {
+            (surge.to, Some(surge))
+        }
+        // The drain asks again once it has seen why.
+        Some(_) => return Err(kube::Error::Service("it has just been scaled by another".into())),
+        None if now.surge.is_some() => (now.own_replicas(), None),
+        None => return Ok(()),
     };
-    let metadata = json!({"resourceVersion": deployment.metadata.resource_version, "annotations": {SURGED_FOR: surged_for},
-        "labels": {SURGED: surged_for.map(|_| "true")}});
+    let annotations = json!({
+        SURGED_FOR: surge.map(|it| &it.node),
+        SURGED_FROM: surge.map(|it| it.from.to_string()),
+        SURGED_TO: surge.map(|it| it.to.to_string()),
+    });
+    let metadata = json!({"resourceVersion": version, "annotations": annotations, "labels": {SURGED: surge.map(|_| "true")}});
     let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"replicas": replicas}}));
     deployments.patch(&name.name, &PatchParams::default(), &patch).await.map(drop)
 }
@@ -214,15 +226,15 @@ pub async fn restore_replicas(client: Client, node: &NodeName) -> Result<()> {
         .list(&ListParams::default().labels(SURGED))
         .await
         .concise()
-        .context("cannot list the Deployments that have a second replica")?;
-    let is_ours = |it: &Deployment| convert::surged_for(&it.metadata).as_ref() == Some(node);
+        .context("cannot list the Deployments that are scaled up")?;
+    let is_ours = |it: &Deployment| convert::deployment(it.clone()).surged_for() == Some(node);
     for deployment in listed.into_iter().filter(is_ours) {
         let name = convert::name(&deployment.metadata);
         let uid = deployment.uid().unwrap_or_default();
         scale(client.clone(), &name, &uid.into(), None)
             .await
             .concise()
-            .with_context(|| format!("cannot scale Deployment {name} back to one replica"))?;
+            .with_context(|| format!("cannot scale Deployment {name} back"))?;
     }
     Ok(())
 }

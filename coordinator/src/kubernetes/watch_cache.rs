@@ -212,7 +212,7 @@ cached!(HorizontalPodAutoscaler, autoscalers, |scaler| convert::name(&scaler.met
     convert::owner("apps/v1", &target.kind, convert::name(&scaler.metadata).sibling(&target.name))
 });
 cached_workload!(DaemonSet, |set| convert::daemon_set(set));
-cached_workload!(Deployment);
+cached_workload!(Deployment, |deployment| convert::deployment(deployment));
 cached_workload!(ReplicaSet);
 cached_workload!(StatefulSet, |set| convert::stateful_set(set));
 cached_workload!(Job, |job| convert::job(job));

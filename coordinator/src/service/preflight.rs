@@ -93,7 +93,11 @@ impl Coordinator {
             waves: plan
                 .waves
                 .iter()
-                .map(|wave| v1::Wave { nodes: wave.iter().map(ToString::to_string).collect() })
+                .zip(plan.wave_limits.into_iter().chain(std::iter::repeat(String::new())))
+                .map(|(wave, limit)| v1::Wave {
+                    nodes: wave.iter().map(ToString::to_string).collect(),
+                    limit,
+                })
                 .collect(),
             findings: plan.findings.into_iter().map(wire::finding).collect(),
             volumes,

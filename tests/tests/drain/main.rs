@@ -10,6 +10,7 @@ mod kubeconfigs;
 mod kubectl;
 mod lived_in;
 mod locks;
+mod pace;
 mod pods;
 mod undrainable;
 

@@ -48,17 +48,28 @@ fn slow_the_example_upgrades_the_servers_first_and_skips_no_version() -> Result<
         trio.hosts[..2].iter().try_for_each(|host| host.sh(EDITS).map(drop))?;
         lab.sh(&format!("{versions}; {MIRROR}"))?;
         let mut serve = lab.command("python3");
-        let mirror = lab.spawn("mirror", serve.args(["-m", "http.server", "-d", "mirror", &MIRROR_PORT.to_string()]))?;
+        let mirror = lab.spawn(
+            "mirror",
+            serve.args(["-m", "http.server", "-d", "mirror", &MIRROR_PORT.to_string()]),
+        )?;
         let cut_off = format!("iptables -A OUTPUT -p tcp --dport {MIRROR_PORT} -j REJECT");
         [&trio.hosts[2], &trio.worker].iter().try_for_each(|host| host.sh(&cut_off).map(drop))?;
-        let settings = format!("{OPTIONS}\n  releases: {{mirror: 'http://{GATEWAY}:{MIRROR_PORT}'}}");
+        let settings =
+            format!("{OPTIONS}\n  releases: {{mirror: 'http://{GATEWAY}:{MIRROR_PORT}'}}");
         coordinator.begin(&cluster.registration_with(&settings))?;
 
         let file = example("upgrade-kubernetes.yaml")?;
         let plan = |file: &str| coordinator.with_file(&["plan"], file);
-        plan(&file.replace(NEW, "v1.35.0"))?.exited(3)?.mentions("no minor version may be skipped")?;
-        plan(&format!("{file}  nodes: {{names: [w1]}}\n"))?.exited(3)?.mentions("is ahead of an API server")?;
-        plan(&file)?.exited(0)?.mentions("with the packages kubeadm, kubelet")?.mentions("from the mirror")?;
+        plan(&file.replace(NEW, "v1.35.0"))?
+            .exited(3)?
+            .mentions("no minor version may be skipped")?;
+        plan(&format!("{file}  nodes: {{names: [w1]}}\n"))?
+            .exited(3)?
+            .mentions("is ahead of an API server")?;
+        plan(&file)?
+            .exited(0)?
+            .mentions("with the packages kubeadm, kubelet")?
+            .mentions("from the mirror")?;
 
         let witness = trio.witness()?;
         coordinator.apply(&file)?.exited(0)?;
@@ -79,9 +90,15 @@ fn slow_the_example_upgrades_the_servers_first_and_skips_no_version() -> Result<
         assert_eq!([0, 1, 2].map(|place| servers[place]["version"].clone()), [NEW; 3]);
         for host in &trio.hosts[..2] {
             assert_eq!(host.sh("apt-mark showhold | xargs")?, "kubeadm kubelet");
-            host.sh("pgrep -f 'kube-api-qps=7[7]' && grep 'maxPods: 77' /var/lib/kubelet/config.yaml")?;
+            host.sh(
+                "pgrep -f 'kube-api-qps=7[7]' && grep 'maxPods: 77' /var/lib/kubelet/config.yaml",
+            )?;
         }
-        assert_eq!(mirror.log()?.matches("/kubelet HTTP").count(), 1, "the coordinator fetches once");
+        assert_eq!(
+            mirror.log()?.matches("/kubelet HTTP").count(),
+            1,
+            "the coordinator fetches once"
+        );
         coordinator.with_file(&["apply", "--yes", "--wait", "--again"], &file)?.exited(0)?;
         assert_eq!(coordinator.phases("upgrade")?, ["Unneeded"; 4]);
         cluster.require_no_traces()
@@ -92,20 +109,36 @@ fn slow_the_example_upgrades_the_servers_first_and_skips_no_version() -> Result<
 #[ignore = "needs root and the lab"]
 fn slow_a_server_serves_its_renewed_certificates_and_a_worker_needs_none() -> Result<()> {
     alone(|lab| {
-        let [server, worker]: [Host; 2] = lab.boot_all(&[("cp1", 11), ("w1", 21)])?.try_into().ok().unwrap();
+        let [server, worker]: [Host; 2] =
+            lab.boot_all(&[("cp1", 11), ("w1", 21)])?.try_into().ok().unwrap();
         let cluster = Cluster::form(lab, &server, std::slice::from_ref(&worker))?;
         let coordinator = Coordinator::start(&cluster)?;
         coordinator.enrol_nodes([&server, &worker], &[])?;
         let downtime = "allowControlPlaneDowntime: true";
-        coordinator.apply(&format!("{}  {downtime}\n", example("renew-certificates.yaml")?))?.exited(0)?;
+        coordinator
+            .apply(&format!("{}  {downtime}\n", example("renew-certificates.yaml")?))?
+            .exited(0)?;
         assert_eq!(coordinator.phases("certificates")?, ["Unneeded"; 2]);
 
         let served = |port| {
             server.sh(&format!("{{ openssl s_client -connect 127.0.0.1:{port} </dev/null || true; }} | openssl x509 -noout -serial"))
         };
-        let state = || anyhow::Ok([served(6443)?, served(2379)?, server.read("/etc/kubernetes/scheduler.conf")?]);
+        let state = || {
+            anyhow::Ok([
+                served(6443)?,
+                served(2379)?,
+                server.read("/etc/kubernetes/scheduler.conf")?,
+            ])
+        };
         let before = state()?;
-        let file = rollout("renew", &[downtime, "needed: {certificatesExpireWithin: 9000h}", "steps: [{renewCertificates: {}}]"]);
+        let file = rollout(
+            "renew",
+            &[
+                downtime,
+                "needed: {certificatesExpireWithin: 9000h}",
+                "steps: [{renewCertificates: {}}]",
+            ],
+        );
         server.sh("mv /etc/kubernetes/pki/ca.key /root")?;
         coordinator.apply(&file)?.exited(3)?.mentions("it has no /etc/kubernetes/pki/ca.key")?;
         server.sh("mv /root/ca.key /etc/kubernetes/pki")?;
@@ -113,7 +146,9 @@ fn slow_a_server_serves_its_renewed_certificates_and_a_worker_needs_none() -> Re
 
         assert_eq!(coordinator.phases("renew")?, ["Unneeded", "Done"]);
         assert!(before.iter().zip(state()?).all(|(old, new)| *old != new));
-        coordinator.expect(0, "logs cp1")?.mentions("127.0.0.1:6443 serves a certificate that expires at")?;
+        coordinator
+            .expect(0, "logs cp1")?
+            .mentions("127.0.0.1:6443 serves a certificate that expires at")?;
         cluster.require_back_after_reboot(&server, "cp1")?;
         cluster.require_no_traces()
     })

@@ -9,8 +9,8 @@ use noderoll_proto::terminal::say;
 use noderoll_proto::v1;
 
 use super::{Need, Step};
-use crate::distribution::upkeep::{Installer, Part};
 use crate::distribution::upkeep;
+use crate::distribution::upkeep::{Installer, Part};
 use crate::host::packages::{self, Names, Scope, Upgrade};
 
 /// RKE2's packages need each other in the same version.
@@ -28,7 +28,8 @@ impl Step for v1::Upgrade {
         let site = if release.mirror.is_empty() { "the official release" } else { "the mirror" };
         let plain: Vec<_> = plain.iter().map(|part| part.name.as_str()).collect();
         let sources = [
-            (!packages.is_empty()).then(|| format!("the packages {}", Vec::from_iter(packages).join(", "))),
+            (!packages.is_empty())
+                .then(|| format!("the packages {}", Vec::from_iter(packages).join(", "))),
             (!plain.is_empty()).then(|| format!("{} from {site}", plain.join(", "))),
         ];
         let sources = sources.into_iter().flatten().collect::<Vec<_>>().join(" and ");
@@ -92,7 +93,12 @@ impl Installer for v1::Upgrade {
             packages::install(manager, &to_version(names, release)).await?;
         }
         for part in parts {
-            ensure!(part.has_version(&part.path, &release.version).await, "{} is still not {}", part.path.display(), release.version);
+            ensure!(
+                part.has_version(&part.path, &release.version).await,
+                "{} is still not {}",
+                part.path.display(),
+                release.version
+            );
         }
         Ok(())
     }

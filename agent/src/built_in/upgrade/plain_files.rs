@@ -31,7 +31,8 @@ pub async fn download(release: &Release, part: &Part) -> Result<PathBuf> {
     if let Err(direct) = release.download(reqwest::Client::builder(), name, &directory).await {
         say(format!("asking the coordinator, since this host failed: {direct:#}"));
         // A coordinator that has just started does not yet know what the host is to have.
-        let relayed = (|| relay(name, &directory)).retry(ExponentialBuilder::new().with_max_times(4)).await;
+        let relayed =
+            (|| relay(name, &directory)).retry(ExponentialBuilder::new().with_max_times(4)).await;
         relayed.context("neither the host nor the coordinator could download it; check `kubernetesVersion` and `releases.mirror`")?;
     }
     say(format!("downloaded {name} {}, and verified its checksum", release.version));
@@ -41,7 +42,9 @@ pub async fn download(release: &Release, part: &Part) -> Result<PathBuf> {
 /// The coordinator has verified the file, and a stream that is cut short ends in an error.
 async fn relay(name: &str, directory: &Path) -> Result<()> {
     let client = AgentsClient::new(HostIdentity::required()?.connect().await?.0);
-    let mut chunks = connection::fetch(client, FetchArtifactRequest { path: name.into(), of_release: true }).await?;
+    let mut chunks =
+        connection::fetch(client, FetchArtifactRequest { path: name.into(), of_release: true })
+            .await?;
     let mut draft = NamedTempFile::new_in(directory)?;
     while let Some(chunk) = chunks.try_next().await? {
         draft.write_all(&chunk)?;
@@ -65,7 +68,10 @@ pub async fn install(release: &Release, part: &Part) -> Result<()> {
     File::open(&draft)?.sync_all()?;
     if !part.has_version(&draft, version).await {
         forget()?;
-        bail!("the {} that was downloaded does not run here as {version}; check the mirror", part.name);
+        bail!(
+            "the {} that was downloaded does not run here as {version}; check the mirror",
+            part.name
+        );
     }
     fs::rename(&draft, path)?;
     say(format!("replaced {}", path.display()));

@@ -47,11 +47,15 @@ fn rewrite(path: &Path, text: &str) -> Result<()> {
 fn switched(text: &str, old: &str, new: &str) -> String {
     let minor = |version: &str| version.split('.').nth(1).unwrap_or_default().to_owned();
     let edit = |line: &str| {
-        let is_ours = ["stable:", "stable%3A", "k8s", "kubernetes", "rke2"].iter().any(|it| line.contains(it));
+        let is_ours = ["stable:", "stable%3A", "k8s", "kubernetes", "rke2"]
+            .iter()
+            .any(|it| line.contains(it));
         if !is_ours || line.trim_start().starts_with('#') {
             return line.to_owned();
         }
-        let replace = |line: String, start| line.replace(&format!("{start}1.{}/", minor(old)), &format!("{start}1.{}/", minor(new)));
+        let replace = |line: String, start| {
+            line.replace(&format!("{start}1.{}/", minor(old)), &format!("{start}1.{}/", minor(new)))
+        };
         ["/v", "/"].into_iter().fold(line.to_owned(), replace)
     };
     text.split_inclusive('\n').map(edit).collect()

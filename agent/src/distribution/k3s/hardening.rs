@@ -7,10 +7,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::flavor::Flavor;
 use super::service::Service;
-use crate::host::selinux::{SELINUX_ENFORCES, relabel};
 use crate::host::command::Command;
 use crate::host::disk::Disk;
 use crate::host::files::{self, file_name};
+use crate::host::selinux::{SELINUX_ENFORCES, relabel};
 use crate::journal::Log;
 
 const POLICIES: &str = "/usr/share/selinux/packages";

@@ -25,10 +25,16 @@ impl Upkeep for Flavor {
         };
         // A host that was given the release's images cannot pull them, and the new version does not start without its own.
         let archives = entries(service.agent_path("images"))?.into_iter().filter(|path| {
-            file_name(path).starts_with(images) && file_name(path).contains(&format!("-{architecture}.tar"))
+            file_name(path).starts_with(images)
+                && file_name(path).contains(&format!("-{architecture}.tar"))
         });
-        let archives = archives.map(|path| Part { name: file_name(&path).into(), path, version_arguments: &[] });
-        let program = Part { path: service.unit.program().into(), name, version_arguments: &["--version"] };
+        let archives = archives.map(|path| Part {
+            name: file_name(&path).into(),
+            path,
+            version_arguments: &[],
+        });
+        let program =
+            Part { path: service.unit.program().into(), name, version_arguments: &["--version"] };
         Ok(archives.chain([program]).collect())
     }
 
@@ -51,9 +57,16 @@ impl Upkeep for Flavor {
         let mut endpoints = Vec::new();
         if service.is_server() {
             let help = Command::new(service.unit.program()).arg("--help").run().await?;
-            ensure!(help.contains("certificate"), "this {self} has no `certificate rotate`; upgrade it first");
+            ensure!(
+                help.contains("certificate"),
+                "this {self} has no `certificate rotate`; upgrade it first"
+            );
             if !config.is_on("disable-apiserver") {
-                endpoints.push(local_endpoint(config.value("bind-address"), config.value("https-listen-port"), 6443));
+                endpoints.push(local_endpoint(
+                    config.value("bind-address"),
+                    config.value("https-listen-port"),
+                    6443,
+                ));
             }
         }
         if !config.is_on("disable-agent") {
@@ -67,7 +80,8 @@ impl Upkeep for Flavor {
         let service = Service::on_host(*self)?;
         // An agent gets new ones at each start. It must keep the old until then, since its token may have expired.
         if service.is_server() {
-            let rotate = Command::new(service.unit.program()).args(["certificate", "rotate", "--data-dir"]);
+            let rotate =
+                Command::new(service.unit.program()).args(["certificate", "rotate", "--data-dir"]);
             rotate.arg(service.data_dir()).shown().run().await?;
         }
         restart(&service).await

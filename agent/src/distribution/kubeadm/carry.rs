@@ -128,7 +128,9 @@ pub fn patch_directory(patches: Vec<(String, Value)>, theirs: Option<&str>) -> R
 }
 
 pub fn patches_kubelet(theirs: Option<&str>) -> Result<bool> {
-    Ok(operators_patches(theirs)?.iter().any(|it| file_name(it).starts_with("kubeletconfiguration")))
+    Ok(operators_patches(theirs)?
+        .iter()
+        .any(|it| file_name(it).starts_with("kubeletconfiguration")))
 }
 
 fn operators_patches(directory: Option<&str>) -> Result<Vec<PathBuf>> {

@@ -12,7 +12,9 @@ pub fn stock_pods(diff: &str) -> Result<BTreeMap<String, Value>> {
     let parse = |file: &str| {
         let (path, hunk) = file.split_once("\n@@").context("kubeadm's diff has no hunk")?;
         let lines = hunk.lines().skip(1).filter_map(|line| line.strip_prefix([' ', '+']));
-        let name = Path::new(path.lines().next().unwrap_or_default().trim()).file_stem().unwrap_or_default();
+        let name = Path::new(path.lines().next().unwrap_or_default().trim())
+            .file_stem()
+            .unwrap_or_default();
         let pod = serde_saphyr::from_str(&lines.collect::<Vec<_>>().join("\n"));
         Ok((name.display().to_string(), pod.context("cannot read kubeadm's diff")?))
     };
@@ -29,15 +31,25 @@ pub fn carried(old: &Value, own: &Value, new: &Value) -> Value {
                 "image" => (key.clone(), with_tag_of(&own[key], &new[key])),
                 _ => (key.clone(), carried(&old[key], &own[key], &new[key])),
             };
-            Value::Object(theirs.keys().chain(ours.keys()).map(merge).filter(|(_, it)| !it.is_null()).collect())
+            Value::Object(
+                theirs
+                    .keys()
+                    .chain(ours.keys())
+                    .map(merge)
+                    .filter(|(_, it)| !it.is_null())
+                    .collect(),
+            )
         }
         (Value::Array(ours), Value::Array(theirs)) => {
             let mut keys: Vec<_> = ours.iter().map(key).collect();
             keys.extend(theirs.iter().map(key));
             let mut merged = Vec::new();
-            for (_, wanted) in keys.iter().enumerate().filter(|(at, it)| !keys[..*at].contains(it)) {
+            for (_, wanted) in keys.iter().enumerate().filter(|(at, it)| !keys[..*at].contains(it))
+            {
                 let [old, own, new] = [old, own, new].map(|list| {
-                    Vec::from_iter(list.as_array().into_iter().flatten().filter(|it| key(it) == *wanted))
+                    Vec::from_iter(
+                        list.as_array().into_iter().flatten().filter(|it| key(it) == *wanted),
+                    )
                 });
                 // A flag may be given several times.
                 match (&old[..], &own[..], &new[..]) {
@@ -85,9 +97,20 @@ mod tests {
             let words: Vec<_> = words.split(' ').collect();
             json!({"containers": [{"name": "api", "image": image, "command": words, "cpu": cpu}], "volumes": volumes})
         };
-        let old = pod("api:v1", "api --mode=RBAC --dropped=1 --unwanted=1 --moved=1", 1, &["certs"]);
-        let own = pod("mirror:5000/api:v1", "api --mode=Webhook --dropped=1 --moved=1 --sni=a --sni=b", 4, &["certs", "audit"]);
-        let new = pod("api:v2", "api --mode=RBAC --unwanted=1 --moved=2 --added=1", 1, &["certs", "more"]);
+        let old =
+            pod("api:v1", "api --mode=RBAC --dropped=1 --unwanted=1 --moved=1", 1, &["certs"]);
+        let own = pod(
+            "mirror:5000/api:v1",
+            "api --mode=Webhook --dropped=1 --moved=1 --sni=a --sni=b",
+            4,
+            &["certs", "audit"],
+        );
+        let new = pod(
+            "api:v2",
+            "api --mode=RBAC --unwanted=1 --moved=2 --added=1",
+            1,
+            &["certs", "more"],
+        );
         let words = "api --mode=Webhook --moved=2 --sni=a --sni=b --added=1";
         let expected = pod("mirror:5000/api:v2", words, 4, &["certs", "audit", "more"]);
         assert_eq!(carried(&old, &own, &new), expected);

@@ -43,14 +43,24 @@ struct BeforeUpgrade {
 #[async_trait]
 impl Upkeep for Kubeadm {
     async fn parts(&self, _: &str) -> Result<Vec<Part>> {
-        let part = |name: &str, path, version_arguments| Part { name: name.into(), path, version_arguments };
+        let part = |name: &str, path, version_arguments| Part {
+            name: name.into(),
+            path,
+            version_arguments,
+        };
         let kubelet = Unit::load(&Disk::host(), "kubelet")?.program().to_owned();
-        ensure!(files::file_name(&kubelet) == "kubelet", "kubelet.service does not start a program named kubelet; use a hook");
+        ensure!(
+            files::file_name(&kubelet) == "kubelet",
+            "kubelet.service does not start a program named kubelet; use a hook"
+        );
         let mut parts = vec![
             part("kubeadm", program()?, &["version", "--output=short"][..]),
             part("kubelet", kubelet, &["--version"]),
         ];
-        parts.extend(find_program("kubectl", &[]).map(|path| part("kubectl", path, &["version", "--client"])));
+        parts.extend(
+            find_program("kubectl", &[])
+                .map(|path| part("kubectl", path, &["version", "--client"])),
+        );
         Ok(parts)
     }
 
@@ -62,7 +72,11 @@ impl Upkeep for Kubeadm {
     async fn pull_images(&self, version: &str) -> Result<()> {
         for image in images()?.iter().map(|image| edits::retagged(image, version)) {
             say(format!("pulling {image}"));
-            runtime().await?.pull_if_absent(&image).await.with_context(|| format!("cannot pull {image}"))?;
+            runtime()
+                .await?
+                .pull_if_absent(&image)
+                .await
+                .with_context(|| format!("cannot pull {image}"))?;
         }
         Ok(())
     }
@@ -87,11 +101,17 @@ impl Upkeep for Kubeadm {
         own.kubelet.as_object_mut().map(|it| it.remove("containerRuntimeEndpoint"));
         let mut patches = own.patches(&Tuning::default());
         for (name, new) in stock_pods(&own, version).await? {
-            let (Some(old), Some(ours)) = (before.stock.get(&name), own.pods.get(&name)) else { continue };
-            let [labels, spec] = ["metadata", "spec"].map(|part| edits::carried(&old[part], &ours[part], &new[part]));
+            let (Some(old), Some(ours)) = (before.stock.get(&name), own.pods.get(&name)) else {
+                continue;
+            };
+            let [labels, spec] = ["metadata", "spec"]
+                .map(|part| edits::carried(&old[part], &ours[part], &new[part]));
             if labels != new["metadata"] || spec != new["spec"] {
                 say(format!("keeping this host's own settings of {name}"));
-                patches.push((format!("{name}~own+merge.json"), json!({"metadata": labels, "spec": spec})));
+                patches.push((
+                    format!("{name}~own+merge.json"),
+                    json!({"metadata": labels, "spec": spec}),
+                ));
             }
         }
         let theirs = upgrade.options.iter().rev().find_map(|it| it.strip_prefix("--patches="));
@@ -101,7 +121,9 @@ impl Upkeep for Kubeadm {
         let options = upgrade.options.iter().filter(|it| !it.starts_with("--patches="));
         let command = Command::new(program()?).arg("upgrade").args(how).args(options);
         command.arg("--patches").arg(directory.path()).shown().run().await?;
-        if let Some(mended) = own.mended_kubelet(&carry::on_disk()?, carry::patches_kubelet(theirs)?) {
+        if let Some(mended) =
+            own.mended_kubelet(&carry::on_disk()?, carry::patches_kubelet(theirs)?)
+        {
             files::write(KUBELET_CONFIG, 0o644, serde_saphyr::to_string(&mended)?)?;
         }
 
@@ -128,7 +150,9 @@ impl Upkeep for Kubeadm {
 
     async fn renew_certificates(&self) -> Result<()> {
         let saved: BTreeMap<PathBuf, String> = state::read(BEFORE_RENEWAL)?.unwrap_or_default();
-        for (path, text) in saved.iter().filter(|(path, _)| path.metadata().is_ok_and(|it| it.len() == 0)) {
+        for (path, text) in
+            saved.iter().filter(|(path, _)| path.metadata().is_ok_and(|it| it.len() == 0))
+        {
             files::write(path, 0o600, text)?;
         }
         let read = |path: PathBuf| fs::read_to_string(&path).map(|text| (path, text));
@@ -142,9 +166,14 @@ impl Upkeep for Kubeadm {
         // The kubelet starts them again. Moving their manifests away would leave them stopped after a power cut.
         let runtime = runtime().await?;
         for container in runtime.containers().await? {
-            let label = |key: &str| container.labels.get(&format!("io.kubernetes.{key}")).map_or("", String::as_str);
+            let label = |key: &str| {
+                container.labels.get(&format!("io.kubernetes.{key}")).map_or("", String::as_str)
+            };
             let name = label("container.name");
-            if STATIC_PODS.contains(&name) && label("pod.namespace") == "kube-system" && label("pod.name").starts_with(name) {
+            if STATIC_PODS.contains(&name)
+                && label("pod.namespace") == "kube-system"
+                && label("pod.name").starts_with(name)
+            {
                 runtime.stop_container(container.id.clone(), GRACE_SECONDS).await?;
             }
         }
@@ -155,11 +184,16 @@ impl Upkeep for Kubeadm {
 /// Those of the static pods that have Kubernetes' version for a tag.
 fn images() -> Result<Vec<String>> {
     let pods = carry::on_disk()?.pods.into_iter().filter(|(name, _)| name != ETCD);
-    Ok(pods.filter_map(|(_, pod)| Some(pod["spec"]["containers"][0]["image"].as_str()?.to_owned())).collect())
+    Ok(pods
+        .filter_map(|(_, pod)| Some(pod["spec"]["containers"][0]["image"].as_str()?.to_owned()))
+        .collect())
 }
 
 /// The old kubeadm knows best what it wrote, but cannot read a configuration that a newer one has converted.
-async fn old_stock_pods(own: &Tuning, install_kubeadm: impl Future<Output = Result<()>>) -> Result<BTreeMap<String, Value>> {
+async fn old_stock_pods(
+    own: &Tuning,
+    install_kubeadm: impl Future<Output = Result<()>>,
+) -> Result<BTreeMap<String, Value>> {
     let images = images()?;
     let tag = images.first().and_then(|image| image.split('@').next()?.rsplit_once(':'));
     let version = tag.map_or("", |(_, tag)| tag);
@@ -175,14 +209,17 @@ async fn stock_pods(own: &Tuning, version: &str) -> Result<BTreeMap<String, Valu
     let mut pods = own.pods.clone();
     pods.remove(ETCD);
     if !pods.is_empty() {
-        let diff = Command::new(program()?).args(["upgrade", "diff", version, "--context-lines=100000"]);
+        let diff =
+            Command::new(program()?).args(["upgrade", "diff", version, "--context-lines=100000"]);
         pods.extend(edits::stock_pods(&diff.run().await?)?);
     }
     Ok(pods)
 }
 
 async fn runtime() -> Result<Runtime> {
-    let socket = socket_path(Some(flags::read()?.get(flags::RUNTIME).map_or(DEFAULT_SOCKET, String::as_str)));
+    let socket = socket_path(Some(
+        flags::read()?.get(flags::RUNTIME).map_or(DEFAULT_SOCKET, String::as_str),
+    ));
     let runtime = Runtime::with_deadline(Path::new(&socket), DEADLINE).await;
     runtime.with_context(|| format!("no container runtime answers at {socket}; start it"))
 }

@@ -21,7 +21,8 @@ pub async fn installed() -> Result<Versions> {
 }
 
 pub async fn owner(path: &Path) -> Result<Option<String>> {
-    let query = Command::new("rpm").args(["--query", "--queryformat=%{NAME}\n", "--file"]).arg(path);
+    let query =
+        Command::new("rpm").args(["--query", "--queryformat=%{NAME}\n", "--file"]).arg(path);
     let found = query.output().await?;
     Ok(found.stdout.lines().next().filter(|_| found.status.success()).map(str::to_owned))
 }

@@ -48,7 +48,7 @@ pub(super) fn downtime(
     }
     let (check, message, remedy) = match surge::wanted(snapshot, pod, policy) {
         Some(_) => {
-            let Some(obstacle) = surge::obstacle(snapshot, pod, owner) else { return };
+            let Some(obstacle) = surge::obstacle(snapshot, pod, owner, policy) else { return };
             (
                 Check::SurgeRuledOut,
                 format!(

@@ -87,7 +87,7 @@ pub fn explain(
     let subject = snapshot.subject(pod);
     let allow_downtime = format!("`drain.workloads: [{{name: {subject}, allowDowntime: true}}]`");
     let surge_to_come = surge::wanted(snapshot, pod, policy).is_some_and(|(owner, deployment)| {
-        deployment.surged_for.is_none() && surge::obstacle(snapshot, pod, owner).is_none()
+        deployment.surge.is_none() && surge::obstacle(snapshot, pod, owner, policy).is_none()
     });
     if !never_allows(snapshot, pod, budget, usize::from(surge_to_come)) {
         if !pod.ready && budget.refuses(pod) {

@@ -7,7 +7,7 @@ mod returns;
 pub mod scratch;
 pub mod surge;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
@@ -16,7 +16,7 @@ pub use policy::{KubectlFlags, Policy, Rule, Settings, SingleReplica, Undrainabl
 
 use self::returns::Returns;
 use crate::finding::Check;
-use crate::kube::{ObjectName, Owner, Pod, Snapshot, Topic};
+use crate::kube::{ObjectName, Owner, Pod, Snapshot, Surge, Topic};
 use crate::{HumanDuration, NodeName, Uid};
 
 /// On the pods of a `podNetwork` gate, which no drain need care for.
@@ -37,6 +37,8 @@ pub struct Drain {
     /// How many evictions have been asked of each budget, and of which version of it.
     spent: BTreeMap<ObjectName, (String, usize)>,
     returns: Returns,
+    /// The Deployments whose surge is over, or was ruled out.
+    not_surged: BTreeSet<Uid>,
 }
 
 enum Attempt {
@@ -56,9 +58,33 @@ pub enum EvictionRefusal {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
-    Remove { pod: ObjectName, uid: Uid, grace: Option<HumanDuration>, ask_budget: bool },
-    Surge(ObjectName, Uid),
+    Remove {
+        pod: ObjectName,
+        uid: Uid,
+        grace: Option<HumanDuration>,
+        ask_budget: bool,
+    },
+    /// It holds only while the Deployment has these `replicas`.
+    Surge {
+        deployment: ObjectName,
+        uid: Uid,
+        replicas: usize,
+        surge: Surge,
+    },
     RestoreReplicas(ObjectName, Uid),
+}
+
+impl Request {
+    /// What tells it from the drain's other requests.
+    fn key(&self) -> Uid {
+        match self {
+            Self::Remove { uid, .. } => uid.clone(),
+            Self::Surge { uid, replicas, surge, .. } => {
+                format!("{uid}.{replicas}.{}", surge.to).into()
+            }
+            Self::RestoreReplicas(_, uid) => format!("{uid}.back").into(),
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -102,6 +128,7 @@ impl Drain {
             attempts: BTreeMap::new(),
             spent: BTreeMap::new(),
             returns: Returns::default(),
+            not_surged: BTreeSet::new(),
         }
     }
 
@@ -112,10 +139,7 @@ impl Drain {
 
     /// Notes that a request failed, so that a later round makes it again.
     pub fn refused(&mut self, request: &Request, refusal: EvictionRefusal, now: Timestamp) {
-        let (Request::Remove { uid, .. }
-        | Request::Surge(_, uid)
-        | Request::RestoreReplicas(_, uid)) = request;
-        self.attempts.insert(uid.clone(), Attempt::Refused(now, refusal));
+        self.attempts.insert(request.key(), Attempt::Refused(now, refusal));
     }
 
     pub fn round(&mut self, snapshot: &Snapshot, now: Timestamp) -> Round {
@@ -143,6 +167,11 @@ impl Drain {
         self.leave(snapshot, &back, &mut round);
         let goes_last = |pod: &Pod| pod.critical || pod.serves_storage() || pod.is_attendant();
         let others_remain = going.iter().any(|(pod, _)| !goes_last(pod));
+        let due = going
+            .iter()
+            .filter(|(pod, action)| is_removed(action) && !(goes_last(pod) && others_remain));
+        let mut unreplaced =
+            self.replace_first(snapshot, due.map(|(pod, _)| *pod), &mut round, now);
         for (pod, pod_action) in &going {
             let blocker = match pod_action {
                 _ if pod.due_to_end.is_some() => self.stopping(snapshot, pod, &mut round, now),
@@ -150,8 +179,8 @@ impl Drain {
                 _ if goes_last(pod) && others_remain => {
                     Blocker::passing(snapshot, pod, "goes after the ordinary pods")
                 }
-                _ => match self.second_pod_first(snapshot, pod, &mut round, now) {
-                    Some(blocker) => blocker,
+                _ => match unreplaced.remove(&pod.uid) {
+                    Some(cause) => Blocker::passing(snapshot, pod, cause),
                     None => self.remove(
                         snapshot,
                         pod,
@@ -163,7 +192,7 @@ impl Drain {
             };
             round.blockers.push(blocker);
         }
-        self.put_back(snapshot, &mut round, now);
+        self.put_back(snapshot, &going, &mut round, now);
         if going.is_empty() {
             round.blockers.extend(attached_volumes(snapshot, &self.node));
         }
@@ -209,65 +238,80 @@ impl Drain {
         )
     }
 
-    fn second_pod_first(
+    /// Scales up the Deployments that are to surge, and returns why each pod that has no replacement yet must stay.
+    fn replace_first<'a>(
         &mut self,
-        snapshot: &Snapshot,
-        pod: &Pod,
+        snapshot: &'a Snapshot,
+        pods: impl Iterator<Item = &'a Pod>,
         round: &mut Round,
         now: Timestamp,
-    ) -> Option<Blocker> {
-        let (owner, deployment) = surge::wanted(snapshot, pod, &self.policy)?;
-        round.awaits.push(Topic::AnyPod);
-        if deployment.surged_for.is_none() {
-            if surge::obstacle(snapshot, pod, owner).is_some() {
-                return None;
+    ) -> BTreeMap<&'a Uid, String> {
+        let mut by_owner: BTreeMap<_, (_, Vec<_>)> = BTreeMap::new();
+        for pod in pods {
+            if let Some((owner, deployment)) = surge::wanted(snapshot, pod, &self.policy) {
+                by_owner.entry(owner).or_insert((deployment, Vec::new())).1.push(pod);
             }
-            let refusal = self.ask(
-                &deployment.uid,
-                Request::Surge(owner.name.clone(), deployment.uid.clone()),
-                round,
-                now,
-            );
-            return Some(Blocker::passing(
-                snapshot,
-                pod,
-                refusal.map_or("is to get a second replica".into(), |text| {
-                    format!("cannot get a second replica: {text}")
-                }),
-            ));
         }
-        // The request that scales it down again will be for the same object.
-        self.attempts.remove(&deployment.uid);
-        let serves_elsewhere = |other: &Pod| other.ready && other.node != pod.node;
-        let covered = deployment.surged_for.as_ref() == Some(&self.node)
-            && snapshot.live_pods(owner).any(serves_elsewhere);
-        (!covered).then(|| {
-            Blocker::passing(snapshot, pod, "waits for a second replica to be ready elsewhere")
-        })
+        by_owner.retain(|_, (deployment, _)| !self.not_surged.contains(&deployment.uid));
+        let mut staying = BTreeMap::new();
+        for (owner, (deployment, mut pods)) in by_owner {
+            round.awaits.push(Topic::AnyPod);
+            // A pod whose eviction is in flight has had its replacement.
+            pods.sort_by_key(|pod| !matches!(self.attempts.get(&pod.uid), Some(Attempt::Sent)));
+            let (may_go, cause) = match surge::next(snapshot, pods[0], pods.len(), &self.policy) {
+                surge::Step::GiveUp => {
+                    self.not_surged.insert(deployment.uid.clone());
+                    continue;
+                }
+                surge::Step::AwaitOther(node) => {
+                    (0, format!("waits for the surge for {node} to end"))
+                }
+                surge::Step::Hold(surge, may_go) => {
+                    let replacement =
+                        if surge.from == 1 { "a second replica" } else { "a replacement" };
+                    let is_new = deployment.surge.as_ref() != Some(&surge);
+                    let (name, uid) = (owner.name.clone(), deployment.uid.clone());
+                    let request = Request::Surge {
+                        deployment: name,
+                        uid,
+                        replicas: deployment.replicas,
+                        surge,
+                    };
+                    match is_new.then(|| self.ask(request, round, now)).flatten() {
+                        Some(refusal) => (may_go, format!("cannot get {replacement}: {refusal}")),
+                        None => (may_go, format!("waits for {replacement} to be ready elsewhere")),
+                    }
+                }
+            };
+            staying.extend(pods.iter().skip(may_go).map(|pod| (&pod.uid, cause.clone())));
+        }
+        staying
     }
 
-    fn put_back(&mut self, snapshot: &Snapshot, round: &mut Round, now: Timestamp) {
-        let node = self.node.clone();
-        let moved = |owner| snapshot.live_pods(owner).all(|pod| pod.node.as_ref() != Some(&node));
-        for (owner, deployment) in
-            snapshot.workloads.surged_for(&node).filter(|(owner, _)| moved(owner))
-        {
-            let key = format!("{}.back", deployment.uid).into();
-            if let Some(refused @ Attempt::Refused(..)) = self.attempts.remove(&deployment.uid) {
-                self.attempts.insert(Uid::clone(&key), refused);
+    /// Ends each surge that has done its work, or cannot.
+    fn put_back(
+        &mut self,
+        snapshot: &Snapshot,
+        going: &[(&Pod, PodAction)],
+        round: &mut Round,
+        now: Timestamp,
+    ) {
+        for (owner, deployment) in snapshot.workloads.surged_for(&self.node) {
+            let is_awaited =
+                |(pod, _): &(&Pod, _)| pod.is_live() && snapshot.workload_of(pod) == Some(owner);
+            if going.iter().any(is_awaited) && !self.not_surged.contains(&deployment.uid) {
+                continue;
             }
+            self.not_surged.insert(deployment.uid.clone());
             let refusal = self.ask(
-                &key,
                 Request::RestoreReplicas(owner.name.clone(), deployment.uid.clone()),
                 round,
                 now,
             );
-            round.blockers.push(about(
-                owner,
-                refusal.map_or("is going back to one replica".into(), |text| {
-                    format!("cannot go back to one replica: {text}")
-                }),
-            ));
+            let cause = refusal.map_or("is being scaled back".into(), |text| {
+                format!("cannot be scaled back: {text}")
+            });
+            round.blockers.push(about(owner, cause));
         }
     }
 
@@ -314,7 +358,7 @@ impl Drain {
         let grace = self.policy.grace_period;
         let request =
             Request::Remove { pod: pod.name.clone(), uid: pod.uid.clone(), grace, ask_budget };
-        match (self.ask(&pod.uid, request, round, now), guard) {
+        match (self.ask(request, round, now), guard) {
             (Some(text), _) => {
                 Blocker::passing(snapshot, pod, format!("could not be evicted: {text}"))
             }
@@ -326,14 +370,9 @@ impl Drain {
     }
 
     /// Makes the request unless it is in flight or was only just refused. Gives the last refusal's words.
-    fn ask(
-        &mut self,
-        key: &Uid,
-        request: Request,
-        round: &mut Round,
-        now: Timestamp,
-    ) -> Option<String> {
-        let (due, words) = match self.attempts.get(key) {
+    fn ask(&mut self, request: Request, round: &mut Round, now: Timestamp) -> Option<String> {
+        let key = request.key();
+        let (due, words) = match self.attempts.get(&key) {
             Some(Attempt::Sent) => return None,
             Some(Attempt::Refused(at, EvictionRefusal::Other(words))) => {
                 (RETRY.after(*at), Some(words.clone()))
@@ -346,7 +385,7 @@ impl Drain {
         if now < due {
             round.wake_by(Some(due));
         } else {
-            self.attempts.insert(key.clone(), Attempt::Sent);
+            self.attempts.insert(key, Attempt::Sent);
             round.requests.push(request);
         }
         words

@@ -73,7 +73,8 @@ impl fmt::Display for Blocker {
 pub fn pod_action(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestamp) -> PodAction {
     let unselected =
         policy.kubectl.pod_selector.as_ref().is_some_and(|selector| !selector.matches(&pod.labels));
-    if unselected
+    if !policy.enabled
+        || unselected
         || pod.labels.contains_key(super::INSTALL_LABEL)
         || given_up_at(snapshot, pod, policy).is_some_and(|at| at <= now)
         || policy.says(snapshot, pod, |rule| rule.skip)

@@ -13,6 +13,8 @@ use crate::kube::{ObjectName, Pod, Selector, Snapshot};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default, expecting = "a drain's settings")]
 pub struct Settings {
+    /// With `false` the pods stay, for a change that they outlive.
+    pub enabled: Option<bool>,
     pub timeout: Option<HumanDuration>,
     /// By default, each pod's own.
     pub grace_period: Option<HumanDuration>,
@@ -22,6 +24,8 @@ pub struct Settings {
     #[serde(deserialize_with = "crate::scalar::optional_count")]
     pub max_quarantined: Option<usize>,
     pub single_replica: Option<SingleReplica>,
+    /// Starts a Deployment's replacements before its pods are evicted.
+    pub surge: Option<bool>,
     /// Has the scheduler prefer nodes that the rollout is done with.
     pub steer_pods: Option<bool>,
     pub workloads: Vec<Rule>,
@@ -30,6 +34,7 @@ pub struct Settings {
 /// The settings in force.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
+    pub enabled: bool,
     pub timeout: HumanDuration,
     pub grace_period: Option<HumanDuration>,
     pub delete_empty_dir_data: bool,
@@ -37,6 +42,7 @@ pub struct Policy {
     pub undrainable_node_behavior: Undrainable,
     pub max_quarantined: usize,
     pub single_replica: SingleReplica,
+    pub surge: bool,
     pub steer_pods: bool,
     pub workloads: Vec<Rule>,
     pub waived: BTreeSet<(Check, String)>,
@@ -46,6 +52,7 @@ pub struct Policy {
 impl Default for Policy {
     fn default() -> Self {
         Self {
+            enabled: true,
             timeout: HumanDuration::minutes(20),
             grace_period: None,
             delete_empty_dir_data: false,
@@ -53,6 +60,7 @@ impl Default for Policy {
             undrainable_node_behavior: Undrainable::default(),
             max_quarantined: 1,
             single_replica: SingleReplica::default(),
+            surge: false,
             // The scheduler weighs a taint above any preference, so steering costs workloads their soft spread.
             steer_pods: false,
             workloads: Vec::new(),
@@ -68,6 +76,8 @@ impl Settings {
         below.workloads.retain(|rule| self.workloads.iter().all(|own| own.name != rule.name));
         below.workloads.extend(self.workloads.iter().cloned());
         Policy {
+            enabled: self.enabled.unwrap_or(below.enabled),
+            surge: self.surge.unwrap_or(below.surge),
             timeout: self.timeout.unwrap_or(below.timeout),
             grace_period: self.grace_period.or(below.grace_period),
             delete_empty_dir_data: self
@@ -99,6 +109,7 @@ impl Settings {
             single_replica: Some(all.single_replica),
             steer_pods: Some(all.steer_pods),
             workloads: all.workloads,
+            ..*self
         }
     }
 }

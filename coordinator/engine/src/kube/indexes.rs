@@ -96,7 +96,7 @@ impl Workloads {
         let above = workload.controller.as_ref().filter(|_| name.kind == Kind::ReplicaSet);
         self.by_kind.add(Some(&name.kind), &name);
         self.by_controller.add(above, &name);
-        self.by_surge.add(workload.surged_for.as_ref(), &name);
+        self.by_surge.add(workload.surged_for(), &name);
         self.all.insert(name, workload);
     }
 
@@ -104,7 +104,7 @@ impl Workloads {
         if let Some(workload) = self.all.remove(name) {
             self.by_kind.remove(Some(&name.kind), name);
             self.by_controller.remove(workload.controller.as_ref(), name);
-            self.by_surge.remove(workload.surged_for.as_ref(), name);
+            self.by_surge.remove(workload.surged_for(), name);
         }
     }
 
@@ -113,7 +113,7 @@ impl Workloads {
         self.by_kind.of(kind).filter_map(|name| self.all.get_key_value(name))
     }
 
-    /// The Deployments that still have a second replica from the drain of `node`.
+    /// The Deployments that still have extra replicas from the drain of `node`.
     pub fn surged_for(
         &self,
         node: &NodeName,
@@ -290,7 +290,11 @@ mod tests {
                 (1, Some(owner)) => snapshot.workloads.remove(&owner),
                 (2, Some(owner)) => snapshot.workloads.insert(
                     owner,
-                    Workload { controller: above, surged_for: node, ..Default::default() },
+                    Workload {
+                        controller: above,
+                        surge: node.map(|node| crate::kube::Surge { node, from: 1, to: 2 }),
+                        ..Default::default()
+                    },
                 ),
                 (_, controller) => {
                     let phase =
@@ -311,7 +315,7 @@ mod tests {
             }
             assert!(snapshot.pods.on(&here).eq(pods.values().filter(|pod| pod.node.is_some())));
             let workloads = BTreeMap::from_iter(snapshot.workloads.iter());
-            let surged = workloads.clone().into_iter().filter(|(_, it)| it.surged_for.is_some());
+            let surged = workloads.clone().into_iter().filter(|(_, it)| it.surge.is_some());
             assert!(snapshot.workloads.surged_for(&here).eq(surged));
             let sets = workloads.into_iter().filter(|(owner, _)| owner.kind == Kind::ReplicaSet);
             assert!(snapshot.workloads.of_kind(&Kind::ReplicaSet).eq(sets));

@@ -95,8 +95,21 @@ pub struct Workload {
     pub is_ordered: bool,
     /// It is a Job that the loss of one more pod would fail.
     pub has_no_retry_left: bool,
-    /// The node for whose drain we gave a Deployment its second replica.
-    pub surged_for: Option<NodeName>,
+    /// It is a Deployment that stops its old pods before it starts new ones.
+    pub recreates: bool,
+    /// It is a Deployment whose new pods the API refuses, as over a quota.
+    pub cannot_create: bool,
+    pub surge: Option<Surge>,
+}
+
+/// The replicas that we have added to a Deployment, for the drain of one node.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Surge {
+    pub node: NodeName,
+    /// The count that it had.
+    pub from: usize,
+    /// The count that we last gave it. Any other is someone else's.
+    pub to: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -200,6 +213,17 @@ impl Snapshot {
         pod: &'a Pod,
     ) -> impl Iterator<Item = (&'a String, &'a Volume)> {
         pod.claims.iter().flat_map(|claim| self.volumes.bound_to(&pod.name.sibling(claim)))
+    }
+}
+
+impl Workload {
+    pub fn surged_for(&self) -> Option<&NodeName> {
+        self.surge.as_ref().map(|surge| &surge.node)
+    }
+
+    /// The count that it is to have without its surge.
+    pub fn own_replicas(&self) -> usize {
+        self.surge.as_ref().filter(|it| it.to == self.replicas).map_or(self.replicas, |it| it.from)
     }
 }
 

@@ -23,7 +23,8 @@ impl Version {
     }
 
     pub fn names_a_release(&self) -> bool {
-        self.patch.is_some() && self.text.chars().all(|it| it.is_ascii_alphanumeric() || "+-.".contains(it))
+        self.patch.is_some()
+            && self.text.chars().all(|it| it.is_ascii_alphanumeric() || "+-.".contains(it))
     }
 
     /// The name of its release. `first_build` is a distribution's suffix, such as `+k3s1`, for a version without one.

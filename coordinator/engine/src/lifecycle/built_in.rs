@@ -14,7 +14,9 @@ pub(crate) fn work(
 ) -> BuiltInWork {
     match step {
         BuiltIn::Packages(packages) => BuiltInWork::Packages(packages.clone()),
-        BuiltIn::UpgradeKubernetes => BuiltInWork::UpgradeKubernetes(Box::new(upgrade(op, spec, observed))),
+        BuiltIn::UpgradeKubernetes => {
+            BuiltInWork::UpgradeKubernetes(Box::new(upgrade(op, spec, observed)))
+        }
         BuiltIn::RenewCertificates => BuiltInWork::RenewCertificates,
     }
 }
@@ -27,10 +29,12 @@ fn upgrade(op: &NodeOperation, spec: &RolloutSpec, observed: &Observed<'_>) -> U
         Distribution::Rke2 => "+rke2r1",
         _ => "",
     };
-    let version = spec.kubernetes_version.as_ref().map(|it| it.tag(first_build)).unwrap_or_default();
+    let version =
+        spec.kubernetes_version.as_ref().map(|it| it.tag(first_build)).unwrap_or_default();
     let cluster = observed.clusters.get(&spec.cluster).map(|view| view.spec);
     // These two say how the hosts differ from what kubeadm expects, which holds for an upgrade as for a join.
-    let is_for_upgrades = |it: &&String| it.starts_with("--patches=") || it.starts_with("--ignore-preflight-errors=");
+    let is_for_upgrades =
+        |it: &&String| it.starts_with("--patches=") || it.starts_with("--ignore-preflight-errors=");
     let options = cluster.iter().flat_map(|it| &it.join.extra_args).filter(is_for_upgrades);
     let node = observed.node(&spec.cluster, &op.from.name);
     Upgrade {
@@ -38,7 +42,10 @@ fn upgrade(op: &NodeOperation, spec: &RolloutSpec, observed: &Observed<'_>) -> U
         architecture: host.map(|host| host.facts.architecture.clone()).unwrap_or_default(),
         mirror: cluster.and_then(|it| it.releases.mirror.clone()),
         running: node.map(|node| node.kubelet_version.clone()).unwrap_or_default(),
-        cluster_is_upgraded: observed.probe.api_of(&spec.cluster).is_some_and(|api| api.kubeadm_version == version),
+        cluster_is_upgraded: observed
+            .probe
+            .api_of(&spec.cluster)
+            .is_some_and(|api| api.kubeadm_version == version),
         kubeadm_options: options.cloned().collect(),
         version,
     }

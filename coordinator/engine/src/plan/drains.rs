@@ -5,11 +5,11 @@ use std::collections::{HashMap, HashSet};
 
 use crate::checks::Fate;
 use crate::drain::Undrainable;
-use crate::finding::{Check, Finding, Severity};
+use crate::finding::{Check, Finding, Severity, refusal};
 use crate::kube::Node;
 use crate::lifecycle::{NodeOperation, OutcomeKind, Task};
 use crate::run::Run;
-use crate::spec::Method;
+use crate::spec::{Method, Step, StepKind};
 use crate::{ClusterName, NodeName, Observed, checks, node_patch};
 
 pub(super) fn check(
@@ -23,6 +23,9 @@ pub(super) fn check(
     let Some(view) = observed.clusters.get(&spec.cluster) else { return Vec::new() };
     if spec.method == Method::Add {
         return Vec::new();
+    }
+    if spec.drain.enabled == Some(false) {
+        return without_a_drain(draft).into_iter().collect();
     }
     let nodes: Vec<&NodeName> = going
         .iter()
@@ -67,6 +70,20 @@ pub(super) fn check(
             .for_each(|finding| finding.severity = Severity::Warning);
     }
     findings
+}
+
+/// Pods outlive only a change that leaves the host running, and in its cluster.
+fn without_a_drain(draft: &Run) -> Option<Finding> {
+    let spec = &draft.meta.spec;
+    let is_outlived = |step: &&Step| {
+        matches!(step.kind, StepKind::Run { .. } | StepKind::BuiltIn(_) | StepKind::Manual(_))
+    };
+    let cause = match spec.steps.iter().chain(&spec.undo).find(|step| !is_outlived(step)) {
+        _ if spec.method != Method::InPlace => format!("`method: {}`", spec.method),
+        step => step?.to_string(),
+    };
+    let message = format!("{cause} would stop pods that were not drained");
+    Some(refusal("drain-disabled", &draft.meta.name, message, "leave `drain.enabled: false` out"))
 }
 
 /// A node that no wave has, since it waits for a person, goes by itself.

@@ -24,7 +24,7 @@ use crate::job::Preflight;
 use crate::lifecycle::{self, Event, IllegalTransition, NodeOperation, OutcomeKind};
 use crate::run::{Capacity, Run, all_operations};
 use crate::schedule::{Conditions, NodeBudget, check_takeover};
-use crate::spec::{Amount, Method, RolloutSpec};
+use crate::spec::{Amount, Method, Pace, RolloutSpec};
 use crate::{ClusterName, HostId, NodeName, Observed, RolloutName, Wait, node_patch, supply};
 
 #[derive(Debug, Default)]
@@ -33,6 +33,8 @@ pub struct Plan {
     pub operations: Vec<NodeOperation>,
     /// Which nodes would be out together, if every node took equally long.
     pub waves: Vec<Vec<NodeName>>,
+    /// Under `maxUnavailable: Auto`, what keeps each wave from being larger.
+    pub wave_limits: Vec<String>,
     pub quorum: Vec<QuorumStep>,
     pub findings: Vec<Finding>,
     pub volumes: Vec<PlannedVolume>,
@@ -115,7 +117,8 @@ fn plan_without(
     }
     if edited.is_some() && !spec.max_surge.is_zero() {
         // Its surge nodes are in the run already.
-        draft.meta.spec.max_unavailable = Some(Amount::Nodes(Capacity::of(&draft).window()));
+        draft.meta.spec.max_unavailable =
+            Some(Pace::Fixed(Amount::Nodes(Capacity::of(&draft).window())));
     }
     examine(plan, draft, edited.is_some(), runs, observed)
 }
@@ -195,7 +198,7 @@ fn examine(
     }
     plan.volumes = identity::check(&going, spec, is_partial, observed, &mut plan.findings);
     plan.findings.extend(domains::check(&going, spec, is_partial, observed));
-    let waves = waves::of(&draft, runs, observed)?;
+    let (waves, wave_limits) = waves::of(&draft, runs, observed)?;
     let numbered = waves.iter().enumerate().rev();
     let wave_of: HashMap<_, _> =
         numbered.flat_map(|(number, wave)| wave.iter().map(move |node| (node, number))).collect();
@@ -221,7 +224,7 @@ fn examine(
         }));
     }
     plan.previews = previews::of(&going, spec, observed);
-    Ok(Plan { waves, operations: draft.operations, ..plan })
+    Ok(Plan { waves, wave_limits, operations: draft.operations, ..plan })
 }
 
 /// What would keep the rollout from starting right away.

@@ -44,11 +44,12 @@ impl Conditions for Forecast {
     }
 }
 
+/// Also says, for each wave of a rollout that paces itself, why it is no larger.
 pub(super) fn of(
     draft: &Run,
     runs: &[Run],
     observed: &Observed<'_>,
-) -> Result<Vec<Vec<NodeName>>, IllegalTransition> {
+) -> Result<(Vec<Vec<NodeName>>, Vec<String>), IllegalTransition> {
     let ready_to_start = |op: &NodeOperation| {
         if op.is_queued() { op.clone().with_tasks([Task::AcquireLease].into()) } else { op.clone() }
     };
@@ -65,23 +66,41 @@ pub(super) fn of(
     let mut forecast =
         Forecast(NodeBudget::limited_by(&run.meta.spec.cluster, runs, is_binding, observed));
     forecast.0.retain_outages(|_, outage| !matches!(outage.cause, Cause::Taken(_)));
-    let mut waves = Vec::new();
+    let (mut waves, mut limits) = (Vec::new(), Vec::new());
     loop {
         let has_outages = forecast.0.outages().next().is_some();
-        let mut admitted = Vec::new();
+        let (mut admitted, mut held_back) = (Vec::new(), None);
         let mut scheduler = Scheduler::new(slice::from_ref(&run), observed, &forecast);
         scheduler.go_through(0, |((_, place), decision), is_open| {
             // Only a node that is counted already could get past a full budget.
             let is_full = matches!(decision, Err(Wait::Budget { .. })) && !has_outages;
+            if let (Err(wait), None) = (&decision, &held_back) {
+                held_back = (*wait != Wait::Queue).then(|| (place, wait.clone()));
+            }
             admitted.extend(decision.map(|admission| (place, admission)));
             !is_full && (is_open || !run.operations[place].action.is_paced())
         });
         if admitted.is_empty() && !has_outages {
-            return Ok(waves);
+            return Ok((waves, limits));
         } else if admitted.is_empty() {
             // The plan warns that the run will wait for these nodes, and shows how it goes on once they are back.
             forecast.0.retain_outages(|_, _| false);
             continue;
+        }
+        if run.meta.spec.paces_itself() {
+            limits.push(match held_back {
+                Some((place, Wait::Contention(cause))) => {
+                    format!("{} waits, since {cause}", run.operations[place].from.name)
+                }
+                Some((place, wait)) => {
+                    format!("{} waits for {wait}", run.operations[place].from.name)
+                }
+                None if admitted.iter().any(|(_, it)| it.wave == 0) => "the canary".into(),
+                None if admitted.len() == Capacity::of(&run).window() => {
+                    "never more than half".into()
+                }
+                None => String::new(),
+            });
         }
         let mut names = Vec::new();
         for (place, admission) in admitted {

@@ -103,8 +103,10 @@ mod tests {
             .apply(Event::Finished { keeps_lease: false, after: Default::default() }, at(1000))
             .unwrap();
         operations[1] = running(vec![span(Phase::Drain, 1000)]);
-        let spec =
-            RolloutSpec { max_unavailable: Some(Amount::Nodes(limit)), ..RolloutSpec::default() };
+        let spec = RolloutSpec {
+            max_unavailable: Some(crate::spec::Pace::Fixed(Amount::Nodes(limit))),
+            ..RolloutSpec::default()
+        };
         Run::new("r".into(), 1, spec, operations, "", at(0))
     }
 

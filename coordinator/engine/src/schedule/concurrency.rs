@@ -45,6 +45,7 @@ impl Concurrency {
             }
         }
         match spec.batches {
+            None if spec.paces_itself() => open(1, limit),
             // Each node that is done makes room for two, so the window doubles with every round.
             None => open(1, done + spec.canary.count.max(1)),
             Some(_) if latest == 0 => open(1, limit),

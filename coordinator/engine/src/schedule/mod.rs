@@ -8,7 +8,7 @@ mod concurrency;
 mod conditions;
 mod order;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use jiff::Timestamp;
 
@@ -18,12 +18,16 @@ pub(crate) use conditions::{Conditions, Holder, check_takeover};
 use order::Order;
 pub(crate) use order::rank;
 
+use crate::contention::Outgoing;
 use crate::host::Distribution;
 use crate::kube::Node;
 use crate::lifecycle::{Control, Direction, NodeLease, NodeOperation, Task};
 use crate::run::{OperationIndex, Run};
 use crate::spec::Method;
 use crate::{Cause, ClusterName, HostId, Observed, Outage, Wait};
+
+/// In one pass, this many nodes may be passed over for a later one that contends with none that is out.
+const MOST_PASSED_OVER: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Admission {
@@ -69,6 +73,10 @@ struct Round<'a> {
     order: Order<'a>,
     /// Its paced operations that have a claim.
     out: Vec<&'a NodeOperation>,
+    /// The nodes of any run that are out, once that has been asked.
+    outgoing: Option<Outgoing<'a>>,
+    /// A node that contends with one that is out is passed over.
+    avoids_contention: bool,
 }
 
 /// Decides on every queued operation, in a fair order.
@@ -157,13 +165,32 @@ impl<'a> Scheduler<'a> {
             concurrency: Concurrency::of(run, &order.capacity, self.observed.now),
             order,
             out,
+            outgoing: None,
+            avoids_contention: true,
         };
         // Those that have begun go first. A NotReady node would make a poor canary, but the budget admits it
         // out of order when it holds the last slot.
         let fresh =
             run.operations.iter().enumerate().filter(|(_, it)| it.is_queued() && it.wave.is_none());
-        for (place, op) in begun.into_iter().chain(fresh) {
-            let decision = self.decide(&round, (index, place), op);
+        let mut queue = begun.into_iter().chain(fresh);
+        // Under a fixed number they get a second look, so that no slot stays empty.
+        let (mut passed_over, mut contending) = (VecDeque::new(), 0);
+        loop {
+            let next =
+                if passed_over.is_empty() || round.avoids_contention { queue.next() } else { None };
+            round.avoids_contention &= next.is_some();
+            let Some((place, op)) = next.or_else(|| passed_over.pop_front()) else { return };
+            let decision = self.decide(&mut round, (index, place), op);
+            if let Err(Wait::Contention(_)) = decision {
+                contending += 1;
+                if !run.meta.spec.paces_itself() {
+                    passed_over.push_back((place, op));
+                    round.avoids_contention = contending < MOST_PASSED_OVER;
+                    continue;
+                } else if contending == MOST_PASSED_OVER {
+                    round.concurrency.take(usize::MAX);
+                }
+            }
             match &decision {
                 Ok(admission) => {
                     round.note_start(op);
@@ -190,9 +217,9 @@ impl<'a> Scheduler<'a> {
 
     fn decide(
         &mut self,
-        round: &Round<'a>,
+        round: &mut Round<'a>,
         index: OperationIndex,
-        op: &NodeOperation,
+        op: &'a NodeOperation,
     ) -> Result<Admission, Wait> {
         let meta = &round.run.meta;
         if self.resyncing.contains(&meta.cluster()) {
@@ -228,8 +255,10 @@ impl<'a> Scheduler<'a> {
         if guarded != Err(Wait::Probe) {
             guarded.clone()?;
         }
-        self.fit_budget(round, op, &lease, wants_lease && guarded.is_ok())?;
+        self.fit_budget(round, op, &lease, false)?;
         guarded?;
+        self.require_no_contention(round, op)?;
+        self.fit_budget(round, op, &lease, wants_lease)?;
         if !wants_lease {
             return Ok(Admission { wave, lease: None, predecessor: None });
         }
@@ -256,6 +285,44 @@ impl<'a> Scheduler<'a> {
             budget.take(&op.host, Outage { node: op.from.name.clone(), cause });
         }
         Ok(())
+    }
+
+    /// The first node goes whatever it costs. A fixed number only chooses, and keeps any order that was given.
+    fn require_no_contention(
+        &self,
+        round: &mut Round<'a>,
+        op: &'a NodeOperation,
+    ) -> Result<(), Wait> {
+        let (meta, observed) = (&round.run.meta, self.observed);
+        let may_choose = || {
+            let is_in_order =
+                meta.spec.nodes.names.is_some() || meta.direction != Direction::Forward;
+            op.wave.is_none() && op.action.is_selected() && !op.roles.is_server() && !is_in_order
+        };
+        let applies = round.avoids_contention
+            && op.action.is_paced()
+            && op.lease.is_none()
+            && round.out.iter().any(|other| !other.is_finished())
+            && (meta.spec.paces_itself() || may_choose());
+        let found = observed.node_of(&op.host).filter(|(_, node)| applies && node.is_serving());
+        let Some((cluster, node)) = found else { return Ok(()) };
+        let Some(view) = observed.clusters.get(cluster) else { return Ok(()) };
+        let outgoing = round.outgoing.get_or_insert_with(|| {
+            let policy = observed.drain_policy(cluster, &meta.spec);
+            let mut outgoing =
+                Outgoing::new(view.snapshot, policy, observed.now, meta.spec.paces_itself());
+            for Claim { op, .. } in self.claims.values() {
+                // A node that is back in service only waits for its workloads.
+                let found = observed.node_of(&op.host).filter(|(its, _)| *its == cluster);
+                if !found.is_some_and(|(_, node)| op.has_changed_host && node.is_serving())
+                    && op.from.cluster == *cluster
+                {
+                    outgoing.add(op.current_name().1, op.saved.baseline.as_ref());
+                }
+            }
+            outgoing
+        });
+        outgoing.admit(&node.name).map_err(Wait::Contention)
     }
 
     /// One server goes at a time, and only while the rest of the control plane can do without it.

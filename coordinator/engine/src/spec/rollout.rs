@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Amount, Gate, Needed, Place, Probe, Program, ScheduleSpec, Step, StepKind, Window};
+use super::{Amount, Gate, Needed, Pace, Place, Probe, Program, ScheduleSpec, Step, StepKind, Window};
 use crate::finding::Check;
 use crate::kube::Selector;
 use crate::kube::Version;
@@ -42,7 +42,7 @@ pub struct RolloutSpec {
     pub canary: Canary,
     pub batches: Option<WavePause>,
     /// A percentage is of the nodes selected. By default 1, and 0 beside a surge.
-    pub max_unavailable: Option<Amount>,
+    pub max_unavailable: Option<Pace>,
     pub max_surge: Amount,
     /// What the surge nodes are made from, unless `nodes` names a pool.
     pub surge_template: Option<TemplateName>,
@@ -136,7 +136,12 @@ impl RolloutSpec {
     /// How many of `total` nodes may be missing, and how many may be added meanwhile.
     pub fn margins(&self, total: usize) -> (usize, usize) {
         let of = |amount: Amount| if amount.is_zero() { 0 } else { amount.of(total) };
-        (self.max_unavailable.map_or(usize::from(self.max_surge.is_zero()), of), of(self.max_surge))
+        let unavailable = self.max_unavailable.map(Pace::limit);
+        (unavailable.map_or(usize::from(self.max_surge.is_zero()), of), of(self.max_surge))
+    }
+
+    pub fn paces_itself(&self) -> bool {
+        self.max_unavailable == Some(Pace::Auto)
     }
 
     pub fn waives(&self, check: Check, object: &str) -> bool {

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::schedule::Cron;
 use super::window::{Clock, Dates, Day, Zone};
 use super::{
-    Amount, ClusterSpec, DriverSpec, HookName, NewAddress, PoolSpec, RolloutSpec, TemplateSpec,
+    Amount, ClusterSpec, DriverSpec, HookName, NewAddress, Pace, PoolSpec, RolloutSpec,
+    TemplateSpec,
 };
 use crate::HumanDuration;
 use crate::kube::Version;
@@ -70,6 +71,7 @@ written_as! {
     HookName: "string", "The name of an executable in the hooks directory";
     NewAddress: "string", "An IP address, or auto";
     ObjectName: "string", "NAMESPACE/NAME";
+    Pace: ["integer", "string"], "A number of nodes, a percentage such as 25%, or Auto";
     Scalar: ["string", "number", "boolean"], "Text";
     Selector: "string", "A label selector, in kubectl's syntax";
     HumanDuration: ["string", "integer"], "A length of time, such as 90s, 10m or 1h30m";

@@ -306,8 +306,12 @@ impl From<Step> for Written {
                 Self { hook, run, run_on: place, rerunnable, revert, ..bare }
             }
             StepKind::BuiltIn(BuiltIn::Packages(it)) => Self { packages: Some(it), ..bare },
-            StepKind::BuiltIn(BuiltIn::UpgradeKubernetes) => Self { upgrade_kubernetes: Some(NoSettings {}), ..bare },
-            StepKind::BuiltIn(BuiltIn::RenewCertificates) => Self { renew_certificates: Some(NoSettings {}), ..bare },
+            StepKind::BuiltIn(BuiltIn::UpgradeKubernetes) => {
+                Self { upgrade_kubernetes: Some(NoSettings {}), ..bare }
+            }
+            StepKind::BuiltIn(BuiltIn::RenewCertificates) => {
+                Self { renew_certificates: Some(NoSettings {}), ..bare }
+            }
             StepKind::Reboot(when) => Self { reboot: Some(when), ..bare },
             StepKind::Manual(text) => Self { manual: Some(text), ..bare },
             StepKind::Reinstall(program) => {

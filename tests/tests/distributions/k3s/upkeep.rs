@@ -21,17 +21,32 @@ fn upgrades_and_renews(tool: Tool, [build, program, images]: [&str; 3]) -> Resul
             coordinator.enrol_nodes([cluster.server()], &[])?;
             (hosts, nodes) = (vec![w1, cluster.server()], "allowControlPlaneDowntime: true");
         }
-        let version_on = |host: &noderoll_tests::Host| host.sh(&format!("{name} --version | awk 'NR == 1 {{ print $3 }}'"));
+        let version_on = |host: &noderoll_tests::Host| {
+            host.sh(&format!("{name} --version | awk 'NR == 1 {{ print $3 }}'"))
+        };
         let old = version_on(w1)?;
         let new = old.replace(&format!("{build}1"), &format!("{build}2"));
         let archive = format!("{}/agent/images/{images}", tool.default_data_dir());
         w1.sh(&format!("cp /opt/images/busybox.tar {archive}"))?;
-        lab.sh(&format!("TOOL={name} VERSION={new} BUILD={build} PROGRAM={program} IMAGES={images}{RELEASE}"))?;
-        let _mirror = lab.spawn("mirror", lab.command("python3").args(["-m", "http.server", "-d", "mirror", "8080"]))?;
-        coordinator.begin(&cluster.registration_with(&format!("releases: {{mirror: 'http://{GATEWAY}:8080/'}}")))?;
+        lab.sh(&format!(
+            "TOOL={name} VERSION={new} BUILD={build} PROGRAM={program} IMAGES={images}{RELEASE}"
+        ))?;
+        let _mirror = lab.spawn(
+            "mirror",
+            lab.command("python3").args(["-m", "http.server", "-d", "mirror", "8080"]),
+        )?;
+        coordinator.begin(
+            &cluster.registration_with(&format!("releases: {{mirror: 'http://{GATEWAY}:8080/'}}")),
+        )?;
 
-        let file = rollout("upgrade", &[nodes, &format!("kubernetesVersion: {new}"), "steps: [{upgradeKubernetes: {}}]"]);
-        coordinator.apply(&file)?.exited(1)?.mentions("does not have the checksum that is published")?;
+        let file = rollout(
+            "upgrade",
+            &[nodes, &format!("kubernetesVersion: {new}"), "steps: [{upgradeKubernetes: {}}]"],
+        );
+        coordinator
+            .apply(&file)?
+            .exited(1)?
+            .mentions("does not have the checksum that is published")?;
         assert_eq!(version_on(w1)?, old);
         cluster.require_no_traces()?;
         lab.sh(&format!("cd mirror/*; sha256sum {program} {images} >sha256sum-amd64.txt"))?;
@@ -42,11 +57,17 @@ fn upgrades_and_renews(tool: Tool, [build, program, images]: [&str; 3]) -> Resul
 
         let served = || {
             let ports = hosts.iter().zip([10250, 6443]);
-            let script = |port| format!("{{ openssl s_client -connect 127.0.0.1:{port} </dev/null || true; }} | openssl x509 -noout -serial");
+            let script = |port| {
+                format!(
+                    "{{ openssl s_client -connect 127.0.0.1:{port} </dev/null || true; }} | openssl x509 -noout -serial"
+                )
+            };
             ports.map(|(host, port)| host.sh(&script(port))).collect::<Result<Vec<_>>>()
         };
         let before = served()?;
-        coordinator.apply(&rollout("renew", &[nodes, "steps: [{renewCertificates: {}}]"]))?.exited(0)?;
+        coordinator
+            .apply(&rollout("renew", &[nodes, "steps: [{renewCertificates: {}}]"]))?
+            .exited(0)?;
         assert!(before.iter().zip(served()?).all(|(old, new)| *old != new));
         cluster.require_back_after_reboot(w1, "w1")?;
         cluster.require_no_traces()

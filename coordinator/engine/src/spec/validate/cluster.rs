@@ -40,6 +40,14 @@ pub fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
         ("custom", spec.custom.is_some()),
     ];
     drain(&spec.drain)?;
+    // A host's own change may end in a reboot, and so may any rollout that takes the defaults.
+    let message = "only a rollout can say that its change needs no drain";
+    require(spec.drain.enabled != Some(false), &["drain", "enabled"], message)?;
+    require(
+        spec.host_requests.drain.enabled != Some(false),
+        &["hostRequests", "drain", "enabled"],
+        message,
+    )?;
     host_requests(&spec.host_requests).map_err(Problem::within("hostRequests"))?;
     let second = ways.iter().filter(|(_, given)| *given).nth(1);
     second.map_or(Ok(()), |(key, _)| {

@@ -6,7 +6,9 @@ use crate::HumanDuration;
 use crate::kube::Selector;
 use crate::spec::Roles;
 use crate::spec::pool::{HOST_SELECTOR, MOST_NODES};
-use crate::spec::{BuiltIn, DriverSpec, GivenTaint, Method, PoolSpec, RolloutSpec, StepKind, TemplateSpec};
+use crate::spec::{
+    BuiltIn, DriverSpec, GivenTaint, Method, PoolSpec, RolloutSpec, StepKind, TemplateSpec,
+};
 
 pub fn driver(spec: &DriverSpec) -> Result<(), Problem> {
     require(
@@ -112,6 +114,10 @@ pub fn pool(spec: &PoolSpec) -> Result<(), Problem> {
         )?;
     }
 
+    let message = "a pool's nodes leave for good, so they must be drained";
+    require(given.drain.enabled != Some(false), &["rollout", "drain", "enabled"], message)?;
+    let message = "a pool takes its nodes as new ones come, so it needs a number here";
+    require(!given.paces_itself(), &["rollout", "maxUnavailable"], message)?;
     settings(&RolloutSpec { method: Method::Replace, ..given.clone() })
         .map_err(Problem::within("rollout"))
 }

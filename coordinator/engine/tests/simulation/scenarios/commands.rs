@@ -78,7 +78,7 @@ impl Scenario {
                 self.progress.clear();
             }
             ["on", host, "restart", "the", "kubelet"] => self.register_again(host),
-            ["kubectl", "scale", name, count] => self.scale(name, count.parse().unwrap(), None),
+            ["kubectl", "scale", name, count] => self.scale(name, count.parse().unwrap()),
             ["kubectl", "delete", name] => self.delete_workload(name),
             ["kubectl", "delete", "namespace", name] => self.delete_namespace(name),
             ["kubectl", "delete", "pod", name] => {

@@ -59,8 +59,9 @@ fn a_rollout_goes_through_any_mix_of_odd_workloads() {
             }
         }
         let method = ["InPlace, steps: [{reboot: Always}]", "Rejoin"][random.usize(..2)];
-        let at_once = random.usize(1..=2);
-        scenario.obey(&format!("apply Rollout a: method: {method}, maxUnavailable: {at_once}, drain: {{workloads: [{RULES}]}}"));
+        let (pace, at_once) = [("1", 1), ("2", 2), ("Auto", 2)][random.usize(..3)];
+        let surge = random.bool();
+        scenario.obey(&format!("apply Rollout a: method: {method}, maxUnavailable: {pace}, drain: {{surge: {surge}, workloads: [{RULES}]}}"));
         assert_eq!(scenario.coordinator.runs.len(), 1, "{:#?}", scenario.output);
 
         let sizes: Vec<_> = scenario.workloads.apps.values().map(|app| app.replicas).collect();
@@ -88,6 +89,11 @@ fn a_rollout_goes_through_any_mix_of_odd_workloads() {
         for (app, size) in scenario.workloads.apps.values().zip(sizes) {
             // The restart has each drain that was under way begin afresh.
             let most = (nodes.len() + at_once) * (size + MOST_EXTRA_EVICTIONS);
+            assert!(
+                app.replicas == size || ["shrinking", "doomed"].contains(&&*app.owner.name.name),
+                "{}",
+                app.owner
+            );
             assert!(app.evictions <= most, "{} was evicted {} times", app.owner, app.evictions);
         }
         assert!(

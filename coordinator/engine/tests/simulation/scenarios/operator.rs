@@ -50,6 +50,12 @@ impl Scenario {
         let waves: Vec<_> = proposal.plan.waves.iter().map(names).collect();
         if !waves.is_empty() {
             self.say(format!("waves: {}", waves.join(", ")));
+            proposal
+                .plan
+                .wave_limits
+                .iter()
+                .filter(|it| !it.is_empty())
+                .for_each(|it| self.say(format!("limit: {it}")));
         }
         for finding in &proposal.plan.findings {
             let severity =

@@ -144,8 +144,11 @@ impl Scenario {
                     self.run_controllers();
                 }
             }
-            Request::Surge(name, _) => self.scale(&name.name, 2, Some(node)),
-            Request::RestoreReplicas(name, _) => self.scale(&name.name, 1, None),
+            Request::Surge { deployment, surge, .. } => {
+                self.edit_workload(&deployment.name, |it| it.surge = Some(surge.clone()));
+                self.scale(&deployment.name, surge.to);
+            }
+            Request::RestoreReplicas(name, _) => self.end_surge(&name.name),
         }
         Ok(())
     }
@@ -163,15 +166,19 @@ impl Scenario {
     pub(super) fn put_back(&mut self, node: &NodeName) {
         let surged = self.model.snapshot.workloads.surged_for(node);
         for name in surged.map(|(owner, _)| owner.name.clone()).collect::<Vec<_>>() {
-            self.scale(&name.name, 1, None);
+            self.end_surge(&name.name);
         }
     }
 
-    pub(super) fn scale(&mut self, name: &str, replicas: usize, surged_for: Option<&NodeName>) {
+    fn end_surge(&mut self, name: &str) {
+        let mut replicas = 0;
+        self.edit_workload(name, |it| (replicas, it.surge) = (it.own_replicas(), None));
+        self.scale(name, replicas);
+    }
+
+    pub(super) fn scale(&mut self, name: &str, replicas: usize) {
         self.app(name).replicas = replicas;
-        let owner = self.edit_workload(name, |it| {
-            (it.replicas, it.surged_for) = (replicas, surged_for.cloned());
-        });
+        let owner = self.edit_workload(name, |it| it.replicas = replicas);
         self.say(format!("{owner} is scaled to {replicas}"));
     }
 
