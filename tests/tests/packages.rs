@@ -101,6 +101,8 @@ impl Manager {
             assert_eq!(host.read("/etc/plain.conf")?, "own\n");
             prepare(host, &all)?.exited(UNNEEDED)?;
 
+            prepare(host, &packages(false, &["plugin"]))?.exited(1)?;
+            apply(host, &packages(false, &["plugin"]))?.exited(1)?;
             let named = packages(false, &["kubeadm", "absent"]);
             prepare(host, &named)?.exited(0)?;
             apply(host, &named)?.exited(0)?;

@@ -84,8 +84,10 @@ fn arguments(Upgrade { scope, kept }: &Upgrade) -> Option<Vec<String>> {
         Scope::Named { names, .. } if names.is_empty() => return None,
         // Kubernetes' own repository holds its packages by excluding them.
         Scope::Named { names, version } => {
-            let unheld =
-                ["--setopt=excludepkgs=", "--setopt=*.excludepkgs=", "--disableplugin=versionlock"];
+            // This setting takes the place of any `--exclude`, so it has the kept packages too.
+            let kept = kept.keys().cloned().collect::<Vec<_>>().join(",");
+            arguments.push(format!("--setopt=excludepkgs={kept}"));
+            let unheld = ["--best", "--setopt=*.excludepkgs=", "--disableplugin=versionlock"];
             arguments.extend(unheld.map(str::to_owned));
             let exact = version.as_ref().map(|it| format!("-{it}")).unwrap_or_default();
             arguments.extend(names.iter().map(|name| format!("{name}{exact}")));

@@ -8,7 +8,9 @@ use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Amount, Gate, Needed, Pace, Place, Probe, Program, ScheduleSpec, Step, StepKind, Window};
+use super::{
+    Amount, Gate, Needed, Pace, Place, Probe, Program, ScheduleSpec, Step, StepKind, Window,
+};
 use crate::finding::Check;
 use crate::kube::Selector;
 use crate::kube::Version;
