@@ -135,6 +135,8 @@ pub struct FoundIdentity {
     pub allow_scripts: bool,
     /// The coordinator lists a host with this id.
     pub is_listed: bool,
+    /// Another machine is connected with it, so this one was made from that one's disk.
+    pub is_a_copy: bool,
     /// It looks for the coordinators at other addresses than this run gives.
     pub has_other_addresses: bool,
 }
@@ -164,10 +166,13 @@ pub fn enrollments(
         // Without --force the agent refuses a coordinator that is not its own. One that it takes has deleted it.
         return if options.force { vec![anew] } else { vec![fresh, anew] };
     }
+    if found.is_a_copy {
+        return vec![anew];
+    }
     let allow_scripts = options.allow_scripts.unwrap_or(found.allow_scripts);
     let is_connected = known.is_some_and(|host| host.connected && host.id == found.id);
     let force = allow_scripts != found.allow_scripts || found.has_other_addresses && !is_connected;
-    // One that is away may have an expired certificate, or be a copy, and `enroll` mends both.
+    // One that is away may have an expired certificate, which `enroll` renews.
     if is_connected && !force {
         Vec::new()
     } else {
@@ -249,6 +254,7 @@ mod tests {
             id: "h".into(),
             allow_scripts: true,
             is_listed: true,
+            is_a_copy: false,
             has_other_addresses: false,
         };
         let lost = FoundIdentity { has_other_addresses: true, ..ours.clone() };
@@ -258,6 +264,8 @@ mod tests {
         assert_eq!(enrollments(None, Some(&away), plain)[0].as_host, Some("h".into()));
         assert_eq!(enrollments(None, Some(&connected), plain), [run(false, false)]);
         assert_eq!(enrollments(Some(&ours), Some(&connected), plain), []);
+        let copy = FoundIdentity { is_a_copy: true, ..ours.clone() };
+        assert_eq!(enrollments(Some(&copy), None, plain), [run(true, false)]);
         assert_eq!(enrollments(Some(&lost), Some(&connected), plain), []);
         assert_eq!(enrollments(Some(&lost), Some(&away), plain), [run(true, true)]);
         assert_eq!(enrollments(Some(&ours), Some(&away), plain), [run(false, true)]);

@@ -11,7 +11,7 @@ use futures::{StreamExt, stream};
 use indicatif::{MultiProgress, ProgressBar};
 use jiff::Zoned;
 use noderoll_engine::install::{self, Intent, KnownHost, Options};
-use noderoll_engine::{NodeName, Uid};
+use noderoll_engine::{NodeName, Uid, some_of};
 use noderoll_proto::terminal::{confirm, remark, say};
 use noderoll_proto::v1::operator_client::OperatorClient;
 use noderoll_proto::{Address, Exit, v1};
@@ -113,7 +113,7 @@ impl Install {
                 pods: Pods::plan(kube.clone(), streams, &self.image, &first.node).await?,
                 coordinator: coordinator.clone(),
                 addresses: self.addresses(survey.addresses)?,
-                listed: hosts.iter().map(|host| host.id.as_str().into()).collect(),
+                listed: hosts.iter().map(|it| (it.id.as_str().into(), it.connected)).collect(),
                 options,
                 interrupted: CancellationToken::new(),
             };
@@ -125,6 +125,9 @@ impl Install {
             warn(hosts.map(|all| require_bound(&mut lines, &all.hosts, &cluster)));
         }
         warn(sweep(&kube).await);
+        if self.target.nodes.is_empty() && self.target.selector.is_none() {
+            mention_hosts_with_no_node(&hosts, &survey.programs, &programs);
+        }
 
         lines.sort_by(|one, other| one.node.cmp(&other.node));
         let has = |result| lines.iter().any(|line| line.result == result);
@@ -247,17 +250,34 @@ fn bound_hosts(
     hosts.iter().filter(is_here).filter_map(bound).collect()
 }
 
+/// Spare hosts, and those that a rollout has out of their cluster, can take no pod.
+fn mention_hosts_with_no_node(
+    hosts: &[v1::HostStatus],
+    running: &BTreeMap<String, String>,
+    programs: &BTreeMap<&str, AgentProgram>,
+) {
+    let is_current = |id: &String| programs.values().any(|it| running.get(id) == Some(&it.sha256));
+    let behind = hosts.iter().filter(|it| it.node.is_none() && it.connected && !is_current(&it.id));
+    let names: Vec<_> = behind.map(|host| &host.hostname).collect();
+    if !names.is_empty() {
+        remark(format!(
+            "These hosts have no Node, and keep the agent that they have; install again once they have joined: {}",
+            some_of(&names)
+        ));
+    }
+}
+
 /// An agent is of no use to a rollout until the coordinator has matched it with its Node.
 fn require_bound(lines: &mut [Line], hosts: &[v1::HostStatus], cluster: &str) {
     let bound = bound_hosts(hosts, cluster, &BTreeMap::new());
-    let is_in_a_rollout_or_bound = |line: &Line| {
+    let is_bound_or_gone = |line: &Line| {
         // A rollout may have taken the Node out of the cluster meanwhile.
         bound.contains_key(&line.node)
             || !hosts.iter().any(|it| it.node.as_deref() == Some(line.node.as_str()))
     };
     for line in lines {
         let is_up = !matches!(line.result, Outcome::Failed | Outcome::Skipped);
-        if is_up && !is_in_a_rollout_or_bound(line) {
+        if is_up && !is_bound_or_gone(line) {
             line.result = Outcome::Failed;
             line.detail.push_str(", but is not matched with this Node; see `noderoll get hosts`");
         }

@@ -3,7 +3,7 @@
 //! The new program is first put beside the old one, and run from there to enrol. So a host that is refused, or cannot
 //! reach the coordinator, keeps the agent and the unit that it had.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -44,8 +44,8 @@ pub struct Shared {
     pub coordinator: OperatorClient<Channel>,
     /// Where hosts are told to find the coordinators, with commas between them.
     pub addresses: String,
-    /// Every host that the coordinator knows.
-    pub listed: BTreeSet<HostId>,
+    /// Every host that the coordinator knows, and whether it was connected when the run began.
+    pub listed: BTreeMap<HostId, bool>,
     pub options: Options,
     /// This ends the visits that have not yet touched their host.
     pub interrupted: CancellationToken,
@@ -176,7 +176,10 @@ impl Visit<'_> {
     async fn enroll(&self, shell: &HostShell, agent: &[&str]) -> Result<bool> {
         let before = status(shell, agent).await?;
         let found = before.id.as_deref().map(HostId::from).map(|id| FoundIdentity {
-            is_listed: self.shared.listed.contains(&id),
+            is_listed: self.shared.listed.contains_key(&id),
+            is_a_copy: self.shared.listed.get(&id) == Some(&true)
+                && !before.connected
+                && self.known.is_none_or(|host| host.id != id),
             has_other_addresses: before.coordinator.as_ref() != Some(&self.shared.addresses),
             allow_scripts: before.allow_scripts == Some(true),
             id,

@@ -4,6 +4,7 @@
 
 mod ansible;
 mod guides;
+mod install;
 mod puppet;
 mod requests;
 mod seeing;

@@ -4,6 +4,7 @@
 
 mod distributions;
 mod obstacles;
+mod readme;
 mod upgrades;
 
 use std::process::Command;

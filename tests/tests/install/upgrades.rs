@@ -36,6 +36,9 @@ fn slow_an_agent_is_upgraded_while_its_hook_runs_and_never_to_a_worse_one() -> R
         w1.sh("systemctl daemon-reload")?;
         install(fleet, "w1")?.exited(1)?.mentions("is back in place")?;
         coordinator.wait_connected("w1")?;
+        w1.write(drop_in, "[Service]\nExecStart=\nExecStart=/usr/bin/nice noderoll-agent serve\n")?;
+        w1.sh("systemctl daemon-reload")?;
+        install(fleet, "w1")?.exited(1)?.mentions("starts /usr/bin/nice")?;
         w1.sh(&format!("rm {drop_in}; systemctl daemon-reload"))?;
 
         w1.write_executable("/usr/bin/noderoll-agent", "#!/bin/sh\necho noderoll-agent 99.0.0\n")?;
@@ -76,7 +79,15 @@ fn slow_a_host_keeps_its_id_through_new_settings_and_repairs() -> Result<()> {
 
         coordinator.expect(0, "delete host w1")?;
         assert_eq!(results(fleet, "w1")?, ["Changed"]);
-        assert_ne!(seen()?.0, id);
+        let (new_id, _) = seen()?;
+        assert_ne!(new_id, id);
+
+        // The server now looks as if it had been made from the worker's disk.
+        let identity = "/var/lib/noderoll-agent/identity.json";
+        fleet.server.write(identity, w1.read(identity)?)?;
+        assert_eq!(results(fleet, "")?, ["Installed", "Unchanged"]);
+        assert_eq!(seen()?.0, new_id);
+        assert_ne!(coordinator.host("cp1")?["id"], new_id);
         Ok(())
     })
 }

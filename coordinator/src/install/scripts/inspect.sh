@@ -10,6 +10,10 @@ if [ "$(show LoadState)" = masked ]; then
   exit 1
 fi
 program=$(show ExecStart | sed -n 's/^{ path=\([^ ]*\) .*/\1/p')
+if [ -n "$program" ] && [ "${program##*/}" != noderoll-agent ]; then
+  echo "its noderoll-agent.service starts $program, so the agent's own file is unknown; have it start the agent itself" >&2
+  exit 1
+fi
 # Some systems have a read-only /usr.
 for directory in /usr/bin /usr/local/bin /opt/bin; do
   if [ -z "$program" ] && { [ -w $directory ] || { [ ! -e $directory ] && [ -w ${directory%/*} ]; }; }; then

@@ -1,9 +1,9 @@
-//! The main jobs, from the README's first rollout to a new address and a fresh OS.
+//! The main jobs, from a first rollout to a new address and a fresh OS.
 
 use anyhow::Result;
 use noderoll_tests::{
     Coordinator, Host, K3sCluster, Tool, Traffic, WEB, WEB_PORT, WorkerSetup, Workload, alone,
-    example, in_parallel, repository, rollout,
+    example, in_parallel, rollout,
 };
 
 use super::{REGISTRIES, World, world};
@@ -120,10 +120,10 @@ fn slow_three_workers_reboot_and_get_new_addresses_while_no_request_fails() -> R
         cluster.wait_available("deployment/web")?;
         let traffic = Traffic::start(lab, server.address(), WEB_PORT)?;
 
-        let readme = std::fs::read_to_string(repository("README.md"))?;
-        let first = readme.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
+        let reboot =
+            rollout("reboot", &["nodes: {names: [w1, w2, w3]}", "steps: [{reboot: Always}]"]);
         let boots = in_parallel(&workers, Host::boot_id)?;
-        coordinator.apply(first)?.exited(0)?;
+        coordinator.apply(&reboot)?.exited(0)?;
         for (host, before) in workers.iter().zip(boots) {
             assert_ne!(host.boot_id()?, before);
             host.install_example_hook("set-network")?;
