@@ -185,15 +185,14 @@ impl<'a> Observed<'a> {
     /// The host's roles, as its agent or the labels and taints of its Node show them.
     pub fn roles(&self, host: &HostId, node: Option<&Node>) -> Roles {
         let installed = self.installation(host);
-        let labels = node.into_iter().flat_map(|node| node.labels.keys());
-        let labelled = labels.filter_map(|key| key.strip_prefix(ROLE));
+        let labelled = node.map(Self::labelled_roles);
         let is_dedicated =
             |node: &Node| node.taints.iter().any(|taint| taint.key.starts_with(ROLE));
         let mut roles = Roles {
             control_plane: installed.is_some_and(|installed| installed.control_plane)
-                || labelled.clone().any(|role| CONTROL_PLANE_ROLES.contains(&role)),
+                || labelled.is_some_and(|it| it.control_plane),
             etcd: installed.is_some_and(|installed| installed.etcd)
-                || labelled.clone().any(|role| role == "etcd"),
+                || labelled.is_some_and(|it| it.etcd),
             worker: node.is_some_and(|node| !is_dedicated(node)),
         };
         roles.worker |= !roles.is_server();
@@ -201,9 +200,10 @@ impl<'a> Observed<'a> {
     }
 
     /// A kubelet may not give its own Node these labels.
-    pub(crate) fn is_labelled_server(node: &Node) -> bool {
-        let mut roles = node.labels.keys().filter_map(|key| key.strip_prefix(ROLE));
-        roles.any(|role| role == "etcd" || CONTROL_PLANE_ROLES.contains(&role))
+    pub(crate) fn labelled_roles(node: &Node) -> Roles {
+        let roles = || node.labels.keys().filter_map(|key| key.strip_prefix(ROLE));
+        let control_plane = roles().any(|role| CONTROL_PLANE_ROLES.contains(&role));
+        Roles { control_plane, etcd: roles().any(|role| role == "etcd"), worker: false }
     }
 
     pub fn is_server(&self, host: &HostId, node: Option<&Node>) -> bool {

@@ -8,15 +8,10 @@ use anyhow::{Context, Result, bail};
 use noderoll_engine::registry::Machine;
 use parking_lot::Mutex;
 
-use super::Driver;
 use crate::json_file;
 
 /// This file is in the machine's directory, so it is deleted with the machine.
 const CLAIM: &str = "address.json";
-
-pub(super) fn is_used_by(driver: &Driver) -> bool {
-    driver.spec.takes_over_hosts()
-}
 
 /// Returns the host's `ADDRESS:PORT`.
 pub(super) fn target(machine: &Machine) -> Result<String> {

@@ -21,7 +21,7 @@ impl Protocol for DockerMachine {
             std::env::split_paths(&path).any(|place| process::is_executable(&place.join("ssh"))),
             "the coordinator has no `ssh` on its PATH; install OpenSSH's client"
         );
-        if generic::is_used_by(driver) {
+        if driver.spec.takes_over_hosts() {
             generic::claim(&driver.directory, &generic::target(&driver.machine)?)?;
         }
         Ok(())
@@ -36,7 +36,7 @@ impl Protocol for DockerMachine {
             .into_iter()
             .chain(flags.iter().map(String::as_str))
             .chain([name]);
-        let script = if generic::is_used_by(driver) {
+        let script = if driver.spec.takes_over_hosts() {
             &bootstrap.script_for_used_host
         } else {
             &bootstrap.script

@@ -173,7 +173,7 @@ fn only_its_agent_says_so(op: &NodeOperation, observed: &Observed<'_>) -> bool {
     let mut api_servers = observed.probe.api_of(cluster).into_iter().flat_map(|api| &api.servers);
     let is_on_node =
         |it: &ApiServer| it.address == node.name.as_str() || node.addresses.contains(&it.address);
-    !Observed::is_labelled_server(node) && !api_servers.any(is_on_node)
+    !Observed::labelled_roles(node).is_server() && !api_servers.any(is_on_node)
 }
 
 fn pointers(op: &NodeOperation, plane: &ControlPlane, observed: &Observed<'_>) -> Vec<Finding> {
