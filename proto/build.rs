@@ -51,6 +51,7 @@ const PRINTED: &[&str] = &[
     "PlannedMachine",
     "PlannedStep",
     "PoolStatus",
+    "PowerStatus",
     "Quorum",
     "QuorumStep",
     "Reason",

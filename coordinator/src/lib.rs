@@ -20,6 +20,7 @@ mod wire;
 mod agents;
 mod distribution;
 mod drivers;
+mod fence;
 mod kubernetes;
 mod notify;
 mod store;

@@ -9,7 +9,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use noderoll_engine::requests;
+use noderoll_engine::{repair, requests};
 use noderoll_proto::Exit;
 use prometheus::{IntCounter, IntGaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
 
@@ -51,8 +51,15 @@ async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
 
     let help = "Whether a host's agent has a stream open";
     let connected = gauge("agent_connected", &["host", "hostname"], help)?;
-    for host in coordinator.hosts().await.iter().filter(|host| !host.id.is_empty()) {
-        connected(&[&host.id, &host.hostname], host.connected.into());
+    let help = "1 for what a host's fence agent last said";
+    let power = gauge("host_power", &["cluster", "node", "state"], help)?;
+    for host in coordinator.hosts().await {
+        if !host.id.is_empty() {
+            connected(&[&host.id, &host.hostname], host.connected.into());
+        }
+        if let Some(read) = &host.power {
+            power(&[host.cluster(), &read.node, &read.state], 1);
+        }
     }
 
     let help = "Whether the cluster is in sight, and is this installation's";
@@ -82,6 +89,10 @@ async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
     let blocked = gauge("schedule_blocked", &["rollout"], help)?;
     let help = "Since when a host's own request has been refused";
     let refused = gauge("request_refused_time_seconds", &["host", "node", "change"], help)?;
+    let help = "Whether repair is on and may not act, as when too many nodes are down";
+    let stopped = gauge("repair_stopped", &["cluster"], help)?;
+    let help = "A node's repairs in a row, the last of them within a day";
+    let repairs = gauge("node_repairs", &["cluster", "node"], help)?;
 
     let cache = coordinator.state.lock().await;
     cache.infra.observe(|observed| {
@@ -97,6 +108,12 @@ async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
             let node = status::name_of(&it.host, observed);
             refused(&[it.host.as_str(), &node, it.change.as_str()], it.since.as_second());
         }
+        for (name, _) in observed.clusters.iter().filter(|(_, view)| view.spec.repair.is_on()) {
+            stopped(
+                &[name.as_str()],
+                repair::stopped(name, &cache.runs, observed).is_some().into(),
+            );
+        }
     });
     writable(&[], (!cache.unsaved).into());
     let newest: BTreeMap<_, _> = cache.runs.iter().map(|run| &run.meta.name).zip(0..).collect();
@@ -105,6 +122,10 @@ async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
         state(&[&run.name, &run.cluster, &run.state], 1);
         waiting(&[&run.name], (run.exit == Some(Exit::Waiting as u32)).into());
         run.nodes.iter().for_each(|node| nodes(&[&run.name, &node.phase], 1));
+        if let Some(count) = repair::in_a_row(&cache.runs[index], cache.infra.now()) {
+            let count = count.try_into()?;
+            run.nodes.iter().for_each(|node| repairs(&[&run.cluster, &node.node], count));
+        }
         for op in cache.runs[index].active_operations() {
             let start = op.timeline.spans.last().map_or(op.reached_at, |stint| stint.since);
             since(&[&run.name, op.from.name.as_str(), &status::phase(op)], start.as_second());

@@ -91,6 +91,9 @@ pub fn action(work: AgentWork) -> Action {
         AgentWork::Reboot(when) => {
             Action::Reboot(v1::Reboot { only_if_required: when == Reboot::IfRequired })
         }
+        AgentWork::PrepareForCut => Action::PrepareForCut(v1::Nothing {}),
+        AgentWork::CheckMounts => Action::CheckMounts(v1::Nothing {}),
+        AgentWork::RestartKubelet => Action::RestartKubelet(v1::Nothing {}),
         AgentWork::DisarmReverts => Action::KeepChanges(v1::Nothing {}),
         AgentWork::Stop(Stopping { by, server, resigning }) => {
             let (leave_hook, elsewhere) = match by {

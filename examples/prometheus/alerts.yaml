@@ -9,7 +9,7 @@ groups:
         annotations:
           summary: "{{ $labels.node }} has been in {{ $labels.phase }} for over an hour; see `noderoll why {{ $labels.node }}`"
       - alert: NoderollRolloutHalted
-        expr: noderoll_rollout_state{state="Halted"} == 1
+        expr: noderoll_rollout_state{state="Halted", rollout!~"repair/.*"} == 1
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -45,3 +45,28 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} has been refused its {{ $labels.change }} for over an hour; see `noderoll why {{ $labels.host }}`"
+      - alert: NoderollRepairNeedsAPerson
+        expr: noderoll_rollout_state{state="Halted", rollout=~"repair/.*"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "A repair has failed, or its host was given up; see `noderoll status {{ $labels.rollout }}`"
+      - alert: NoderollRepairStopped
+        expr: noderoll_repair_stopped == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nothing is being repaired in {{ $labels.cluster }}; `noderoll why` on a node that is down says why"
+      - alert: NoderollNodeKeepsFailing
+        expr: noderoll_node_repairs >= 2
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has needed {{ $value }} repairs in a row; see `noderoll logs {{ $labels.node }}`"
+      - alert: NoderollPowerUnusable
+        expr: noderoll_host_power{state=~"Unreachable|WrongEntry"} == 1
+        # The power is read every five minutes.
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The power of {{ $labels.node }} is {{ $labels.state }}, so no repair could cut it; see `noderoll get hosts -o wide`"

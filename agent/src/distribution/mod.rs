@@ -30,6 +30,7 @@ use parking_lot::Mutex;
 use self::vendor::{VendorDeletions, VendorScript};
 use crate::etcd;
 use crate::host::command::Command;
+use crate::host::systemd;
 use crate::journal::Log;
 
 /// One way of installing Kubernetes on a host. The agent may die in the middle of any call and make it again, so each
@@ -61,6 +62,11 @@ pub trait Distribution: Sync {
     /// Returns the token with which another host joins as a server.
     async fn server_token(&self) -> Result<String> {
         bail!("it is no k3s or RKE2 server")
+    }
+
+    /// Starts the kubelet afresh, whether it hangs or has stopped. Its pods keep running.
+    async fn restart_kubelet(&self) -> Result<()> {
+        systemd::restart("kubelet").await
     }
 
     /// Stops the kubelet so that it stays stopped, across a reboot too.
@@ -174,6 +180,13 @@ pub fn first_expiry(installation: &Installation) -> Result<Option<Timestamp>> {
     paths.push(Path::new(&installation.kubelet_dir).join("pki/kubelet-client-current.pem"));
     let dates = paths.iter().map(|path| certificates::expiry(path));
     Ok(dates.collect::<Result<Vec<_>>>()?.into_iter().flatten().min())
+}
+
+/// A kubelet of no known distribution is detected only while it runs.
+pub async fn restart_kubelet(log: &Log) -> Result<()> {
+    let kind = detect().await?.map_or(Kind::Custom, |installed| installed.distribution());
+    log.say("restarting the kubelet");
+    of(kind)?.restart_kubelet().await
 }
 
 pub async fn etcd_member() -> Result<etcd::Member> {

@@ -45,6 +45,13 @@ impl Distribution for SystemAgent {
         Ok(Some(Installation { distribution: Kind::RancherSystemAgent.into(), ..underlying }))
     }
 
+    async fn restart_kubelet(&self) -> Result<()> {
+        let Some((flavor, _)) = underlying().await? else {
+            anyhow::bail!("Rancher has installed neither k3s nor RKE2 on it");
+        };
+        flavor.restart_kubelet().await
+    }
+
     async fn stop(&self, log: &Log) -> Result<()> {
         state::write(UNREGISTERED, &true)?;
         systemctl(["disable", "--now", SERVICE]).await?;

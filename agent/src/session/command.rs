@@ -21,7 +21,13 @@ impl Session {
         let is_probe = matches!(&command.action, Some(Action::Run(run)) if run.probe);
         let builds_on_a_change = matches!(
             command.action,
-            Some(Action::Run(_) | Action::Reboot(_) | Action::KeepChanges(_))
+            Some(
+                Action::Run(_)
+                    | Action::Reboot(_)
+                    | Action::PrepareForCut(_)
+                    | Action::CheckMounts(_)
+                    | Action::KeepChanges(_)
+            )
         );
         let (status, message, exit_code) = match self.steps.reverts.reverted(&command.lease).await {
             Some(message) if builds_on_a_change => (Status::Reverted, message, None),

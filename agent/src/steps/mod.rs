@@ -113,6 +113,11 @@ impl Steps {
                 return Launch { rerunnable, is_probe, ..launch(program) }.run().await;
             }
             Action::Reboot(reboot) => reboot::run(log, reboot, first_boot_id, limit).await?,
+            Action::PrepareForCut(_) => self.built_in(limit, reboot::prepare_for_cut(log)).await?,
+            Action::CheckMounts(_) => reboot::check_mounts().await?,
+            Action::RestartKubelet(_) => {
+                self.built_in(limit, distribution::restart_kubelet(log)).await?
+            }
             Action::Note(_) => {}
             Action::KeepChanges(_) => self.reverts.disarm()?,
             Action::Stop(stop) if stop.leave_hook.is_empty() => match stop.elsewhere() {

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::shutdown;
 use crate::cleanup::mounts;
 use crate::distribution::leave;
+use crate::host::command::Command;
 use crate::host::systemd::{inhibitors, systemctl};
 use crate::host::{self, boot, state};
 use crate::journal::Log;
@@ -34,19 +35,12 @@ pub async fn run(
         log.say(format!("rebooted; the boot id is {boot_id}, and the kernel {}", host::kernel()));
         return require_mounts(&state::read::<Vec<_>>(MOUNTS_FILE)?.unwrap_or_default()).await;
     }
-    // A retry still owes what an earlier attempt missed, unless the host is not set up to mount it.
-    let mut expected: Vec<PathBuf> = state::read(MOUNTS_FILE)?.unwrap_or_default();
-    let declared = mounts::declared()?;
-    expected.retain(|mount| declared.contains(mount));
     if reboot.only_if_required && !boot::reboot_is_required().await? {
         log.say("the OS asks for no reboot");
-        return require_mounts(&expected).await;
+        return require_mounts(&owed_mounts()?).await;
     }
     wait_for_inhibitors(log, INHIBITOR_DEADLINE.min(limit / 2)).await?;
-    expected.extend(mounts::lasting()?);
-    expected.sort();
-    expected.dedup();
-    state::write(MOUNTS_FILE, &expected)?;
+    note_mounts()?;
     // A failure here only slows the shutdown, and the reboot may be what fixes its cause, so the step goes on.
     let armed = async { shutdown::arm(&leave::scope().await?).await }.await;
     if let Err(cause) = armed {
@@ -57,6 +51,39 @@ pub async fn run(
     let refusal = systemctl(["reboot"]).await.err().map(|cause| format!(" ({cause:#})"));
     sleep(if refusal.is_some() { limit.min(Duration::from_secs(120)) } else { limit }).await;
     bail!("the host was told to reboot, and did not{}", refusal.unwrap_or_default())
+}
+
+/// A retry still owes what an earlier attempt missed, unless the host is not set up to mount it.
+fn owed_mounts() -> Result<Vec<PathBuf>> {
+    let mut owed: Vec<PathBuf> = state::read(MOUNTS_FILE)?.unwrap_or_default();
+    let declared = mounts::declared()?;
+    owed.retain(|mount| declared.contains(mount));
+    Ok(owed)
+}
+
+fn note_mounts() -> Result<()> {
+    let mut expected = [owed_mounts()?, mounts::lasting()?].concat();
+    expected.sort();
+    expected.dedup();
+    state::write(MOUNTS_FILE, &expected)
+}
+
+/// Nothing is unmounted before a cut, so the data disks are flushed here.
+pub async fn prepare_for_cut(log: &Log) -> Result<()> {
+    wait_for_inhibitors(log, INHIBITOR_DEADLINE).await?;
+    note_mounts()?;
+    Command::new("sync").arg("-f").arg("/").args(mounts::lasting()?).run().await?;
+    log.say("its disks are flushed");
+    Ok(())
+}
+
+/// For a boot that no reboot step has seen the end of.
+pub async fn check_mounts() -> Result<()> {
+    let checked = require_mounts(&state::read::<Vec<_>>(MOUNTS_FILE)?.unwrap_or_default()).await;
+    if checked.is_err() {
+        state::write(MOUNTS_FILE, &owed_mounts()?)?;
+    }
+    checked
 }
 
 async fn wait_for_inhibitors(log: &Log, limit: Duration) -> Result<()> {

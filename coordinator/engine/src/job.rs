@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use crate::host::Distribution;
-use crate::kube::NodeRef;
+use crate::kube::{NodeRef, ObjectName};
 use crate::node_patch::NodePatch;
+use crate::power::{PowerAction, Reading, Switch};
 use crate::probe::MemberId;
 use crate::registry::Machine;
 use crate::spec::{Gate, HookName, NewAddress, Packages, Program, Reboot, Revert, Roles, Tests};
-use crate::{ClusterName, HostId, HumanDuration, LeaseId, NodeName, StepId, Wait, drain};
+use crate::{ClusterName, HostId, HumanDuration, LeaseId, NodeName, StepId, Uid, Wait, drain};
 
 /// The engine lists a job in every pass for as long as it wants it. The coordinator starts it once, keeps its
 /// report, and cancels it when it is no longer listed. After a crash it is listed again, so every job is safe to repeat.
@@ -56,6 +57,10 @@ pub enum Work {
         node: NodeName,
         env: Env,
     },
+    /// Calls the host's fence agent, and reports a [`Reading`].
+    Power(Box<Switch>, PowerAction),
+    /// Deletes a terminating pod without its kubelet, whose machine is off.
+    DeletePod(ClusterName, ObjectName, Uid),
     Revoke,
     /// Records the machine. Unless it is a spare host, has its driver make it, and waits for it to enrol.
     Provision(Box<Machine>),
@@ -86,6 +91,11 @@ pub enum AgentWork {
     },
     BuiltIn(BuiltInCall),
     Reboot(Reboot),
+    /// Waits for inhibitor locks, notes the mounts and flushes the disks, as a reboot would.
+    PrepareForCut,
+    /// Fails unless the mounts that were noted before the last boot are back.
+    CheckMounts,
+    RestartKubelet,
     DisarmReverts,
     Stop(Stopping),
     Snapshot,
@@ -222,6 +232,7 @@ pub enum Report {
     Unknown(String),
     /// The host was cut off, and ran its reverts.
     Reverted(String),
+    Power(Reading),
 }
 
 impl Report {

@@ -19,6 +19,7 @@ pub mod kube;
 pub mod host;
 pub mod install;
 pub mod node_patch;
+pub mod power;
 pub mod probe;
 pub mod registry;
 pub mod spec;
@@ -29,9 +30,9 @@ pub mod readiness;
 mod settle;
 
 // One moment, and what can be told from it.
-pub mod auto_replace;
 pub mod contention;
 pub mod control_plane;
+pub mod countdown;
 pub mod job;
 pub mod observed;
 mod wait;
@@ -46,6 +47,7 @@ pub mod commands;
 pub mod draft;
 pub mod plan;
 pub mod pools;
+pub mod repair;
 pub mod requests;
 pub mod restore;
 pub mod scheduled;

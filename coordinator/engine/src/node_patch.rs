@@ -12,6 +12,8 @@ pub const LEASE: &str = "noderoll/lease";
 /// Written in the same patch as our cordon. Without it, a cordon is someone else's.
 pub const OWN_CORDON: &str = "noderoll/cordon";
 const OWN_EXCLUSION: &str = "noderoll/load-balancer-exclusion";
+/// Written in the same patch as our out-of-service taint. Without it, that taint is someone else's.
+const OWN_OUT_OF_SERVICE: &str = "noderoll/out-of-service";
 const EXCLUSION: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const STATUS: &str = "noderoll/upgrade-status";
 const QUARANTINED: &str = "Quarantined";
@@ -26,7 +28,7 @@ const UPCOMING: &str = "noderoll/upcoming";
 const GIVEN: &str = "noderoll/given";
 
 /// Keys that the kubelet, a controller or a network plugin derives afresh for a new Node. An old value would mislead.
-const DERIVED: [&str; 35] = [
+const DERIVED: [&str; 36] = [
     "alpha.kubernetes.io/",
     "beta.kubernetes.io/",
     "cluster.x-k8s.io/",
@@ -54,6 +56,7 @@ const DERIVED: [&str; 35] = [
     "noderoll/joining",
     "noderoll/lease",
     "noderoll/load-balancer-exclusion",
+    "noderoll/out-of-service",
     "noderoll/retiring",
     "noderoll/upcoming",
     "noderoll/upgrade-status",
@@ -275,6 +278,27 @@ pub fn quarantine(node: &Node) -> Option<NodePatch> {
     })
 }
 
+/// Only for a node whose power has been seen to be off.
+pub fn put_out_of_service(node: &Node) -> Option<NodePatch> {
+    edit(node, |node| {
+        let taint = Taint::of_out_of_service();
+        if !has_taint(node, &taint.key) {
+            node.taints.push(taint);
+            node.annotations.insert(OWN_OUT_OF_SERVICE.into(), "true".into());
+        }
+    })
+}
+
+pub fn put_in_service(node: &Node) -> Option<NodePatch> {
+    edit(node, lift_out_of_service)
+}
+
+fn lift_out_of_service(node: &mut Node) {
+    if node.annotations.remove(OWN_OUT_OF_SERVICE).is_some() {
+        lift(node, &Taint::of_out_of_service());
+    }
+}
+
 pub fn release(node: &Node) -> Option<NodePatch> {
     edit(node, |node| {
         node.annotations.remove(LEASE);
@@ -288,8 +312,9 @@ pub fn reconcile_idle(
     node: &Node,
     Idle { leased, retiring, upcoming, pool, given }: Idle<'_>,
 ) -> Option<NodePatch> {
-    let traced =
-        [LEASE, OWN_CORDON, OWN_EXCLUSION].iter().any(|key| node.annotations.contains_key(*key));
+    let traced = [LEASE, OWN_CORDON, OWN_EXCLUSION, OWN_OUT_OF_SERVICE]
+        .iter()
+        .any(|key| node.annotations.contains_key(*key));
     let is_in_order = node.labels.get(POOL_LABEL).map(String::as_str) == pool.map(PoolName::as_str)
         && is_retiring(node) == retiring.is_some()
         && has_taint(node, UPCOMING) == upcoming;
@@ -299,6 +324,10 @@ pub fn reconcile_idle(
     edit(node, |node| {
         if !node.unschedulable {
             give_back(node);
+        }
+        // The taint says that the machine is off, which is no longer so.
+        if node.ready {
+            lift_out_of_service(node);
         }
         if !leased {
             node.annotations.remove(LEASE);
@@ -359,6 +388,7 @@ fn lift(node: &mut Node, taint: &Taint) {
 }
 
 fn give_back(node: &mut Node) {
+    lift_out_of_service(node);
     lift(node, &Taint::of_drain());
     node.labels.remove(STATUS);
     if node.annotations.remove(OWN_CORDON).is_some() {

@@ -8,6 +8,7 @@ use crate::drain::Policy;
 use crate::host::binding::{Binding, Bindings};
 use crate::host::{Distribution, Host, Installation, Mark, Marks};
 use crate::kube::{Node, Snapshot};
+use crate::power::Switch;
 use crate::probe::ControlPlaneProbe;
 use crate::registry::PoolRegistry;
 use crate::spec::{ClusterSpec, Roles, RolloutSpec};
@@ -69,6 +70,8 @@ pub enum Condition {
     Healthy(PoolName),
     /// In that calm, the member has no Node. Nothing in the cluster says since when.
     NodeDeleted(HostId),
+    /// The host's Node is NotReady, while its cluster is in sight and has no more nodes down than `repair` allows.
+    NotReady(HostId),
 }
 
 /// Whether a call of `begin` is open for each request.
@@ -172,6 +175,14 @@ impl<'a> Observed<'a> {
             .into_iter()
             .chain([host.clone()])
             .collect()
+    }
+
+    /// The host's power. A name that is another host's Node leads to that host's entry, and so gives none.
+    pub fn switch(&self, cluster: &ClusterName, host: &HostId, name: &NodeName) -> Option<Switch> {
+        let bound = self.bindings.binding_of(cluster, name);
+        let is_anothers = matches!(bound, Some(&Binding::Bound(other)) if other != host);
+        let name = if is_anothers { &host.as_str().into() } else { name };
+        Switch::of(self.clusters.get(cluster)?.spec, host, name)
     }
 
     pub fn is_connected(&self, host: &HostId) -> bool {

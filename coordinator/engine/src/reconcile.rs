@@ -18,7 +18,8 @@ use crate::schedule::{Admission, admit};
 use crate::scheduled::{self, Notice};
 use crate::spec::OnGateFailure;
 use crate::{
-    HostId, LeaseId, Observed, RolloutName, Wait, auto_replace, idle_nodes, node_patch, requests,
+    HostId, LeaseId, NodeName, Observed, RolloutName, Wait, countdown, idle_nodes, node_patch,
+    repair, requests,
 };
 
 /// Who a rollback is recorded as applied by, when a failing gate starts it.
@@ -55,13 +56,15 @@ struct Pass<'a> {
 
 pub fn reconcile(runs: &mut Vec<Run>, observed: &Observed<'_>, reports: &Reports) -> Effects {
     let effects = Effects {
-        healthy_since: auto_replace::healthy_since(observed),
+        healthy_since: countdown::healthy_since(observed),
         returned: returned_hosts(observed),
         ..Effects::default()
     };
     let mut pass = Pass { runs, observed, effects };
-    while pass.advance_all(reports)
+    while pass.withdraw_repairs()
+        || pass.advance_all(reports)
         || pass.start_rollback()
+        || pass.start_repair()
         || pass.keep_pools()
         || pass.keep_schedules(reports)
         || pass.admit()
@@ -111,6 +114,7 @@ impl Pass<'_> {
         self.effects.jobs.clear();
         self.effects.waits.clear();
         let mut has_soak_changed = false;
+        let wrong_entry = repair::wrong_entry(self.runs, self.observed).cloned();
         for index in 0..self.runs.len() {
             if self.runs[index].needs_resync() {
                 self.ask_journals(index);
@@ -121,7 +125,7 @@ impl Pass<'_> {
                 expired => self.effects.errors.extend(expired.err()),
             }
             let soak = self.runs[index].blue_green_wait();
-            self.advance_run(index, soak.as_ref(), reports);
+            self.advance_run(index, soak.as_ref(), wrong_entry.as_ref(), reports);
             has_soak_changed |= self.runs[index].blue_green_wait() != soak;
             self.cancel_needless_removals(index);
         }
@@ -141,7 +145,13 @@ impl Pass<'_> {
         }
     }
 
-    fn advance_run(&mut self, index: usize, soak: Option<&Wait>, reports: &Reports) {
+    fn advance_run(
+        &mut self,
+        index: usize,
+        soak: Option<&Wait>,
+        wrong_entry: Option<&NodeName>,
+        reports: &Reports,
+    ) {
         let (Run { meta, operations }, effects) = (&mut self.runs[index], &mut self.effects);
         let is_quarantined =
             |op: &NodeOperation| op.outcome_kind() == Some(OutcomeKind::Quarantined);
@@ -151,7 +161,15 @@ impl Pass<'_> {
         for (place, op) in operations.iter_mut().enumerate().filter(|(_, op)| op.is_active()) {
             quarantined -= usize::from(is_quarantined(op));
             let observed = self.observed;
-            let run = RunContext { meta, observed, reports, quarantined, servers_to_come, soak };
+            let run = RunContext {
+                meta,
+                observed,
+                reports,
+                quarantined,
+                servers_to_come,
+                soak,
+                wrong_entry,
+            };
             let has_changed = match advance(op, &run) {
                 Ok(advanced) => {
                     effects.jobs.extend(advanced.jobs);
@@ -207,7 +225,8 @@ impl Pass<'_> {
         };
         let mut recovered = Vec::new();
         for (index, run) in self.runs.iter().enumerate() {
-            let is_left_to_people = run.is_aborted() || run.meta.request().is_some();
+            let is_left_to_people =
+                run.is_aborted() || run.meta.request().is_some() || run.meta.is_repair();
             for (place, op) in run.operations.iter().enumerate() {
                 let awaits_retry = op.has_failed() && !is_left_to_people;
                 if op.is_finished() && op.lease.is_some() && !awaits_retry && serves(&op.host) {
@@ -242,6 +261,23 @@ impl Pass<'_> {
         self.effects.rewritten.insert(self.runs.len());
         self.runs.push(run);
         true
+    }
+
+    fn withdraw_repairs(&mut self) -> bool {
+        let withdrawn = repair::withdraw(self.runs, self.observed);
+        let withdrawn = withdrawn.map_err(|error| self.effects.errors.push(error));
+        self.effects.rewritten.extend(withdrawn.iter().flatten());
+        withdrawn.is_ok_and(|places| !places.is_empty())
+    }
+
+    fn start_repair(&mut self) -> bool {
+        match repair::need(self.runs, self.observed) {
+            Ok(repair::Need::Run(run)) => return self.start(*run),
+            Ok(repair::Need::At(time)) => self.effects.wake_by(Some(time)),
+            Ok(repair::Need::Nothing) => {}
+            Err(error) => self.effects.errors.push(error),
+        }
+        false
     }
 
     /// Starts or retries one run that no person has asked for.

@@ -276,3 +276,36 @@ fn a_resource_gate_without_exceptions_is_stored_as_the_first_release_stored_it()
 fn survives<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(spec: T) {
     assert_eq!(serde_json::from_value(serde_json::json!(spec)).ok(), Some(spec));
 }
+
+#[test]
+fn power_that_could_hit_the_wrong_machine_or_do_something_else_is_refused() {
+    let said = |spec: &str| {
+        let file = format!(
+            "apiVersion: noderoll/v1\nkind: Cluster\nmetadata: {{name: a}}\nspec: {{{spec}}}"
+        );
+        read(&file).map_or_else(|mistake| mistake.to_string(), |_| "no mistake".into())
+    };
+    let hosts = |hosts| {
+        said(&format!("power: {{agent: fence_x, parameters: {{ip: pdu}}, hosts: {{{hosts}}}}}"))
+    };
+    for (said, expected) in [
+        (hosts("w1: {plug: 1}, w2: {plug: 2}, w3: {ip: other, plug: 2}"), "no mistake"),
+        (hosts("w1: {plug: 1}, w2: {plug: '1'}"), "w1 and w2 have the same parameters"),
+        (
+            hosts("w1: {plug: 1}, w2: {port: '1 ', ipaddr: PDU, password: x}"),
+            "w1 and w2 have the same",
+        ),
+        (hosts("w1: {plug: 1, port: 2}"), "`plug` is given twice"),
+        (hosts("w1: {}"), "w1 has no parameters"),
+        (hosts(r#"w1: {plug: "1\naction=off"}"#), "a line break"),
+        (hosts("w1: {'plug=1 #': x}"), "a parameter's name"),
+        (hosts("w1: {plug: 1, Action: reboot}"), "leave `Action` out"),
+        (hosts("w1: {plug: 1, missing-as-off: 1}"), "would read as off"),
+        (said("power: {agent: ../fence_x}"), "its absolute path"),
+        (said("repair: {after: 5m, remedies: [PowerCycle, Reboot]}"), "in that order"),
+        (said("repair: {after: 5m, remedies: [PowerCycle]}"), "needs the cluster's `power`"),
+        (said("repair: {after: 5m, maxRepairs: 0}"), "no node could ever be repaired"),
+    ] {
+        assert!(said.contains(expected), "{said}");
+    }
+}

@@ -112,8 +112,7 @@ impl AgentSessions {
     /// Returns whether the host has a session whose agent still answers.
     pub async fn is_alive(&self, host: &HostId) -> bool {
         let Some(session) = self.session(host) else { return false };
-        let asked = session.ask(About::Sizes(v1::Paths::default()));
-        matches!(timeout(LIVENESS_DEADLINE, asked).await, Ok(Some(_)))
+        session.answers().await
     }
 
     pub fn set_leases(&self, leases: BTreeMap<HostId, LeaseId>) {
@@ -165,6 +164,11 @@ impl Session {
             // Its job may have been cancelled.
             let _ = follower.send(progress).await;
         }
+    }
+
+    pub async fn answers(&self) -> bool {
+        let asked = self.ask(About::Sizes(v1::Paths::default()));
+        matches!(timeout(LIVENESS_DEADLINE, asked).await, Ok(Some(_)))
     }
 
     /// Returns `None` if the session closes first.

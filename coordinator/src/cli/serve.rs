@@ -196,6 +196,7 @@ impl Serve {
         tokio::select! {
             served = api::serve(Arc::clone(&coordinator), incoming, &names) => served,
             never = coordinator.reconciler.run() => match never {},
+            never = coordinator.survey_power() => match never {},
         }
     }
 

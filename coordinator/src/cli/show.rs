@@ -1,5 +1,7 @@
 //! Tables and reports, as text.
 
+use std::collections::BTreeMap;
+
 use comfy_table::{Table, presets};
 use indicatif::HumanBytes;
 use jiff::Timestamp;
@@ -49,6 +51,9 @@ pub fn plan(applied: &v1::Applied) -> String {
         for v1::PlannedStep { step, nodes, summary } in &document.steps {
             lines.push(format!("  {step} on {}: {}", some_of(nodes), one_line(summary)));
         }
+        for (state, nodes) in by_power(&document.power) {
+            lines.push(format!("  power {state}: {}", nodes.join(", ")));
+        }
         for step in &document.quorum {
             lines.push(format!("  etcd, {}: {}", step.when, quorum(step.quorum)));
         }
@@ -92,6 +97,14 @@ fn schedule(schedule: &v1::ScheduleStatus) -> Vec<String> {
         lines.push(format!("Next: {next_command}"));
     }
     lines
+}
+
+fn by_power(power: &[v1::PowerStatus]) -> BTreeMap<&str, Vec<&str>> {
+    let mut nodes = BTreeMap::<_, Vec<_>>::new();
+    for status in power {
+        nodes.entry(status.state.as_str()).or_default().push(status.node.as_str());
+    }
+    nodes
 }
 
 fn quorum(quorum: Option<v1::Quorum>) -> String {

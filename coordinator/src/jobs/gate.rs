@@ -89,7 +89,7 @@ impl JobContext {
             Report::Failed { message, .. }
             | Report::Unknown(message)
             | Report::Reverted(message) => bail!(message),
-            Report::Succeeded | Report::Unneeded | Report::Pending(_) => Ok(()),
+            Report::Succeeded | Report::Unneeded | Report::Power(_) | Report::Pending(_) => Ok(()),
         }
     }
 }

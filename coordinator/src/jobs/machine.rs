@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use noderoll_engine::registry::{Actor, CredentialSource, Machine, MachineStatus, PoolRegistry};
-use noderoll_engine::{HostId, HumanDuration, Wait};
+use noderoll_engine::{CredentialName, HostId, HumanDuration, Wait};
 use tokio::time::timeout;
 
 use super::{Executor, JobContext};
@@ -133,26 +133,30 @@ impl Executor {
         registry: &PoolRegistry,
         clusters: &Clusters,
     ) -> Result<Driver> {
-        let read = async |name| match &registry
-            .credentials
-            .get(name)
-            .context("it has been deleted")?
-            .source
-        {
-            CredentialSource::File(path) => Secrets::from_file(path),
-            CredentialSource::Secret(cluster) => {
-                let registered = clusters.get(cluster).context("its cluster is not registered")?;
-                Secrets::from_secret(registered.cluster().client()?, name).await
-            }
-        };
-        let secrets = match &machine.template_spec.credential {
-            Some(name) => {
-                read(name).await.with_context(|| format!("cannot read credential {name}"))?
-            }
-            None => Secrets::default(),
-        };
+        let credential = machine.template_spec.credential.as_ref();
+        let secrets = self.secrets(credential, registry, clusters).await?;
         let spec = &registry.driver(&machine.template_spec.driver)?.spec;
         Driver::new(spec, machine, secrets, &self.paths.data)
+    }
+
+    pub(super) async fn secrets(
+        &self,
+        credential: Option<&CredentialName>,
+        registry: &PoolRegistry,
+        clusters: &Clusters,
+    ) -> Result<Secrets> {
+        let Some(name) = credential else { return Ok(Secrets::default()) };
+        let read = async {
+            let known = registry.credentials.get(name);
+            match &known.context("it is not set, or has been deleted")?.source {
+                CredentialSource::File(path) => Secrets::from_file(path),
+                CredentialSource::Secret(cluster) => {
+                    let cluster = clusters.get(cluster).context("its cluster is not registered")?;
+                    Secrets::from_secret(cluster.cluster().client()?, name).await
+                }
+            }
+        };
+        read.await.with_context(|| format!("cannot read credential {name}"))
     }
 
     pub async fn address_for_machines(&self) -> Result<String> {

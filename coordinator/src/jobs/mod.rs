@@ -11,6 +11,7 @@ mod hook;
 mod join;
 mod machine;
 mod pod_network;
+mod power;
 mod preflight;
 mod probe;
 mod resync;
@@ -52,6 +53,7 @@ pub struct Executor {
     pub authority: Authority,
     /// The latest report of each job, which the engine reads at its next pass.
     pub reports: Mutex<Reports>,
+    pub readings: power::Readings,
 }
 
 /// One running job. The engine cancels it at its deadline, so its own waits need none.
@@ -127,6 +129,12 @@ impl JobContext {
             }
             Work::Gate { gate, cluster, node, env } => {
                 self.gate(&gate, &executor.state.registered(&cluster).await?, &node, &env).await?
+            }
+            Work::Power(switch, action) => {
+                return Ok(Report::Power(self.power(&switch, action).await));
+            }
+            Work::DeletePod(cluster, pod, uid) => {
+                self.call_api(&cluster, |api| node::delete_pod(api, &pod, &uid)).await?
             }
             Work::Revoke => {
                 let mut cache = executor.state.lock().await;

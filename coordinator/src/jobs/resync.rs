@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use noderoll_engine::HostId;
-use noderoll_engine::lifecycle::{NodeOperation, Status};
+use noderoll_engine::lifecycle::{Action, NodeOperation, Status};
 use noderoll_engine::registry::Actor;
 use noderoll_engine::restore::{self, Checkpoints};
 use noderoll_proto::v1::{answer::Answer, question::About};
@@ -20,7 +20,9 @@ impl Executor {
         let cache = self.state.lock().await;
         let is_enrolled = cache.infra.hosts.contains_key(host);
         let is_due = |op: &NodeOperation| {
-            op.host == *host && op.needs_resync && !op.action.is_confirmed_off()
+            // The agent of a host that is off or under repair may never answer.
+            let is_down = op.action.is_confirmed_off() || op.action == Action::Repair;
+            op.host == *host && op.needs_resync && !is_down
         };
         let due = cache.runs.iter().filter(|run| is_enrolled && run.operations.iter().any(is_due));
         let asked: Vec<_> = due.map(|run| run.meta.id()).collect();

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::runtime::wait::await_condition;
 use kube::{Api, Client};
-use noderoll_engine::kube::Assigned;
+use noderoll_engine::kube::{Assigned, ObjectName};
 use noderoll_engine::node_patch::NodePatch;
 use noderoll_engine::{NodeName, Uid};
 use serde_json::json;
@@ -65,11 +65,16 @@ pub async fn delete_daemon_pods(cluster: &Cluster, node: &NodeName) -> Result<()
         .map(|pod| (pod.name.clone(), pod.uid.clone()))
         .collect();
     for (pod, uid) in daemons {
-        let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace);
-        let deleted = pods.delete(&pod.name, &delete_by_uid(&uid).grace_period(0)).await;
-        ignore_superseded(deleted).concise().with_context(|| format!("cannot delete pod {pod}"))?;
+        delete_pod(client.clone(), &pod, &uid).await?;
     }
     Ok(())
+}
+
+/// It does not wait for the kubelet, so it is only for a pod that is known not to run.
+pub async fn delete_pod(client: Client, pod: &ObjectName, uid: &Uid) -> Result<()> {
+    let pods = Api::<Pod>::namespaced(client, &pod.namespace);
+    let deleted = pods.delete(&pod.name, &delete_by_uid(uid).grace_period(0)).await;
+    ignore_superseded(deleted).concise().with_context(|| format!("cannot delete pod {pod}"))
 }
 
 /// Returns options that delete the object with this UID, and no successor of the same name.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use noderoll_engine::ClusterName;
 use noderoll_engine::draft::{Difference, Draft, Footprint, Intent, PoolCommand, Proposal};
 use noderoll_engine::drain;
-use noderoll_engine::finding::{self};
+use noderoll_engine::finding::{self, Finding};
 use noderoll_engine::observed::ClusterError;
 use noderoll_engine::registry::Actor;
 use noderoll_engine::spec::{self, ClusterSpec, Document, Method, ScheduleSpec, Waiver};
@@ -103,8 +103,12 @@ impl Coordinator {
         let mut registered = Clusters::new();
 
         for (name, spec) in &request.clusters {
-            let (action, findings) =
+            let (action, mut findings) =
                 self.propose_cluster(actor, name, spec.clone(), &mut clusters).await?;
+            let power = match request.depth {
+                Depth::Full => self.plan_cluster_power(name, &clusters, &mut findings).await,
+                Depth::RecordsOnly => Vec::new(),
+            };
             if action != Difference::Unchanged
                 && let Some(cluster) = clusters.get(name)
             {
@@ -114,7 +118,8 @@ impl Coordinator {
                 kind: "Cluster".into(),
                 name: name.to_string(),
                 action: action.to_string(),
-                findings,
+                findings: findings.into_iter().map(wire::finding).collect(),
+                power,
                 ..Default::default()
             });
         }
@@ -208,7 +213,7 @@ impl Coordinator {
         name: &ClusterName,
         mut spec: ClusterSpec,
         clusters: &mut Clusters,
-    ) -> Result<(Difference, Vec<v1::Finding>)> {
+    ) -> Result<(Difference, Vec<Finding>)> {
         let before = clusters.get(name).map(Registered::pinned);
         if let Some(before) = &before {
             spec.keep_access_of(&before.spec);
@@ -249,7 +254,7 @@ impl Coordinator {
                 })
             }
         };
-        Ok((action, finding.into_iter().map(wire::finding).collect()))
+        Ok((action, Vec::from_iter(finding)))
     }
 }
 

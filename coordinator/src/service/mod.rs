@@ -14,6 +14,7 @@ mod names;
 mod overview;
 mod pool_views;
 mod pools;
+mod power;
 mod preflight;
 mod previews;
 mod refusals;
@@ -83,12 +84,15 @@ impl Coordinator {
         let authority = Authority::read(&authority, certificate_lifetime)?;
         let sealer =
             Sealer::new(&store.setting_or(Setting::SealingKey, Sealer::generate_key).await?)?;
-        let Contents { hosts, users, marks, clusters: mut specs, runs, redirect, registry } =
+        let Contents { mut hosts, users, marks, clusters: mut specs, runs, redirect, registry } =
             store.load().await?;
         if access.kubeconfig.is_some() {
             let spec = specs.entry("default".into()).or_default();
             *spec = with_access(spec, access).map_err(|cause| Exit::BadInput.because(cause))?;
             store.commit(&[Write::Cluster("default".into(), Box::new(spec.clone()))]).await?;
+        }
+        for (host, _) in &mut hosts {
+            host.hosts_coordinator = sessions::may_be_this_machine(&host.facts);
         }
         let notifier = Notifier::start(&store, webhook)?;
 
@@ -114,6 +118,7 @@ impl Coordinator {
             addresses,
             authority: authority.clone(),
             reports: Default::default(),
+            readings: Default::default(),
         });
 
         let mut cache = state.lock().await;

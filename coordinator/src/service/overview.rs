@@ -8,7 +8,9 @@ use noderoll_engine::observed::ClusterError;
 use noderoll_engine::pools::{self, Need};
 use noderoll_engine::run::{Run, RunState, all_operations};
 use noderoll_engine::scheduled::Hindrance;
-use noderoll_engine::{HumanDuration, NodeName, Observed, Wait, node_patch, requests, some_of};
+use noderoll_engine::{
+    HumanDuration, NodeName, Observed, Wait, node_patch, repair, requests, some_of,
+};
 use noderoll_proto::v1::{self, OverviewItem};
 
 use super::Coordinator;
@@ -183,7 +185,7 @@ impl Screen<'_> {
                 self.needs_a_person("pool", name, detail, "noderoll get machines".into());
             }
             for (host, machine) in observed.registry.machines_of(name) {
-                if let Some(Ok(at)) = pools::countdown(host, &pool.spec, runs, observed) {
+                if let Some(Ok(at)) = repair::replacement(host, &pool.spec, runs, observed) {
                     let detail =
                         format!("replaces {}, which is unreachable, at {}", machine.name, time(at));
                     let shown = item("pool", name, detail, "noderoll get machines".into());
@@ -225,11 +227,20 @@ impl Screen<'_> {
                 } else if node_patch::is_quarantined(node) && node.unschedulable {
                     let command = format!("noderoll why {cluster}/{}", node.name);
                     self.needs_a_person("node", &node.name, "it is quarantined".into(), command);
+                } else if let Some(Ok(at)) = repair::countdown(&host, &self.cache.runs, observed) {
+                    let detail = format!("it is NotReady, and its repair begins at {}", time(at));
+                    let command = format!("noderoll why {cluster}/{}", node.name);
+                    let shown = item("node", &node.name, detail, command);
+                    self.shown.upcoming.push(OverviewItem { at: Some(time(at)), ..shown });
                 } else if !node.ready {
                     not_ready.push(&node.name);
                 } else if observed.hosts.get(&host).is_some_and(|host| !host.connected) {
                     disconnected.push(&node.name);
                 }
+            }
+            if let Some(cause) = repair::stopped(cluster, &self.cache.runs, observed) {
+                let detail = format!("nothing is repaired: {cause}");
+                self.needs_a_person("cluster", cluster, detail, "noderoll get hosts".into());
             }
             for (nodes, what) in
                 [(not_ready, "NotReady"), (disconnected, "the agent is disconnected")]

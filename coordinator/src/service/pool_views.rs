@@ -6,7 +6,7 @@ use noderoll_engine::registry::{
 };
 use noderoll_engine::run::Run;
 use noderoll_engine::spec::{DriverSpec, INVENTORY};
-use noderoll_engine::{HostId, Observed, PoolName, node_patch};
+use noderoll_engine::{HostId, Observed, PoolName, node_patch, repair};
 use noderoll_proto::v1;
 
 use super::Coordinator;
@@ -71,7 +71,7 @@ fn machine(
     ];
     let pool = machine.pool.as_ref().and_then(|pool| observed.registry.pools.get(pool));
     let trouble = if node.is_some() { "unreachable" } else { "without a Node" };
-    let detail = match pool.and_then(|pool| pools::countdown(host, &pool.spec, runs, observed)) {
+    let detail = match pool.and_then(|pool| repair::replacement(host, &pool.spec, runs, observed)) {
         Some(Ok(at)) => format!("{trouble}, and to be replaced at {}", time(at)),
         Some(Err(spared)) => format!("{trouble}, and spared: {spared}"),
         None => String::new(),

@@ -41,6 +41,7 @@ impl Coordinator {
         request: v1::CredentialRequest,
     ) -> Result<String> {
         let name = CredentialName::from(valid_name(&request.name)?);
+        self.require_may_set(actor, &name).await?;
         let mut registry = self.state.lock().await.infra.registry.clone();
         let before = registry.credentials.get(&name).map(|credential| credential.source.clone());
         let source = match (request.path.map(PathBuf::from), request.cluster, &before) {
@@ -77,6 +78,7 @@ impl Coordinator {
         actor: &Actor,
         name: &CredentialName,
     ) -> Result<String> {
+        self.require_unused_by_power(name).await?;
         let mut registry = self.state.lock().await.infra.registry.clone();
         let source = registry.credential(actor, name).map_err(refused)?.source.clone();
         registry.delete_credential(actor, name).map_err(refused)?;

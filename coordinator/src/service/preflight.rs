@@ -68,6 +68,13 @@ impl Coordinator {
             let remedy = "have an operator run `noderoll plan`";
             plan.findings.push(finding::warning("not-checked", &name, message, remedy));
         }
+        let mut power = Vec::new();
+        if let Some(Run { meta, .. }) = run.or(trial.as_ref())
+            && depth == Depth::Full
+        {
+            let (operations, findings) = (&plan.operations, &mut plan.findings);
+            power = self.plan_rollout_power(operations, &meta.spec, clusters, findings).await;
+        }
         let steps = previews::ask(&self.agents, &plan.previews, &mut plan.findings).await;
         plan.findings.sort_by_key(|finding| finding.severity);
 
@@ -102,6 +109,7 @@ impl Coordinator {
             findings: plan.findings.into_iter().map(wire::finding).collect(),
             volumes,
             steps,
+            power,
             quorum: plan
                 .quorum
                 .into_iter()

@@ -108,9 +108,18 @@ impl Coordinator {
     }
 }
 
+fn own(path: &str) -> String {
+    std::fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+}
+
+/// For a host whose agent has not connected yet, and whose facts may be of an earlier boot.
+pub(super) fn may_be_this_machine(facts: &Facts) -> bool {
+    is_this_machine(facts)
+        || !facts.machine_id.is_empty() && facts.machine_id == own("/etc/machine-id")
+}
+
 /// In a container, the coordinator has its host's boot id and no machine id.
 fn is_this_machine(facts: &Facts) -> bool {
-    let own = |path| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
     let same_boot =
         !facts.boot_id.is_empty() && facts.boot_id == own("/proc/sys/kernel/random/boot_id");
     same_boot && ["", &facts.machine_id].contains(&own("/etc/machine-id").as_str())

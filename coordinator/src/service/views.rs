@@ -18,8 +18,12 @@ use crate::wire;
 impl Coordinator {
     pub async fn hosts(&self) -> Vec<v1::HostStatus> {
         self.state.lock().await.infra.observe(|observed| {
+            let status_of = |host: &Host, id: &HostId, node: Option<(&ClusterName, &Node)>| {
+                let power = self.last_power(id, node.map(|(it, node)| (it, &node.name)), observed);
+                v1::HostStatus { power, ..host_status(host, id, node, observed) }
+            };
             let enrolled = |host: &Host| {
-                let mut shown = host_status(host, &host.id, observed.node_of(&host.id), observed);
+                let mut shown = status_of(host, &host.id, observed.node_of(&host.id));
                 if self.authority.is_ahead_of(host.facts.authority.as_deref()) {
                     shown.status.push("OldCA".into());
                 }
@@ -35,7 +39,7 @@ impl Coordinator {
                 });
                 for node in unbound {
                     let id = observed.host_of(cluster, node);
-                    hosts.push(host_status(&Host::default(), &id, Some((cluster, node)), observed));
+                    hosts.push(status_of(&Host::default(), &id, Some((cluster, node))));
                 }
             }
             hosts.sort_by_cached_key(|it| {
@@ -186,5 +190,6 @@ fn host_status(
         reboot_required: facts.reboot_required,
         allow_scripts: facts.allow_scripts,
         hooks: facts.hooks.iter().cloned().collect(),
+        power: None,
     }
 }

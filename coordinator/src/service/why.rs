@@ -10,7 +10,7 @@ use noderoll_engine::host::Mark;
 use noderoll_engine::lifecycle::{NodeOperation, OutcomeKind};
 use noderoll_engine::run::{OperationIndex, Run};
 use noderoll_engine::spec::RolloutSpec;
-use noderoll_engine::{HostId, Observed, Wait, requests};
+use noderoll_engine::{HostId, Observed, Wait, repair, requests};
 use noderoll_proto::v1::{Explanation, Reason};
 
 use super::{Coordinator, names};
@@ -53,6 +53,7 @@ fn explain(
     let mut reasons: Vec<_> =
         operations.iter().flat_map(|(run, op, wait)| in_rollout(run, op, *wait)).collect();
     if operations.first().is_none_or(|(_, op, _)| !op.is_active()) {
+        reasons.extend(next_remedy(host, name, runs, observed));
         let spec = operations.first().map(|(run, op, _)| run.meta.spec_of(op));
         reasons.extend(drain_blockers(host, name, spec.unwrap_or(&Default::default()), observed));
     }
@@ -104,6 +105,27 @@ fn in_rollout(run: &Run, op: &NodeOperation, wait: Option<&Wait>) -> Vec<Reason>
             }]
         }
     }
+}
+
+/// What repair will do for a node that is down.
+fn next_remedy(host: &HostId, name: &str, runs: &[Run], observed: &Observed<'_>) -> Option<Reason> {
+    let pool = observed.registry.machines.get(host).and_then(|machine| machine.pool.as_ref());
+    let pool = pool.and_then(|pool| observed.registry.pools.get(pool));
+    let replacement = pool.and_then(|pool| repair::replacement(host, &pool.spec, runs, observed));
+    let (what, waiting_helps) = match (repair::countdown(host, runs, observed), replacement) {
+        (Some(Ok(at)), _) => (format!("it is NotReady, and its repair begins at {at:.0}"), true),
+        (_, Some(Ok(at))) => (format!("it is down, and is to be replaced at {at:.0}"), true),
+        (Some(Err(spared)), _) | (_, Some(Err(spared))) => {
+            (format!("it is down, and no repair will begin: {spared}"), false)
+        }
+        (None, None) => return None,
+    };
+    let next_command = if waiting_helps {
+        format!("to prevent that, noderoll hold {name}")
+    } else {
+        String::new()
+    };
+    Some(Reason { what, whose: "repair".into(), waiting_helps, next_command })
 }
 
 /// Finds what would stop a drain that began now.

@@ -10,6 +10,12 @@ tests:
       - {series: 'noderoll_schedule_blocked{rollout="patch"}', values: 1x70}
       - {series: 'noderoll_schedule_blocked{rollout="retried"}', values: 0x59 1x10}
       - {series: 'noderoll_request_refused_time_seconds{node="w1", change="reboot"}', values: "0x70"}
+      - {series: 'noderoll_rollout_state{rollout="repair/w1", state="Halted"}', values: 1x70}
+      - {series: 'noderoll_repair_stopped{cluster="default"}', values: 1x70}
+      - {series: 'noderoll_node_repairs{node="w1"}', values: 2x70}
+      - {series: 'noderoll_node_repairs{node="w2"}', values: 1x70}
+      - {series: 'noderoll_host_power{node="w1", state="Unreachable"}', values: 1x70}
+      - {series: 'noderoll_host_power{node="w2", state="On"}', values: 1x70}
       - {series: noderoll_store_writable, values: 1x9 0x60}
       - {series: noderoll_leader, values: 1x9 0x60}
     promql_expr_test:
@@ -24,3 +30,7 @@ tests:
           - {labels: '{alertname="NoderollStoreUnwritable"}', value: 1}
           - {labels: '{alertname="NoderollScheduleBlocked"}', value: 1}
           - {labels: '{alertname="NoderollRequestRefused"}', value: 1}
+          - {labels: '{alertname="NoderollRepairNeedsAPerson"}', value: 1}
+          - {labels: '{alertname="NoderollRepairStopped"}', value: 1}
+          - {labels: '{alertname="NoderollNodeKeepsFailing"}', value: 1}
+          - {labels: '{alertname="NoderollPowerUnusable"}', value: 1}

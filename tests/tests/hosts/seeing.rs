@@ -65,8 +65,8 @@ fn a_rollout_shows_everywhere_and_its_hooks_words_stay_text() -> Result<()> {
         lab.command("promtool").args(["test", "rules"]).arg(repository("tests/tests/hosts/alerts.yaml")).succeed()?;
         let alerts = noderoll_tests::example("prometheus/alerts.yaml")?;
         for name in alerts.split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|word| word.starts_with("noderoll_")) {
-            // The tests of unattended rollouts see the last two.
-            let is_absent_now = ["phase_start", "schedule_blocked", "request_refused"].iter().any(|it| name.contains(it));
+            // The tests of unattended rollouts, and of power, see all but the first.
+            let is_absent_now = ["phase_start", "schedule_blocked", "request_refused", "power", "repair"].iter().any(|it| name.contains(it));
             assert!(is_absent_now || metrics.contains(&format!("# TYPE {name} ")), "no metric is called {name}");
         }
 

@@ -108,6 +108,10 @@ impl Distribution for Flavor {
         Service::on_host(*self)?.server_token()
     }
 
+    async fn restart_kubelet(&self) -> Result<()> {
+        systemd::restart(&Service::on_host(*self)?.unit.service()).await
+    }
+
     async fn stop(&self, _: &Log) -> Result<()> {
         let service = Service::on_host(*self)?;
         service.record_unit()?;

@@ -17,6 +17,14 @@ pub async fn reload() -> Result<()> {
     systemctl(["daemon-reload"]).await.map(drop)
 }
 
+pub async fn restart(unit: &str) -> Result<()> {
+    // A unit that has reached its start limit refuses to start.
+    if unit_state(unit).await? == "failed" {
+        systemctl(["reset-failed", unit]).await?;
+    }
+    systemctl(["restart", unit]).await.map(drop)
+}
+
 /// Returns `active`, `activating`, `inactive` and so on.
 pub async fn unit_state(unit: &str) -> Result<String> {
     let state = systemctl(["show", "--property=ActiveState", unit]).await?;

@@ -103,6 +103,16 @@ impl Taint {
         }
     }
 
+    /// Vouches that the machine is off, so that Kubernetes moves its pods and volumes without its kubelet.
+    pub fn of_out_of_service() -> Self {
+        Self {
+            key: "node.kubernetes.io/out-of-service".into(),
+            value: "nodeshutdown".into(),
+            effect: "NoExecute".into(),
+            time_added: None,
+        }
+    }
+
     pub fn keeps_pods_off(&self) -> bool {
         self.effect != "PreferNoSchedule"
     }

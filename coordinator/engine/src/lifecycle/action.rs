@@ -9,6 +9,8 @@ pub enum Action {
     Rejoin(Change),
     Add(Source),
     Remove(Removal),
+    /// Tries the remedies that keep the host, on a node that is NotReady.
+    Repair,
 }
 
 /// Who changes the host while it is drained.
@@ -52,7 +54,7 @@ pub enum Removal {
 impl Action {
     pub fn method(self) -> Method {
         match self {
-            Self::InPlace(_) => Method::InPlace,
+            Self::InPlace(_) | Self::Repair => Method::InPlace,
             Self::Rejoin(_) => Method::Rejoin,
             Self::Add(_) => Method::Add,
             Self::Remove(_) => Method::Remove,
@@ -65,6 +67,7 @@ impl Action {
             Self::InPlace(_) | Self::Rejoin(_) => true,
             Self::Add(source) => source == Source::Enrolled,
             Self::Remove(removal) => matches!(removal, Removal::Drained | Removal::ConfirmedOff),
+            Self::Repair => false,
         }
     }
 

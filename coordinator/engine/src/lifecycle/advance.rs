@@ -2,15 +2,12 @@
 
 use jiff::Timestamp;
 
-use super::tasks::{Context, NotDone, RunContext, requests, timeouts};
+use super::tasks::{Context, NotDone, RunContext, power, requests, timeouts};
 use super::{Event, Failure, IllegalTransition, NodeOperation, OutcomeKind, Task};
 use crate::host::Mark;
 use crate::job::Job;
 use crate::observed::ClusterError;
 use crate::{HumanDuration, Wait};
-
-/// Agents pause between attempts to connect, and are slow to leave a frozen leader, so they return in any order.
-pub(crate) const AGENTS_RETURN_WITHIN: HumanDuration = HumanDuration::seconds(15);
 
 #[derive(Default)]
 pub(crate) struct Advance {
@@ -59,6 +56,9 @@ pub(crate) fn advance(
                 });
             }
             Err(NotDone::Waiting(wait, jobs)) => match timeout(&cx) {
+                Some((_, deadline)) if deadline <= now && power::can_rescue(&cx) => {
+                    Event::PowerCycleDue
+                }
                 Some((allowed, deadline)) if deadline <= now => {
                     Event::TaskFailed(format!("gave up after {allowed} of waiting for {wait}"))
                 }
@@ -96,7 +96,7 @@ fn timeout(cx: &Context<'_>) -> Option<(HumanDuration, Timestamp)> {
     };
     let leader_since = cx.observed.leader_since;
     // A short timeout must not run out before the agents have found a new leader.
-    let earliest = AGENTS_RETURN_WITHIN.after(leader_since);
+    let earliest = timeouts::AGENTS_RETURN_WITHIN.after(leader_since);
     Some((allowed, allowed.after(since.max(leader_since)).max(earliest)))
 }
 
@@ -111,8 +111,8 @@ fn hold(cx: &Context<'_>) -> Option<Wait> {
         }
     }
     let can_be_held = match task {
-        // It acts on workloads, and not on the host.
-        Task::RestoreReplicas => false,
+        // These act on workloads, and not on the host.
+        Task::RestoreReplicas | Task::MovePods => false,
         Task::Drain | Task::Uncordon => true,
         _ => op.started().is_none(),
     };

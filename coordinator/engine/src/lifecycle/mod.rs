@@ -16,15 +16,16 @@ mod timeline;
 mod workflow;
 
 pub use action::{Action, Change, Removal, Source};
-pub(crate) use advance::{AGENTS_RETURN_WITHIN, advance};
+pub(crate) use advance::advance;
 pub use operation::{
     Cursor, EtcdBaseline, Event, Failure, IllegalTransition, NodeIdentity, NodeLease,
-    NodeOperation, NodeState, Outcome, OutcomeKind, Provisioning, Saved, Started, State, Status,
-    Stop, Tasks,
+    NodeOperation, NodeState, Outcome, OutcomeKind, Provisioning, Saved, SavedPower, Started,
+    State, Status, Stop, Tasks,
 };
 pub(crate) use retry::retry;
 pub use run_meta::{Control, Direction, Origin, Request, RunMeta};
 pub use task::{Phase, Task};
+pub(crate) use tasks::timeouts::AGENTS_RETURN_WITHIN;
 pub(crate) use tasks::{RunContext, find_node, locate, preflight};
 pub use timeline::{PhaseSpan, Timeline};
 pub use workflow::workflow;

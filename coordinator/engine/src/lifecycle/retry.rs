@@ -1,7 +1,7 @@
 //! Where another attempt at an operation resumes, and how an edit of the rollout reaches it.
 
 use super::task::When;
-use super::workflow::LEAVE;
+use super::workflow::{LEAVE, POWER_CYCLE};
 use super::{
     Action, Direction, Event, Failure, NodeOperation, OutcomeKind, Removal, RunMeta, Task, Tasks,
     workflow,
@@ -23,11 +23,23 @@ pub(crate) fn retry(
     let keeps_its_file = op.has_changed_host && meta.direction != Direction::Forward;
     if op.revision == newest || keeps_its_file || !can_follow(op, old, new) {
         let (revision, env) = (op.revision, op.env.clone());
-        return Event::Retried { tasks: resume(old), revision, env, by_name };
+        return Event::Retried { tasks: powered_on(op, resume(old)), revision, env, by_name };
     }
     let tasks = if op.has_changed_host { revise(&resume(old), op, old, new) } else { resume(new) };
     let env = new.overrides.get(&op.from.name).map_or(&op.env, |edited| &edited.env).clone();
-    Event::Retried { tasks, revision: newest, env, by_name }
+    Event::Retried { tasks: powered_on(op, tasks), revision: newest, env, by_name }
+}
+
+/// A host that the last attempt may have left off is powered on first, unless it was meant to stay off.
+fn powered_on(op: &NodeOperation, mut tasks: Tasks) -> Tasks {
+    if op.saved.power.is_cut
+        && !op.action.is_confirmed_off()
+        && let Some(place) = tasks.iter().position(|task| *task == Task::AcquireLease)
+    {
+        tasks.insert(place + 1, Task::PowerOn);
+        tasks.insert(place + 2, Task::AwaitBoot);
+    }
+    tasks
 }
 
 /// The task that failed and those after it, preceded by whatever makes sure again of what that task relies on.
@@ -38,14 +50,16 @@ fn resumption(
     direction: Direction,
 ) -> Tasks {
     let whole = workflow(op, spec, direction);
-    if !op.has_changed_host {
+    if !op.has_changed_host || op.action == Action::Repair {
         return whole;
     }
     let from = |is_first: &dyn Fn(&Task) -> bool| {
         whole.iter().copied().skip_while(|task| !is_first(task)).collect::<Vec<_>>()
     };
     let is_after_change = |task: &Task| task.row().when == When::AfterChange;
-    let left = Vec::from(unfinished.clone());
+    let mut left = Vec::from(unfinished.clone());
+    // A step's power cycle starts over with its step.
+    left.retain(|task| !POWER_CYCLE.contains(task) || whole.contains(task));
     let was_reverted = op.outcome_kind() == Some(OutcomeKind::Failed(Failure::Reverted));
     let rest = match (op.deprovisioning(), left.first()) {
         // What is left of the last machine, with its Node, goes before another is created.

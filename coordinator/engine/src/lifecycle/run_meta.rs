@@ -38,6 +38,10 @@ pub enum Origin {
         automatic: bool,
     },
     Request(Request),
+    /// The repair of one host. `number` counts those that have followed each other closely, this one included.
+    Repair {
+        number: usize,
+    },
 }
 
 /// A host's own request to be taken out of service.
@@ -103,6 +107,10 @@ impl RunMeta {
 
     pub fn is_request_for(&self, change: &ChangeName) -> bool {
         self.request().is_some_and(|request| request.change == *change)
+    }
+
+    pub fn is_repair(&self) -> bool {
+        matches!(self.origin, Origin::Repair { .. })
     }
 
     pub fn is_pool_change(&self) -> bool {

@@ -5,10 +5,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::tasks::{
-    Context, TaskResult, control_plane, machines, membership, node, requests, settle, steps,
-    timeouts,
+    Context, TaskResult, control_plane, machines, membership, node, power, repair, requests,
+    settle, steps, timeouts,
 };
 use crate::HumanDuration;
+use crate::spec::Remedy;
 
 /// The numbers are places in the rollout's `prepare`, `steps`, `undo` and `gates`, or in a template's `steps`.
 ///
@@ -56,6 +57,23 @@ pub enum Task {
     Undo(usize),
     #[serde(rename = "KeepChanges")]
     DisarmReverts,
+    /// Has the power bear out `confirmedOff`.
+    ConfirmOff,
+    /// Begins one remedy of a repair. If it, or a task after it, fails, the repair goes on at the next.
+    Remedy(Remedy),
+    /// Reads the power, before it is cut or relied on.
+    CheckPower,
+    PowerOff,
+    /// Taints a node that is off as out of service, and waits for its pods and volumes to go.
+    MovePods,
+    PowerOn,
+    AwaitBoot,
+    /// Gives the remedy time to make the node Ready.
+    AwaitRecovery(Remedy),
+    /// Follows the last remedy, and fails if none has helped.
+    Repaired,
+    LiftOutOfService,
+    CheckMounts,
     Join,
     Heartbeat,
     #[serde(rename = "Serve")]
@@ -105,6 +123,12 @@ pub enum Phase {
     Settle,
     Soak,
     Delete,
+    RestartKubelet,
+    Reboot,
+    CheckPower,
+    PowerOff,
+    MovePods,
+    PowerOn,
 }
 
 pub(super) struct Row {
@@ -186,6 +210,21 @@ impl Task {
             Self::Step(_)             => row(Some(P::Steps),    I::Change, Early,       All,     t::step,       steps::before_change,       steps::change),
             Self::Undo(_)             => row(Some(P::Steps),    I::Change, Early,       All,     t::step,       steps::before_change,       steps::change),
             Self::DisarmReverts       => row(Some(P::Steps),    I::None,   AfterSteps,  All,     t::built_in,   agent,                      steps::disarm_reverts),
+            Self::ConfirmOff          => row(Some(P::CheckPower), I::None, Early,       All,     t::power,      power::before_reading,      power::confirm_off),
+            Self::Remedy(Remedy::RestartKubelet)
+                                      => row(Some(P::RestartKubelet), I::Change, Early, All,     t::restart,    repair::before_remedy,      repair::restart_kubelet),
+            Self::Remedy(Remedy::Reboot)
+                                      => row(Some(P::Reboot),   I::Change, Early,       All,     t::boot,       repair::before_remedy,      repair::reboot),
+            Self::Remedy(_)           => row(None,              I::None,   Early,       All,     t::usual,      repair::before_remedy,      anytime),
+            Self::CheckPower          => row(Some(P::CheckPower), I::None, Early,       All,     t::power,      power::before_reading,      power::check),
+            Self::PowerOff            => row(Some(P::PowerOff), I::Change, Early,       All,     t::power,      power::before_off,          power::off),
+            Self::MovePods            => row(Some(P::MovePods), I::None,   Early,       Nodes,   t::usual,      anytime,                    power::move_pods),
+            Self::PowerOn             => row(Some(P::PowerOn),  I::Change, Early,       All,     t::power,      power::before_on,           power::on),
+            Self::AwaitBoot           => row(Some(P::PowerOn),  I::None,   Early,       All,     t::boot,       anytime,                    power::await_boot),
+            Self::AwaitRecovery(_)    => row(Some(P::Verify),   I::None,   Early,       Nodes,   t::recovery,   anytime,                    repair::await_recovery),
+            Self::Repaired            => row(None,              I::None,   Early,       Nodes,   t::usual,      anytime,                    repair::conclude),
+            Self::LiftOutOfService    => row(None,              I::None,   AfterChange, Nodes,   t::usual,      anytime,                    power::lift_taint),
+            Self::CheckMounts         => row(Some(P::Verify),   I::None,   AfterChange, All,     t::built_in,   agent,                      power::check_mounts),
             Self::Join                => row(Some(P::Join),     I::Detach, AfterSteps,  All,     t::membership, membership::before_join,    membership::join),
             Self::Heartbeat           => row(Some(P::Verify),   I::None,   AfterChange, Nodes,   t::verify,     anytime,                    node::heartbeat),
             Self::VerifyControlPlane  => row(Some(P::Verify),   I::None,   AfterChange, Servers, t::verify,     anytime,                    cp::verify),
@@ -240,6 +279,12 @@ impl fmt::Display for Phase {
             Self::Settle => "Settle",
             Self::Soak => "Soak",
             Self::Delete => "Delete",
+            Self::RestartKubelet => "RestartKubelet",
+            Self::Reboot => "Reboot",
+            Self::CheckPower => "CheckPower",
+            Self::PowerOff => "PowerOff",
+            Self::MovePods => "MovePods",
+            Self::PowerOn => "PowerOn",
         })
     }
 }

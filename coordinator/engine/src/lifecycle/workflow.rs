@@ -3,9 +3,12 @@
 use super::Task::{self, *};
 use super::task::Hosts;
 use super::{Action, Direction, NodeOperation, Removal, Tasks, built_in};
-use crate::spec::{Probe, RolloutSpec, Uninstaller};
+use crate::spec::{self, Probe, RolloutSpec, Uninstaller};
 
 pub(super) const LEAVE: [Task; 5] = [Stop, RemoveMember, Deregister, Uninstall, Clean];
+
+/// What a step has put before it when it needs a power cycle.
+pub(super) const POWER_CYCLE: [Task; 4] = [CheckPower, PowerOff, PowerOn, AwaitBoot];
 
 /// Every task of one attempt that goes well.
 pub fn workflow(op: &NodeOperation, spec: &RolloutSpec, direction: Direction) -> Tasks {
@@ -14,6 +17,7 @@ pub fn workflow(op: &NodeOperation, spec: &RolloutSpec, direction: Direction) ->
         Action::InPlace(_) => flow.in_place(),
         Action::Rejoin(_) => flow.rejoin(),
         Action::Add(_) => flow.add(),
+        Action::Repair => flow.repair(),
         Action::Remove(Removal::ConfirmedOff) => flow.remove_confirmed_off(),
         Action::Remove(Removal::Unreachable) => flow.remove_unreachable(),
         Action::Remove(Removal::Revoked) => {
@@ -62,14 +66,30 @@ impl Workflow<'_> {
     }
 
     fn remove_confirmed_off(&self) -> Vec<Task> {
-        let leave = vec![Snapshot, Repoint, Cordon, RemoveMember, RunLeaveHook, Deregister];
-        [leave, self.dispose(), vec![Revoke, Settle]].concat()
+        let before = vec![ConfirmOff, Snapshot, Repoint, Cordon];
+        let leave = vec![ConfirmOff, RemoveMember, RunLeaveHook, Deregister];
+        [before, leave, self.dispose(), vec![Revoke, Settle]].concat()
     }
 
     /// The machine goes first, so that nothing runs on it when its pods start elsewhere.
     fn remove_unreachable(&self) -> Vec<Task> {
-        let leave = vec![Snapshot, Repoint, DeleteMachine, RemoveMember, RunLeaveHook, Deregister];
-        [leave, only_if(self.op.has_driver(), DeleteMachineRecord)].concat()
+        let stop = vec![Snapshot, Repoint, CheckPower, PowerOff, DeleteMachine];
+        let leave = vec![RemoveMember, RunLeaveHook, Deregister];
+        [stop, leave, only_if(self.op.has_driver(), DeleteMachineRecord)].concat()
+    }
+
+    /// The taint goes before `Verify`, since it keeps most DaemonSets' pods off the node.
+    fn repair(&self) -> Vec<Task> {
+        let mut tasks = vec![Cordon];
+        for remedy in spec::Remedy::ON_THE_HOST {
+            tasks.push(Remedy(remedy));
+            if remedy == spec::Remedy::PowerCycle {
+                tasks.extend([CheckPower, PowerOff, MovePods, PowerOn, AwaitBoot]);
+            }
+            tasks.push(AwaitRecovery(remedy));
+        }
+        tasks.extend([Repaired, Heartbeat, CheckMounts, LiftOutOfService]);
+        [tasks, self.return_to_service(), vec![Release]].concat()
     }
 
     fn prepare(&self) -> Vec<Task> {

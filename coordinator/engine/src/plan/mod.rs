@@ -4,6 +4,7 @@ mod domains;
 mod drains;
 mod hosts;
 mod identity;
+mod power;
 mod previews;
 mod retries;
 mod select;
@@ -11,6 +12,7 @@ mod servers;
 mod variables;
 mod waves;
 
+pub use power::{PowerEntry, power_advice, power_entries};
 pub use previews::StepPreview;
 pub(crate) use retries::after_an_edit;
 pub use servers::QuorumStep;
@@ -197,6 +199,7 @@ fn examine(
         op.apply(lifecycle::locate(op, predecessor, observed), observed.now)?;
     }
     plan.volumes = identity::check(&going, spec, is_partial, observed, &mut plan.findings);
+    plan.findings.extend(going.iter().filter_map(|op| power::check(op, spec, observed)));
     plan.findings.extend(domains::check(&going, spec, is_partial, observed));
     let (waves, wave_limits) = waves::of(&draft, runs, observed)?;
     let numbered = waves.iter().enumerate().rev();

@@ -3,14 +3,13 @@
 use jiff::Timestamp;
 
 use super::change::{Reach, change, run};
-use crate::auto_replace::{self, SkipReason};
 use crate::finding::Finding;
 use crate::lifecycle::{Action, NodeOperation, Origin, Provisioning, Removal};
 use crate::registry::{MachineStatus, Pool};
 use crate::run::{Run, RunState, all_operations};
-use crate::spec::{Method, PoolSpec, RolloutSpec};
+use crate::spec::{Method, RolloutSpec};
 use crate::supply::removal;
-use crate::{HostId, HumanDuration, Observed, PoolName};
+use crate::{HumanDuration, Observed, PoolName, repair};
 
 const CONTROLLER: &str = "noderoll";
 /// The rollout whose runs clean revoked hosts.
@@ -52,7 +51,7 @@ pub fn need(name: &PoolName, pool: &Pool, runs: &[Run], observed: &Observed<'_>)
         return automatic(filling.run);
     }
     let due = observed.registry.machines_of(name).filter_map(|(host, machine)| {
-        Some((countdown(host, spec, runs, observed)?.ok()?, host, machine))
+        Some((repair::replacement(host, spec, runs, observed)?.ok()?, host, machine))
     });
     match (due.min_by_key(|(at, ..)| *at), filling.shortage) {
         // No more nodes are given up while none could be replaced, since they may yet come back.
@@ -65,19 +64,6 @@ pub fn need(name: &PoolName, pool: &Pool, runs: &[Run], observed: &Observed<'_>)
         }
         (None, None) => Need::Nothing,
     }
-}
-
-/// When a pool's node will be given up, or why it will not. `None` for one that is reachable, and while auto-replace is off.
-pub fn countdown(
-    host: &HostId,
-    pool: &PoolSpec,
-    runs: &[Run],
-    observed: &Observed<'_>,
-) -> Option<Result<Timestamp, SkipReason>> {
-    let holds_it = |(run, op): (&Run, &NodeOperation)| {
-        op.host == *host && (op.lease.is_some() || op.has_failed() && run.is_unfinished())
-    };
-    auto_replace::countdown(host, pool, || all_operations(runs).any(holds_it), observed)
 }
 
 /// A machine is tried again by itself only if no person asked for it, and nothing is left of the last attempt.

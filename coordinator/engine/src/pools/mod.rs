@@ -9,7 +9,6 @@ mod members;
 pub(crate) use advice::advice;
 pub(crate) use change::{PoolChange, Reach, change, roll_back};
 pub(crate) use controller::clean_revoked_host;
-pub use controller::countdown;
 pub use controller::{Need, REVOKED_HOSTS, need};
 pub use health::{Health, health};
 pub(crate) use members::{adopt, machine_named};

@@ -18,7 +18,7 @@ use crate::host::{Distribution, Facts, Host, Installation, Mark, Storage};
 use crate::kube::{Assigned, Kind, NodeRef, ObjectName, Owner, Taint};
 use crate::lifecycle::{
     Control, Direction, Failure, NodeIdentity, NodeLease, OutcomeKind, Phase, PhaseSpan, Request,
-    Timeline,
+    SavedPower, Timeline,
 };
 use crate::node_patch::SavedNodeMetadata;
 use crate::observed::HostSnapshot;
@@ -208,7 +208,7 @@ record!(OutcomeKind [
     "Done" => Done, "Unneeded" => Unneeded, "Failed" => Failed(Failure), "Quarantined" => Quarantined,
     "Skipped" => Skipped, "WrittenOff" => WrittenOff, "Cancelled" => Cancelled
 ]);
-record!(Failure ["Task" => Task, "Gate" => Gate, "Drain" => Drain, "Reverted" => Reverted]);
+record!(Failure ["Task" => Task, "Gate" => Gate, "Drain" => Drain, "Reverted" => Reverted, "WrongPowerEntry" => WrongPowerEntry]);
 record!(SavedNodeMetadata {
     "cluster" => cluster: ClusterName,
     "labels" => labels: Labels,
@@ -216,6 +216,14 @@ record!(SavedNodeMetadata {
     "taints" => taints: Vec<Taint>,
     "cordoned" => cordoned: bool,
     "assigned" => assigned: Option<Assigned>,
+});
+record!(SavedPower {
+    "readBy" => read_by: Option<Timestamp>,
+    "off" => is_off: bool,
+    "bootId" => boot_id: Option<String>,
+    "cut" => is_cut: bool,
+    "strayCut" => has_stray_cut: bool,
+    "cycled" => has_cycled: bool,
 });
 record!(Assigned { "providerID" => provider_id: Option<String>, "podCIDRs" => pod_cidrs: Option<Vec<String>>, });
 record!(Taint {
@@ -245,5 +253,7 @@ record!(PhaseSpan {
 record!(Phase [
     "Queued" => Queued, "Prepare" => Prepare, "Create" => Create, "Gate" => Gate, "Snapshot" => Snapshot,
     "Cordon" => Cordon, "Drain" => Drain, "Leave" => Leave, "Clean" => Clean, "Steps" => Steps, "Join" => Join,
-    "Verify" => Verify, "Uncordon" => Uncordon, "Settle" => Settle, "Soak" => Soak, "Delete" => Delete
+    "Verify" => Verify, "Uncordon" => Uncordon, "Settle" => Settle, "Soak" => Soak, "Delete" => Delete,
+    "RestartKubelet" => RestartKubelet, "Reboot" => Reboot, "CheckPower" => CheckPower, "PowerOff" => PowerOff,
+    "MovePods" => MovePods, "PowerOn" => PowerOn
 ]);

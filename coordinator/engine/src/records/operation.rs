@@ -14,8 +14,8 @@ use crate::job::Volumes;
 use crate::kube::NodeRef;
 use crate::lifecycle::{
     Action, Change, Cursor, EtcdBaseline, NodeIdentity, NodeLease, NodeOperation, NodeState,
-    Outcome, OutcomeKind, Provisioning, Removal, Saved, Source, Started, State, Status, Tasks,
-    Timeline,
+    Outcome, OutcomeKind, Provisioning, Removal, Saved, SavedPower, Source, Started, State, Status,
+    Tasks, Timeline,
 };
 use crate::node_patch::SavedNodeMetadata;
 use crate::probe::{EtcdId, MemberId};
@@ -95,6 +95,10 @@ struct Memory {
     standing_by_since: Option<Timestamp>,
     in_disorder: bool,
     failure_told: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    power: Option<SavedPower>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    failed_remedies: Vec<String>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -105,6 +109,7 @@ enum Part {
     Retire,
     Scrap,
     Banish,
+    Repair,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -159,6 +164,8 @@ impl Serialize for NodeOperation {
             standing_by_since: self.soaking_since,
             in_disorder: outcome.is_some_and(|it| it.cleanup_failed),
             failure_told: outcome.is_some_and(|it| it.is_reported),
+            power: Some(saved.power).filter(|power| *power != SavedPower::default()),
+            failed_remedies: saved.failed_remedies,
         };
         let record = Record {
             version: Version::CURRENT,
@@ -174,6 +181,7 @@ impl Serialize for NodeOperation {
                 Action::Remove(Removal::Unreachable) => Part::Scrap,
                 Action::Remove(Removal::Surge) => Part::Unsurge,
                 Action::Remove(Removal::Revoked) => Part::Banish,
+                Action::Repair => Part::Repair,
             },
             roles: self.roles,
             machine: self.machine.clone(),
@@ -233,6 +241,8 @@ impl<'de> Deserialize<'de> for NodeOperation {
             recovered_at: memory.recovered_at,
             volumes: Volumes { keep: memory.keep, discard: memory.discard },
             kubelet_minor: memory.kubelet_minor,
+            power: memory.power.unwrap_or_default(),
+            failed_remedies: memory.failed_remedies,
             etcd: EtcdBaseline {
                 id: memory.etcd.map(EtcdId),
                 cluster_uid: memory.cluster_identity,
@@ -301,6 +311,7 @@ impl Record {
             (Method::Remove, Part::Scrap) => Action::Remove(Removal::Unreachable),
             (Method::Remove, Part::Unsurge) => Action::Remove(Removal::Surge),
             (Method::Remove, Part::Banish) => Action::Remove(Removal::Revoked),
+            (Method::InPlace, Part::Repair) => Action::Repair,
             _ => return None,
         })
     }

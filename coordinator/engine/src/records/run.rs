@@ -25,6 +25,8 @@ struct Record {
     approved: Option<u32>,
     pool: Option<PoolRecord>,
     request: Option<Request>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    repair: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,8 +51,9 @@ impl Serialize for RunMeta {
             control,
             approved,
         } = self.clone();
+        let repair = if let Origin::Repair { number } = origin { Some(number) } else { None };
         let (pool, request) = match origin {
-            Origin::Rollout => (None, None),
+            Origin::Rollout | Origin::Repair { .. } => (None, None),
             Origin::Pool { blue_green, automatic } => {
                 (Some(PoolRecord { blue_green, automatic }), None)
             }
@@ -71,6 +74,7 @@ impl Serialize for RunMeta {
             approved,
             pool,
             request,
+            repair,
         }
         .serialize(serializer)
     }
@@ -83,7 +87,8 @@ impl<'de> Deserialize<'de> for RunMeta {
             (Some(PoolRecord { blue_green, automatic }), _) => {
                 Origin::Pool { blue_green, automatic }
             }
-            (None, request) => request.map_or(Origin::Rollout, Origin::Request),
+            (None, Some(request)) => Origin::Request(request),
+            (None, None) => it.repair.map_or(Origin::Rollout, |number| Origin::Repair { number }),
         };
         let Record {
             name,

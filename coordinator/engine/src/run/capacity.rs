@@ -115,6 +115,7 @@ impl<'a> Capacity<'a> {
                     || self.run.is_aborted() && !self.run.operations.iter().any(is_at_work)
             }
             Action::Remove(Removal::Revoked | Removal::ConfirmedOff | Removal::Unreachable) => true,
+            Action::Repair => true,
             _ if is_unhealthy || op.wave.is_some() || self.is_supplied() && self.limit() > 0 => {
                 true
             }

@@ -146,7 +146,9 @@ impl Run {
                 || op.roles.is_server()
                 || matches!(
                     op.outcome_kind(),
-                    Some(OutcomeKind::Failed(Failure::Gate | Failure::Drain))
+                    Some(OutcomeKind::Failed(
+                        Failure::Gate | Failure::Drain | Failure::WrongPowerEntry
+                    ))
                 )
         })
     }

@@ -145,7 +145,9 @@ fn imposes_its_limit(run: &Run) -> bool {
     let takes_a_node = |op: &NodeOperation| {
         !matches!(
             op.action,
-            Action::Add(_) | Action::Remove(Removal::Unreachable | Removal::Revoked)
+            Action::Add(_)
+                | Action::Repair
+                | Action::Remove(Removal::Unreachable | Removal::Revoked)
         )
     };
     run.meta.request().is_none()

@@ -231,6 +231,8 @@ impl<'a> Scheduler<'a> {
         let has_begun = claim.is_some()
             || op.action.removes_surge()
             || op.action.cleans_revoked()
+            // A node that is down already is not left so until the next window.
+            || meta.is_repair()
             || meta.direction == Direction::Back { automatic: true };
         if let (Some(wait), false) = (&round.closed_window, has_begun) {
             return Err(wait.clone());

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, HookName, Place, RolloutSpec, Window};
+use super::{Amount, HookName, Place, PowerSpec, RepairSpec, RolloutSpec, Window};
 use crate::{Uid, drain};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -25,6 +25,10 @@ pub struct ClusterSpec {
     pub drain: drain::Settings,
     /// The settings under which hosts are taken that ask for it themselves.
     pub host_requests: RolloutSpec,
+    /// How its hosts are switched off and on.
+    pub power: Option<PowerSpec>,
+    /// What is done for a node that stays NotReady.
+    pub repair: RepairSpec,
     pub join: JoinSpec,
     pub releases: Releases,
     pub rke: Option<RkeSpec>,

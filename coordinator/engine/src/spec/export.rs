@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use similar::TextDiff;
 
 use super::file::{Document, HIDDEN};
+use super::is_secret_parameter;
 
 /// Each default that is left out costs one reading of the whole spec, so a huge one keeps some.
 const MOST_TRIES: usize = 1500;
@@ -44,7 +45,8 @@ impl Document {
                 let differs =
                     old.pointer(&pointer).is_some_and(|it| Some(it) != new.pointer(&pointer));
                 match reader {
-                    Reader::Trusted if !pointer.contains("/env/") => {}
+                    Reader::Trusted if !pointer.contains("/env/") && !is_power_secret(&pointer) => {
+                    }
                     Reader::Trusted if differs => replace(&mut shown, &pointer, changed),
                     // To say which value differs would let this reader guess them one by one.
                     _ => replace(&mut shown, &pointer, HIDDEN),
@@ -177,6 +179,11 @@ fn secrets(document: &Value) -> Vec<String> {
         }
     }
     found
+}
+
+fn is_power_secret(pointer: &str) -> bool {
+    pointer.starts_with("/spec/power/")
+        && pointer.rsplit('/').next().is_some_and(is_secret_parameter)
 }
 
 fn replace(document: &mut Value, pointer: &str, text: &str) {

@@ -11,6 +11,7 @@ mod gate_access;
 mod needed;
 mod pace;
 mod pool;
+mod power;
 mod roles;
 mod rollout;
 mod schedule;
@@ -32,6 +33,9 @@ pub use pace::Pace;
 pub use pool::{
     AutoReplace, BlueGreen, DriverSpec, Effect, GivenTaint, INVENTORY, MOST_NODES, PoolSpec,
     TemplateSpec,
+};
+pub use power::{
+    Parameters, PowerSpec, Remedy, RepairSpec, check_parameter, is_secret_parameter, parameter_name,
 };
 pub use roles::{Role, Roles};
 pub use rollout::{

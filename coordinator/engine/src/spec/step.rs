@@ -25,6 +25,8 @@ pub enum StepKind {
     },
     BuiltIn(BuiltIn),
     Reboot(Reboot),
+    /// Cuts the power and restores it, through the cluster's fence agent.
+    PowerCycle,
     /// Waits for `approve`, showing this text.
     Manual(String),
     /// Starts the program, if there is one, and waits for a fresh OS to enrol as this host.
@@ -56,6 +58,11 @@ pub enum Reboot {
     Always,
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
+enum Power {
+    Cycle,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Revert {
     pub program: Program,
@@ -71,9 +78,10 @@ impl Step {
     pub fn timeout(&self) -> Option<HumanDuration> {
         self.timeout.or(match self.kind {
             // Long enough for a distribution upgrade on a slow mirror, or a server's memory test.
-            StepKind::Run { .. } | StepKind::BuiltIn(_) | StepKind::Reboot(_) => {
-                Some(HumanDuration::minutes(30))
-            }
+            StepKind::Run { .. }
+            | StepKind::BuiltIn(_)
+            | StepKind::Reboot(_)
+            | StepKind::PowerCycle => Some(HumanDuration::minutes(30)),
             StepKind::Reinstall(_) => Some(HumanDuration::minutes(120)),
             StepKind::Manual(_) => None,
         })
@@ -95,7 +103,10 @@ impl Step {
         let own = match &self.kind {
             StepKind::Run { program, place, .. } => Some((program, *place)),
             StepKind::Reinstall(program) => program.as_ref().map(|program| (program, Place::Host)),
-            StepKind::BuiltIn(_) | StepKind::Reboot(_) | StepKind::Manual(_) => None,
+            StepKind::BuiltIn(_)
+            | StepKind::Reboot(_)
+            | StepKind::PowerCycle
+            | StepKind::Manual(_) => None,
         };
         own.into_iter().chain(self.revert().map(|revert| (&revert.program, Place::Host)))
     }
@@ -107,6 +118,7 @@ impl fmt::Display for Step {
             StepKind::Run { program, .. } => program.fmt(f),
             StepKind::BuiltIn(built_in) => write!(f, "step {}", built_in.name()),
             StepKind::Reboot(_) => f.write_str("the reboot"),
+            StepKind::PowerCycle => f.write_str("the power cycle"),
             StepKind::Manual(text) => write!(f, "manual step {text:?}"),
             StepKind::Reinstall(_) => f.write_str("the reinstall"),
         }
@@ -159,6 +171,8 @@ struct Written {
     hook: Option<HookName>,
     run: Option<String>,
     reboot: Option<Reboot>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    power: Option<Power>,
     manual: Option<String>,
     reinstall: Option<WrittenProgram>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -244,6 +258,7 @@ impl TryFrom<Written> for Step {
             hook,
             run,
             reboot,
+            power,
             manual,
             reinstall,
             packages,
@@ -276,6 +291,7 @@ impl TryFrom<Written> for Step {
             upgrade_kubernetes.map(|_| StepKind::BuiltIn(BuiltIn::UpgradeKubernetes)),
             renew_certificates.map(|_| StepKind::BuiltIn(BuiltIn::RenewCertificates)),
             reboot.map(StepKind::Reboot),
+            power.map(|Power::Cycle| StepKind::PowerCycle),
             manual.map(StepKind::Manual),
             reinstall.map(WrittenProgram::optional).transpose()?.map(StepKind::Reinstall),
         ];
@@ -313,6 +329,7 @@ impl From<Step> for Written {
                 Self { renew_certificates: Some(NoSettings {}), ..bare }
             }
             StepKind::Reboot(when) => Self { reboot: Some(when), ..bare },
+            StepKind::PowerCycle => Self { power: Some(Power::Cycle), ..bare },
             StepKind::Manual(text) => Self { manual: Some(text), ..bare },
             StepKind::Reinstall(program) => {
                 Self { reinstall: Some(program.map(Into::into).unwrap_or_default()), ..bare }

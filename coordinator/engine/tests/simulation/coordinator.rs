@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use noderoll_engine::draft::{Draft, Intent, PoolCommand};
 use noderoll_engine::host::Mark;
 use noderoll_engine::job::{AgentWork, Job, Reports, Work};
-use noderoll_engine::lifecycle::OutcomeKind;
+use noderoll_engine::lifecycle::{OutcomeKind, Status};
+use noderoll_engine::power::PowerAction;
 use noderoll_engine::reconcile::reconcile;
 use noderoll_engine::registry::Actor;
 use noderoll_engine::restore::{mark_restored, resync};
@@ -110,6 +111,12 @@ impl Coordinator {
 
     /// One second of the model, with whatever befalls the coordinator in it.
     pub fn live_a_second(&mut self, model: &mut Model) {
+        self.begin_a_second(model);
+        self.work(model);
+    }
+
+    /// Up to the end of the pass, before any job has had its effect.
+    pub fn begin_a_second(&mut self, model: &mut Model) {
         match model.random.u32(..100) {
             0..4 if model.faulty => self.crash(model),
             // Long past any lease, and any deadline.
@@ -120,7 +127,6 @@ impl Coordinator {
         model.pass_a_second();
         self.hear_callers(model);
         self.reconcile(model);
-        self.work(model);
     }
 
     /// With no more faults, until `is_done` and nothing runs.
@@ -183,6 +189,12 @@ impl Coordinator {
         for (run, op) in effects.changed {
             self.store[run].operations[op] = stored(&self.runs[run].operations[op]);
         }
+        // A hold restarts the task's time at every pass, and by design that alone is not worth a write.
+        for (&(run, place), _) in effects.waits.iter().filter(|(_, wait)| **wait == Wait::Held) {
+            let op = &mut self.store[run].operations[place];
+            let reached_at = self.runs[run].operations[place].reached_at;
+            *op = op.clone().with_status(Status { reached_at, ..Status::clone(op) });
+        }
         assert!(self.store == self.runs, "a change was not stored");
         for (index, run) in self.runs.iter().enumerate() {
             let silent = run.operations.iter().enumerate().find(|(place, op)| {
@@ -197,6 +209,8 @@ impl Coordinator {
             let may_stop_a_member = matches!(
                 job.work,
                 Work::Agent(_, AgentWork::Run { .. } | AgentWork::Reboot(_) | AgentWork::Stop(_))
+                    | Work::Agent(_, AgentWork::RestartKubelet)
+                    | Work::Power(_, PowerAction::Off)
             );
             if may_stop_a_member
                 && !earlier.contains_key(&job.id)
@@ -208,7 +222,7 @@ impl Coordinator {
         }
     }
 
-    fn work(&mut self, model: &mut Model) {
+    pub fn work(&mut self, model: &mut Model) {
         if model.random.u32(..20) == 0 {
             std::mem::take(&mut self.stale)
                 .iter()
@@ -250,6 +264,11 @@ impl Coordinator {
     }
 
     pub fn crash(&mut self, model: &mut Model) {
+        if model.faulty {
+            let unfinished =
+                self.running.values().filter(|job| !self.reports.contains_key(&job.id));
+            unfinished.for_each(|job| model.orphan(job));
+        }
         let stale = self
             .running
             .values()

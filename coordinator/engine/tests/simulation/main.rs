@@ -10,6 +10,8 @@ mod etcd;
 mod guarantees;
 mod model;
 mod pools;
+mod power;
+mod repairs;
 mod scenarios;
 
 use std::ops::{Range, RangeInclusive};

@@ -17,10 +17,12 @@ use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::{HostId, HumanDuration, LeaseId, NodeName, Observed, RolloutName, StepId};
 
 use crate::etcd::{Etcd, make_server};
+use crate::power::Power;
 
 /// A host's name, its Node's name and its machine id are the same word.
 #[derive(Default)]
 pub struct Model {
+    pub seed: u64,
     pub random: fastrand::Rng,
     pub now: Timestamp,
     pub leader_since: Timestamp,
@@ -47,6 +49,7 @@ pub struct Model {
     /// Each rollout's `maxUnavailable`, as a number.
     pub limits: BTreeMap<RolloutName, usize>,
     pub etcd: Etcd,
+    pub power: Power,
     /// Those whose change has yet to finish.
     pub requests: Vec<BeginRequest>,
     pub callers: Callers,
@@ -59,7 +62,7 @@ pub struct Model {
 
 impl Model {
     pub fn new(seed: u64, nodes: RangeInclusive<usize>) -> Self {
-        let mut model = Self { random: fastrand::Rng::with_seed(seed), ..Self::default() };
+        let mut model = Self { seed, random: fastrand::Rng::with_seed(seed), ..Self::default() };
         for name in (0..model.random.usize(nodes)).map(|number| format!("n{number}")) {
             let installation = Installation {
                 running: true,
@@ -112,6 +115,7 @@ impl Model {
 
     pub fn pass_a_second(&mut self) {
         (self.now, self.seconds) = (HumanDuration::seconds(1).after(self.now), self.seconds + 1);
+        self.run_power();
         self.age_members();
         let serving = self
             .snapshot
@@ -166,6 +170,12 @@ impl Model {
     /// `None` while the job cannot get through.
     pub fn perform(&mut self, job: &Job, leases: &BTreeMap<HostId, LeaseId>) -> Option<Report> {
         match &job.work {
+            Work::Power(switch, action) => {
+                return Some(Report::Power(self.call_fence_agent(job, switch, *action)));
+            }
+            Work::Agent(_, work) if job.id.as_str().starts_with("repair/") => {
+                return self.apply_remedy(job, work);
+            }
             Work::Agent(params, _) | Work::Join(params, _) => {
                 return self.on_agent(job, params, leases);
             }

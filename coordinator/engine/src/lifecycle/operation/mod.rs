@@ -1,11 +1,13 @@
 //! One host's part in a run.
 
+mod power;
 mod status;
 mod transition;
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
 
+pub use power::SavedPower;
 pub use status::{
     Cursor, EtcdBaseline, Failure, NodeLease, NodeState, Outcome, OutcomeKind, Provisioning, Saved,
     Started, State, Status, Tasks,
@@ -126,6 +128,7 @@ impl NodeOperation {
         };
         let tasks = self.tasks();
         self.action.is_confirmed_off()
+            || tasks.contains(&Task::PowerOn)
             || self.has_driver() && (tasks.contains(&Provision) || tasks.iter().all(is_not_on_host))
     }
 
@@ -135,6 +138,7 @@ impl NodeOperation {
             Action::InPlace(_) | Action::Rejoin(_) => true,
             Action::Add(source) => source != Source::Surge,
             Action::Remove(how) => how == Removal::Drained && spec.method != Method::Replace,
+            Action::Repair => false,
         }
     }
 
@@ -203,7 +207,7 @@ impl NodeOperation {
             node: &self.from.name,
             runs_etcd: self.roles.etcd,
             disruption: match self.action {
-                Action::InPlace(_) => Disruption::Restarts,
+                Action::InPlace(_) | Action::Repair => Disruption::Restarts,
                 Action::Add(_) => Disruption::Joins,
                 Action::Rejoin(_) => Disruption::Leaves { for_good: false },
                 Action::Remove(_) => Disruption::Leaves { for_good: true },

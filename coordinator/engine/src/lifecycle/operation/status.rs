@@ -5,6 +5,7 @@ use std::fmt;
 
 use jiff::Timestamp;
 
+use super::SavedPower;
 use crate::host::Distribution;
 use crate::job::Volumes;
 use crate::kube::NodeRef;
@@ -103,6 +104,8 @@ pub enum Failure {
     Drain,
     /// The host lost contact with the coordinator, and undid its steps.
     Reverted,
+    /// The host's entry under `power.hosts` leads to another machine.
+    WrongPowerEntry,
 }
 
 /// The right to disrupt a host. The host counts against the cluster's budget for as long as this is held.
@@ -155,6 +158,9 @@ pub struct Saved {
     pub volumes: Volumes,
     pub kubelet_minor: Option<u32>,
     pub etcd: EtcdBaseline,
+    pub power: SavedPower,
+    /// Why each remedy of a repair has not helped.
+    pub failed_remedies: Vec<String>,
 }
 
 /// What the control plane was before a server was taken, and must still be afterwards.

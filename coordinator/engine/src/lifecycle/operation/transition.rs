@@ -11,8 +11,12 @@ use super::{
 };
 use crate::HostId;
 use crate::lifecycle::task::{Impact, When};
-use crate::lifecycle::{Phase, Task};
+use crate::lifecycle::workflow::POWER_CYCLE;
+use crate::lifecycle::{Action, Phase, Task};
 use crate::observed::HostSnapshot;
+use crate::spec::Remedy;
+
+const LEFT_OFF: &str = "its power was cut and not restored, so the machine may be off";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -41,6 +45,12 @@ pub enum Event {
     PodsArrived,
     /// The caller of `begin` wants a reboot after its change.
     RebootRequested,
+    /// The current step needs a power cycle, and is reached again after it.
+    PowerCycleDue,
+    /// The power was last read by another leader, so it is read again first.
+    PowerUnknown,
+    /// The current remedy of a repair does not apply, or is not needed.
+    RemedySkipped,
     /// The host may not be touched for now. A task that changes nothing on it will start afresh.
     Held,
     /// The task waits for a person to mend the control plane, and that time does not count against it.
@@ -154,6 +164,18 @@ impl NodeOperation {
                     tasks.insert(place + 1, Task::Step(0));
                 }
             }
+            (Event::PowerCycleDue, Running(_), _) => {
+                status.saved.power.has_cycled = true;
+                self.change_tasks(now, |tasks| {
+                    POWER_CYCLE.into_iter().rev().for_each(|task| tasks.push_front(task));
+                });
+            }
+            (Event::PowerUnknown, Running(cursor), Some(task)) => {
+                let is_cutting = task == Task::PowerOff && cursor.started.is_some();
+                status.saved.power.has_stray_cut |= is_cutting;
+                self.change_tasks(now, |tasks| tasks.push_front(Task::CheckPower));
+            }
+            (Event::RemedySkipped, Running(_), _) => self.next_remedy(now),
             (Event::Held, Running(cursor) | CleaningUp(_, cursor), Some(task)) => {
                 cursor.started.take_if(|_| !task.changes_host());
                 status.reached_at = now;
@@ -225,6 +247,8 @@ impl NodeOperation {
                 status.attempt += 1;
                 status.is_retried_by_name = by_name;
                 status.redrains = 0;
+                status.saved.power.forget_readings();
+                status.saved.failed_remedies.clear();
                 status.reached_at = now;
                 self.revision = revision;
                 self.env = env;
@@ -269,6 +293,7 @@ impl NodeOperation {
     fn start_task(&mut self, task: Task, now: Timestamp) {
         let status = &mut self.status;
         status.has_changed_host |= task.changes_host();
+        status.saved.power.note_start(task);
         status.node_state = status.node_state.max(match task.row().impact {
             Impact::None | Impact::Hook => NodeState::Untouched,
             Impact::Cordon | Impact::Change => NodeState::Disrupted,
@@ -286,6 +311,7 @@ impl NodeOperation {
     }
 
     fn end_task(&mut self, task: Task, now: Timestamp) {
+        self.status.saved.power.note_end(task);
         match task {
             Task::Join => self.note_join(),
             // Nothing is left of the attempt, so a retry starts afresh.
@@ -295,9 +321,33 @@ impl NodeOperation {
         self.change_tasks(now, |tasks| _ = tasks.pop_front());
     }
 
+    fn next_remedy(&mut self, now: Timestamp) {
+        self.change_tasks(now, |tasks| {
+            let begins_one = |task: &Task| matches!(task, Task::Remedy(_) | Task::Repaired);
+            *tasks = tasks.iter().copied().skip(1).skip_while(|it| !begins_one(it)).collect();
+        });
+    }
+
+    /// The remedy that `task` is part of, if a repair may go on after its failure.
+    fn remedy_of(&self, task: Task) -> Option<Remedy> {
+        match task {
+            _ if self.action != Action::Repair || self.saved.power.is_cut => None,
+            Task::Remedy(remedy) | Task::AwaitRecovery(remedy) => Some(remedy),
+            Task::CheckPower | Task::PowerOff => Some(Remedy::PowerCycle),
+            _ => None,
+        }
+    }
+
     fn fail(&mut self, task: Task, reason: String, now: Timestamp) {
+        if let Some(remedy) = self.remedy_of(task) {
+            self.status.saved.failed_remedies.push(format!("{remedy}: {reason}"));
+            return self.next_remedy(now);
+        }
         let failure = if task.phase() == Some(Phase::Gate) { Failure::Gate } else { Failure::Task };
         let (failure, cleanup): (_, &[_]) = match task {
+            _ if self.saved.power.is_owed(task, self.tasks().iter().copied()) => {
+                (failure, &[Task::PowerOn])
+            }
             Task::Drain => (failure, &[Task::RestoreReplicas]),
             // Its pods have nowhere else to go, so the node takes them back.
             Task::AwaitReplacements if !self.has_changed_host && !self.was_unfit => {
@@ -372,7 +422,11 @@ impl NodeOperation {
 
     fn finish(&mut self, now: Timestamp) {
         let done = || Outcome::new(OutcomeKind::Done, Tasks::new());
-        let outcome = self.outcome().cloned().unwrap_or_else(done);
+        let mut outcome = self.outcome().cloned().unwrap_or_else(done);
+        if self.saved.power.is_cut && !outcome.reason.contains(LEFT_OFF) {
+            let separator = if outcome.reason.is_empty() { "" } else { "; " };
+            outcome.reason += &format!("{separator}{LEFT_OFF}");
+        }
         if outcome.kind == OutcomeKind::Unneeded {
             // It proves nothing about the change, so another host takes its place in the wave.
             self.status.wave = None;
@@ -414,6 +468,7 @@ impl NodeOperation {
             Some(&mut status.reached_at),
             status.soaking_since.as_mut(),
             status.saved.recovered_at.as_mut(),
+            status.saved.power.read_by.as_mut(),
         ];
         for time in of_phases.chain(others.into_iter().flatten()) {
             *time = time.checked_add(by).unwrap_or(*time);
@@ -424,7 +479,7 @@ impl NodeOperation {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lifecycle::{Action, Change};
+    use crate::lifecycle::Change;
 
     #[test]
     fn an_event_that_does_not_fit_the_state_changes_nothing() {

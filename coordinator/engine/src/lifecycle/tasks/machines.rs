@@ -2,7 +2,7 @@
 
 use super::{Context, TaskResult, control_plane, emit, fail};
 use crate::Wait;
-use crate::auto_replace::countdown;
+use crate::countdown;
 use crate::job::Work;
 use crate::lifecycle::{Action, Event, OutcomeKind, Removal};
 
@@ -35,10 +35,11 @@ pub fn before_delete(cx: &Context<'_>) -> TaskResult {
 fn require_still_down(cx: &Context<'_>) -> TaskResult {
     let (observed, is_automatic) = (cx.observed, cx.meta.is_automatic());
     let node = cx.op.saved.node.as_ref().map(|node| cx.node(node)).transpose()?.flatten();
-    let is_still_due = observed.registry.pools.get(cx.meta.name.as_str()).is_some_and(|pool| {
-        let due = countdown(&cx.op.host, &pool.spec, || false, observed);
-        matches!(due, Some(Ok(at)) if at <= observed.now)
-    });
+    let is_still_due = cx.run.wrong_entry.is_none()
+        && observed.registry.pools.get(cx.meta.name.as_str()).is_some_and(|pool| {
+            let due = countdown::to_replace(&cx.op.host, &pool.spec, || Ok(()), observed);
+            matches!(due, Some(Ok(at)) if at <= observed.now)
+        });
     if node.is_some_and(|node| node.ready) || is_automatic && !is_still_due {
         let kind = if is_automatic { OutcomeKind::Unneeded } else { OutcomeKind::Skipped };
         let reason = "it came back, or was spared, before it was deleted";

@@ -7,6 +7,8 @@ mod locate;
 pub(super) mod machines;
 pub(super) mod membership;
 pub(super) mod node;
+pub(super) mod power;
+pub(super) mod repair;
 pub(super) mod requests;
 pub(super) mod settle;
 pub(super) mod steps;
@@ -25,7 +27,7 @@ use crate::host::Host;
 use crate::job::{Job, Report, Reports, Work};
 use crate::kube::{Node, NodeRef, Snapshot};
 use crate::spec::RolloutSpec;
-use crate::{ClusterName, HostId, Observed, StepId, Wait};
+use crate::{ClusterName, HostId, NodeName, Observed, StepId, Wait};
 
 /// What a task may know beyond its own operation.
 pub(crate) struct RunContext<'a> {
@@ -38,6 +40,8 @@ pub(crate) struct RunContext<'a> {
     pub servers_to_come: &'a [HostId],
     /// What the drained nodes of a blue-green change wait for.
     pub soak: Option<&'a Wait>,
+    /// The node whose power entry has proved wrong. No power is cut meanwhile.
+    pub wrong_entry: Option<&'a NodeName>,
 }
 
 pub(super) struct Context<'a> {
@@ -85,6 +89,15 @@ impl<'a> Context<'a> {
 
     pub fn require_agent(&self) -> TaskResult {
         self.connected_host().map(drop)
+    }
+
+    /// Just after a change of leader, an agent that is not connected may only be on its way.
+    fn await_returning_agent(&self) -> TaskResult {
+        let until = timeouts::AGENTS_RETURN_WITHIN.after(self.observed.leader_since);
+        if self.observed.now < until && !self.observed.is_connected(&self.op.host) {
+            return Err(NotDone::WaitingUntil(Wait::AgentReturning { until }, until));
+        }
+        Ok(())
     }
 
     fn drain_policy(&self) -> Policy {
@@ -150,7 +163,7 @@ impl<'a> Context<'a> {
                 return fail(message);
             }
             Some(Report::Pending(wait)) => wait.clone(),
-            None => Wait::For(what.to_string()),
+            Some(Report::Power(_)) | None => Wait::For(what.to_string()),
         };
         Err(NotDone::Waiting(wait, vec![Job { id, host: self.op.host.clone(), work }]))
     }

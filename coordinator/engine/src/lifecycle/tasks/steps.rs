@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use super::timeouts::BUILT_IN;
-use super::{Context, NotDone, TaskResult, control_plane, emit, fail, node, reword};
+use super::{Context, NotDone, TaskResult, control_plane, emit, fail, node, power, reword};
 use crate::job::{AgentWork, BuiltInCall, Env, Report, StepParams, Work};
 use crate::lifecycle::{Action, Event, Failure, OutcomeKind, Stop, Task, built_in};
 use crate::spec::{Gate, Method, Needed, NewAddress, Place, Program, Reboot, Step, StepKind};
@@ -160,7 +160,8 @@ pub fn step(cx: &Context<'_>) -> TaskResult {
             let work = built_in::work(&it, cx.op, cx.spec, cx.observed);
             on_host(cx, AgentWork::BuiltIn(BuiltInCall::Apply(work)), timeout, step)
         }
-        StepKind::Reboot(when) => on_host(cx, AgentWork::Reboot(when), timeout, step),
+        StepKind::Reboot(when) => power::reboot_step(cx, when, timeout),
+        StepKind::PowerCycle => power::cycle_step(cx),
         StepKind::Manual(text) => Err(Wait::Manual(text).into()),
         StepKind::Reinstall(program) => reinstall(cx, program, timeout),
     }

@@ -2,8 +2,9 @@
 
 use super::{Context, steps};
 use crate::HumanDuration;
+use crate::lifecycle::Task;
 use crate::lifecycle::built_in::download_timeout;
-use crate::spec::StepKind;
+use crate::spec::{Remedy, RepairSpec, StepKind};
 
 /// How long a task may wait for its agent or its cluster before it can start, and how long past a job's
 /// own timeout we wait to hear how it ended. It covers a server's slow boot.
@@ -12,6 +13,8 @@ pub const PATIENCE: HumanDuration = HumanDuration::minutes(10);
 pub const BUILT_IN: HumanDuration = HumanDuration::minutes(10);
 /// `rke up` visits every host of the cluster, and Rancher provisions at its own pace.
 pub const MEMBERSHIP: HumanDuration = HumanDuration::minutes(45);
+/// Agents pause between attempts to connect, and are slow to leave a frozen leader, so they return in any order.
+pub(crate) const AGENTS_RETURN_WITHIN: HumanDuration = HumanDuration::seconds(15);
 
 type Timeout = Option<HumanDuration>;
 
@@ -56,10 +59,45 @@ pub fn hold(cx: &Context<'_>) -> Timeout {
     Some(cx.meta.request()?.hold)
 }
 
+/// One job makes up to this many calls of the fence agent.
+const MOST_POWER_CALLS: usize = 6;
+
+pub fn power(cx: &Context<'_>) -> Timeout {
+    let power = cx.observed.clusters.get(&cx.op.from.cluster).and_then(|it| it.spec.power.as_ref());
+    let call = power.map_or(HumanDuration::ZERO, |power| power.timeout);
+    Some([call; MOST_POWER_CALLS].into_iter().fold(PATIENCE, HumanDuration::plus))
+}
+
+fn repair(cx: &Context<'_>) -> RepairSpec {
+    let cluster = cx.observed.clusters.get(&cx.op.from.cluster);
+    cluster.map(|view| view.spec.repair.clone()).unwrap_or_default()
+}
+
+/// A power cycle has the time of the step that asked for it.
+pub fn boot(cx: &Context<'_>) -> Timeout {
+    let step = cx.op.tasks().get(1).and_then(|task| cx.op.step_of(*task, cx.spec));
+    step.and_then(|step| step.timeout()).or(Some(repair(cx).boot_timeout))
+}
+
+/// A remedy gets as long as the node was given to recover by itself, and at least what a kubelet needs to start.
+pub fn recovery(cx: &Context<'_>) -> Timeout {
+    let repair = repair(cx);
+    Some(match cx.task {
+        Task::AwaitRecovery(Remedy::PowerCycle) => repair.boot_timeout,
+        Task::AwaitRecovery(Remedy::Reboot) => repair.after.max(HumanDuration::minutes(2)),
+        _ => repair.after.max(HumanDuration::minutes(1)),
+    })
+}
+
+/// The agent times the restart itself, and must be heard before the host is rebooted.
+pub fn restart(cx: &Context<'_>) -> Timeout {
+    Some(recovery(cx)?.plus(AGENTS_RETURN_WITHIN))
+}
+
 pub fn step(cx: &Context<'_>) -> Timeout {
     let step = cx.op.step_of(cx.task, cx.spec)?;
     let times_itself = match step.kind {
-        StepKind::Run { .. } | StepKind::BuiltIn(_) => true,
+        StepKind::Run { .. } | StepKind::BuiltIn(_) | StepKind::PowerCycle => true,
         // An agent that is still connected says that the host did not go down, and why.
         StepKind::Reboot(_) => cx.observed.is_connected(&cx.op.host),
         StepKind::Manual(_) | StepKind::Reinstall(_) => false,

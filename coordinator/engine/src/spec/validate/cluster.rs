@@ -1,5 +1,6 @@
 //! What cannot hold in a cluster.
 
+use super::power::{power, repair};
 use super::rollout::{drain, settings};
 use super::{Problem, require};
 use crate::spec::{ClusterSpec, RolloutSpec};
@@ -48,6 +49,8 @@ pub fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
         &["hostRequests", "drain", "enabled"],
         message,
     )?;
+    spec.power.as_ref().map_or(Ok(()), power).map_err(Problem::within("power"))?;
+    repair(spec).map_err(Problem::within("repair"))?;
     host_requests(&spec.host_requests).map_err(Problem::within("hostRequests"))?;
     let second = ways.iter().filter(|(_, given)| *given).nth(1);
     second.map_or(Ok(()), |(key, _)| {

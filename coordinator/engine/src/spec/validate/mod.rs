@@ -3,6 +3,7 @@
 mod built_in;
 mod cluster;
 mod pool;
+mod power;
 mod rollout;
 
 pub(super) use self::cluster::cluster;

@@ -57,6 +57,11 @@ pub fn template(spec: &TemplateSpec) -> Result<(), Problem> {
             &["steps", &index.to_string()],
             "of the built-in steps, a template takes only `packages`",
         )?;
+        require(
+            step.kind != StepKind::PowerCycle,
+            &["steps", &index.to_string()],
+            "a new machine has no entry under `power.hosts`; use `reboot`",
+        )?;
     }
     taints(&spec.taints)
 }

@@ -113,6 +113,7 @@ impl Scenario {
             ["backup"] => self.backup = self.coordinator.runs.clone(),
             ["restore", ref flags @ ..] => self.restore(flags),
             ["on", host, verb, change] => self.request(host, verb, change),
+            ref words if self.obey_about_power(words) => {}
             _ => panic!("a script cannot say {line:?}"),
         }
         // As with the real coordinator, every view shows what follows from a command once it returns.

@@ -1,9 +1,9 @@
 //! Hooks, scripts and reboots, which take time and go on whether or not the coordinator still asks for them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use noderoll_engine::job::{Job, Report};
-use noderoll_engine::spec::Place;
+use noderoll_engine::spec::{Place, Remedy};
 use noderoll_engine::{HostId, HumanDuration, StepId, Wait};
 
 use super::Scenario;
@@ -27,6 +27,8 @@ pub(super) struct Hosts {
     /// By the step's name, for one host or for all.
     behaviors: BTreeMap<(String, Option<HostId>), Behavior>,
     running: BTreeMap<StepId, Running>,
+    /// The hosts that run, and whose agents do not reach the coordinator.
+    pub agentless: BTreeSet<HostId>,
     /// How the coordinator's hooks ended, as its data directory has it.
     local_outcomes: BTreeMap<StepId, Report>,
 }
@@ -172,7 +174,7 @@ impl Scenario {
                 !self.model.off.contains(id.as_str()) && !self.hosts.running.values().any(reboots);
             let ready = is_up && self.model.installation(id.as_str()).running;
             let (now, host) = (self.model.now, self.model.host(id.as_str()));
-            host.connected = is_up;
+            host.connected = is_up && !self.hosts.agentless.contains(&id);
             host.facts.allow_scripts = true;
             if host.facts.hooks.len() < INSTALLED.len() {
                 host.facts.hooks = INSTALLED.map(String::from).into();
@@ -201,6 +203,7 @@ impl Scenario {
         }
         if name == REBOOT {
             self.model.host(host.as_str()).facts.boot_id = id.to_string();
+            self.model.treat(host.as_str(), Remedy::Reboot);
         }
         self.gate_is_broken = behavior.leaves_gate_broken.unwrap_or(self.gate_is_broken);
         match place {

@@ -77,6 +77,11 @@ impl Scenario {
                 Some(Report::Succeeded)
             }
             Work::Gate { gate, .. } => self.gate(job, gate),
+            Work::DeletePod(_, pod, _) => {
+                self.say(format!("pod {pod} is deleted without its kubelet"));
+                self.delete_pod(pod);
+                Some(Report::Succeeded)
+            }
             Work::ReadJournal => self.recall(job),
             _ => self.leave_to_the_model(job),
         }

@@ -11,6 +11,7 @@ mod hosts;
 mod jobs;
 mod lived_in;
 mod operator;
+mod power;
 mod scheduler;
 mod workloads;
 
@@ -20,6 +21,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use noderoll_engine::clock::Clock;
+use noderoll_engine::kube::Taint;
 use noderoll_engine::run::Run;
 use noderoll_engine::{HumanDuration, NodeName, StepId, node_patch};
 
@@ -65,7 +67,9 @@ impl Scenario {
     fn pass_a_second(&mut self) {
         self.model.now = HumanDuration::seconds(1).after(self.model.now);
         self.model.seconds += 1;
+        self.model.run_power();
         self.run_hosts();
+        self.evict_from_tainted_nodes();
         self.run_controllers();
         for _ in 0..MOST_PASSES_IN_A_SECOND {
             self.reconcile();
@@ -97,6 +101,7 @@ impl Scenario {
         for node in self.model.snapshot.nodes.values() {
             let state = match () {
                 () if node_patch::is_joining(node) => "registered",
+                () if node.taints.contains(&Taint::of_out_of_service()) => "out of service",
                 () if node_patch::is_quarantined(node) && node.unschedulable => "quarantined",
                 () if node.unschedulable => "cordoned",
                 () if node_patch::is_retiring(node) => "tainted as retiring",
@@ -108,6 +113,7 @@ impl Scenario {
     }
 
     fn say_what_became_of_nodes(&mut self) {
+        self.output.append(&mut self.model.power.log);
         let now = self.node_states();
         let before = std::mem::replace(&mut self.nodes, now.clone());
         for name in before.keys().filter(|name| !now.contains_key(*name)) {

@@ -6,11 +6,10 @@ use noderoll_engine::draft::{Draft, Intent, PoolCommand};
 use noderoll_engine::finding::Severity;
 use noderoll_engine::host::Mark;
 use noderoll_engine::observed::Caller;
-use noderoll_engine::pools::{self};
 use noderoll_engine::registry::Actor;
 use noderoll_engine::requests::{self, BeginRequest, Decision};
 use noderoll_engine::spec::Method;
-use noderoll_engine::{HumanDuration, NodeName};
+use noderoll_engine::{HumanDuration, NodeName, repair};
 
 use super::Scenario;
 use crate::coordinator::intent;
@@ -191,7 +190,7 @@ impl Scenario {
         for (name, pool) in &observed.registry.pools {
             for (host, machine) in observed.registry.machines_of(name) {
                 let runs = &self.coordinator.runs;
-                let countdown = match pools::countdown(host, &pool.spec, runs, &observed) {
+                let countdown = match repair::replacement(host, &pool.spec, runs, &observed) {
                     Some(Ok(at)) => {
                         format!(", to be replaced in {}", HumanDuration::between(observed.now, at))
                     }
