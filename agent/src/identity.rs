@@ -146,7 +146,7 @@ impl Enrollment {
         let host = &known.host;
         if !is_one_installation(&self.addresses(), &known.ca_sha256, &self.token.authority).await {
             return Err(Exit::Refused.because(format!(
-                "this host belongs to another coordinator, as {host}; --force gives that identity up"
+                "this host belongs to another coordinator, as {host}; --force discards that identity"
             )));
         }
         let key = KeyPair::from_pem(&known.key)?;

@@ -56,7 +56,7 @@ impl Local for Relay {
         let caller = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
         let allowed = [0, nix::unistd::geteuid().as_raw()];
         if !caller.is_some_and(|caller| allowed.contains(&caller.uid())) {
-            return Err(Status::permission_denied("only root may ask for this host"));
+            return Err(Status::permission_denied("only root may make requests for this host"));
         }
         // The coordinator detects clones only when a session starts, so no request is relayed without a session.
         let mut connected = self.0.connected.subscribe();

@@ -72,7 +72,7 @@ async fn settings(recipient: Recipient) -> Result<v1::Settings> {
 fn read_artifact(v1::ReadArtifact { path, offset }: v1::ReadArtifact) -> Result<v1::Chunk> {
     ensure!(
         distribution::k3s::is_exported(Path::new(&path))?,
-        "{path} is not a file that this host lends"
+        "{path} is not a file that this host shares"
     );
     let mut data = vec![0; CHUNK];
     let length = File::open(&path)?.read_at(&mut data, offset)?;

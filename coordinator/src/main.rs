@@ -1,6 +1,5 @@
 use std::process::ExitCode;
 
-use clap::Parser;
 use noderoll::cli::Cli;
 use noderoll_proto::Exit;
 
@@ -11,5 +10,5 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[tokio::main]
 async fn main() -> ExitCode {
     noderoll_proto::tls::install_provider();
-    Exit::conclude(Cli::parse().run().await)
+    Exit::conclude(Cli::from_arguments().run().await)
 }

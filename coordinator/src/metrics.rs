@@ -49,7 +49,7 @@ async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
     failures.inc_by(coordinator.reconciler.notifier.webhook_failures());
     registry.register(Box::new(failures))?;
 
-    let help = "Whether a host's agent has a stream open";
+    let help = "Whether a host's agent is connected";
     let connected = gauge("agent_connected", &["host", "hostname"], help)?;
     let help = "1 for what a host's fence agent last said";
     let power = gauge("host_power", &["cluster", "node", "state"], help)?;
@@ -62,7 +62,7 @@ async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
         }
     }
 
-    let help = "Whether the cluster is in sight, and is this installation's";
+    let help = "Whether the cluster is reachable, and belongs to this installation";
     let up = gauge("cluster_up", &["cluster"], help)?;
     let help = "Nodes that count against the cluster's budget";
     let unavailable = gauge("cluster_unavailable_nodes", &["cluster"], help)?;
@@ -75,10 +75,10 @@ async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
     let writable = gauge("store_writable", &[], help)?;
     let help = "1 for the state of a rollout's newest run";
     let state = gauge("rollout_state", &["rollout", "cluster", "state"], help)?;
-    let help = "Whether only a person can move it on";
+    let help = "Whether the rollout is waiting for a person";
     let waiting = gauge("rollout_needs_a_person", &["rollout"], help)?;
     let nodes = gauge("rollout_nodes", &["rollout", "phase"], "A rollout's nodes in each phase")?;
-    let help = "When a node that is under way entered its phase";
+    let help = "When a node that is in progress entered its phase";
     let since = gauge("node_phase_start_time_seconds", &["rollout", "node", "phase"], help)?;
 
     let help = "When a schedule next starts a run, unless it is paused";

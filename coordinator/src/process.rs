@@ -48,7 +48,7 @@ pub enum Failure {
     #[error("it was killed, or did not end within {0}")]
     TimedOut(HumanDuration),
     /// The program left no exit status.
-    #[error("it was cut short")]
+    #[error("it was interrupted")]
     CutShort,
 }
 

@@ -25,7 +25,7 @@ impl Sealer {
         let bytes = hex::decode(key).unwrap_or_default();
         let key = UnboundKey::new(&CHACHA20_POLY1305, &bytes).ok();
         Ok(Self {
-            key: LessSafeKey::new(key.context("the vault's key in the database is damaged")?),
+            key: LessSafeKey::new(key.context("the encryption key in the database is damaged")?),
             derivation_key: hmac::Key::new(hmac::HMAC_SHA256, &bytes),
         })
     }

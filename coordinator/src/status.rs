@@ -1,10 +1,10 @@
 //! How runs and their nodes are described, in `status`, in events and in metrics alike.
 
 use jiff::Timestamp;
-use noderoll_engine::lifecycle::{Direction, NodeOperation, OutcomeKind, Phase, State};
+use noderoll_engine::lifecycle::{Direction, NodeOperation, Phase, State};
 use noderoll_engine::registry::Schedule;
-use noderoll_engine::run::{Run, RunState};
-use noderoll_engine::{HostId, Observed, RolloutName, Wait};
+use noderoll_engine::run::{OperationIndex, Run, RunState};
+use noderoll_engine::{Advice, HostId, Observed, RolloutName, Wait};
 use noderoll_proto::{Exit, v1};
 
 use crate::state::Cache;
@@ -39,7 +39,9 @@ pub fn rollout_status(cache: &Cache, index: usize) -> v1::RolloutStatus {
         rollback: meta.direction != Direction::Forward,
         exit: exit.map(|exit| exit as u32),
         seconds_left: left.map(|it| it.duration().as_secs()),
-        nodes: operations().map(|(op, wait)| node_status(run, op, wait)).collect(),
+        nodes: (0..run.operations.len()).map(|place| timed_status(cache, (index, place))).collect(),
+        aborted_by: meta.aborted_by.clone(),
+        workloads_down: workloads_down(cache, run),
         schedule: None,
     }
 }
@@ -95,6 +97,37 @@ pub fn name_of(host: &HostId, observed: &Observed<'_>) -> String {
     }
 }
 
+/// Lists them only while the run is halted. It must not be called within `observe`, which holds the same lock.
+pub fn workloads_down(cache: &Cache, run: &Run) -> Vec<String> {
+    let is_stopped = run.state() == RunState::Halted || run.is_aborted() && run.has_lease();
+    let Some(registered) = cache.infra.clusters.get(run.meta.cluster()).filter(|_| is_stopped) else {
+        return Vec::new();
+    };
+    let view = registered.cluster().view();
+    match view.error() {
+        Some(error) => vec![format!("unknown, since in cluster {} {error}", run.meta.cluster())],
+        None => run.workloads_down(&view.snapshot),
+    }
+}
+
+/// The same as [`node_status`], with the times of its wait and the reason for its hold.
+pub fn timed_status(cache: &Cache, index: OperationIndex) -> v1::NodeStatus {
+    let run = &cache.runs[index.0];
+    let (op, wait) = (&run.operations[index.1], cache.waits.get(&index));
+    let mut status = node_status(run, op, wait);
+    if wait.is_some() {
+        let timeout = cache.timeouts.get(&index);
+        // Without a timeout, the task's own time may start afresh at each pass.
+        let in_phase = op.timeline.spans.last().map_or(run.meta.applied_at, |span| span.since);
+        status.waiting_since = Some(time(if timeout.is_some() { op.reached_at } else { in_phase }));
+        status.times_out_at = timeout.copied().map(time);
+    }
+    if let (Some(Wait::Held), Some(note)) = (wait, cache.infra.mark_notes.of_hold(&op.host)) {
+        status.detail += &format!(" (held by {note})");
+    }
+    status
+}
+
 /// Returns `None` while anything in the rollout can still move by itself.
 pub fn exit<'a>(
     run: &Run,
@@ -139,29 +172,25 @@ pub fn phase(op: &NodeOperation) -> String {
 }
 
 pub fn node_status(run: &Run, op: &NodeOperation, wait: Option<&Wait>) -> v1::NodeStatus {
-    let name = &run.meta.name;
     let node = &op.from.name;
-    let (detail, next_command) = match (op.outcome(), wait) {
-        (_, Some(wait)) => (format!("waits for {wait}"), wait.remedy(name, node)),
-        (Some(outcome), None) => {
-            let left_out = matches!(
-                outcome.kind,
-                OutcomeKind::Failed(_) | OutcomeKind::Quarantined | OutcomeKind::Skipped
-            );
-            let can_be_retried = left_out && run.may_retry(op).is_ok();
-            (
-                outcome.reason.clone(),
-                can_be_retried.then(|| format!("noderoll retry {name} {node}")),
-            )
+    let (detail, advice) = match (op.outcome(), wait) {
+        (_, Some(wait)) => {
+            (format!("waiting for {wait}"), wait.advice(&run.meta.name, &op.from.cluster, node))
         }
-        (None, None) => (String::new(), None),
+        (Some(outcome), None) => (outcome.reason.clone(), run.advice_after(op)),
+        (None, None) => (String::new(), Advice::default()),
     };
+    let mut commands = advice.commands.into_iter();
     v1::NodeStatus {
         node: node.to_string(),
         host: op.host.to_string(),
         phase: phase(op),
         detail,
-        next_command: next_command.unwrap_or_default(),
+        next_command: commands.next().unwrap_or_default(),
+        other_commands: commands.collect(),
+        fix: advice.fix,
+        waiting_since: None,
+        times_out_at: None,
         started_at: op.started_at().map(time),
         ended_at: op.finished_at().map(time),
     }

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll::report::{html, markdown};
-use noderoll_proto::v1::{AuditEntry, NodeReport, PhaseSpan, Report};
+use noderoll_proto::v1::{AuditEntry, HostStatus, LastChange, NodeReport, PhaseSpan, Report};
 use noderoll_tests::Browser;
 use serde_json::json;
 
@@ -91,6 +91,72 @@ fn each_node_has_a_row_each_phase_a_bar_and_markup_stays_text() -> Result<()> {
             json!(["patch: Halted", true])
         );
         page.picture(&format!("nodes-{count}"))?;
+    }
+    Ok(())
+}
+
+fn host(place: usize) -> HostStatus {
+    let days_ago = |days: usize| at(400 * 86400 - days * 86400);
+    HostStatus {
+        id: format!("h-{:012x}", place * 982_451_653),
+        hostname: format!("worker-{place}"),
+        node: Some(format!("worker-{place}")),
+        cluster: Some("default".into()),
+        connected: place % 50 != 3,
+        status: vec![if place % 50 == 3 { "NotReady" } else { "Ready" }.into()],
+        addresses: vec![format!("10.0.{}.{}", place / 200, place % 200 + 10)],
+        distribution: "kubeadm".into(),
+        version: "v1.34.3".into(),
+        os: if place == 4 { "<img src=x>" } else { "Linux (Debian GNU/Linux 12)" }.into(),
+        kernel: format!("6.1.0-{}-amd64", 8 + place % 4),
+        agent_version: "0.1.0".into(),
+        reboot_required: place % 7 == 1,
+        booted_at: Some(days_ago([120, 1, 9, 30, 11][place % 5])),
+        certificates_expire_at: Some(at((410 + place * 37 % 300) * 86400)),
+        last_change: Some(LastChange {
+            rollout: "patch".into(),
+            run: 1,
+            outcome: if place % 50 == 3 { "Failed" } else { "Done" }.into(),
+            ended_at: days_ago(place % 9),
+        }),
+        ..Default::default()
+    }
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_table_of_hosts_sorts_by_value_and_stays_sorted_when_it_is_refreshed() -> Result<()> {
+    for count in [5, 500] {
+        let hosts: Vec<_> = (0..count).map(host).collect();
+        let now = at(400 * 86400).parse()?;
+        let directory = tempfile::tempdir()?;
+        let file = directory.path().join("hosts.html");
+        std::fs::write(&file, html::hosts(&hosts, now))?;
+        std::fs::write(directory.path().join(html::SCRIPT_NAME), html::SCRIPT)?;
+        let mut page = Browser::open(Command::new("sh"), &format!("file://{}", file.display()))?;
+        // A file cannot fetch itself, so the test hands the script each fresh page.
+        page.evaluate(
+            "fetch = () => new Promise(() => {});
+            title = (name) => [...document.querySelectorAll('th')].find((it) => it.innerText == name);
+            column = (name) => [...new Set([...document.querySelector('tbody').rows].map((row) => row.cells[title(name).cellIndex].innerText))]",
+        )?;
+        assert_eq!(page.evaluate("[column('Name').length, document.images.length]")?, json!([count, 0]));
+
+        let sorted = page.evaluate("title('Kernel').click(); column('Kernel')")?;
+        assert_eq!(sorted, json!([8, 9, 10, 11].map(|it| format!("6.1.0-{it}-amd64"))));
+        let sorted = page.evaluate("title('Uptime').click(); column('Uptime')")?;
+        assert_eq!([&sorted[0], &sorted[1], &sorted[2]], ["24h", "9d", "11d"]);
+        let sorted = page.evaluate("title('Uptime').click(); column('Uptime')")?;
+        assert_eq!(sorted[0], "120d");
+        assert_eq!(page.evaluate("column('Uptime').at(-1)")?, "");
+        page.picture(&format!("hosts-{count}"))?;
+
+        let later = json!(html::hosts(&hosts, at(401 * 86400).parse()?));
+        page.evaluate(&format!("show(new DOMParser().parseFromString({later}, 'text/html'))"))?;
+        assert_eq!(
+            page.evaluate("[column('Uptime')[0], column('Uptime').at(-2), title('Uptime').ariaSort]")?,
+            json!(["121d", "2d", "descending"])
+        );
     }
     Ok(())
 }

@@ -8,10 +8,14 @@ use clap_complete::Shell;
 
 #[derive(clap::Subcommand)]
 pub enum Manual {
-    /// Print the script that completes commands in a shell
-    Completions { shell: Shell },
+    /// Print a shell completion script
+    Completions {
+/// The shell that is to read it
+shell: Shell },
     /// Write a man page for each command into a directory
-    ManPages { directory: PathBuf },
+    ManPages {
+/// The directory to write into
+directory: PathBuf },
 }
 
 impl Manual {

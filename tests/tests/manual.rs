@@ -34,21 +34,25 @@ fn code() -> String {
         .join(" ")
 }
 
+fn is_titled(title: &str, word: &str) -> bool {
+    title.ends_with(':') && title.to_lowercase().contains(word)
+}
+
 /// The commands under `line`, and the flags of each.
 fn offered(program: &Path, line: &[String]) -> Result<Vec<String>> {
     let help = Command::new(program).args(line).arg("-h").succeed()?;
     let entries = |heading: &str| {
         help.split("\n\n")
-            .filter(|part| part.starts_with(heading))
+            .filter(|part| part.lines().next().is_some_and(|title| is_titled(title, heading)))
             .flat_map(|part| part.lines().skip(1))
             .collect::<Vec<_>>()
     };
-    let flags = entries("Options:")
+    let flags = entries("options")
         .into_iter()
         .filter(|line| line.trim_start().starts_with('-'))
         .filter_map(|line| words(line).find(|word| word.starts_with("--")));
     let mut found: Vec<_> = flags.map(str::to_owned).collect();
-    for command in entries("Commands:")
+    for command in entries("commands")
         .into_iter()
         .filter(|line| !line.starts_with("   "))
         .filter_map(|line| words(line).next())

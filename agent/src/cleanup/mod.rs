@@ -116,7 +116,7 @@ pub async fn clean(scope: &CleanupScope, log: &Log) -> Result<()> {
         [] => log.say("a fresh scan finds nothing left"),
         back => {
             let back: Vec<_> = back.iter().map(ToString::to_string).collect();
-            bail!("something puts these back: {}", back.join("; "))
+            bail!("something keeps recreating these: {}", back.join("; "))
         }
     }
     Ok(())

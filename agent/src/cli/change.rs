@@ -28,16 +28,16 @@ const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
 pub struct Begin {
     #[command(flatten)]
     common: Common,
-    /// Once the change has finished with this revision, asking again does nothing
+    /// Do nothing if the change has already finished with this revision
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     revision: Option<String>,
-    /// Rejoin also has the host leave its cluster and be cleaned
+    /// With Rejoin, the host also leaves its cluster and is cleaned
     #[arg(long, default_value = "InPlace", ignore_case = true)]
     method: Method,
-    /// How long you may stay away: with the node in hand, or from a request in the queue
+    /// How long the node may stay drained, and how long a queued request lasts with no command waiting
     #[arg(long, default_value = "2h", value_name = "TIME", value_parser = time)]
     hold: Duration,
-    /// If there is no slot, leave the request in the queue and exit 4
+    /// If the node cannot be drained now, leave the request queued and exit 4
     #[arg(long)]
     no_wait: bool,
 }
@@ -54,8 +54,8 @@ pub struct Finish {
 pub struct Fail {
     #[command(flatten)]
     common: Common,
-    /// Shown to the operators
-    #[arg(long, default_value = "its holder gave it up")]
+    /// Why the change failed. It is shown in `noderoll status`
+    #[arg(long, default_value = "the host reported that its change failed")]
     reason: String,
 }
 
@@ -65,12 +65,14 @@ pub struct Run {
     begin: Begin,
     #[command(flatten)]
     reboot: Reboot,
+    /// The command to run while the node is drained
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
 
 #[derive(Args)]
 struct Common {
+    /// A name for the change, such as kernel
     #[arg(long, value_name = "NAME")]
     change: String,
     /// Stop waiting after this long, and exit 4
@@ -188,7 +190,7 @@ impl Run {
         relay::require_root()?;
         let is_running = || {
             Exit::Refused
-                .because(format!("another `run` of {} is at work on this host", common.change))
+                .because(format!("another `run` of {} is in progress on this host", common.change))
         };
         let _lock =
             state::lock(local_api::file_of(&common.change, "lock"))?.ok_or_else(is_running)?;

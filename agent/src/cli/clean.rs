@@ -15,13 +15,13 @@ use crate::journal::Log;
 
 #[derive(Args)]
 pub struct Clean {
-    /// Only list it
+    /// List what would be removed, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
-    /// A node-local volume to leave, if it lies in one of Kubernetes' own directories
+    /// A local volume to keep, even though it is in one of Kubernetes' own directories
     #[arg(long, value_name = "PATH")]
     keep: Vec<PathBuf>,
     #[command(flatten)]

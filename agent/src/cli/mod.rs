@@ -23,7 +23,7 @@ use crate::{built_in, steps};
 #[derive(Parser)]
 #[command(name = "noderoll-agent", version)]
 pub struct Cli {
-    /// Holds the host's identity and the journal
+    /// The directory for the host's identity and its record of steps
     #[arg(long, global = true, value_name = "DIR", default_value = state::DEFAULT_DIRECTORY)]
     state_dir: PathBuf,
     #[command(subcommand)]
@@ -32,26 +32,26 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Get this host an identity from the coordinator. Enrolling again changes only its labels
+    /// Enrol this host with the coordinator. Enrolling again changes only its labels
     #[command(alias = "enrol")]
     Enroll(Enroll),
     /// Run the agent, as its systemd unit does
     Serve,
-    /// Show where this host stands
+    /// Show this host's connection, lease and open changes
     Status(status::Status),
-    /// Wait for this host's turn, and return with its node drained
+    /// Wait for this host's turn, and return once its node is drained
     Begin(change::Begin),
     /// Verify the node, and put it back in service
     Finish(change::Finish),
-    /// Give a change up. A node that was handed over stays cordoned, and counts as unavailable
+    /// Report that a change failed. A node that was drained stays cordoned, and counts as unavailable
     Fail(change::Fail),
-    /// Begin, run a command, and then finish or fail
+    /// Drain the node, run a command, and then finish or fail the change
     Run(change::Run),
-    /// Exit 0 if the OS asks for a reboot, and 1 if not
+    /// Exit 0 if the OS needs a reboot, and 1 if not
     RebootRequired,
     /// List what Kubernetes has put on this host
     Scan(Output),
-    /// Remove what `scan` lists, and prove that it is gone. Refused while the kubelet runs
+    /// Remove what `scan` lists, and check that it is gone. Refused while the kubelet runs
     Clean(clean::Clean),
     /// Run by systemd while the host shuts down
     #[command(hide = true)]
@@ -65,10 +65,10 @@ enum Command {
 
 #[derive(Args)]
 struct Enroll {
-    /// The port is 7443 by default. Give every standby too, with commas between them
+    /// The coordinator's address, and those of any standbys, separated by commas. The default port is 7443
     #[arg(long, value_name = "HOST:PORT", required = true, value_delimiter = ',')]
     coordinator: Vec<Address>,
-    /// From `noderoll token create`. Others can read arguments, so prefer the variable or --token-file
+    /// The enrolment token. Other users can see arguments, so prefer the variable or --token-file
     #[arg(
         long,
         env = "NODEROLL_TOKEN",
@@ -76,21 +76,23 @@ struct Enroll {
         required_unless_present = "token_file"
     )]
     token: Option<String>,
+    /// A file that holds the token
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
-    /// By which a rollout can pick this host before it has a Node
+    /// A label by which a rollout can select this host before it has a Node
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
     label: Vec<(String, String)>,
-    /// Take `run:` steps too, and not only the hooks installed on this host
+    /// Allow `run:` steps, and not only the hooks installed on this host
     #[arg(long)]
     allow_scripts: bool,
-    /// Give up the key that this host has, and enrol anew. With the same coordinator it keeps its id
+    /// Discard this host's key, and enrol again. With the same coordinator it keeps its id
     #[arg(long)]
     force: bool,
 }
 
 #[derive(Args, Clone, Copy)]
 struct Output {
+    /// The output format
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
 }

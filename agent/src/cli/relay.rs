@@ -33,7 +33,7 @@ pub struct Call {
 async fn open(request: ChangeRequest) -> Result<Streaming<ChangeStatus>, Status> {
     let socket = format!("unix://{}", state::path(SOCKET).display());
     let mut client = LocalClient::connect(socket).await.map_err(|_| {
-        Status::unavailable("the agent does not run; see `systemctl status noderoll-agent`")
+        Status::unavailable("the agent is not running; see `systemctl status noderoll-agent`")
     })?;
     Ok(client.change(request).await?.into_inner())
 }
@@ -48,7 +48,7 @@ pub async fn show(change: &str) -> Option<ChangeStatus> {
 pub fn require_root() -> Result<()> {
     match std::fs::read_dir(state::path("")) {
         Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
-            Err(Exit::Refused.because("only root may ask for this host; run this as root"))
+            Err(Exit::Refused.because("only root may make requests for this host; run this as root"))
         }
         _ => Ok(()),
     }
@@ -76,7 +76,7 @@ impl Call {
                         return Ok(());
                     }
                 }
-                Err(Status::unavailable("the coordinator hung up"))
+                Err(Status::unavailable("the coordinator closed the connection"))
             });
             let failure = match (followed.await, &last) {
                 (Ok(Ok(())) | Err(_), Some(last)) => return Ok(last.clone()),
@@ -89,12 +89,12 @@ impl Call {
                 return Err(Exiting::from(failure).into());
             }
             if was_answered {
-                remark("The coordinator is away; waiting for it.");
+                remark("The coordinator is unreachable; waiting for it.");
                 give_up_at = Instant::now() + RECONNECT_RETRY_PERIOD;
             } else if Instant::now() >= give_up_at {
                 let exit = if was_ever_answered { Exit::Failed } else { Exit::Refused };
                 return Err(exit.because(format!(
-                    "{}; `noderoll-agent status` says where the host stands",
+                    "{}; `noderoll-agent status` shows the host's state",
                     failure.message()
                 )));
             }

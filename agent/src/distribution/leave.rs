@@ -163,7 +163,7 @@ pub async fn prepare(stop: &Stop, log: &Log) -> Result<()> {
     let Some(installation) = detect().await? else { return Ok(()) };
     ensure!(
         stop.server || !installation.control_plane && !installation.etcd,
-        "it has become an etcd or control-plane host; `noderoll skip` it, and apply a rollout for it"
+        "it has become an etcd or control-plane host; skip it, and apply a new rollout for it"
     );
     // A second attempt may find the host half stopped, so it keeps the record of the first.
     if installation.running || !state::path(FILE).exists() {

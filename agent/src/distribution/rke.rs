@@ -139,7 +139,7 @@ impl Distribution for Rke {
                 Ok(())
             }
             Some(Invitation::Rancher(invitation)) => register(&docker, join, invitation, log).await,
-            _ => bail!("the invitation is neither RKE's nor Rancher's"),
+            _ => bail!("the join credentials are not for RKE or Rancher"),
         }
     }
 }

@@ -86,7 +86,7 @@ impl Distribution for SystemAgent {
 
     async fn join(&self, join: &Join, _: &dyn ArtifactSource, log: &Log) -> Result<()> {
         let Some(Invitation::Rancher(invitation)) = invitation(join) else {
-            bail!("the invitation is not Rancher's")
+            bail!("the join credentials are not for Rancher")
         };
         state::write(UNREGISTERED, &true)?;
         // Rancher would keep the taint in its record of the Machine, so it is given to the distribution directly.

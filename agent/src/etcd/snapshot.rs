@@ -33,7 +33,7 @@ impl Member {
         let mut pieces = answer(START_DEADLINE, self.maintenance().snapshot(Empty {})).await?;
         let mut file = tempfile::NamedTempFile::new_in(&directory)?;
         let mut checksum = Checksum::new();
-        while let Some(piece) = pieces.message().await.context("the snapshot broke off")? {
+        while let Some(piece) = pieces.message().await.context("the snapshot was interrupted")? {
             checksum.update(&piece.data);
             file.write_all(&piece.data)?;
         }

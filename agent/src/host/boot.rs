@@ -61,7 +61,7 @@ fn says_required(Output { status, stdout, stderr }: &Output) -> Result<bool> {
         Some(0) => Ok(false),
         Some(1) if stdout.contains("Reboot is") => Ok(true),
         _ => bail!(
-            "`needs-restarting -r` could not say whether a reboot is due ({status}): {}; mend it on the host, then retry",
+            "`needs-restarting -r` could not say whether a reboot is due ({status}): {}; fix it on the host, then retry",
             stderr.trim()
         ),
     }

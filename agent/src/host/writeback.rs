@@ -27,5 +27,5 @@ pub fn places() -> impl Iterator<Item = &'static str> {
 
 pub async fn flush() -> Result<()> {
     let flushed = Command::new("sync").arg("-f").args(places()).run().await;
-    flushed.map(drop).context("its writes did not reach the disk; see to the disk, then retry")
+    flushed.map(drop).context("its writes did not reach the disk; check the disk, then retry")
 }

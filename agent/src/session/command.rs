@@ -63,7 +63,7 @@ impl Session {
         if !permits(&renewals.borrow()) {
             self.send_heartbeat().await?;
             let renewed = timeout(RENEWAL_DEADLINE, renewals.wait_for(permits)).await;
-            renewed.context("its lease is not running")??;
+            renewed.context("its node lease is not active")??;
         }
         self.steps.start(entry.clone(), command)
     }

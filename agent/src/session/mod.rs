@@ -54,7 +54,7 @@ pub async fn stay_connected(connection: &Arc<Connection>, steps: &Arc<Steps>) ->
         let session = run_session(connection, steps, &mut status);
         let error = match token.run_until_cancelled(session).await {
             Some(Err(cause)) => format!("{cause:#}{}", connection.identity.lock().hint()),
-            None => "it hung up, to test the way back".into(),
+            None => "it disconnected on purpose, to test that it can reconnect".into(),
         };
         connection.connected.send_replace(false);
         if status.connected {
@@ -94,13 +94,13 @@ async fn run_session(
     loop {
         let message = tokio::select! {
             message = incoming.message() => {
-                message.map_err(error)?.context("the coordinator hung up")?
+                message.map_err(error)?.context("the coordinator closed the connection")?
             }
             Some(ended) = tasks.join_next() => {
                 ended??;
                 continue;
             }
-            () = sleep_until(heard_at + SILENCE_TIMEOUT) => anyhow::bail!("{address} has gone silent"),
+            () = sleep_until(heard_at + SILENCE_TIMEOUT) => anyhow::bail!("{address} has stopped answering"),
         };
         heard_at = Instant::now();
         match message.message {
@@ -134,7 +134,7 @@ impl Session {
         let newest = connection.lease.borrow().epoch;
         ensure!(
             renewal.epoch >= newest,
-            "{from} is an older coordinator than one that this host has heard"
+            "{from} is an older coordinator than one that this host was connected to"
         );
         if renewal.epoch > newest {
             state::write(lease::EPOCH_FILE, &renewal.epoch)?;

@@ -91,7 +91,7 @@ impl Launch {
                 Some(outcome) => return Ok(outcome),
                 None if is_busy => {}
                 None if started.exists() && !self.rerunnable => {
-                    let message = "it was cut short, as by a reboot or a power cut";
+                    let message = "it was interrupted, as by a reboot or a power failure";
                     return Ok(StepOutcome::Unknown(message.into()));
                 }
                 None if std::mem::take(&mut may_start) => self.start(&unit, &started).await?,

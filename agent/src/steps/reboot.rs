@@ -118,7 +118,7 @@ async fn require_mounts(expected: &[PathBuf]) -> Result<()> {
         let is_starting = jobs.map_or(true, |jobs| jobs.contains(" start "));
         ensure!(
             is_starting && Instant::now() < deadline,
-            "{} was mounted before the reboot, and is not now; mount it and see to /etc/fstab, then retry",
+            "{} was mounted before the reboot, and is not now; mount it and check /etc/fstab, then retry",
             missing.display()
         );
         sleep(POLL_INTERVAL).await;

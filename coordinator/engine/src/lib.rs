@@ -4,6 +4,7 @@
 //! does next. The modules are listed in layers, and each imports only from those before it.
 
 // Values.
+pub mod advice;
 mod duration;
 mod ids;
 mod scalar;
@@ -59,6 +60,7 @@ mod idle_nodes;
 pub mod reconcile;
 mod records;
 
+pub use advice::Advice;
 pub use duration::HumanDuration;
 pub use ids::{
     ChangeName, ClusterName, CredentialName, DriverName, HostId, LeaseId, NodeName, PoolName,

@@ -47,7 +47,7 @@ pub struct ClusterView<'a> {
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum ClusterError {
     /// The snapshot may be stale, or empty.
-    #[error("its API is away: {0}")]
+    #[error("its API server is unreachable: {0}")]
     Unreachable(String),
     #[error("it is owned by another installation, {0}")]
     Foreign(String),

@@ -38,6 +38,8 @@ pub struct Effects {
     /// The hosts whose agents may start a step.
     pub leases: BTreeMap<HostId, LeaseId>,
     pub waits: BTreeMap<OperationIndex, Wait>,
+    /// When each wait of an active operation times out, if it does.
+    pub timeouts: BTreeMap<OperationIndex, Timestamp>,
     /// Written-off hosts that are back in service, and count again from now on.
     pub returned: Vec<HostId>,
     /// For the next pass to observe.
@@ -113,6 +115,7 @@ impl Pass<'_> {
     fn advance_all(&mut self, reports: &Reports) -> bool {
         self.effects.jobs.clear();
         self.effects.waits.clear();
+        self.effects.timeouts.clear();
         let mut has_soak_changed = false;
         let wrong_entry = repair::wrong_entry(self.runs, self.observed).cloned();
         for index in 0..self.runs.len() {
@@ -174,7 +177,8 @@ impl Pass<'_> {
                 Ok(advanced) => {
                     effects.jobs.extend(advanced.jobs);
                     effects.waits.extend(advanced.wait.map(|wait| ((index, place), wait)));
-                    effects.wake_by(advanced.deadline);
+                    effects.timeouts.extend(advanced.timeout.map(|at| ((index, place), at)));
+                    effects.wake_by(advanced.timeout.or(advanced.wake_at));
                     advanced.has_changed
                 }
                 Err(error) => {

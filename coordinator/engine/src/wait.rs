@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
+use crate::advice::{self, Advice, kubectl, noderoll, on_host};
 use crate::contention::Contention;
 use crate::control_plane::Unsafe;
 use crate::drain::Blocker;
@@ -121,7 +122,7 @@ impl Cause {
 impl fmt::Display for Outage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.cause {
-            Cause::Taken(rollout) => write!(f, "{} is taken by {rollout}", self.node),
+            Cause::Taken(rollout) => write!(f, "{} is being changed by {rollout}", self.node),
             Cause::Failed(rollout) => write!(f, "{} failed in {rollout}", self.node),
             Cause::NotReady => write!(f, "{} is NotReady", self.node),
             Cause::Cordoned => write!(f, "{} is cordoned", self.node),
@@ -169,8 +170,8 @@ impl Wait {
     pub(crate) fn summary(&self) -> Option<Cow<'_, str>> {
         Some(match self {
             Self::Queue | Self::Contention(_) => return None,
-            Self::Budget { .. } => "a slot".into(),
-            Self::Caller { .. } => "its caller to return".into(),
+            Self::Budget { .. } => "a slot under maxUnavailable".into(),
+            Self::Caller { .. } => "the host to continue its request".into(),
             Self::For(what) => what.into(),
             Self::Drain(blockers) => {
                 blockers.iter().find(|blocker| !blocker.is_routine())?.to_string().into()
@@ -179,67 +180,77 @@ impl Wait {
         })
     }
 
-    /// The command that ends it, or the thing to look at.
-    pub fn remedy(&self, rollout: &RolloutName, node: &NodeName) -> Option<String> {
-        Some(match self {
-            Self::Paused => format!("noderoll resume {rollout}"),
-            Self::Halted => format!("noderoll status {rollout}"),
-            Self::Approval { .. } | Self::Manual(_) => format!("noderoll approve {rollout}"),
-            Self::Held => format!("noderoll release {node}, or noderoll skip {rollout} {node}"),
+    /// The commands that end it, or that show more.
+    pub fn advice(&self, rollout: &RolloutName, cluster: &ClusterName, node: &NodeName) -> Advice {
+        let (rollout, name) = (rollout.as_str(), node.as_str());
+        let of = |verb, node: &NodeName| noderoll(&[verb, &advice::node_name(cluster, node)]);
+        let skip = || noderoll(&["skip", rollout, name]);
+        let after_failure = |by: &RolloutName, node: &NodeName| {
+            let retry = noderoll(&["retry", by.as_str(), node.as_str()]);
+            Advice::run([retry, of("why", node), of("write-off", node)])
+        };
+        match self {
+            Self::Paused => Advice::run([noderoll(&["resume", rollout])]),
+            Self::Halted => Advice::run([noderoll(&["status", rollout])]),
+            Self::Approval { .. } => Advice::run([noderoll(&["approve", rollout])]),
+            Self::Manual(_) => Advice::run([noderoll(&["approve", rollout, name])]),
+            Self::Held => Advice::run([of("release", node), skip()]),
             Self::AgentDisconnected | Self::AgentReturning { .. } => {
-                format!("on {node}: systemctl status noderoll-agent")
+                Advice::run([on_host(name, &["systemctl", "status", "noderoll-agent"])])
             }
-            Self::Unbound => format!("noderoll get hosts, or noderoll skip {rollout} {node}"),
-            Self::Server => format!("noderoll skip {rollout} {node}"),
+            Self::Unbound => Advice::run([noderoll(&["get", "hosts"]), skip()]),
+            Self::Server => Advice::run([skip()]),
             Self::Partner { node: first, stopped_short: true } => {
-                format!("noderoll retry {rollout} {first}, or noderoll skip {rollout} {node}")
+                Advice::run([noderoll(&["retry", rollout, first.as_str()]), skip()])
             }
-            Self::OtherServer { node, by, failed: true } => {
-                format!("noderoll retry {by} {node}, or noderoll write-off {node}")
+            Self::OtherServer { node, by, failed: true } => after_failure(by, node),
+            Self::Guard(reason) => Advice::run([noderoll(&["get", "etcd"])]).after(reason.remedy()),
+            Self::Caller { .. } => Advice::run([on_host(name, &["noderoll-agent", "status"])])
+                .after(format!("repeat the command on {name} that made the request")),
+            Self::Holder(change) => {
+                let finish = ["noderoll-agent", "finish", "--change", change.as_str()];
+                Advice::run([on_host(name, &finish)])
             }
-            Self::Guard(reason) => reason.remedy(),
-            Self::Caller { .. } => format!("on {node}: run `noderoll-agent begin` again"),
-            Self::Holder(change) => format!("on {node}: noderoll-agent finish --change {change}"),
-            Self::Resync => {
-                "noderoll get hosts; `write-off` a host whose agent will not come back".into()
-            }
+            Self::Resync => Advice::run([noderoll(&["get", "hosts"])])
+                .after("start the agents that are disconnected, and write off any host that is lost"),
             Self::Capacity { coming: false } => {
-                format!("retry the new node that is missing, or noderoll abort {rollout}")
+                Advice::run([noderoll(&["status", rollout]), noderoll(&["abort", rollout])])
+                    .after("retry the new node that failed")
             }
-            Self::Repointing(_) => "point each at a load balancer in front of the servers".into(),
-            Self::Taken { by } => format!("noderoll status {by}"),
+            Self::Repointing(_) => {
+                Advice::default().after("point each at a load balancer in front of the API servers")
+            }
+            Self::Taken { by } => Advice::run([noderoll(&["status", by.as_str()])]),
             // `retry` reaches only the newest run of a name, which is the one that waits.
-            Self::FailedIn(by) if by == rollout => {
-                format!(
-                    "apply {rollout} with `method: Rejoin` and --again, or noderoll write-off {node}"
-                )
-            }
+            Self::FailedIn(by) if by.as_str() == rollout => Advice::run([of("write-off", node)])
+                .after("apply the file with `method: Rejoin` and --again; write it off only if it is lost"),
             Self::FailedIn(by) => {
-                format!("noderoll retry {by} {node}, or noderoll skip {rollout} {node}")
+                Advice::run([noderoll(&["retry", by.as_str(), name]), of("why", node), skip()])
             }
-            Self::Quarantined => {
-                format!("kubectl uncordon {node} once it is fit, or noderoll skip {rollout} {node}")
-            }
+            Self::Quarantined => Advice::run([of("uncordon", node), skip()]),
             Self::Cluster(cluster, ClusterError::Foreign(_)) => {
-                format!("noderoll take-over {cluster}")
+                Advice::run([noderoll(&["take-over", cluster.as_str()])])
             }
-            Self::Cluster(..) => "noderoll get clusters".to_owned(),
+            Self::Cluster(..) => Advice::run([noderoll(&["get", "clusters"])]),
             Self::Reinstall { .. } => {
-                format!("noderoll token create --host {node}, and enrol the fresh OS with it")
+                let host = advice::node_name(cluster, node);
+                Advice::run([noderoll(&["token", "create", "--host", &host])])
+                    .after("enrol the reinstalled OS with a token for this host")
             }
             Self::Drain(blockers) => {
-                blockers.iter().min_by_key(|blocker| blocker.waiting_helps)?.remedy.clone()
+                let worst = blockers.iter().min_by_key(|blocker| blocker.waiting_helps);
+                worst.map(|blocker| Advice::of_remedy(&blocker.remedy)).unwrap_or_default()
             }
             Self::Budget { outages, .. } => {
-                let Outage { node, cause } =
-                    outages.iter().max_by_key(|outage| outage.cause.needs_a_person())?;
-                match cause {
-                    Cause::Taken(_) => return None,
-                    Cause::Failed(by) => {
-                        format!("noderoll retry {by} {node}, or noderoll write-off {node}")
+                match outages.iter().max_by_key(|outage| outage.cause.needs_a_person()) {
+                    None | Some(Outage { cause: Cause::Taken(_), .. }) => Advice::default(),
+                    Some(Outage { node, cause: Cause::Failed(by) }) => after_failure(by, node),
+                    Some(Outage { node, cause: Cause::NotReady }) => {
+                        Advice::run([of("why", node), of("write-off", node)])
                     }
-                    Cause::NotReady => format!("bring {node} back, or noderoll write-off {node}"),
-                    Cause::Cordoned => format!("kubectl uncordon {node}, or noderoll hold {node}"),
+                    Some(Outage { node, cause: Cause::Cordoned }) => {
+                        Advice::run([kubectl(&["uncordon", node.as_str()]), of("hold", node)])
+                    }
                 }
             }
             Self::Queue
@@ -252,12 +263,12 @@ impl Wait {
             | Self::Probe
             | Self::Capacity { .. }
             | Self::BlueGreenSoak { .. }
-            | Self::For(_) => return None,
-        })
+            | Self::For(_) => Advice::default(),
+        }
     }
 }
 
-/// Completes "waits for ...".
+/// Completes "waiting for ...".
 impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = |wave: &u32| wave_name(*wave);
@@ -269,32 +280,32 @@ impl fmt::Display for Wait {
             Self::Approval { wave } => write!(f, "approval of {}", name(wave)),
             Self::Window { opens } => write!(f, "the maintenance window, which opens at {opens:.0}"),
             Self::Domain(domain) => write!(f, "the nodes in {domain} to be back"),
-            Self::Budget { outages, .. } if outages.is_empty() => f.write_str("a slot, which a surge node will open"),
+            Self::Budget { outages, .. } if outages.is_empty() => f.write_str("a surge node to add capacity"),
             Self::Budget { limit, outages } => {
-                write!(f, "a slot: {} unavailable, {limit} allowed ({})", outages.len(), some_of(outages))
+                write!(f, "a slot under maxUnavailable: {} unavailable, {limit} allowed ({})", outages.len(), some_of(outages))
             }
             Self::Contention(cause) => write!(f, "another node to be back, since {cause}"),
             Self::Held => f.write_str("its hold to be released"),
             Self::AgentDisconnected | Self::AgentReturning { .. } => f.write_str("its agent to connect"),
-            Self::Unbound => f.write_str("exactly one Node that is known to be this host's"),
+            Self::Unbound => f.write_str("a Node that clearly belongs to this host"),
             Self::Server => f.write_str("a person: it has become an etcd or control-plane host since the rollout was applied"),
             Self::Partner { node, .. } => write!(f, "the other half of its replacement, {node}"),
-            Self::OtherServer { node, by, .. } => write!(f, "its turn: one server is out at a time, and {by} has {node}"),
+            Self::OtherServer { node, by, .. } => write!(f, "its turn: control-plane and etcd nodes go one at a time, and {node} is out in rollout {by}"),
             Self::Capacity { .. } => f.write_str("a new node to take its place"),
             Self::BlueGreenSoak { until: None } => f.write_str("the other old nodes to be drained"),
             Self::BlueGreenSoak { until: Some(until) } => write!(f, "the soak to end, at {until:.0}; until then it can be rolled back"),
-            Self::Probe => f.write_str("a fresh look at etcd and the API servers"),
-            Self::Guard(reason) => write!(f, "the control plane to allow it: {reason}"),
-            Self::Repointing(settings) => write!(f, "these to point elsewhere: {}", some_of(settings)),
+            Self::Probe => f.write_str("a health check of etcd and the API servers"),
+            Self::Guard(reason) => write!(f, "the control plane to be safe without it: {reason}"),
+            Self::Repointing(settings) => write!(f, "these settings to use another API server: {}", some_of(settings)),
             Self::Taken { by } => write!(f, "rollout {by} to finish with it"),
             Self::FailedIn(by) => write!(f, "a person: it failed in rollout {by}, and is still out of service"),
             Self::Quarantined => f.write_str("a person: it is quarantined"),
             Self::Cluster(cluster, error) => write!(f, "cluster {cluster}: {error}"),
             Self::Manual(text) => write!(f, "approval of a manual step: {text}"),
-            Self::Reinstall { .. } => f.write_str("its fresh OS to enrol"),
-            Self::Caller { until } => write!(f, "its caller to return, until {until:.0}"),
-            Self::Holder(change) => write!(f, "its holder to finish {change}"),
-            Self::Resync => f.write_str("the restored rollouts to be resynced with their agents' journals"),
+            Self::Reinstall { .. } => f.write_str("its reinstalled OS to enrol"),
+            Self::Caller { until } => write!(f, "the host to continue its request, until {until:.0}"),
+            Self::Holder(change) => write!(f, "the host to finish its change {change}"),
+            Self::Resync => f.write_str("agents to report their progress since the backup"),
             Self::Drain(blockers) => f.write_str(&some_of(blockers)),
             Self::For(what) => f.write_str(what),
         }

@@ -138,7 +138,7 @@ fn nodes_without_the_label_go_alone_and_are_named() {
     let plan = World::of(&["rack=a", "", "rack=a", ""])
         .plan(&format!("method: Rejoin, oneAtATimeBy: rack, {AT_ONCE}"));
     assert_eq!(refusals(&plan), "");
-    assert!(said(&plan, Severity::Warning).ends_with("will each go alone: w2; w4"));
+    assert!(said(&plan, Severity::Warning).ends_with("will be changed one at a time: w2; w4"));
     assert_eq!(waves(&plan), ["w2", "w4", "w1w3"]);
 }
 

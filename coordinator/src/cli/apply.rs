@@ -42,7 +42,7 @@ pub(super) struct Confirmation {
     /// Do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
-    /// Follow the rollouts, and exit as `watch` does
+    /// Follow the rollouts until they end or need a person, as `watch` does
     #[arg(long)]
     wait: bool,
 }
@@ -126,7 +126,7 @@ impl Confirmation {
         }
         Err(Exit::Refused.because(
             "nothing was changed, because the plan keeps changing; try again once the nodes that it \
-             selects are steady, or `noderoll pause` the rollout that it edits",
+             selects are steady, or pause the rollout that it edits",
         ))
     }
 

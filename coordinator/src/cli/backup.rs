@@ -82,7 +82,7 @@ impl Restore {
             set_aside(format!("before-restore-{time}.db"))?;
         }
         say("restored; now start `noderoll serve`. \
-             Unfinished rollouts go on once their agents have said how far they got");
+             Unfinished rollouts continue once their agents have reported their progress");
         Ok(Exit::Done)
     }
 }

@@ -28,6 +28,7 @@ pub struct Doctor {
 
 #[derive(Args)]
 pub(super) struct Target {
+    /// The nodes' names
     #[arg(value_name = "NODE", conflicts_with = "selector")]
     pub nodes: Vec<String>,
     /// Select nodes by label

@@ -81,7 +81,7 @@ impl Drain {
             if round.refused {
                 refused = true;
                 for blocker in &round.blockers {
-                    remark(format!("node/{node} has {blocker}\n  Next: {}", blocker.remedy));
+                    remark(format!("node/{node} has {blocker}\n  {}", super::show::remedy(&blocker.remedy)));
                 }
             }
         }
@@ -165,7 +165,7 @@ impl Drain {
             match answer {
                 Ok(()) => say(format!("evicting pod {} (dry run)", pod.name)),
                 Err(EvictionRefusal::Budget) => {
-                    bail!("a disruption budget protects pod {} for now", pod.name)
+                    bail!("a PodDisruptionBudget protects pod {} for now", pod.name)
                 }
                 Err(EvictionRefusal::Other(words)) => {
                     bail!("pod {} cannot be evicted: {words}", pod.name)

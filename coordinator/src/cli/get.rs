@@ -1,11 +1,13 @@
 //! `get`.
 
 use anyhow::Result;
+use noderoll_engine::kube::Selector;
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{Nothing, document_request};
 
 use super::client::{Remote, answer};
 use super::{Output, documents, show, tables};
+use crate::report::hosts::is_selected;
 
 #[derive(clap::Args)]
 pub struct Get {
@@ -13,6 +15,9 @@ pub struct Get {
     kind: Kind,
     /// Show only the rollout, cluster, pool, template or driver of this name
     name: Option<String>,
+    /// List only the hosts whose Node has these labels, as in kubectl
+    #[arg(short = 'l', long)]
+    selector: Option<Selector>,
     /// The output format
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
@@ -21,6 +26,8 @@ pub struct Get {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
     Text,
+    /// For hosts, add the OS, kernel, uptime, certificate expiry and last change
+    Wide,
     Json,
     /// What was applied, fit to apply again
     Yaml,
@@ -81,7 +88,10 @@ fn named<T>(mut all: Vec<T>, name: &Option<String>, name_of: fn(&T) -> &String) 
     Ok(all)
 }
 
-pub async fn list(remote: &Remote, Get { kind, name, output: format }: Get) -> Result<Exit> {
+pub async fn list(remote: &Remote, Get { kind, name, selector, output: format }: Get) -> Result<Exit> {
+    if selector.is_some() && !matches!(kind, Kind::Hosts) {
+        return Err(Exit::BadInput.because("-l works only with `noderoll get hosts`"));
+    }
     let document_kind = kind.of_document();
     if document_kind.is_none() && (name.is_some() || format == Format::Yaml) {
         return Err(Exit::BadInput.because(
@@ -93,7 +103,7 @@ pub async fn list(remote: &Remote, Get { kind, name, output: format }: Get) -> R
             return documents::print(remote, document_kind.unwrap_or_default(), name).await;
         }
         Format::Json => Output { output: super::Format::Json },
-        Format::Text => Output::default(),
+        Format::Text | Format::Wide => Output::default(),
     };
     let mut client = remote.connect().await?;
     macro_rules! get {
@@ -102,7 +112,11 @@ pub async fn list(remote: &Remote, Get { kind, name, output: format }: Get) -> R
         };
     }
     match kind {
-        Kind::Hosts => output.list(get!(list_hosts).hosts, tables::hosts),
+        Kind::Hosts => {
+            let mut hosts = get!(list_hosts).hosts;
+            hosts.retain(|host| selector.as_ref().is_none_or(|it| is_selected(host, it)));
+            output.list(hosts, |all| tables::hosts(all, format == Format::Wide))
+        }
         Kind::Rollouts => output
             .list(named(get!(list_rollouts).rollouts, &name, |it| &it.name)?, tables::rollouts),
         Kind::Clusters => output

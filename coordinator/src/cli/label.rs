@@ -8,6 +8,7 @@ use super::client::{Remote, print_reply};
 
 #[derive(Args)]
 pub struct Label {
+    /// The host's id or hostname, or its Node's name
     host: String,
     /// KEY=VALUE sets a label, and KEY- removes one
     #[arg(value_name = "CHANGE", required = true)]

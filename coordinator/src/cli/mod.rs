@@ -10,6 +10,7 @@ mod drain;
 mod get;
 mod install;
 mod label;
+mod help;
 mod logs;
 mod overview;
 mod pools;
@@ -25,7 +26,7 @@ mod why;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use noderoll_engine::{HumanDuration, spec};
 use noderoll_proto::manual::Manual;
 use noderoll_proto::terminal::{self, say};
@@ -61,9 +62,9 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Find what would stop a drain. Needs only a kubeconfig, and changes nothing
+    /// Find what would block a drain, and change nothing
     Doctor(doctor::Doctor),
-    /// Drain nodes, with kubectl's flags. Needs only a kubeconfig
+    /// Drain nodes, with the flags of `kubectl drain`
     Drain(drain::Drain),
     /// Run the coordinator
     Serve(Box<Serve>),
@@ -76,11 +77,13 @@ enum Command {
     Token(TokenCommand),
     /// Show what applying a file would do, and change nothing
     Plan(apply::Plan),
-    /// Apply a file, and start the rollouts that it calls for
+    /// Apply a file, and start its rollouts
     Apply(apply::Apply),
     /// Delete one object. A pool's nodes are drained and removed
     Delete {
+        /// The kind of object
         kind: Deletable,
+        /// The object's name
         name: String,
         #[command(flatten)]
         change: pools::ChangeArgs,
@@ -97,6 +100,7 @@ enum Command {
     Get(get::Get),
     /// Show what needs a person, what is running and what comes next, or each node of one rollout
     Status {
+        /// The rollout's name
         rollout: Option<String>,
         /// Show this earlier run instead of the newest
         #[arg(long, value_name = "N", requires = "rollout")]
@@ -107,22 +111,25 @@ enum Command {
     /// Follow a rollout until it ends or needs a person. Interrupting this does not stop the
     /// rollout
     Watch {
+        /// The rollout's name
         rollout: String,
         #[command(flatten)]
         output: Output,
     },
     /// Report on a rollout: each node's phases, what they waited for, and who approved what
     Report(report::Report),
-    /// Serve the reports as live pages, on loopback and read-only
+    /// Serve live, read-only pages of the rollouts and hosts on localhost
     Ui(ui::Ui),
-    /// Explain what blocks a node, and what to do about it
+    /// Explain what is wrong with a node or blocks it, and what to do
     Why {
+        /// The node's name, CLUSTER/NODE, a hostname or a host id
         node: String,
         #[command(flatten)]
         output: Output,
     },
     /// Show the output of the steps that ran for a node
     Logs {
+        /// The node's name, CLUSTER/NODE, a hostname or a host id
         node: String,
         /// Keep printing new output as it arrives
         #[arg(short, long)]
@@ -142,36 +149,54 @@ enum Command {
         node: Option<String>,
     },
     /// Abort a rollout. A node that is partly changed is finished first
-    Abort(RolloutArgs),
+    Abort {
+        #[command(flatten)]
+        args: RolloutArgs,
+        #[command(flatten)]
+        reason: Reason,
+    },
     /// Run `undo` on the nodes that a rollout changed, or go back to a pool's old nodes
     Rollback(RolloutArgs),
     /// Retry a node from the step that failed
     Retry {
         #[command(flatten)]
         args: RolloutArgs,
+        /// The node's name in that rollout
         node: String,
     },
     /// Continue a rollout without a node. If the node was changed, it stays cordoned
     Skip {
         #[command(flatten)]
         args: RolloutArgs,
+        /// The node's name in that rollout
         node: String,
+        #[command(flatten)]
+        reason: Reason,
     },
     /// Put a node on hold, so that no rollout touches it
-    Hold { node: String },
+    Hold(NodeArgs),
     /// Release a node's hold
-    Release { node: String },
+    Release {
+/// The node's name, CLUSTER/NODE, a hostname or a host id
+node: String },
     /// Mark a node as gone for good, so that it no longer counts as unavailable
-    WriteOff { node: String },
+    WriteOff(NodeArgs),
+    /// Verify a failed or quarantined node as it is, and put it back in service
+    Uncordon(NodeArgs),
     /// Take over a cluster from another installation of noderoll
-    TakeOver { cluster: String },
+    TakeOver {
+/// The cluster's name
+cluster: String },
     /// Give all agents new coordinator addresses, separated by commas
     RedirectAgents {
+        /// The new addresses
         #[arg(value_name = "HOST:PORT")]
         address: String,
     },
     /// Save the running coordinator's state, including its CA, to a file
-    Backup { file: PathBuf },
+    Backup {
+/// The file to create
+file: PathBuf },
     /// Restore a database from a backup. Stop its coordinators first
     Restore(backup::Restore),
     /// Print the JSON Schema of the files that `apply` reads
@@ -184,6 +209,7 @@ enum Command {
 enum TokenCommand {
     /// Create and print an enrolment token
     Create {
+        /// How long the token is valid
         #[arg(long, default_value = "1h", value_parser = positive)]
         ttl: HumanDuration,
         /// How many hosts may enroll with it. By default there is no limit
@@ -202,10 +228,32 @@ enum TokenCommand {
 
 #[derive(Args)]
 struct RolloutArgs {
+    /// The rollout's name
     rollout: String,
-    /// Follow the rollout, and exit as `watch` does
+    /// Follow the rollout until it ends or needs a person, as `watch` does
     #[arg(long)]
     wait: bool,
+}
+
+#[derive(Args)]
+struct NodeArgs {
+    /// The node's name, CLUSTER/NODE, a hostname or a host id
+    node: String,
+    #[command(flatten)]
+    reason: Reason,
+}
+
+#[derive(Default, Args)]
+struct Reason {
+    /// Why you do this. It is shown to others, and kept in the audit log
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+impl Reason {
+    fn text(self) -> String {
+        self.reason.unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -228,6 +276,7 @@ enum Deletable {
 
 #[derive(Clone, Copy, Default, Args)]
 struct Output {
+    /// The output format
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
 }
@@ -273,10 +322,16 @@ fn positive(text: &str) -> Result<HumanDuration> {
 }
 
 impl Cli {
+    /// Exits if the arguments are wrong, or ask for help.
+    pub fn from_arguments() -> Self {
+        let matches = help::with_groups(Self::command()).get_matches();
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
+
     pub async fn run(self) -> Result<Exit> {
         let remote = &Remote::at(self.config, self.coordinator);
-        let mark = async |verb: mark_request::Verb, node| {
-            let request = v1::MarkRequest { verb: verb.into(), node };
+        let mark = async |verb: mark_request::Verb, NodeArgs { node, reason }| {
+            let request = v1::MarkRequest { verb: verb.into(), node, reason: reason.text() };
             print_reply(remote.connect().await?.mark(request).await)
         };
         match self.command {
@@ -311,10 +366,10 @@ impl Cli {
             Command::Pause(args) => args.send(remote, Verb::Pause, None).await,
             Command::Resume(args) => args.send(remote, Verb::Resume, None).await,
             Command::Approve { args, node } => args.send(remote, Verb::Approve, node).await,
-            Command::Abort(args) => args.send(remote, Verb::Abort, None).await,
+            Command::Abort { args, reason } => args.send_with(remote, Verb::Abort, None, reason).await,
             Command::Rollback(args) => args.send(remote, Verb::Rollback, None).await,
             Command::Retry { args, node } => args.send(remote, Verb::Retry, Some(node)).await,
-            Command::Skip { args, node } => args.send(remote, Verb::Skip, Some(node)).await,
+            Command::Skip { args, node, reason } => args.send_with(remote, Verb::Skip, Some(node), reason).await,
             Command::Token(TokenCommand::Create { ttl, uses, host }) => {
                 let request =
                     v1::TokenRequest { ttl_seconds: ttl.duration().as_secs(), uses, host };
@@ -329,9 +384,12 @@ impl Cli {
             Command::Pools(command) => command.run(remote).await,
             Command::User(command) => command.run(remote).await,
             Command::Delete { kind, name, change } => delete(remote, kind, name, change).await,
-            Command::Hold { node } => mark(mark_request::Verb::Hold, node).await,
-            Command::Release { node } => mark(mark_request::Verb::Release, node).await,
-            Command::WriteOff { node } => mark(mark_request::Verb::WriteOff, node).await,
+            Command::Hold(args) => mark(mark_request::Verb::Hold, args).await,
+            Command::Release { node } => {
+                mark(mark_request::Verb::Release, NodeArgs { node, reason: Reason::default() }).await
+            }
+            Command::WriteOff(args) => mark(mark_request::Verb::WriteOff, args).await,
+            Command::Uncordon(args) => mark(mark_request::Verb::Uncordon, args).await,
             Command::TakeOver { cluster: name } => {
                 print_reply(remote.connect().await?.take_over(v1::Name { name }).await)
             }
@@ -367,7 +425,12 @@ async fn delete(
 
 impl RolloutArgs {
     async fn send(self, remote: &Remote, verb: Verb, node: Option<String>) -> Result<Exit> {
-        let request = v1::RolloutCommand { verb: verb.into(), rollout: self.rollout.clone(), node };
+        self.send_with(remote, verb, node, Reason::default()).await
+    }
+
+    async fn send_with(self, remote: &Remote, verb: Verb, node: Option<String>, reason: Reason) -> Result<Exit> {
+        let rollout = self.rollout.clone();
+        let request = v1::RolloutCommand { verb: verb.into(), rollout, node, reason: reason.text() };
         say(answer(remote.connect().await?.steer(request).await)?.message);
         if self.wait {
             watch::follow(remote, &self.rollout, watch::Awaited::NewestRun, Output::default()).await
@@ -376,3 +439,6 @@ impl RolloutArgs {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -17,20 +17,25 @@ use crate::drivers::secrets::Secrets;
 pub(super) enum Command {
     /// Change the number of nodes in a pool
     Scale {
+        /// The pool's name
         pool: String,
+        /// The new number of nodes
         count: u32,
         #[command(flatten)]
         change: ChangeArgs,
     },
     /// Replace a pool's nodes that were made from an older version of its template
     Refresh {
+        /// The pool's name
         pool: String,
         #[command(flatten)]
         change: ChangeArgs,
     },
     /// Drain and remove these nodes. The pool then returns to its count
     DeleteMachines {
+        /// The pool's name
         pool: String,
+        /// The nodes to remove
         #[arg(required = true, value_name = "NODE")]
         machines: Vec<String>,
         /// Waive one finding of the plan, such as budget-never-allows=shop/db
@@ -53,23 +58,36 @@ pub(super) enum Command {
 #[derive(Subcommand)]
 pub(super) enum DriverCommand {
     /// Allow the driver to create machines again
-    Activate { name: String },
+    Activate {
+/// The driver's name
+name: String },
     /// Stop the driver from creating machines. It can still delete them
-    Deactivate { name: String },
+    Deactivate {
+/// The driver's name
+name: String },
 }
 
 #[derive(Subcommand)]
 pub(super) enum TemplateCommand {
     /// Copy a template. You own the copy
-    Clone { name: String, copy: String },
+    Clone {
+/// The template's name
+name: String,
+/// The name of the copy
+copy: String },
     /// Give a template to another user
-    Assign { name: String, owner: String },
+    Assign {
+/// The template's name
+name: String,
+/// The user who gets it
+owner: String },
 }
 
 #[derive(Subcommand)]
 pub(super) enum CredentialCommand {
     /// Create a credential, or replace all its values
     Set {
+        /// The credential's name
         name: String,
         /// A file with one `KEY: VALUE` on each line, or - for standard input
         #[arg(short, long, required_unless_present = "path")]

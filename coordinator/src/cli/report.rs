@@ -11,10 +11,12 @@ use crate::report::{html, markdown};
 
 #[derive(Args)]
 pub struct Report {
+    /// The rollout's name
     rollout: String,
     /// Report on this earlier run instead of the newest
     #[arg(long, value_name = "N")]
     run: Option<u32>,
+    /// The output format
     #[arg(short, long, value_name = "FORMAT", default_value = "markdown")]
     output: Format,
 }

@@ -35,6 +35,7 @@ const RESIGN_DEADLINE: Duration = Duration::from_secs(3);
 pub struct Serve {
     #[command(flatten)]
     storage: Storage,
+    /// The address on which agents and the CLI connect
     #[arg(long, value_name = "ADDR:PORT", default_value = "0.0.0.0:7443")]
     listen: SocketAddr,
     /// A name or address by which other machines reach this one

@@ -1,13 +1,14 @@
 //! Tables and reports, as text.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use comfy_table::{Table, presets};
 use indicatif::HumanBytes;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use noderoll_engine::text::local_time;
-use noderoll_engine::{HumanDuration, some_of};
+use noderoll_engine::advice::noderoll;
+use noderoll_engine::{Advice, HumanDuration, some_of};
 use noderoll_proto::{printable, v1};
 
 use crate::wire::PhaseKind;
@@ -16,12 +17,17 @@ pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
+    table_of(header.map(str::to_owned), rows)
+}
+
+pub fn table_of(
+    header: impl IntoIterator<Item = String>,
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
+) -> String {
+    let shown = |cell: String| if cell.is_empty() { "-".into() } else { one_line(&cell) };
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(
-        rows.into_iter()
-            .map(|row| row.map(|cell| if cell.is_empty() { "-".into() } else { one_line(&cell) })),
-    );
+    table.load_style(presets::NOTHING).set_header(Vec::from_iter(header));
+    table.add_rows(rows.into_iter().map(|row| Vec::from_iter(row.into_iter().map(shown))));
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
@@ -159,11 +165,47 @@ pub fn finding(finding: &v1::Finding) -> String {
     } else {
         format!(", on {}", some_of(nodes).replace(';', ","))
     };
-    format!(
-        "{severity} {check}: {object}{place}\n  {}\n  Next: {}",
-        one_line(message),
-        one_line(remedy)
-    )
+    format!("{severity} {check}: {object}{place}\n  {}\n  {}", one_line(message), self::remedy(remedy))
+}
+
+pub fn remedy(remedy: &str) -> String {
+    let Advice { fix, commands } = Advice::of_remedy(remedy);
+    advice(&fix, &commands).concat()
+}
+
+/// Whatever follows `Next:` or `Or:` is a whole command.
+pub fn advice<'a>(fix: &str, commands: impl IntoIterator<Item = &'a String>) -> Vec<String> {
+    let mut lines = Vec::new();
+    if !fix.is_empty() {
+        lines.push(format!("Fix: {}", one_line(fix)));
+    }
+    for (place, command) in commands.into_iter().filter(|it| !it.is_empty()).enumerate() {
+        lines.push(format!("{}: {}", if place == 0 { "Next" } else { "Or" }, one_line(command)));
+    }
+    lines
+}
+
+/// Says for how long a wait has lasted and when it times out, in words that follow the wait's own.
+pub fn wait_times(since: Option<&String>, timeout: Option<&String>, now: Timestamp) -> String {
+    let read = |time: Option<&String>| time?.parse::<Timestamp>().ok();
+    let Some(lasted) = read(since).map(|since| HumanDuration::between(since, now)) else {
+        return String::new();
+    };
+    match read(timeout).map(|timeout| HumanDuration::between(now, timeout)) {
+        Some(left) => format!(" (for {lasted}; times out in {left})"),
+        None => format!(" (for {lasted})"),
+    }
+}
+
+/// A node that is queued has not started, so its time in the queue is left out.
+pub fn detail(node: &v1::NodeStatus, now: Timestamp) -> String {
+    let since = node.waiting_since.as_ref().filter(|_| PhaseKind::of(&node.phase) != PhaseKind::Queued);
+    format!("{}{}", node.detail, wait_times(since, node.times_out_at.as_ref(), now))
+}
+
+pub fn list(title: &str, items: &[String]) -> Vec<String> {
+    let title = items.first().map(|_| format!("{title}:"));
+    title.into_iter().chain(items.iter().map(|item| format!("  {}", one_line(item)))).collect()
 }
 
 pub fn headline(rollout: &v1::RolloutStatus) -> String {
@@ -194,15 +236,16 @@ pub fn progress(rollout: &v1::RolloutStatus) -> String {
 }
 
 pub fn status(rollout: &v1::RolloutStatus) -> String {
+    let now = Timestamp::now();
     let rows = rollout
         .nodes
         .iter()
-        .map(|node| [node.node.clone(), node.phase.clone(), time_taken(node), node.detail.clone()]);
+        .map(|node| [node.node.clone(), node.phase.clone(), time_taken(node), detail(node, now)]);
     let mut lines = vec![headline(rollout)];
     if rollout.run > 0 {
         lines.push(table(["NODE", "PHASE", "TIME", "DETAIL"], rows));
     }
-    lines.extend(next_commands(rollout));
+    lines.extend(footer(rollout));
     for line in rollout.schedule.iter().flat_map(schedule) {
         if !lines.contains(&line) && line != format!("Next: noderoll status {}", rollout.name) {
             lines.push(line);
@@ -211,15 +254,23 @@ pub fn status(rollout: &v1::RolloutStatus) -> String {
     lines.join("\n")
 }
 
-/// Lists each command once, and leaves out `noderoll status` itself.
-pub fn next_commands(rollout: &v1::RolloutStatus) -> Vec<String> {
-    let mut commands: Vec<_> = rollout.nodes.iter().map(|node| &node.next_command).collect();
-    commands.retain(|command| {
-        !command.is_empty() && **command != format!("noderoll status {}", rollout.name)
-    });
-    commands.sort();
-    commands.dedup();
-    commands.into_iter().map(|command| format!("Next: {command}")).collect()
+/// Says what a rollout has left down, and gives each piece of advice once, without `noderoll status` itself.
+pub fn footer(rollout: &v1::RolloutStatus) -> Vec<String> {
+    let mut lines = Vec::from_iter(rollout.aborted_by.iter().map(|by| format!("Aborted by {}", one_line(by))));
+    lines.extend(list("Workloads down", &rollout.workloads_down));
+    if rollout.state == "Halted" && rollout.workloads_down.is_empty() {
+        lines.push("Workloads down: none".into());
+    }
+    let itself = noderoll(&["status", &rollout.name]);
+    let mut given = BTreeSet::new();
+    for node in &rollout.nodes {
+        // Many nodes may wait for the same thing, each with alternatives of its own.
+        if given.insert((&node.next_command, &node.fix)) {
+            let commands = [&node.next_command].into_iter().chain(&node.other_commands);
+            lines.extend(advice(&node.fix, commands.filter(|command| **command != itself)));
+        }
+    }
+    lines
 }
 
 pub fn time_taken(node: &v1::NodeStatus) -> String {

@@ -1,44 +1,17 @@
 //! The tables that `get` prints.
 
+use jiff::Timestamp;
 use noderoll_proto::v1;
 
 use super::show::{self, between, table};
+use crate::report::hosts::COLUMNS;
 
-pub fn hosts(all: &[v1::HostStatus]) -> String {
-    let row = |host: v1::HostStatus| {
-        let agent = if host.id.is_empty() {
-            "none"
-        } else if host.connected {
-            "connected"
-        } else {
-            "away"
-        };
-        let address = host.addresses.first().cloned().unwrap_or_default();
-        [
-            host.node.unwrap_or_default(),
-            host.hostname,
-            host.id,
-            host.cluster.unwrap_or_default(),
-            agent.into(),
-            host.status.join(","),
-            address,
-            host.distribution,
-            host.version,
-        ]
-    };
-    table(
-        [
-            "NODE",
-            "HOSTNAME",
-            "ID",
-            "CLUSTER",
-            "AGENT",
-            "STATUS",
-            "ADDRESS",
-            "DISTRIBUTION",
-            "VERSION",
-        ],
-        all.iter().cloned().map(row),
+pub fn hosts(all: &[v1::HostStatus], is_wide: bool) -> String {
+    let now = Timestamp::now();
+    let columns = || COLUMNS.iter().filter(move |column| is_wide || !column.is_wide);
+    show::table_of(
+        columns().map(|column| column.title.to_uppercase()),
+        all.iter().map(|host| columns().map(move |column| (column.cell)(host, now).text)),
     )
 }
 

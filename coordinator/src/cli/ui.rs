@@ -1,4 +1,4 @@
-//! `ui`: the reports as live pages. It only reads, and with the rights of whoever runs it.
+//! `ui`: the reports and the hosts as live pages. It only reads, and with the rights of whoever runs it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{Html, IntoResponse};
 use axum::routing::get;
 use clap::Args;
+use jiff::Timestamp;
 use noderoll_proto::terminal::say;
 use noderoll_proto::{Exit, random, v1};
 use tokio::net::TcpListener;
@@ -49,6 +50,7 @@ impl Ui {
         let pages = Router::new()
             .route(&format!("/{secret}/"), get(list))
             .route(&format!("/{secret}/{}", html::SCRIPT_NAME), get(script))
+            .route(&format!("/{secret}/{}", html::HOSTS_NAME), get(hosts))
             .route(&format!("/{secret}/{{rollout}}"), get(report))
             .with_state(Arc::new(remote));
         let page = self.rollout.as_deref().map(html::link).unwrap_or_default();
@@ -61,6 +63,11 @@ impl Ui {
 async fn list(State(remote): State<Arc<Remote>>) -> Page {
     let listed = async { answer(remote.connect().await?.list_rollouts(v1::Nothing {}).await) };
     Ok(Html(html::index(&listed.await.map_err(failure)?.rollouts)))
+}
+
+async fn hosts(State(remote): State<Arc<Remote>>) -> Page {
+    let listed = async { answer(remote.connect().await?.list_hosts(v1::Nothing {}).await) };
+    Ok(Html(html::hosts(&listed.await.map_err(failure)?.hosts, Timestamp::now())))
 }
 
 async fn report(State(remote): State<Arc<Remote>>, Path(name): Path<String>) -> Page {

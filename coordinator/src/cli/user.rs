@@ -16,14 +16,19 @@ use crate::users::Role;
 pub(super) enum Command {
     /// Create a user, and write the file for their NODEROLL_CONFIG
     Create {
+        /// The user's name
         name: String,
+        /// What the user may do
         #[arg(long, default_value = "operator")]
         role: Role,
+        /// The file to create
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
     /// Revoke all of a user's keys, or one key by its fingerprint. Their open calls are closed
-    Revoke { name: String },
+    Revoke {
+/// The user's name, or a key from `get users`
+name: String },
 }
 
 impl Command {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use jiff::Zoned;
+use jiff::{Timestamp, Zoned};
 use noderoll_proto::terminal::{remark, say};
 use noderoll_proto::{Exit, Exiting, v1};
 use tokio::time::{Instant, sleep, timeout};
@@ -34,7 +34,7 @@ async fn open(
     let asked = v1::RunName { name: name.into(), run };
     let mut updates = answer(remote.connect().await?.watch(asked).await)?;
     Ok((
-        updates.message().await.map_err(Exiting::from)?.context("the coordinator said nothing")?,
+        updates.message().await.map_err(Exiting::from)?.context("the coordinator sent no status")?,
         updates,
     ))
 }
@@ -97,7 +97,7 @@ pub async fn follow(remote: &Remote, name: &str, awaited: Awaited, output: Outpu
     }
     output.show(&rollout, |rollout| match screen {
         Screen::Plain(_) => {
-            [vec![show::headline(rollout)], show::next_commands(rollout)].concat().join("\n")
+            [vec![show::headline(rollout)], show::footer(rollout)].concat().join("\n")
         }
         _ => show::status(rollout),
     })?;
@@ -105,7 +105,7 @@ pub async fn follow(remote: &Remote, name: &str, awaited: Awaited, output: Outpu
 }
 
 async fn reopen(remote: &Remote, name: &str) -> Result<(v1::RolloutStatus, Updates)> {
-    remark("The coordinator is away; the rollout goes on when it is back.");
+    remark("The coordinator is unreachable. The rollout continues when it is back.");
     let deadline = Instant::now() + RECONNECT_DEADLINE;
     loop {
         match open(remote, name, None).await {
@@ -155,7 +155,7 @@ impl Screen {
                 let width = rollout.nodes.iter().map(|node| node.node.len()).max().unwrap_or(0);
                 let line = |(_, node): &(_, &v1::NodeStatus)| {
                     let time = show::time_taken(node);
-                    format!("{:width$}  {:11} {time:>7}  {}", node.node, node.phase, node.detail)
+                    format!("{:width$}  {:11} {time:>7}  {}", node.node, node.phase, show::detail(node, Timestamp::now()))
                 };
                 let texts: Vec<_> =
                     [show::headline(rollout)].into_iter().chain(nodes.iter().map(line)).collect();

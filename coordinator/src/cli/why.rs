@@ -1,6 +1,7 @@
 //! `why`.
 
 use anyhow::Result;
+use jiff::Timestamp;
 use noderoll_proto::{Exit, v1};
 
 use super::client::{Remote, answer};
@@ -8,25 +9,25 @@ use super::{Output, show};
 
 pub async fn explain(remote: &Remote, name: String, output: Output) -> Result<Exit> {
     let explanation = answer(remote.connect().await?.why(v1::Name { name }).await)?;
-    output.show(&explanation, as_text)?;
+    output.show(&explanation, |it| as_text(it, Timestamp::now()))?;
     Ok(Exit::Done)
 }
 
-fn as_text(explanation: &v1::Explanation) -> String {
-    let mut lines = vec![explanation.summary.clone()];
-    for v1::Reason { what, whose, waiting_helps, next_command } in &explanation.reasons {
-        lines.push(format!("- {}", show::one_line(what)));
-        let parts = [
-            ("Whose", whose.as_str()),
-            ("Waiting helps", if *waiting_helps { "yes" } else { "no" }),
-            ("Next", next_command),
-        ];
-        for (label, text) in parts.iter().filter(|(_, text)| !text.is_empty()) {
-            lines.push(format!("  {label}: {text}"));
+pub(super) fn as_text(explanation: &v1::Explanation, now: Timestamp) -> String {
+    let mut lines = vec![show::one_line(&explanation.summary)];
+    for reason in &explanation.reasons {
+        let times = show::wait_times(reason.waiting_since.as_ref(), reason.times_out_at.as_ref(), now);
+        lines.push(format!("- {}{times}", show::one_line(&reason.what)));
+        if !reason.whose.is_empty() {
+            lines.push(format!("  Owner: {}", show::one_line(&reason.whose)));
         }
+        lines.push(format!("  Waiting helps: {}", if reason.waiting_helps { "yes" } else { "no" }));
+        let commands = [&reason.next_command].into_iter().chain(&reason.other_commands);
+        lines.extend(show::advice(&reason.fix, commands).iter().map(|line| format!("  {line}")));
     }
     if explanation.reasons.is_empty() {
         lines.push("Nothing blocks it.".into());
     }
+    lines.extend(show::list("Workloads down", &explanation.workloads_down));
     lines.join("\n")
 }

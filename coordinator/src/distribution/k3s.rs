@@ -95,7 +95,7 @@ impl Tool {
             .is_some_and(|now| now.metadata.uid == old.metadata.uid);
         ensure!(
             !lingers,
-            "the Secret kube-system/{name} will not go, and the host would be turned away; remove its finalizers"
+            "the Secret kube-system/{name} cannot be deleted, so the host could not join; remove its finalizers"
         );
         Ok(())
     }

@@ -54,7 +54,7 @@ impl Protocol for DockerMachine {
         // Without that id, `rm` succeeds and leaves the machine running.
         ensure!(
             !(saved["Driver"]["MachineId"] == "" && driver.creation_was_cut_short()?),
-            "its creation was cut short before its id was saved; delete any machine called {name} by hand, and then `noderoll delete host {name}`"
+            "its creation was interrupted before its id was saved; delete any machine called {name} by hand, and then `noderoll delete host {name}`"
         );
         Ok(Some(call(driver, ["rm", "-y", name])))
     }

@@ -42,7 +42,7 @@ impl JobContext {
         let noted = self.on_agent(step, &params, Action::Note(Nothing {}));
         if !matches!(timeout(CHECKPOINT_DEADLINE.duration(), noted).await, Ok(Ok(_))) {
             tracing::warn!(
-                "the journal of host {} did not take the note of step {step}",
+                "the journal of host {} did not record step {step}",
                 self.host
             );
         }
@@ -108,7 +108,7 @@ impl JobContext {
                 Status::Unknown => Report::Unknown(outcome.message),
                 Status::NotStarted => {
                     let cause = outcome.message;
-                    self.waiting(Wait::For(format!("its agent to take the step: {cause}")));
+                    self.waiting(Wait::For(format!("its agent to accept the step: {cause}")));
                     sleep(PAUSE).await;
                     continue;
                 }

@@ -79,7 +79,7 @@ impl JobContext {
             report
         } else {
             let enrollment =
-                self.executor.agents.session(&self.host).context("its agent is away")?.enrollment;
+                self.executor.agents.session(&self.host).context("its agent is disconnected")?.enrollment;
             let program = wire::program(Program::Hook(hook.clone()));
             let run = v1::Run { program, rerunnable: true, revert: None, probe: true };
             let params = StepParams { lease: None, enrollment, timeout, env: env.clone() };

@@ -83,7 +83,7 @@ impl JobContext {
             let _ = executor.agents.ask(&self.host, About::Facts(v1::Nothing {})).await;
         }
         if report == Report::Succeeded {
-            self.waiting(Wait::For(format!("{} to take it in", joining.distribution)));
+            self.waiting(Wait::For(format!("{} to register the node", joining.distribution)));
             side.run(|context| async move { adapter.register(&context, params).await }).await?;
         }
         Ok(report)
@@ -102,7 +102,7 @@ impl JobContext {
         let (host, address) = joining
             .join_server
             .clone()
-            .context("no other server is Ready, with its agent connected, to let it in")?;
+            .context("no other server is Ready, with its agent connected, for it to join through")?;
         let agents = &self.executor.agents;
         if joining.distribution != Distribution::Kubeadm {
             let asked = agents
@@ -168,7 +168,7 @@ impl<'a> ClusterSide<'a> {
             let Self { registered, directory, log, .. } = self;
             match work(Context { client, spec: &registered.spec, directory, log }).await {
                 Err(cause) if is_transient(&cause) => self.job.waiting(Wait::For(format!(
-                    "an end to this: {cause}: {}",
+                    "a failed call to succeed: {cause}: {}",
                     root_message(cause.as_ref())
                 ))),
                 result => return result,
@@ -223,7 +223,7 @@ pub(super) async fn join_message(
             let recipient =
                 if joining.roles.is_server() { Recipient::Server } else { Recipient::Peer };
             let exported = export(executor, peer, recipient).await;
-            Some(exported.with_context(|| format!("cannot borrow the settings of {name}"))?)
+            Some(exported.with_context(|| format!("cannot copy the settings of {name}"))?)
         }
         SettingsFrom::Nowhere => Some(v1::Settings { distribution, ..Default::default() }),
     };

@@ -163,7 +163,7 @@ impl JobContext {
         loop {
             match attempt().await {
                 Ok(value) => return value,
-                Err(cause) => self.waiting(Wait::For(format!("an end to this: {cause:#}"))),
+                Err(cause) => self.waiting(Wait::For(format!("a failed call to succeed: {cause:#}"))),
             }
             sleep(PAUSE).await;
         }

@@ -18,7 +18,7 @@ use crate::wire;
 
 const HOSTS_AT_ONCE: usize = 32;
 const STEP_REMEDY: &str = "make sure that a step mends that";
-const PLAN_REMEDY: &str = "mend that, and plan again";
+const PLAN_REMEDY: &str = "fix that, and plan again";
 
 /// How the hosts of one distribution join one cluster.
 struct JoinInfo {
@@ -173,6 +173,6 @@ fn host_finding(check: &str, node: &NodeName, cause: impl Display, may_be_fixed:
         )
     } else {
         let message = format!("{node} cannot {check}: {cause:#}");
-        finding::refusal(check, node, message, "mend that on the host")
+        finding::refusal(check, node, message, "fix that on the host")
     }
 }

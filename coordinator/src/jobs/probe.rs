@@ -51,13 +51,13 @@ impl Executor {
 
     /// Returns `None` if the host's etcd is stopped.
     async fn etcd_status(&self, host: &HostId) -> Result<Option<EtcdStatus>> {
-        ensure!(self.agents.session(host).is_some(), "its agent is away");
+        ensure!(self.agents.session(host).is_some(), "its agent is disconnected");
         let asked =
             timeout(ETCD_DEADLINE, self.agents.ask(host, About::Etcd(v1::Nothing {}))).await;
         match asked.ok().context("its agent does not answer")?? {
             Answer::Etcd(report) => Ok(Some(wire::etcd_status(report))),
             Answer::EtcdStopped(_) => Ok(None),
-            _ => bail!("its agent said nothing of etcd"),
+            _ => bail!("its agent reported nothing about etcd"),
         }
     }
 }

@@ -33,7 +33,7 @@ impl Executor {
             let Answer::Memos(kept) =
                 self.agents.ask(host, About::Memos(format!("{id}.{host}"))).await?
             else {
-                bail!("its agent said nothing of its journal");
+                bail!("its agent did not send its journal");
             };
             let unseal = |memo| self.sealer.unseal_checkpoint(&id, host, memo).transpose();
             if let Some(op) = kept.memos.into_iter().rev().find_map(unseal).transpose()? {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use noderoll_engine::lifecycle::NodeOperation;
 use noderoll_engine::run::{Run, RunState};
-use noderoll_engine::{HostId, RunId, Wait};
+use noderoll_engine::{HostId, RunId, Wait, some_of};
 use noderoll_proto::Exit;
 
 use crate::state::Cache;
@@ -74,8 +74,13 @@ impl EventTracker {
                 let cause = cause.map(|(op, wait)| status::node_status(run, op, wait));
                 let cause =
                     cause.map(|it| format!(". {}: {}", it.node, it.detail)).unwrap_or_default();
+                let by = run.meta.aborted_by.as_ref().map(|by| format!(" by {by}")).unwrap_or_default();
+                let down = match &status::workloads_down(cache, run)[..] {
+                    [] => String::new(),
+                    down => format!(". Workloads down: {}", some_of(down)),
+                };
                 messages.push(format!(
-                    "Rollout {}, run {}, in cluster {}: {state}{cause}",
+                    "Rollout {}, run {}, in cluster {}: {state}{by}{cause}{down}",
                     run.meta.name,
                     run.meta.run,
                     run.meta.cluster()

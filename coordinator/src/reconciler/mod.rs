@@ -119,9 +119,10 @@ impl Reconciler {
             Err(cause) => Err(cause),
         };
         cache.waits = effects.waits;
+        cache.timeouts = effects.timeouts;
         cache.unsaved = stored.is_err();
         if let Err(cause) = stored {
-            tracing::error!("{cause:#}; nothing new starts until that is mended");
+            tracing::error!("{cause:#}; nothing new starts until that is fixed");
             return Delay { at_least, at_most: STORE_RETRY };
         }
 

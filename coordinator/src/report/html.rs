@@ -6,12 +6,14 @@ use jiff::Timestamp;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use noderoll_engine::HumanDuration;
 use noderoll_proto::printable;
-use noderoll_proto::v1::{NodeReport, Report, RolloutStatus};
+use noderoll_proto::v1::{HostStatus, NodeReport, Report, RolloutStatus};
 
+use super::hosts::COLUMNS;
 use super::{facts, summary, time_in, time_taken, timestamp, waits};
 use crate::wire::PhaseKind;
 
-/// No rollout can have this name.
+/// No rollout can have these names.
+pub const HOSTS_NAME: &str = "_hosts";
 pub const SCRIPT_NAME: &str = "_live.js";
 pub const SCRIPT: &str = include_str!("live.js");
 const STYLE: &str = include_str!("page.css");
@@ -66,7 +68,6 @@ pub fn page(report: &Report, kind: Kind) -> String {
     }
     let is_left_out = |node: &&NodeReport| PhaseKind::of(&node.phase) == PhaseKind::LeftOut;
     let body = html! {
-        @if kind == Kind::Live { nav { a href="./" { "All rollouts" } } }
         h1 { (report.name) " " small { "run " (report.run) } " " span class={ "state " (report.state) } { (report.state) } }
         p.summary { (summary(report)) }
         @for node in report.nodes.iter().filter(is_left_out) {
@@ -143,6 +144,41 @@ pub fn index(runs: &[RolloutStatus]) -> String {
     document("Rollouts", &body, Kind::Live)
 }
 
+/// The table of `get hosts -o wide`. The page's script sorts it.
+pub fn hosts(all: &[HostStatus], now: Timestamp) -> String {
+    let count = |test: fn(&HostStatus) -> bool| all.iter().filter(|host| test(host)).count();
+    // The first column is the Node's name, for which a host without a Node has its hostname.
+    let (details, columns): (Vec<_>, Vec<_>) = COLUMNS[1..].iter().partition(|it| it.is_detail());
+    let tooltip = |host| {
+        let lines = details.iter().map(|it| format!("{}: {}", it.title, (it.cell)(host, now).text));
+        printable(&lines.collect::<Vec<_>>().join("\n"))
+    };
+    let body = html! {
+        h1 { "Hosts" }
+        @if all.is_empty() { p { "There are none yet. Enrol one with " code { "noderoll-agent enroll" } "." } }
+        @else {
+            p.summary {
+                (all.len()) " in all. Without a connected agent: " (count(|host| !host.connected))
+                ". Reboot required: " (count(|host| host.reboot_required)) "."
+            }
+            table.sortable {
+                thead { tr { th { button { "Name" } } @for column in &columns { th { button { (column.title) } } } } }
+                tbody {
+                    @for host in all {
+                        tr {
+                            td title=(tooltip(host)) { (printable(host.node.as_ref().unwrap_or(&host.hostname))) }
+                            @for cell in columns.iter().map(|column| (column.cell)(host, now)) {
+                                td.attention[cell.needs_attention] data-order=[cell.order] { (printable(&cell.text)) }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    };
+    document("Hosts", &body, Kind::Live)
+}
+
 /// Returns the relative path of a rollout's page. The name of a host's request can contain a slash.
 pub fn link(name: &str) -> String {
     name.replace('/', "%2F")
@@ -173,7 +209,13 @@ fn document(title: &str, body: &Markup, kind: Kind) -> String {
                 style { (PreEscaped(STYLE)) }
                 @if kind == Kind::Live { script src=(SCRIPT_NAME) defer {} }
             }
-            body { @if kind == Kind::Live { p #stale .trouble hidden {} } main { (body) } }
+            body {
+                @if kind == Kind::Live {
+                    nav { a href="./" { "Rollouts" } a href=(HOSTS_NAME) { "Hosts" } }
+                    p #stale .trouble hidden {}
+                }
+                main { (body) }
+            }
         }
     };
     page.into_string()

@@ -1,6 +1,7 @@
 //! A run's report, as Markdown or as a page. Whatever a host, a hook or a person wrote stays text
 //! in both.
 
+pub mod hosts;
 pub mod html;
 pub mod markdown;
 

@@ -37,7 +37,7 @@ impl Coordinator {
         if !behind.is_empty() {
             return Err(Exit::Refused.because(format!(
                 "these hosts still trust a former CA, and would be locked out: {}. \
-                 Start those that are off, upgrade the agent of any that is connected, or `noderoll delete host` them",
+                 Start those that are off, upgrade the agent of any that is connected, or delete those hosts",
                 text::some_of(&behind)
             )));
         }

@@ -128,7 +128,7 @@ async fn delete_rollout(cache: &mut Cache, name: &str, entry: Write) -> Result<(
     if let Some(node) = runs().flat_map(|run| &run.operations).find(lingers).map(|op| &op.from.name)
     {
         return Err(Exit::Refused.because(format!(
-            "the surge node {node} has yet to go; \
+            "the surge node {node} has not been removed yet; \
                  `noderoll abort {name}`, or `noderoll retry {name} {node}`"
         )));
     }
@@ -164,7 +164,7 @@ fn require_idle(run: &Run) -> Result<()> {
     let name = &run.meta.name;
     if run.active_operations().next().is_some() {
         return Err(Exit::Refused.because(format!(
-            "rollout {name} has nodes under way; `noderoll abort {name}`, and let them finish"
+            "rollout {name} has nodes in progress; `noderoll abort {name}`, and let them finish"
         )));
     }
     match run.operations.iter().find(|op| op.lease.is_some()).map(|op| &op.from.name) {

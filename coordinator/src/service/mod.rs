@@ -17,12 +17,14 @@ mod pools;
 mod power;
 mod preflight;
 mod previews;
+mod reason;
 mod refusals;
 mod report;
 mod requests;
 mod schedules;
 mod sessions;
 mod survey;
+mod uncordon;
 mod users;
 mod views;
 mod why;
@@ -48,7 +50,7 @@ use crate::paths::Paths;
 use crate::pki::Authority;
 use crate::reconciler::Reconciler;
 use crate::sealing::Sealer;
-use crate::state::{Cache, Clusters, Infrastructure, Registered, State};
+use crate::state::{Cache, Clusters, Infrastructure, MarkNotes, Registered, State};
 use crate::store::{Contents, Setting, Store, Write};
 use crate::users::Users;
 
@@ -104,7 +106,8 @@ impl Coordinator {
             clusters.insert(name, registered);
         }
         let registry = PoolRegistry { installation: authority.installation.clone(), ..registry };
-        let infra = Infrastructure::new(hosts, marks, clusters, redirect, registry);
+        let mut infra = Infrastructure::new(hosts, marks, clusters, redirect, registry);
+        infra.mark_notes = MarkNotes::load(&store).await?;
         let state = State::new(Cache::new(infra, runs, store.clone(), wake));
         let agents = Arc::<AgentSessions>::default();
         let executor = Arc::new(Executor {
@@ -157,7 +160,7 @@ fn first_authority(paths: &Paths) -> Result<String> {
     if admin.try_exists()? {
         return Err(Exit::Refused.because(format!(
             "the database is empty, though {} is of an earlier start; check --database, \
-             or `noderoll restore` a backup, or remove that file to start afresh",
+             or restore a backup, or remove that file to start afresh",
             admin.display()
         )));
     }

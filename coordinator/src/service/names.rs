@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use noderoll_engine::lifecycle::NodeOperation;
 use noderoll_engine::run::Run;
 use noderoll_engine::spec::is_plain_name;
 use noderoll_engine::{HostId, Observed, text};
@@ -56,8 +57,11 @@ pub(super) fn host(runs: &[Run], observed: &Observed<'_>, name: &str) -> Result<
     let by_node = nodes().filter(|(cluster, node)| {
         node.name.as_str() == node_name && only.is_none_or(|only| only == cluster.as_str())
     });
-    let operations =
-        || runs.iter().rev().flat_map(|run| &run.operations).filter(|op| op.answers_to(name));
+    let is_meant = |op: &&NodeOperation| {
+        let clusters = [op.from.cluster.as_str(), op.to.cluster.as_str()];
+        op.answers_to(node_name) && only.is_none_or(|only| clusters.contains(&only))
+    };
+    let operations = || runs.iter().rev().flat_map(|run| &run.operations).filter(is_meant);
     let by_hostname =
         observed.hosts.values().filter(|it| it.facts.hostname.eq_ignore_ascii_case(name));
     let by_machine = observed.registry.machines.iter().filter(|(_, it)| it.name.as_str() == name);

@@ -73,7 +73,7 @@ fn machine(
     let trouble = if node.is_some() { "unreachable" } else { "without a Node" };
     let detail = match pool.and_then(|pool| repair::replacement(host, &pool.spec, runs, observed)) {
         Some(Ok(at)) => format!("{trouble}, and to be replaced at {}", time(at)),
-        Some(Err(spared)) => format!("{trouble}, and spared: {spared}"),
+        Some(Err(spared)) => format!("{trouble}, and not replaced: {spared}"),
         None => String::new(),
     };
     v1::MachineStatus {

@@ -171,7 +171,7 @@ impl Coordinator {
         for machine in each_kind.into_values() {
             if let Err(cause) = self.executor.driver(machine, registry, clusters).await {
                 let driver = &machine.template_spec.driver;
-                let remedy = "mend that, and plan again";
+                let remedy = "fix that, and plan again";
                 findings.push(finding::refusal("driver", driver, format!("{cause:#}"), remedy));
             }
         }

@@ -258,9 +258,12 @@ fn change_status(
             format!("noderoll-agent finish --change {change}"),
         ),
         RequestState::Failed => (
-            node.detail,
-            format!("mend the cause, and `noderoll-agent begin --change {change}` again"),
+            format!("{}; fix the cause, and begin the change again", node.detail),
+            String::new(),
         ),
+        _ if node.next_command.is_empty() && !node.fix.is_empty() => {
+ (format!("{}; {}", node.detail, node.fix), String::new())
+}
         _ => (node.detail, node.next_command),
     };
     let status = ChangeStatus {

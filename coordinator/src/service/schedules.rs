@@ -27,7 +27,7 @@ impl Coordinator {
         let message = match request.verb() {
             Verb::Pause => {
                 schedule.pause(last.as_mut()).map_err(refused)?;
-                "paused, with its schedule; nodes under way will finish".to_owned()
+                "paused, with its schedule; nodes in progress will finish".to_owned()
             }
             Verb::Resume => {
                 schedule.resume(last.as_mut(), cache.infra.now()).map_err(refused)?;

@@ -36,7 +36,7 @@ impl Coordinator {
         match &outcome_kind {
             Ok(()) => seen.facts = facts,
             Err(evidence) => {
-                let message = format!("turned away a copy of host {host}: {evidence}");
+                let message = format!("rejected a copy of host {host}: {evidence}");
                 writes.push(audit(&Actor::default(), "", &facts.hostname, message));
             }
         }

@@ -1,29 +1,35 @@
 //! What `get`, `status` and `watch` show.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use noderoll_engine::host::binding::Binding;
 use noderoll_engine::host::{Host, Mark};
 use noderoll_engine::kube::Node;
 use noderoll_engine::observed::ClusterError;
-use noderoll_engine::run::Run;
+use noderoll_engine::run::{Run, all_operations};
 use noderoll_engine::schedule::NodeBudget;
 use noderoll_engine::{ClusterName, HostId, Observed, node_patch};
 use noderoll_proto::v1;
 
 use super::{Coordinator, names};
-use crate::state::Cache;
+use crate::state::{Cache, MarkNotes};
 use crate::status::{phase, rollout_status, time, with_schedule};
 use crate::wire;
 
 impl Coordinator {
     pub async fn hosts(&self) -> Vec<v1::HostStatus> {
-        self.state.lock().await.infra.observe(|observed| {
+        let cache = self.state.lock().await;
+        let notes = &cache.infra.mark_notes;
+        let last_changes = last_changes(&cache.runs);
+        cache.infra.observe(|observed| {
             let status_of = |host: &Host, id: &HostId, node: Option<(&ClusterName, &Node)>| {
                 let power = self.last_power(id, node.map(|(it, node)| (it, &node.name)), observed);
-                v1::HostStatus { power, ..host_status(host, id, node, observed) }
+                v1::HostStatus { power, ..host_status(host, id, node, notes, observed) }
             };
             let enrolled = |host: &Host| {
                 let mut shown = status_of(host, &host.id, observed.node_of(&host.id));
+                shown.last_change = last_changes.get(&host.id).cloned();
                 if self.authority.is_ahead_of(host.facts.authority.as_deref()) {
                     shown.status.push("OldCA".into());
                 }
@@ -136,14 +142,35 @@ fn run_status(cache: &Cache, index: usize) -> v1::RolloutStatus {
     let mut shown = rollout_status(cache, index);
     for node in shown.nodes.iter_mut().filter(|node| node.ended_at.is_some()) {
         node.next_command.clear();
+        node.other_commands.clear();
     }
     shown
+}
+
+/// Finds, for each host, the operation that changed it and was the last to end.
+fn last_changes(runs: &[Run]) -> BTreeMap<&HostId, v1::LastChange> {
+    let changed = all_operations(runs).filter(|(_, op)| op.has_changed_host);
+    let mut ended: Vec<_> =
+        changed.filter_map(|(run, op)| Some((op.finished_at()?, run, op))).collect();
+    ended.sort_by_key(|(at, ..)| *at);
+    let mut last = BTreeMap::new();
+    for (at, run, op) in ended {
+        let change = v1::LastChange {
+            rollout: run.meta.name.to_string(),
+            run: run.meta.run,
+            outcome: phase(op),
+            ended_at: time(at),
+        };
+        last.insert(&op.host, change);
+    }
+    last
 }
 
 fn host_status(
     host: &Host,
     id: &HostId,
     node_ref: Option<(&ClusterName, &Node)>,
+    notes: &MarkNotes,
     observed: &Observed<'_>,
 ) -> v1::HostStatus {
     let facts = &host.facts;
@@ -190,6 +217,12 @@ fn host_status(
         reboot_required: facts.reboot_required,
         allow_scripts: facts.allow_scripts,
         hooks: facts.hooks.iter().cloned().collect(),
+        node_labels: node.map(|node| node.labels.clone()).unwrap_or_default(),
+        booted_at: facts.booted_at.map(time),
+        certificates_expire_at: facts.certificates_expire_at.map(time),
+        last_change: None,
+        held_by: notes.of(id, Mark::Held, observed),
+        written_off_by: notes.of(id, Mark::WrittenOff, observed),
         power: None,
     }
 }

@@ -1,8 +1,7 @@
 //! `noderoll why`: what blocks a node, whose that is, whether waiting helps, and the next command.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
+use noderoll_engine::advice::{noderoll, on_host};
 use noderoll_engine::checks::{self, Scope};
 use noderoll_engine::drain::Blocker;
 use noderoll_engine::finding::{Check, Severity};
@@ -10,35 +9,30 @@ use noderoll_engine::host::Mark;
 use noderoll_engine::lifecycle::{NodeOperation, OutcomeKind};
 use noderoll_engine::run::{OperationIndex, Run};
 use noderoll_engine::spec::RolloutSpec;
-use noderoll_engine::{HostId, Observed, Wait, repair, requests};
+use noderoll_engine::{Advice, HostId, Observed, Wait, node_patch, repair, requests};
 use noderoll_proto::v1::{Explanation, Reason};
 
 use super::{Coordinator, names};
+use crate::state::{Cache, MarkNotes};
 use crate::status;
 
 impl Coordinator {
     pub async fn why(&self, name: &str) -> Result<Explanation> {
         let cache = self.state.lock().await;
-        cache.infra.observe(|observed| {
-            let host = names::host(&cache.runs, observed, name)?;
-            Ok(explain(&host, name, &cache.runs, &cache.waits, observed))
-        })
+        let host = names::host_in(&cache, name)?;
+        Ok(explain(&cache, &host, name))
     }
 }
 
-/// Explains each unfinished operation of the host, the active one first. If there is none, it explains
-/// the last run.
-fn explain(
+/// Lists each unfinished operation of the host, the active one first. If there is none, it lists those of the last run.
+fn operations_of<'a>(
     host: &HostId,
-    name: &str,
-    runs: &[Run],
-    waits: &BTreeMap<OperationIndex, Wait>,
-    observed: &Observed<'_>,
-) -> Explanation {
+    runs: &'a [Run],
+) -> Vec<(&'a Run, &'a NodeOperation, OperationIndex)> {
     let mut operations = Vec::new();
     for (index, run) in runs.iter().enumerate().rev() {
         let own = run.operations.iter().enumerate().filter(|(_, op)| op.host == *host);
-        operations.extend(own.map(|(place, op)| (run, op, waits.get(&(index, place)))));
+        operations.extend(own.map(|(place, op)| (run, op, (index, place))));
     }
     let is_open = |run: &Run, op: &NodeOperation| {
         !op.is_finished() || op.lease.is_some() || op.has_failed() && run.is_unfinished()
@@ -49,28 +43,50 @@ fn explain(
     } else if let Some(newest) = operations.first().map(|(run, ..)| run.meta.id()) {
         operations.retain(|(run, ..)| run.meta.id() == newest);
     }
+    operations
+}
 
+fn explain(cache: &Cache, host: &HostId, name: &str) -> Explanation {
+    let operations = operations_of(host, &cache.runs);
     let mut reasons: Vec<_> =
-        operations.iter().flat_map(|(run, op, wait)| in_rollout(run, op, *wait)).collect();
+        operations.iter().flat_map(|(.., index)| in_rollout(cache, *index)).collect();
     if operations.first().is_none_or(|(_, op, _)| !op.is_active()) {
-        reasons.extend(next_remedy(host, name, runs, observed));
         let spec = operations.first().map(|(run, op, _)| run.meta.spec_of(op));
-        reasons.extend(drain_blockers(host, name, spec.unwrap_or(&Default::default()), observed));
+        cache.infra.observe(|observed| {
+            reasons.extend(next_remedy(host, name, &cache.runs, observed));
+            reasons.extend(of_host(host, name, &cache.infra.mark_notes, observed));
+            reasons.extend(drain_blockers(host, spec.unwrap_or(&Default::default()), observed));
+        });
     }
-    let refused = requests::refused(observed).filter(|request| request.host == *host);
-    reasons.extend(refused.map(|request| Reason {
-        what: format!("its request for {} was refused: {}", request.change, request.reason),
-        whose: format!("host {}", status::name_of(host, observed)),
-        waiting_helps: false,
-        next_command: String::new(),
-    }));
+    cache.infra.observe(|observed| {
+        let refused = requests::refused(observed).filter(|request| request.host == *host);
+        reasons.extend(refused.map(|request| Reason {
+            what: format!("its request for {} was refused: {}", request.change, request.reason),
+            whose: format!("host {}", status::name_of(host, observed)),
+            ..Reason::default()
+        }));
+    });
     let standings: Vec<_> = operations.iter().map(|(run, op, _)| standing(run, op)).collect();
     let summary = if standings.is_empty() {
         format!("{name} is in no rollout")
     } else {
         format!("{name}: {}", standings.join("; "))
     };
-    Explanation { node: name.to_owned(), summary, reasons }
+    let failed_in = operations.iter().filter(|(_, op, _)| op.has_failed());
+    let workloads_down = failed_in.flat_map(|(run, ..)| status::workloads_down(cache, run)).collect();
+    Explanation { node: name.to_owned(), summary, reasons, workloads_down }
+}
+
+/// A reason that waiting does not end.
+fn reason(what: impl Into<String>, Advice { fix, commands }: Advice) -> Reason {
+    let mut commands = commands.into_iter();
+    Reason {
+        what: what.into(),
+        fix,
+        next_command: commands.next().unwrap_or_default(),
+        other_commands: commands.collect(),
+        ..Reason::default()
+    }
 }
 
 fn standing(run: &Run, op: &NodeOperation) -> String {
@@ -78,30 +94,31 @@ fn standing(run: &Run, op: &NodeOperation) -> String {
     format!("{} in rollout {}{purpose}", status::phase(op), run.meta.name)
 }
 
-fn in_rollout(run: &Run, op: &NodeOperation, wait: Option<&Wait>) -> Vec<Reason> {
+fn in_rollout(cache: &Cache, index: OperationIndex) -> Vec<Reason> {
+    let run = &cache.runs[index.0];
+    let (op, wait) = (&run.operations[index.1], cache.waits.get(&index));
+    let status = status::timed_status(cache, index);
     let of_blocker = |blocker: &Blocker| Reason {
-        what: format!("{} {}", blocker.object, blocker.cause),
         whose: blocker.owner.as_ref().map(ToString::to_string).unwrap_or_default(),
         waiting_helps: blocker.waiting_helps,
-        next_command: blocker.remedy.clone(),
+        waiting_since: status.waiting_since.clone(),
+        ..reason(format!("{} {}", blocker.object, blocker.cause), Advice::of_remedy(&blocker.remedy))
     };
-    match wait {
-        Some(Wait::Drain(blockers)) => blockers.iter().map(of_blocker).collect(),
-        None if matches!(
-            op.outcome_kind(),
-            Some(OutcomeKind::Done | OutcomeKind::Unneeded | OutcomeKind::Cancelled)
-        ) =>
-        {
-            Vec::new()
-        }
+    match (wait, op.outcome_kind()) {
+        (Some(Wait::Drain(blockers)), _) => blockers.iter().map(of_blocker).collect(),
+        (None, Some(OutcomeKind::Done | OutcomeKind::Unneeded | OutcomeKind::Cancelled)) => Vec::new(),
         _ => {
-            let status = status::node_status(run, op, wait);
-            let whose = format!("rollout {}, applied by {}", run.meta.name, run.meta.applied_by);
+            let mut commands = [vec![status.next_command], status.other_commands].concat();
+            // `retry` and `skip` reach only the newest run of a name.
+            if Run::latest(&cache.runs, &run.meta.name).is_some_and(|(newest, _)| newest != index.0) {
+                commands.retain(|it| !it.starts_with("noderoll retry") && !it.starts_with("noderoll skip"));
+            }
             vec![Reason {
-                what: status.detail,
-                whose,
+                whose: format!("rollout {}, applied by {}", run.meta.name, run.meta.applied_by),
                 waiting_helps: wait.is_some_and(|wait| !wait.needs_a_person()),
-                next_command: status.next_command,
+                waiting_since: status.waiting_since,
+                times_out_at: status.times_out_at,
+                ..reason(status.detail, Advice { fix: status.fix, commands })
             }]
         }
     }
@@ -120,38 +137,37 @@ fn next_remedy(host: &HostId, name: &str, runs: &[Run], observed: &Observed<'_>)
         }
         (None, None) => return None,
     };
-    let next_command = if waiting_helps {
-        format!("to prevent that, noderoll hold {name}")
-    } else {
-        String::new()
-    };
-    Some(Reason { what, whose: "repair".into(), waiting_helps, next_command })
+    let hold = Advice::run([noderoll(&["hold", name])]).after("to prevent that, hold the node");
+    let advice = if waiting_helps { hold } else { Advice::default() };
+    Some(Reason { whose: "repair".into(), waiting_helps, ..reason(what, advice) })
+}
+
+/// Finds what keeps every rollout from the host.
+fn of_host(host: &HostId, name: &str, notes: &MarkNotes, observed: &Observed<'_>) -> Vec<Reason> {
+    let by = |mark| notes.of(host, mark, observed).map(|by| format!(" by {by}")).unwrap_or_default();
+    let node = observed.node_of(host).map(|(_, node)| node);
+    let mut reasons = Vec::new();
+    if observed.is_marked(host, Mark::Held) {
+        let release = Advice::run([noderoll(&["release", name])]);
+        reasons.push(reason(format!("it is held{}", by(Mark::Held)), release));
+    }
+    if observed.is_marked(host, Mark::WrittenOff) {
+        reasons.push(reason(format!("it was written off{}", by(Mark::WrittenOff)), Advice::default()));
+    }
+    if node.is_some_and(|node| node.unschedulable && node_patch::is_quarantined(node)) {
+        reasons.push(reason("it is quarantined", Advice::run([noderoll(&["uncordon", name])])));
+    }
+    if !observed.is_connected(host) {
+        let address = node.map_or(name.rsplit('/').next().unwrap_or(name), |node| node.name.as_str());
+        let status = on_host(address, &["systemctl", "status", "noderoll-agent"]);
+        reasons.push(reason("it has no connected agent", Advice::run([status])));
+    }
+    reasons
 }
 
 /// Finds what would stop a drain that began now.
-fn drain_blockers(
-    host: &HostId,
-    name: &str,
-    spec: &RolloutSpec,
-    observed: &Observed<'_>,
-) -> Vec<Reason> {
-    let lasting = |what: &str, whose: &str, next_command| Reason {
-        what: what.into(),
-        whose: whose.into(),
-        waiting_helps: false,
-        next_command,
-    };
+fn drain_blockers(host: &HostId, spec: &RolloutSpec, observed: &Observed<'_>) -> Vec<Reason> {
     let mut reasons = Vec::new();
-    if observed.is_marked(host, Mark::Held) {
-        reasons.push(lasting("it is held", "", format!("noderoll release {name}")));
-    }
-    if !observed.is_connected(host) {
-        reasons.push(lasting(
-            "it has no connected agent",
-            "",
-            format!("on {name}: noderoll-agent status"),
-        ));
-    }
     for (cluster, view) in &observed.clusters {
         let nodes: Vec<_> = view
             .snapshot
@@ -165,8 +181,8 @@ fn drain_blockers(
         for finding in checks::findings(view.snapshot, &scope) {
             let waiting_helps = finding.check == Check::BudgetExhausted.to_string();
             if waiting_helps || finding.severity == Severity::Blocker {
-                let reason = lasting(&finding.message, &finding.object, finding.remedy);
-                reasons.push(Reason { waiting_helps, ..reason });
+                let reason = reason(finding.message, Advice::of_remedy(&finding.remedy));
+                reasons.push(Reason { waiting_helps, whose: finding.object, ..reason });
             }
         }
     }
@@ -187,24 +203,17 @@ mod tests {
         let now = Timestamp::UNIX_EPOCH;
         let operations = vec![op(Action::Add(Source::Surge)), op(Action::Remove(Removal::Surge))];
         let mut runs = [Run::new("a".into(), 1, Default::default(), operations, "admin", now)];
-        let (hosts, marks, probe, registry) = Default::default();
-        let observed = Observed::new(now, now, &hosts, &marks, BTreeMap::new(), &probe, &registry);
-        let mut waits = BTreeMap::from([((0, 0), Wait::Paused), ((0, 1), Wait::Held)]);
-
-        let both = explain(&"h".into(), "s1", &runs, &waits, &observed);
-        let commands: Vec<_> = both.reasons.iter().map(|it| it.next_command.as_str()).collect();
-        assert_eq!(
-            commands[..2],
-            ["noderoll resume a", "noderoll release s1, or noderoll skip a s1"]
-        );
+        let standings = |runs: &[Run]| {
+            let operations = operations_of(&"h".into(), runs);
+            operations.iter().map(|(run, op, _)| standing(run, op)).collect::<Vec<_>>()
+        };
+        let removal = "Queued in rollout a, for its removal as a surge node";
+        assert_eq!(standings(&runs), ["Queued in rollout a", removal]);
 
         let admitted = Event::Admitted { wave: 0, lease: None, before: Default::default() };
         for event in [admitted, Event::Finished { keeps_lease: false, after: Default::default() }] {
             runs[0].operations[0].apply(event, now).unwrap();
         }
-        waits.remove(&(0, 0));
-        let removal = explain(&"h".into(), "s1", &runs, &waits, &observed);
-        assert_eq!(removal.summary, "s1: Queued in rollout a, for its removal as a surge node");
-        assert_eq!(removal.reasons[0].what, "waits for its hold to be released");
+        assert_eq!(standings(&runs), [removal]);
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use jiff::Timestamp;
 use noderoll_engine::Wait;
 use noderoll_engine::registry::PoolRegistry;
 use noderoll_engine::run::{OperationIndex, Run};
@@ -21,6 +22,8 @@ pub struct Cache {
     pub runs: Vec<Run>,
     /// What each operation waited for at the last reconciliation.
     pub waits: BTreeMap<OperationIndex, Wait>,
+    /// When those waits time out.
+    pub timeouts: BTreeMap<OperationIndex, Timestamp>,
     /// The store refused the reconciler's last write, so the cache is ahead of it and no job may
     /// start.
     pub unsaved: bool,
@@ -53,7 +56,7 @@ impl From<Vec<Write>> for Change {
 
 impl Cache {
     pub fn new(infra: Infrastructure, runs: Vec<Run>, store: Store, wake: Arc<Notify>) -> Self {
-        Self { infra, runs, waits: BTreeMap::new(), unsaved: false, store, wake }
+        Self { infra, runs, waits: BTreeMap::new(), timeouts: BTreeMap::new(), unsaved: false, store, wake }
     }
 
     /// Stores the change, applies it and wakes the reconciler. If the store refuses, nothing

@@ -15,7 +15,7 @@ use noderoll_proto::Exit;
 use tokio::task::block_in_place;
 
 use super::open_calls::OpenCalls;
-use super::{Clusters, Registered};
+use super::{Clusters, MarkNotes, Registered};
 use crate::pki::KeyFingerprint;
 
 /// All that the engine's [`Observed`] is made from.
@@ -27,6 +27,7 @@ pub struct Infrastructure {
     /// Each host's current key. A certificate for any other key has been revoked.
     pub keys: BTreeMap<HostId, KeyFingerprint>,
     pub marks: Marks,
+    pub mark_notes: MarkNotes,
     pub clusters: Clusters,
     /// The addresses that `redirect-agents` gave, if it was used.
     pub redirect: Vec<String>,
@@ -53,6 +54,7 @@ impl Infrastructure {
             keys: hosts.iter().map(|(host, key)| (host.id.clone(), key.clone())).collect(),
             hosts: hosts.into_iter().map(|(host, _)| (host.id.clone(), host)).collect(),
             marks,
+            mark_notes: MarkNotes::default(),
             clusters,
             redirect,
             registry,

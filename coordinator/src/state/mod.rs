@@ -3,6 +3,7 @@
 
 mod cache;
 mod infrastructure;
+mod mark_notes;
 mod open_calls;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use tokio::sync::{Mutex, MutexGuard, Notify};
 
 pub use self::cache::{Cache, Change};
 pub use self::infrastructure::Infrastructure;
+pub use self::mark_notes::MarkNotes;
 use crate::kubernetes::{Cluster, WatchedCluster};
 
 pub type Clusters = BTreeMap<ClusterName, Registered>;

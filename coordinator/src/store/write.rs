@@ -64,6 +64,8 @@ pub enum Setting {
     SealingKey,
     /// Addresses, with commas between them.
     Redirect,
+    /// Who put each mark on its host and why, as JSON.
+    MarkNotes,
 }
 
 impl Setting {
@@ -72,6 +74,7 @@ impl Setting {
             Self::Authority => "authority",
             Self::SealingKey => "vault-key",
             Self::Redirect => "redirect",
+            Self::MarkNotes => "mark-notes",
         }
     }
 }

@@ -22,8 +22,8 @@ fn budgets_that_can_never_allow_are_named_before_anything_is_written() -> Result
         coordinator
             .apply(&rollout("never", &CHANGE_W1))?
             .exited(3)?
-            .mentions("pod default/pg-0 of StatefulSet default/pg, which budget default/pg-primary can never let go")?
-            .mentions("under the budgets default/first and default/second")?;
+            .mentions("pod default/pg-0 of StatefulSet default/pg, which can never be evicted under PodDisruptionBudget default/pg-primary")?
+            .mentions("matches the PodDisruptionBudgets default/first and default/second")?;
         coordinator.expect(0, "why w1")?.mentions("pg-primary")?.mentions("Waiting helps: no")?;
         assert_eq!((watch.stop()?.most_at_once, fleet.runs("change")?), (0, vec![0, 0, 0]));
         cluster.delete_all([single, twice])
@@ -50,7 +50,7 @@ fn a_primary_that_switches_over_on_the_cordon_is_waited_for() -> Result<()> {
         coordinator.wait_status("switch", "w1", "until its operator reacts")?;
         coordinator
             .expect(0, "why w1")?
-            .mentions("Whose: StatefulSet default/pg")?
+            .mentions("Owner: StatefulSet default/pg")?
             .mentions("Waiting helps: yes")?;
         assert_eq!(fleet.workers[0].runs("change")?, 0);
         cluster
@@ -71,7 +71,7 @@ fn a_pod_that_may_leave_only_after_another_does_not_jam_the_drain() -> Result<()
             .only_on("w1")
             .start(cluster)?;
         let last = Workload::deployment("z").start_on(cluster, "w1")?;
-        let mut drain = drain_until(cluster, "order", "w1", "budget default/a")?;
+        let mut drain = drain_until(cluster, "order", "w1", "PodDisruptionBudget default/a")?;
         wait_until("z to leave", PATIENCE, || Ok(!cluster.nodes_of("z")?.contains(&"w1".into())))?;
         assert_eq!(cluster.nodes_of("a")?, ["w1"]);
         cluster.kubectl(&["delete", "pdb", "a"])?;

@@ -50,7 +50,7 @@ fn a_pod_that_comes_back_elsewhere_under_the_same_name_is_left_alone() -> Result
         let database = Workload::new("StatefulSet", "db")
             .budget("db", json!({"minAvailable": 1}))
             .start_on(cluster, "w1")?;
-        let mut drain = drain_until(cluster, "same-name", "w1", "budget default/db")?;
+        let mut drain = drain_until(cluster, "same-name", "w1", "PodDisruptionBudget default/db")?;
         cluster.kubectl(&["delete", "pod", "db-0"])?;
         database.wait_ready(cluster)?;
         let successor = cluster.get(&["pod", "db-0"])?;
@@ -73,7 +73,7 @@ fn critical_pods_go_last_and_a_late_arrival_goes_too() -> Result<()> {
         let (cluster, w1) = (&fleet.cluster, &fleet.workers[0]);
         let critical = slow("critical", 0).pod("priorityClassName", json!("system-cluster-critical")).only_on("w1").start(cluster)?;
         let ordinary = slow("ordinary", 5).only_on("w1").start(cluster)?;
-        let mut drain = drain_until(cluster, "tiers", "w1", "goes after the ordinary pods")?;
+        let mut drain = drain_until(cluster, "tiers", "w1", "is evicted after the ordinary pods")?;
         let owner = json!([{"apiVersion": "example.com/v1", "kind": "Widget", "name": "w", "uid": "1", "controller": true}]);
         cluster.apply(&Workload::new("Pod", "late").pod("nodeName", json!("w1")).metadata("ownerReferences", owner).manifest())?;
 
@@ -140,7 +140,7 @@ fn each_workload_gets_the_rule_that_names_it() -> Result<()> {
              {name: default/stays, skip: true}, {name: default/report, waitForCompletion: true},
              {name: default/cache, deleteEmptyDirData: true}, {name: default/guarded, allowDowntime: true}]}",
         ))?;
-        coordinator.wait_status("rules", "w1", "is left to complete")?;
+        coordinator.wait_status("rules", "w1", "is allowed to run to completion")?;
         let labels = &cluster.node("w1")?["metadata"]["labels"];
         assert!(labels["node.kubernetes.io/exclude-from-external-load-balancers"].is_string());
         for (name, job) in [("report", "report"), ("backup", "backup-1")] {

@@ -33,7 +33,7 @@ fn cordon_quarantines_the_node_and_retry_finishes_it_later() -> Result<()> {
             cluster.node("w2")?["metadata"]["labels"]["noderoll/upgrade-status"],
             "Quarantined"
         );
-        coordinator.expect(0, "why w2")?.mentions("budget default/stuck-w2")?;
+        coordinator.expect(0, "why w2")?.mentions("PodDisruptionBudget default/stuck-w2")?;
 
         cluster.kubectl(&[
             "patch",

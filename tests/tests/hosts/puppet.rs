@@ -24,7 +24,7 @@ fn three_runs_drain_the_host_once_and_share_a_rollouts_budget() -> Result<()> {
         puppet(4)?.mentions("returned 4")?;
         w2.run("noderoll-agent status --change containerd")?.exited(1)?.mentions("Queued")?;
         coordinator.expect(0, "approve swap --wait")?;
-        coordinator.wait_status("containerd@w2", "w2", "its caller to return")?;
+        coordinator.wait_status("containerd@w2", "w2", "the host to continue its request")?;
         assert!(!fleet.cluster.is_cordoned("w2")? && containerd()? == before);
 
         puppet(2)?;

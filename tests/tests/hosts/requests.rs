@@ -18,7 +18,7 @@ fn a_lease_is_given_again_after_a_reboot_and_not_without_a_coordinator() -> Resu
         let begin = "noderoll-agent begin --change disk --method Rejoin -o json";
         w1.run(&format!("setpriv --reuid=nobody {begin}"))?.exited(3)?.mentions("only root")?;
         w1.run("noderoll-agent begin --change 'a b'")?.exited(2)?;
-        w1.run("noderoll-agent finish --change disk")?.exited(3)?.mentions("not held")?;
+        w1.run("noderoll-agent finish --change disk")?.exited(3)?.mentions("has not been drained")?;
 
         let first = w1.run(begin)?.exited(0)?.json()?;
         assert!(first["changed"] == true && cluster.node("w1").is_err());
@@ -51,13 +51,13 @@ fn a_holder_that_vanishes_stays_counted_and_an_abandoned_request_expires() -> Re
         w2.run("noderoll-agent begin --change abandoned --hold 2s --no-wait")?
             .exited(4)?
             .mentions("w1 failed in vanishes@w1")?;
-        coordinator.wait_status("abandoned@w2", "w2", "did not return within 2s")?;
+        coordinator.wait_status("abandoned@w2", "w2", "did not continue its request within 2s")?;
 
         w1.install_counted_hook("patch", &format!("{UNTIL_RELEASED}; exit 7"))?;
         let run = |program| format!("cd /etc/noderoll/hooks; noderoll-agent run --change vanishes --revision 1 -- {program}");
         w1.run(&run("patch"))?.exited(2)?.mentions("nothing was drained")?;
         w1.sh(&format!("{} >/dev/null 2>&1 & until grep -qs \"process.: $(pgrep -x patch),\" /var/lib/noderoll-agent/changes/*.started; do sleep 0.1; done; kill -KILL $!", run("./patch")))?;
-        w1.run(&run("./patch"))?.exited(3)?.mentions("is at work")?;
+        w1.run(&run("./patch"))?.exited(3)?.mentions("is in progress")?;
         w1.write("/root/go", "")?;
         wait_for("the first to end", PATIENCE, || w1.run(&run("sh -c 'exit 7'"))?.exited(1)?.mentions("exit status: 7"))?;
 
@@ -105,7 +105,7 @@ fn a_failed_request_is_over_once_a_person_has_put_the_node_back() -> Result<()> 
         wait_for("the request to end", PATIENCE, || {
             coordinator.expect(0, "status mended@w1")?.mentions("Aborted")
         })?;
-        w1.run("noderoll-agent finish --change mended")?.exited(3)?.mentions("not held")?;
+        w1.run("noderoll-agent finish --change mended")?.exited(3)?.mentions("has not been drained")?;
         coordinator.register(&fleet.cluster).and_then(|()| fleet.cluster.require_no_traces())
     })
 }

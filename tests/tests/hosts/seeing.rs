@@ -27,7 +27,7 @@ fn a_rollout_shows_everywhere_and_its_hooks_words_stay_text() -> Result<()> {
         let hooks = "hooks: {beforeDrain: {hook: take-out, runOn: Coordinator}, afterJoin: {hook: put-in, runOn: Coordinator}, onFailure: {hook: page, runOn: Coordinator}}";
         let file = rollout("kernel", &[WORKERS, "method: Rejoin", "canary: {approve: true}", "steps: [{hook: upgrade}]", hooks]);
         coordinator.apply(&file)?.exited(4)?;
-        webhook.wait_for("Rollout kernel, run 1, in cluster default: Running. w2: waits for approval of the canary")?;
+        webhook.wait_for("Rollout kernel, run 1, in cluster default: Running. w2: waiting for approval of the canary")?;
 
         let ui = lab.spawn("ui", coordinator.command().args(["ui", "kernel"]))?;
         ui.wait_for("/kernel\n")?;

@@ -59,7 +59,7 @@ fn approvals_pauses_and_holds_wait_for_a_person() -> Result<()> {
         coordinator.apply(&file("old"))?.exited(4)?.mentions("approval of the canary")?;
         assert_eq!(fleet.runs("old")?, [1, 0, 0]);
 
-        coordinator.apply(&file("new"))?.exited(4)?.mentions("reaches the 2 nodes")?;
+        coordinator.apply(&file("new"))?.exited(4)?.mentions("applies to the 2 nodes")?;
         coordinator.expect(0, "pause paced")?;
         coordinator.expect(4, "approve paced --wait")?.mentions("paused")?;
         coordinator.expect(0, "hold w2")?;
@@ -146,7 +146,7 @@ fn a_terminal_gets_live_lines_and_closing_it_stops_nothing() -> Result<()> {
                 let shown = terminal.log()?;
                 Ok(shown.contains("\x1b[2K")
                     && shown.contains("w1  Steps")
-                    && shown.contains("2s  waits for hook slow"))
+                    && shown.contains("2s  waiting for hook slow"))
             },
         )?;
         terminal.kill()?;

@@ -21,7 +21,7 @@ fn a_rollout_that_cannot_work_changes_nothing() -> Result<()> {
         refused(&["nodes: {selector: rack=nowhere}", step], "matches no Node")?;
         refused(&["nodes: {names: [w11]}", step], "did you mean w1?")?;
         refused(&[step], "etcd needs 1 of its 1 voters")?;
-        refused(&["nodes: {names: [cp1]}", "method: Rejoin"], "only server, and is never wiped")?;
+        refused(&["nodes: {names: [cp1]}", "method: Rejoin"], "only control-plane node")?;
         refused(&[WORKERS, "steps: [{hook: uneven}]"], "w3 has no hook uneven")?;
         refused(
             &[WORKERS, "steps: [{hook: absent, runOn: Coordinator}]"],

@@ -148,7 +148,7 @@ fn slow_a_node_that_is_out_goes_on_while_the_api_is_away() -> Result<()> {
         stop_api_server(fleet)?;
         w1.release_hook()?;
         w1.wait_runs("next", 1)?;
-        fleet.coordinator.wait_status("api-away", "w1", "its API is away")?;
+        fleet.coordinator.wait_status("api-away", "w1", "its API server is unreachable")?;
         start_api_server(fleet)?;
         require_w2_untouched(fleet)
     })

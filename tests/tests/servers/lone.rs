@@ -61,7 +61,7 @@ fn the_only_server_is_rebooted_by_a_coordinator_on_that_host() -> Result<()> {
             ("steps: [{hook: held, runOn: Coordinator}, {reboot: Always}]", host.boot_id()?);
         apply(&["method: Rejoin"])?
             .exited(3)?
-            .mentions("never wiped")?
+            .mentions("can only be changed in place")?
             .mentions("the coordinator runs on cp1")?;
         apply(&[reboot])?.exited(3)?.mentions("allowControlPlaneDowntime")?;
         apply(&[reboot, "allowControlPlaneDowntime: true"])?.exited(0)?;

@@ -165,7 +165,7 @@ pub fn yaml(path: &Path, text: &str) -> Result<BTreeMap<String, Value>> {
     let mapping: Option<_> =
         serde_saphyr::from_str_with_options(text, options).map_err(|error| {
             let line = error.location().map_or(1, |place| place.line());
-            anyhow!("{} is not a YAML mapping; mend line {line}", path.display())
+            anyhow!("{} is not a YAML mapping; fix line {line}", path.display())
         })?;
     Ok(mapping.unwrap_or_default())
 }

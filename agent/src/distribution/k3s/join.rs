@@ -102,7 +102,7 @@ async fn plan(flavor: Flavor, join: &Join, invitation: &K3sInvitation) -> Result
         Some(settings) if plan.missing.iter().any(|(_, path)| path == program) => settings.version.clone(),
         _ => distribution::version(program, &["--version"]).await.with_context(|| {
             format!(
-                "no {} host of its role can lend it {flavor}; install that in its image or in a step",
+                "no {} host of its role can provide {flavor}; install that in its image or in a step",
                 host::architecture()
             )
         })?,
@@ -173,7 +173,7 @@ async fn token_problem(
         Credential::Bootstrap(_) => Some("its token is a bootstrap token"),
         Credential::Password(password) => {
             let is_good = supervisor.accepts(draft.flavor, password).await?;
-            (!is_good).then_some("the server turns its token away")
+            (!is_good).then_some("the server rejects its token")
         }
     })
 }

@@ -134,7 +134,7 @@ fn write_unit(draft: &mut Draft) -> Result<()> {
     let program = flavor.install_paths().into_iter().find(|path| path.exists());
     let program = program.with_context(|| {
         format!(
-            "it has no {flavor}, and no worker can lend it; install that in its image or in a step"
+            "it has no {flavor}, and no worker can provide it; install that in its image or in a step"
         )
     })?;
     let unit = include_str!("agent.service").replace("@PROGRAM@", &program.display().to_string());

@@ -159,13 +159,13 @@ impl Distribution for Kubeadm {
 
     async fn join(&self, join: &Join, _: &dyn ArtifactSource, log: &Log) -> Result<()> {
         let Some(Invitation::Kubeadm(invitation)) = super::invitation(join) else {
-            bail!("the invitation is not kubeadm's")
+            bail!("the join credentials are not for kubeadm")
         };
         self.check_join(join).await?;
         // A server that failed to join may already be an etcd member, and only the coordinator can tell.
         ensure!(
             !server::has_static_pods(),
-            "an earlier join was cut short; `noderoll retry` cleans the host and joins it afresh"
+            "an earlier join was interrupted; a retry cleans the host and joins it again"
         );
         // An attempt that was cut short may have got as far as its certificate, and registered with it.
         match kubelet::installation(Path::new(KUBECONFIG), |_| None).node_name {

@@ -33,10 +33,10 @@ pub(super) fn on_node(snapshot: &Snapshot, node: &Node, scope: &Scope<'_>, found
         found.add(Severity::Warning, Check::StuckPod, &pod.name, &node.name, || {
             let cause = match pod.finalizers.join(", ") {
                 none if none.is_empty() => "its kubelet has not stopped it".into(),
-                finalizers => format!("is held by the finalizer {finalizers}"),
+                finalizers => format!("is blocked by the finalizer {finalizers}"),
             };
             let effect = if pod.is_only_held_by_finalizers() {
-                "nothing of it runs, so a drain passes over it"
+                "none of its containers runs, so a drain ignores it"
             } else {
                 "a drain will wait for it"
             };

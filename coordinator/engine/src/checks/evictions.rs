@@ -58,7 +58,7 @@ pub(super) fn downtime(
             )
         }
         None if snapshot.live_pods(owner).count() == 1 => {
-            let remedy = "run a second replica with pod anti-affinity; for a Deployment, `drain.singleReplica: Surge` also serves";
+            let remedy = "run a second replica with pod anti-affinity; for a Deployment, `drain.singleReplica: Surge` works too";
             (
                 Check::SingleReplica,
                 format!("{owner} has one replica, and is down while it moves"),
@@ -68,7 +68,7 @@ pub(super) fn downtime(
         None => (
             Check::AllReplicasOnOneNode,
             format!("{owner} has no ready replica outside {node}"),
-            "spread it with pod anti-affinity, and give it a disruption budget",
+            "spread it with pod anti-affinity, and give it a PodDisruptionBudget",
         ),
     };
     found.add(Severity::Warning, check, &owner.name, node, || (message, remedy.to_owned()));
@@ -91,7 +91,7 @@ pub(super) fn lost_work(snapshot: &Snapshot, pod: &Pod, node: &NodeName, found: 
             wait(),
         ),
         None if owner.kind == Kind::Job && snapshot.forbidden.contains("jobs") => (
-            format!("{owner} may not be read, so it is unknown whether it outlasts an eviction"),
+            format!("noderoll may not read {owner}, so it cannot tell whether that survives an eviction"),
             JOB_RIGHTS.into(),
         ),
         // A budget shows that its operator expects evictions, and has a way to meet them.
@@ -124,13 +124,13 @@ pub(super) fn lost_turn(snapshot: &Snapshot, pod: &Pod, node: &NodeName, found: 
     {
         found.add(Severity::Warning, Check::NotMadeAgain, &owner.name, node, || {
             let message = format!(
-                "{owner} would not make pod {} again while {} is not ready",
+                "{owner} would not recreate pod {} while {} is not ready",
                 pod.name, earlier.name
             );
             (
                 message,
                 format!(
-                    "mend that first: kubectl -n {} describe pod {}",
+                    "fix that first: kubectl -n {} describe pod {}",
                     earlier.name.namespace, earlier.name.name
                 ),
             )

@@ -39,8 +39,8 @@ pub(super) fn check<'a>(
         let severity = if is_refused { Severity::Blocker } else { Severity::Warning };
         found.add(severity, Check::ToleratesCordon, subject, node, || {
             let fate = match &placed {
-                Ok(_) => "may be put back on the node that it is evicted from; it is then left there".into(),
-                Err(misfits) => format!("fits on no other node ({misfits}), so it would be put back and go down with {node}"),
+                Ok(_) => "may be scheduled again on the node that it is evicted from; it is then left there".into(),
+                Err(misfits) => format!("fits on no other node ({misfits}), so it would be scheduled there again and go down with {node}"),
             };
             let remedy = format!("let the cordon keep it off, or leave it in place with `drain.workloads: [{{name: {subject}, skip: true}}]`");
             (format!("{owner} {how}, and {fate}"), remedy)

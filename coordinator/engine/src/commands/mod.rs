@@ -1,9 +1,13 @@
 //! What a person can tell a run.
 
 mod rollback;
+mod uncordon;
 
 use jiff::Timestamp;
 
+pub use uncordon::uncordon;
+
+use crate::advice::{Advice, node_name, noderoll};
 use crate::host::Mark;
 use crate::lifecycle::{
     Control, Event, Failure, IllegalTransition, NodeOperation, OutcomeKind, Stop, Task, Tasks,
@@ -19,18 +23,18 @@ use crate::{HostId, NodeName, Observed, RolloutName, Wait, text};
 pub enum RunRefusal {
     #[error("rollout {rollout} has no node {node}{hint}")]
     NoSuchNode { rollout: RolloutName, node: String, hint: String },
-    #[error("rollout {0} is {1}; start another run with `noderoll apply --again`")]
+    #[error("rollout {0} is {1}; to start another run, apply its file with --again")]
     Over(RolloutName, RunState),
     #[error(
-        "rollout {rollout} halted because {node} failed; first `noderoll retry {rollout} {node}`, or skip it or write it off"
+        "rollout {rollout} halted because {node} failed; first run `noderoll retry {rollout} {node}`, or `noderoll skip {rollout} {node}`"
     )]
     StillFailed { rollout: RolloutName, node: NodeName },
     #[error("nothing in rollout {0} waits for approval; see `noderoll status {0}`")]
     NothingToApprove(RolloutName),
-    #[error("{0} has not stopped short, so there is nothing to retry; see `noderoll why {0}`")]
+    #[error("{0} has not failed or been skipped, so there is nothing to retry; see `noderoll why {0}`")]
     NothingToRetry(NodeName),
     #[error(
-        "rollout {0} is Aborted, and only a node that failed in it may be finished; to change {1}, start another run with `noderoll apply --again`"
+        "rollout {0} is Aborted, and only a node that failed in it may be finished; to change {1}, apply its file with --again"
     )]
     AbortedBeforeIt(RolloutName, NodeName),
     #[error(
@@ -49,14 +53,24 @@ pub enum RunRefusal {
     Irreversible(#[from] Irreversible),
     #[error("rollout {0} has changed no node, so there is nothing to roll back")]
     NothingChanged(RolloutName),
-    #[error("rollout {0} is a rollback already; `retry` its nodes, or apply the file with --again")]
+    #[error("rollout {0} is already a rollback; see `noderoll status {0}`, or apply the file with --again")]
     AlreadyBack(RolloutName),
     #[error("{0} is a host's own change, which only that host can reverse")]
     Requested(RolloutName),
     #[error(
-        "rollout {0} was restored from a backup, and not all of its hosts have said how far they got; until then it can only be paused"
+        "rollout {0} was restored from a backup, and not all of its agents have reported their progress; until then it can only be paused"
     )]
     NeedsResync(RolloutName),
+    #[error("{0} is in progress in rollout {1}; see `noderoll why {0}`")]
+    InProgress(String, RolloutName),
+    #[error("{0} is on hold; first run `noderoll release {0}`")]
+    OnHold(String),
+    #[error("{0} is neither failed nor quarantined, so there is nothing to uncordon")]
+    NotLeftOut(String),
+    #[error("{0} was not cordoned by noderoll; if it should run pods again, run `kubectl uncordon {0}`")]
+    CordonedByOthers(NodeName),
+    #[error("{0} has left its cluster, so there is no Node to uncordon; see `noderoll why {0}`")]
+    NoNodeToVerify(String),
     #[error(transparent)]
     Illegal(#[from] IllegalTransition),
 }
@@ -226,6 +240,32 @@ impl Run {
             }
         }
         Ok(had_one)
+    }
+
+    /// Adds a person's words to the outcome that their command gave the node.
+    pub fn explain(&mut self, node: &str, note: &str, now: Timestamp) -> Result<(), RunRefusal> {
+        let place = self.place_of(node)?;
+        Ok(self.operations[place].apply(Event::Explained(note.to_owned()), now)?)
+    }
+
+    /// What a person can do about a node that the run has left out.
+    pub fn advice_after(&self, op: &NodeOperation) -> Advice {
+        let (rollout, node) = (self.meta.name.as_str(), op.from.name.as_str());
+        let is_left_out = op.has_failed()
+            || matches!(op.outcome_kind(), Some(OutcomeKind::Quarantined | OutcomeKind::Skipped));
+        let mut commands = Vec::new();
+        if is_left_out && self.may_retry(op).is_ok() {
+            commands.push(noderoll(&["retry", rollout, node]));
+        }
+        let is_out_of_service = op.has_failed() && op.lease.is_some();
+        if is_out_of_service && !op.is_detached() && op.saved.node.is_some() {
+            let (cluster, node) = op.current_name();
+            commands.push(noderoll(&["uncordon", &node_name(cluster, node)]));
+        }
+        if op.has_failed() {
+            commands.push(noderoll(&["skip", rollout, node]));
+        }
+        Advice::run(commands)
     }
 
     /// Takes an edited file. `planned` is what that file would start with, and replaces the operations that have not begun.

@@ -35,6 +35,7 @@ impl Run {
             direction: Direction::Back { automatic },
             control: Control::Go,
             approved: None,
+            aborted_by: None,
             ..self.meta.clone()
         };
         let reversed =

@@ -29,7 +29,7 @@ pub enum Unsafe {
     Alarm(String),
     #[error("it is unclear whether {0} is a member of the cluster's etcd")]
     Unplaced(NodeName),
-    #[error("{0} is the cluster's only server, and is never wiped")]
+    #[error("{0} is the cluster's only control-plane node, so it can only be changed in place")]
     OnlyServer(NodeName),
     #[error(
         "etcd needs {needed} of its {voters} voters, and without {node} it would have {left}{unhealthy}"
@@ -60,17 +60,17 @@ impl Unsafe {
             Self::UnknownDatastore(_) | Self::Unplaced(_) => {
                 "enrol every control-plane and etcd host, and see `noderoll get etcd`".into()
             }
-            Self::Alarm(_) => "mend its cause, and run `etcdctl alarm disarm`".into(),
+            Self::Alarm(_) => "remove the cause of the alarm, and run `etcdctl alarm disarm`".into(),
             Self::OnlyServer(_) => "change it in place, or `Add` another server first".into(),
             Self::Quorum { unhealthy, .. } if unhealthy.is_empty() => format!("add a server; {or_accept}"),
             Self::Quorum { .. } | Self::Degraded(_) => {
-                "see `noderoll get etcd`; bring that member back, or `skip` any server that waits and `Replace` it under `confirmedOff`".into()
+                "see `noderoll get etcd`; bring that member back, or skip any control-plane node that is waiting and `Replace` the lost one under `confirmedOff`".into()
             }
             Self::LoneMember(node) => format!(
-                "add a server first, or say `waive: [{{check: {}, object: {node}}}]`",
+                "add a server first, or set `waive: [{{check: {}, object: {node}}}]`",
                 Check::LoneEtcdMember
             ),
-            Self::LastApiServer(..) => format!("bring another up, within the coordinator's reach; {or_accept}"),
+            Self::LastApiServer(..) => format!("start another API server that the coordinator can reach; {or_accept}"),
         }
     }
 }

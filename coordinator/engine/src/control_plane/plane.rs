@@ -216,7 +216,7 @@ fn etcd(best: &EtcdStatus, machines: &[Machine<'_>], observed: &Observed<'_>) ->
             reporter.map(|(host, _)| host.clone()).or_else(|| by_address().filter(is_silent));
         let silence = || {
             let cause = host.as_ref().and_then(|host| observed.probe.etcd.get(host)?.clone().err());
-            Some(cause.unwrap_or_else(|| "no agent speaks for it".into()))
+            Some(cause.unwrap_or_else(|| "it has no agent".into()))
         };
         Member {
             id: listed.id,

@@ -72,7 +72,7 @@ pub enum DraftRefusal {
     Rollout(#[from] RunRefusal),
     #[error(transparent)]
     Illegal(#[from] IllegalTransition),
-    #[error("run {1} of {0} is still going; wait for it, or `noderoll abort {0}`")]
+    #[error("run {1} of {0} is still running; wait for it, or `noderoll abort {0}`")]
     StillGoing(RolloutName, u32),
     #[error("a pool's changes are the rollout of its name, and {0} is taken; choose another name")]
     NameTaken(RolloutName),
@@ -194,7 +194,7 @@ impl Draft {
             let outdated = outdated.count();
             if outdated > 0 {
                 let message = format!(
-                    "{} of pool {pool} came from other parameters, and stay for now",
+                    "{} of pool {pool} were created with other parameters, and are not replaced yet",
                     nodes(outdated)
                 );
                 let remedy = format!("noderoll refresh {pool}");

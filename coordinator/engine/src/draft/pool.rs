@@ -109,7 +109,7 @@ impl Draft {
             same_nodes && unsettled.is_some_and(|(_, run)| run.state() == RunState::Running);
         self.registry.declare_pool(&self.actor, name, spec.clone())?;
         if lets_it_run {
-            let summary = "the run that is going keeps its own settings".to_owned();
+            let summary = "the current run keeps its own settings".to_owned();
             return Ok(Proposal { summary, ..Proposal::new("NodePool", name, difference) });
         }
         [name]
@@ -148,7 +148,7 @@ impl Draft {
 
         let added = run.operations.iter().filter(|op| op.action.provisions()).count();
         let mut proposal = Proposal {
-            summary: "no node comes or goes".into(),
+            summary: "no node is added or removed".into(),
             ..Proposal::new("NodePool", name, difference)
         };
         // A pool is left alone after an aborted run, so even a run with nothing to do is started, to end that.

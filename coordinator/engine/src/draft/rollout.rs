@@ -85,7 +85,7 @@ impl Draft {
             plan.findings.extend(plan::after_an_edit(&self.runs[place], observed)?);
             return Ok(proposal(
                 Difference::Update,
-                format!("the edit reaches the {nodes} that run {last} has not begun"),
+                format!("the edit applies to the {nodes} that run {last} has not started"),
                 plan,
                 place,
             ));

@@ -92,37 +92,37 @@ pub fn explain(
     if !never_allows(snapshot, pod, budget, usize::from(surge_to_come)) {
         if !pod.ready && budget.refuses(pod) {
             let cause = format!(
-                "is not ready, and budget {name} keeps it all the same: {healthy} healthy, {needed} needed"
+                "is not ready, but is still protected by PodDisruptionBudget {name}: {healthy} healthy, {needed} needed"
             );
             let remedy = format!(
-                "mend its workload, give the budget `unhealthyPodEvictionPolicy: AlwaysAllow`, or say {allow_downtime}"
+                "fix its workload, give the PodDisruptionBudget `unhealthyPodEvictionPolicy: AlwaysAllow`, or set {allow_downtime}"
             );
             return Blocker { remedy, ..Blocker::passing(snapshot, pod, cause) };
         }
         let cause = match healthy > needed {
-            true => format!("is in line behind other evictions under budget {name}"),
-            false => format!("budget {name} protects for now: {healthy} healthy, {needed} needed"),
+            true => format!("is waiting for other evictions under PodDisruptionBudget {name}"),
+            false => format!("is protected for now by PodDisruptionBudget {name}: {healthy} healthy, {needed} needed"),
         };
         let remedy = format!("kubectl -n {} describe pdb {}", name.namespace, name.name);
         return Blocker { remedy, ..Blocker::passing(snapshot, pod, cause) };
     }
     if has_operator(snapshot, pod, budget) {
         let cause = format!(
-            "budget {name} protects until its operator reacts to the cordon or the eviction"
+            "is protected by PodDisruptionBudget {name} until its operator reacts to the cordon or the eviction"
         );
         return Blocker {
             check: Some(Check::BudgetNeedsOperator),
             remedy: format!(
-                "see that its operator moves it; if it cannot, add a replica or say {allow_downtime}"
+                "check that its operator moves it; if it cannot, add a replica or set {allow_downtime}"
             ),
             ..Blocker::passing(snapshot, pod, cause)
         };
     }
-    let remedy = format!("add a replica, relax budget {name}, or say {allow_downtime}");
+    let remedy = format!("add a replica, relax PodDisruptionBudget {name}, or set {allow_downtime}");
     Blocker::passing(
         snapshot,
         pod,
-        format!("budget {name} can never let go, even with every pod healthy"),
+        format!("can never be evicted under PodDisruptionBudget {name}, even with every pod healthy"),
     )
     .lasting(Check::BudgetNeverAllows, remedy)
 }

@@ -175,9 +175,9 @@ impl Drain {
         for (pod, pod_action) in &going {
             let blocker = match pod_action {
                 _ if pod.due_to_end.is_some() => self.stopping(snapshot, pod, &mut round, now),
-                PodAction::Completes => Blocker::passing(snapshot, pod, "is left to complete"),
+                PodAction::Completes => Blocker::passing(snapshot, pod, "is allowed to run to completion"),
                 _ if goes_last(pod) && others_remain => {
-                    Blocker::passing(snapshot, pod, "goes after the ordinary pods")
+                    Blocker::passing(snapshot, pod, "is evicted after the ordinary pods")
                 }
                 _ => match unreplaced.remove(&pod.uid) {
                     Some(cause) => Blocker::passing(snapshot, pod, cause),
@@ -212,7 +212,7 @@ impl Drain {
             if *lost > budget.allowed {
                 round.awaits.push(Topic::Budget(name.clone()));
                 let cause = format!(
-                    "keeps coming back to the cordoned node, and budget {name} cannot spare it"
+                    "keeps coming back to the cordoned node, and PodDisruptionBudget {name} allows no further eviction"
                 );
                 let remedy = leave_in_place(snapshot, pod);
                 round.blockers.push(Blocker { remedy, ..Blocker::passing(snapshot, pod, cause) });
@@ -234,7 +234,7 @@ impl Drain {
         Blocker::passing(
             snapshot,
             pod,
-            format!("is held by the finalizer {}", pod.finalizers.join(", ")),
+            format!("is blocked by the finalizer {}", pod.finalizers.join(", ")),
         )
     }
 
@@ -378,7 +378,7 @@ impl Drain {
                 (RETRY.after(*at), Some(words.clone()))
             }
             Some(Attempt::Refused(at, EvictionRefusal::Budget)) => {
-                (RETRY.after(*at), Some("a disruption budget refused".into()))
+                (RETRY.after(*at), Some("a PodDisruptionBudget refused the eviction".into()))
             }
             Some(Attempt::Withheld(_)) | None => (now, None),
         };
@@ -400,7 +400,7 @@ impl Round {
 
 /// Nothing in such a pod says that it would come back, so the plan could not warn of it.
 fn put_back_by_force(snapshot: &Snapshot, pod: &Pod) -> Option<Blocker> {
-    let cause = "is put back on the cordoned node each time that it is evicted";
+    let cause = "is scheduled on the cordoned node again each time that it is evicted";
     let blocker = || {
         Blocker::passing(snapshot, pod, cause)
             .lasting(Check::ToleratesCordon, leave_in_place(snapshot, pod))

@@ -104,7 +104,7 @@ pub fn pod_action(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestam
         Some(true) if policy.kubectl.refuse_daemons => {
             return refuse(
                 Check::DaemonSet,
-                "would only be put back",
+                "would only be recreated on this node",
                 "leave it there with --ignore-daemonsets".into(),
             );
         }
@@ -172,7 +172,7 @@ fn removal(snapshot: &Snapshot, pod: &Pod, policy: &Policy) -> PodAction {
         _ => {
             let names: Vec<_> = budgets.iter().map(|(name, _)| name.to_string()).collect();
             let cause = format!(
-                "is under the budgets {}, and the API evicts no pod that has more than one",
+                "matches the PodDisruptionBudgets {}, and Kubernetes cannot evict a pod that matches more than one",
                 names.join(" and ")
             );
             PodAction::Refused(Blocker::passing(snapshot, pod, cause).lasting(

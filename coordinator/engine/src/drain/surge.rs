@@ -30,7 +30,7 @@ pub fn obstacle(snapshot: &Snapshot, pod: &Pod, owner: &Owner, policy: &Policy) 
     if let Some((name, _)) = snapshot.autoscalers.iter().find(|(_, target)| *target == owner) {
         Some(format!("autoscaler {name} sets its replicas"))
     } else if let Some((name, _)) = snapshot.volumes_of(pod).find(|(_, it)| it.single_writer) {
-        Some(format!("its volume {name} takes a single writer"))
+        Some(format!("its volume {name} allows only one writer"))
     } else if deployment.recreates && policy.single_replica != SingleReplica::Surge {
         Some("its strategy is Recreate, so it may not bear more pods".into())
     } else if deployment.cannot_create {

@@ -14,13 +14,13 @@ pub struct Boots {
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Evidence {
-    #[error("its machine id is another")]
+    #[error("its machine id differs")]
     MachineId,
-    #[error("its hardware UUID is another")]
+    #[error("its hardware UUID differs")]
     Hardware,
     #[error("the host is connected from elsewhere")]
     DuplicateSession,
-    #[error("it was found out before")]
+    #[error("it was detected as a copy before")]
     Known,
 }
 

@@ -16,7 +16,10 @@ pub(crate) struct Advance {
     /// `None` if the operation is no longer active.
     pub wait: Option<Wait>,
     pub jobs: Vec<Job>,
-    pub deadline: Option<Timestamp>,
+    /// When the task fails, if it still waits then.
+    pub timeout: Option<Timestamp>,
+    /// When the wait ends by itself.
+    pub wake_at: Option<Timestamp>,
 }
 
 pub(crate) fn advance(
@@ -45,14 +48,14 @@ pub(crate) fn advance(
             Err(NotDone::Failed(reason)) => Event::TaskFailed(reason),
             Err(NotDone::Waiting(wait @ (Wait::Guard(_) | Wait::Repointing(_)), jobs)) => {
                 op.apply(Event::Blocked, now)?;
-                return Ok(Advance { has_changed, wait: Some(wait), jobs, deadline: None });
+                return Ok(Advance { has_changed, wait: Some(wait), jobs, ..Advance::default() });
             }
             Err(NotDone::WaitingUntil(wait, at)) => {
                 return Ok(Advance {
                     has_changed,
                     wait: Some(wait),
-                    jobs: Vec::new(),
-                    deadline: Some(at),
+                    wake_at: Some(at),
+                    ..Advance::default()
                 });
             }
             Err(NotDone::Waiting(wait, jobs)) => match timeout(&cx) {
@@ -60,11 +63,11 @@ pub(crate) fn advance(
                     Event::PowerCycleDue
                 }
                 Some((allowed, deadline)) if deadline <= now => {
-                    Event::TaskFailed(format!("gave up after {allowed} of waiting for {wait}"))
+                    Event::TaskFailed(format!("timed out after {allowed}, waiting for {wait}"))
                 }
                 timeout => {
-                    let deadline = timeout.map(|(_, deadline)| deadline);
-                    return Ok(Advance { has_changed, wait: Some(wait), jobs, deadline });
+                    let timeout = timeout.map(|(_, deadline)| deadline);
+                    return Ok(Advance { has_changed, wait: Some(wait), jobs, timeout, wake_at: None });
                 }
             },
         };

@@ -28,4 +28,5 @@ pub use task::{Phase, Task};
 pub(crate) use tasks::timeouts::AGENTS_RETURN_WITHIN;
 pub(crate) use tasks::{RunContext, find_node, locate, preflight};
 pub use timeline::{PhaseSpan, Timeline};
+pub(crate) use workflow::readmission;
 pub use workflow::workflow;

@@ -26,6 +26,8 @@ pub struct RunMeta {
     pub control: Control,
     /// The last wave that a person has approved.
     pub approved: Option<u32>,
+    /// Who aborted it, and the reason that they gave.
+    pub aborted_by: Option<String>,
 }
 
 /// What made the run.

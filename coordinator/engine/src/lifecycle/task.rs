@@ -83,6 +83,8 @@ pub enum Task {
     GateCordoned(usize),
     AfterJoin,
     Uncordon,
+    /// Ends the failure or the quarantine of a node that `noderoll uncordon` has verified.
+    Readmit,
     Settle,
     GateAfter(usize),
     /// Revokes the identity of a host that is confirmed off.
@@ -232,6 +234,7 @@ impl Task {
             Self::GateCordoned(_)     => row(Some(P::Gate),     I::None,   AfterChange, Nodes,   t::gate,       anytime,                    steps::gate),
             Self::AfterJoin           => row(None,              I::Hook,   AfterChange, All,     t::step,       steps::skip_unless_set,     steps::step),
             Self::Uncordon            => row(Some(P::Uncordon), I::None,   AfterChange, Nodes,   t::usual,      anytime,                    node::uncordon),
+            Self::Readmit             => row(None,              I::None,   AfterChange, All,     t::usual,      anytime,                    node::readmit),
             Self::Settle              => row(Some(P::Settle),   I::None,   AfterChange, All,     t::settle,     anytime,                    settle::settle),
             Self::GateAfter(_)        => row(Some(P::Gate),     I::None,   AfterChange, All,     t::gate,       anytime,                    steps::gate),
             Self::Revoke              => row(Some(P::Leave),    I::None,   AfterSteps,  All,     t::usual,      anytime,                    machines::revoke),

@@ -27,12 +27,27 @@ pub fn workflow(op: &NodeOperation, spec: &RolloutSpec, direction: Direction) ->
             Removal::Drained | Removal::ScaleDown | Removal::BlueGreen | Removal::Surge,
         ) => flow.remove(),
     };
-    let applies = |task: &Task| match task.row().hosts {
+    let tasks = flow.prepare().into_iter().chain([AcquireLease]).chain(own);
+    tasks.filter(|task| applies(*task, op)).collect()
+}
+
+/// The tasks with which `noderoll uncordon` verifies a node as it is, and puts it back in service.
+pub(crate) fn readmission(op: &NodeOperation, spec: &RolloutSpec) -> Vec<Task> {
+    let flow = Workflow { op, spec, is_forward: true };
+    // A revert must not go off later, under a node that is in service.
+    let is_armed = op.has_changed_host
+        && op.outcome().is_some_and(|outcome| outcome.unfinished.contains(&DisarmReverts));
+    let tasks =
+        [vec![Heartbeat], only_if(is_armed, DisarmReverts), flow.return_to_service(), vec![Readmit]];
+    tasks.concat().into_iter().filter(|task| applies(*task, op)).collect()
+}
+
+fn applies(task: Task, op: &NodeOperation) -> bool {
+    match task.row().hosts {
         Hosts::All => true,
         Hosts::Servers => op.roles.is_server(),
         Hosts::Nodes => !op.nodeless,
-    };
-    flow.prepare().into_iter().chain([AcquireLease]).chain(own).filter(applies).collect()
+    }
 }
 
 struct Workflow<'a> {

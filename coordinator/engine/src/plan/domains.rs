@@ -33,10 +33,10 @@ pub(super) fn check(
     let known: BTreeSet<_> = own.chain(others).flat_map(Labels::keys).map(String::as_str).collect();
     if lacking.len() < selected.len() || known.contains(key.as_str()) {
         let message = format!(
-            "nodes without the label {key} of `oneAtATimeBy` will each go alone: {}",
+            "nodes without the label {key} of `oneAtATimeBy` will be changed one at a time: {}",
             text::some_of(&lacking)
         );
-        let finding = warning(CHECK, key, message, "label them, to let them go with their peers");
+        let finding = warning(CHECK, key, message, "label them, so that they are changed together with their peers");
         return Some(Finding { nodes: lacking, ..finding });
     }
     let hint = nearest(key, &known).map(|near| format!("; did you mean {near}?"));

@@ -79,9 +79,9 @@ fn obstacle(
     {
         let hosts = hosts.iter().map(|host| host.as_str()).collect::<Vec<_>>().join(" and ");
         let message =
-            format!("it is unclear which host runs {name}: the evidence of {hosts} is not unique");
+            format!("it is unclear which host runs {name}: {hosts} cannot be told apart");
         let remedy =
-            "give each machine its own /etc/machine-id, or `noderoll delete host ID` a stale one";
+            "give each machine its own /etc/machine-id, or delete the stale host; see `noderoll get hosts`";
         return found("ambiguous-host", message, remedy);
     }
     match host {
@@ -91,7 +91,7 @@ fn obstacle(
         }
         _ if op.action.is_confirmed_off() => None,
         None if is_ready || node.is_none() => {
-            let remedy = "on the host, run `noderoll-agent enroll` and `systemctl enable --now noderoll-agent`";
+            let remedy = "on the host, enrol the agent and run `systemctl enable --now noderoll-agent`";
             found("no-agent", format!("{name} has no connected agent"), remedy)
         }
         None if op.method() == Method::Remove => {
@@ -102,7 +102,7 @@ fn obstacle(
         Some(host) => match &host.facts.installation_error {
             Some(error) => {
                 let message = format!("the agent on {name} cannot read its installation: {error}");
-                found("installation", message, "mend that on the host")
+                found("installation", message, "fix that on the host")
             }
             None if op.method() == Method::Add
                 && (!host.is_spare() || observed.node_of(&host.id).is_some()) =>
@@ -198,7 +198,7 @@ pub(super) fn programs(
             Program::Script(_) if !host.facts.allow_scripts => refusal(
                 "scripts-not-allowed",
                 name,
-                format!("{name} takes no `run:` steps"),
+                format!("{name} does not allow `run:` steps"),
                 "install the commands as a hook, or enrol the host with --allow-scripts",
             ),
             _ => continue,

@@ -120,7 +120,7 @@ fn version_suits(
         "{node} has Kubernetes 1.{ours}, and kubeadm cannot join that to cluster {target}, which has 1.{theirs}"
     );
     let remedy = format!(
-        "install the right version in a step, and say `waive: [{{check: {}, object: {node}}}]`",
+        "install the right version in a step, and set `waive: [{{check: {}, object: {node}}}]`",
         Check::VersionSkew
     );
     (keeps_its_kubelet && ours != theirs && !waived)
@@ -166,7 +166,7 @@ fn can_be_discarded(
     let (name, node) = (&volume.name, &op.from.name);
     let Some(path) = volume.path.known().filter(|_| !op.action.is_confirmed_off()) else {
         let message =
-            format!("volume {name} is given up, but noderoll cannot erase it from {node}");
+            format!("volume {name} is under `discard`, but noderoll cannot erase it from {node}");
         let remedy = "delete its claim and PersistentVolume, or wipe the disk";
         let loses_its_machine = op.has_driver() && op.method() == Method::Remove;
         return (!loses_its_machine).then(|| warning("local-data", name, message, remedy));
@@ -193,22 +193,22 @@ fn can_be_kept(volume: &LocalVolume, op: &NodeOperation, spec: &RolloutSpec) -> 
     if op.has_driver() && op.method() == Method::Remove {
         refuse(
             format!("volume {name} would be deleted with the machine {node}"),
-            format!("move its data, or give it up with {discard}"),
+            format!("move its data, or accept its loss with {discard}"),
         )
     } else if is_unsaid && spec.move_to.is_some() {
         refuse(
             format!("volume {name} would go with {node} to the other cluster"),
-            format!("say {keep} or {discard}"),
+            format!("set {keep} or {discard}"),
         )
     } else if is_unsaid && spec.reinstalls() {
         refuse(
             format!("reinstalling {node} may destroy volume {name}"),
-            format!("say {keep} if its disk is spared, or {discard}"),
+            format!("set {keep} if its disk is not wiped, or {discard}"),
         )
     } else if is_unsaid && volume.pinned_to_node && is_replaced(op, spec) {
         refuse(
             format!("volume {name} would stay on {node}, and its replacement would not have it"),
-            format!("move its data, say {keep} to leave it there, or {discard}"),
+            format!("move its data, set {keep} to leave it there, or {discard}"),
         )
     } else if is_renamed && volume.pinned_to_name {
         Some(refusal(
@@ -217,12 +217,12 @@ fn can_be_kept(volume: &LocalVolume, op: &NodeOperation, spec: &RolloutSpec) -> 
             format!(
                 "volume {name} is tied to the name {node}, and renaming the node would strand it"
             ),
-            format!("keep the node's name, or give the data up with {discard}"),
+            format!("keep the node's name, or accept the loss of the data with {discard}"),
         ))
     } else if is_renamed && is_unsaid && volume.path.known().is_none() {
         refuse(
             format!("the driver of volume {name} may not know {node} under a new name"),
-            format!("say {keep} if it goes by a label that you set, or {discard}"),
+            format!("set {keep} if it goes by a label that you set, or {discard}"),
         )
     } else {
         None

@@ -154,7 +154,7 @@ fn out_of_reach(name: &RolloutName, spec: &RolloutSpec, observed: &Observed<'_>)
             "cluster",
             cluster,
             wait.to_string(),
-            wait.remedy(name, &NodeName::default()).unwrap_or_default(),
+            wait.advice(name, cluster, &NodeName::default()).to_string(),
         ))
     };
     clusters.filter_map(finding).collect()
@@ -240,9 +240,10 @@ fn delays(run: &Run, budget: &NodeBudget, observed: &Observed<'_>) -> Vec<Findin
     let full =
         queued.find_map(|op| budget.allows(&op.host, window).err()).map(|wait| ("budget", wait));
     let finding = |(check, wait): (&str, Wait)| {
-        let remedy = wait
-            .remedy(&meta.name, &NodeName::default())
-            .unwrap_or_else(|| "nothing; it goes on by itself".into());
+        let mut remedy = wait.advice(&meta.name, meta.cluster(), &NodeName::default()).to_string();
+        if remedy.is_empty() {
+            remedy = "nothing; it continues by itself".into();
+        }
         warning(check, meta.cluster(), format!("the rollout will wait for {wait}"), remedy)
     };
     closed.into_iter().chain(full).map(finding).collect()
@@ -260,7 +261,7 @@ fn left_out_of_service(
     let finding = |op: &NodeOperation| {
         let (node, holder) = (&op.from.name, holders.get(&op.host).copied());
         let wait = check_takeover(&draft.meta, op, holder, observed).err()?;
-        let remedy = wait.remedy(&draft.meta.name, node)?;
+        let remedy = wait.advice(&draft.meta.name, &op.from.cluster, node).to_string();
         Some(warning("out-of-service", node, format!("{node} will wait for {wait}"), remedy))
     };
     going.iter().filter_map(finding).collect()

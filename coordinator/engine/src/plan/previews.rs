@@ -23,7 +23,7 @@ impl StepPreview {
         if self.may_be_mended {
             warning("built-in-step", node, message, "make sure that a `prepare` step mends that")
         } else {
-            refusal("built-in-step", node, message, "mend that, or leave the node out")
+            refusal("built-in-step", node, message, "fix that, or leave the node out")
         }
     }
 }

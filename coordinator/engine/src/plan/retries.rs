@@ -22,8 +22,8 @@ pub fn after_an_edit(
             findings.push(warning(
                 "retry",
                 node,
-                format!("{node} keeps the file that it began with, since the edit changes `method`, `moveTo`, `uninstall` or `reinstall`"),
-                "put those back as they were, if the edit is to reach it",
+                format!("{node} keeps the version of the file that it started with, since the edit changes `method`, `moveTo`, `uninstall` or `reinstall`"),
+                "put those back as they were, if the edit should apply to it",
             ));
             continue;
         }

@@ -234,7 +234,7 @@ fn replacement(
     else {
         return Err(refuse(
             format!("{node} has no replacement"),
-            format!("say `overrides: {{{node}: {{replacement: HOST}}}}`"),
+            format!("set `overrides: {{{node}: {{replacement: HOST}}}}`"),
         ));
     };
     let spare = match spares

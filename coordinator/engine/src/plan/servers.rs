@@ -98,7 +98,7 @@ fn unsupported(
             (
                 "datastore",
                 format!("the agent on {name} cannot tell which datastore its API server uses"),
-                "start its API server, or mend its configuration".to_owned(),
+                "start its API server, or fix its configuration".to_owned(),
             )
         }
         _ if op.action.is_confirmed_off() && !op.has_driver() && plane.depends_on(&op.host) => (
@@ -109,7 +109,7 @@ fn unsupported(
         _ if op.method() == Method::InPlace => return None,
         _ if spec.move_to.is_some() => (
             "server",
-            format!("{name} is a server, and cannot move"),
+            format!("{name} is a control-plane or etcd node, and cannot move to another cluster"),
             "`Remove` it, and then `Add` it there".into(),
         ),
         _ if spec.uninstall == Uninstaller::Script => (
@@ -203,7 +203,7 @@ fn pointers(op: &NodeOperation, plane: &ControlPlane, observed: &Observed<'_>) -
         }
     };
     let remedy = if leaves {
-        "nothing; they are repointed before it leaves"
+        "nothing; they are given another address before it leaves"
     } else {
         "expect them to be NotReady while it is down"
     };

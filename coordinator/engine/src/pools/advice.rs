@@ -24,7 +24,7 @@ pub fn advice(name: &PoolName, observed: &Observed<'_>) -> Vec<Finding> {
     let mut findings = Vec::new();
     if spec.roles.len() > 1 {
         findings.push(advise(
-            format!("pool {name} has several roles, which share each machine's load and fate"),
+            format!("pool {name} has several roles, so one machine's failure affects all of them"),
             "give each role a pool, where the distribution allows it",
         ));
     }

@@ -130,13 +130,13 @@ pub fn roll_back(
     let old = || run.operations.iter().filter(|op| op.action.scales_down());
     let new = || run.operations.iter().filter(|op| op.action.provisions());
     if run.meta.spec.method != Method::Replace {
-        return impossible("its last change replaced no node; `noderoll scale` it instead");
+        return impossible("its last change replaced no node; scale it instead");
     } else if old().any(|op| op.has_changed_host) {
         return impossible(
             "an old node has been removed already; point it at the old template, and apply that",
         );
     } else if new().any(|op| op.is_active()) {
-        return impossible("a new node is on its way in; `noderoll pause` it, and let that finish");
+        return impossible("a new node is being added; pause the rollout, and let that node finish");
     }
     let pool = registry.pool(name)?.clone();
     let old: Vec<_> = old().map(|op| &op.host).collect();

@@ -23,6 +23,8 @@ struct Record {
     direction: Direction,
     control: Control,
     approved: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    aborted_by: Option<String>,
     pool: Option<PoolRecord>,
     request: Option<Request>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,6 +52,7 @@ impl Serialize for RunMeta {
             direction,
             control,
             approved,
+            aborted_by,
         } = self.clone();
         let repair = if let Origin::Repair { number } = origin { Some(number) } else { None };
         let (pool, request) = match origin {
@@ -72,6 +75,7 @@ impl Serialize for RunMeta {
             direction,
             control,
             approved,
+            aborted_by,
             pool,
             request,
             repair,
@@ -101,6 +105,7 @@ impl<'de> Deserialize<'de> for RunMeta {
             direction,
             control,
             approved,
+            aborted_by,
             ..
         } = it;
         Ok(Self {
@@ -115,6 +120,7 @@ impl<'de> Deserialize<'de> for RunMeta {
             direction,
             control,
             approved,
+            aborted_by,
         })
     }
 }

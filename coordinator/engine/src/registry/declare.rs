@@ -133,7 +133,7 @@ impl PoolRegistry {
         actor.require_admin("delete a driver")?;
         if name.as_str() == INVENTORY {
             return Err(PoolRefusal::Impossible(format!(
-                "{name} is built in; `noderoll driver deactivate` it"
+                "{name} is built in; use `noderoll driver deactivate {name}`"
             )));
         }
         self.driver(name)?;
@@ -201,7 +201,7 @@ impl PoolRegistry {
                 spec.secret_parameter(&self.driver(&spec.driver)?.spec.secret_parameters)
         {
             return Err(PoolRefusal::Impossible(format!(
-                "driver {} takes `{secret}` only from a credential; see `noderoll credential set`",
+                "driver {} takes `{secret}` only from a credential; see `noderoll credential set --help`",
                 spec.driver
             )));
         }

@@ -50,19 +50,19 @@ impl fmt::Display for RequestState {
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum RequestRefusal {
-    #[error("this host is bound to no Node; see `noderoll get hosts`")]
+    #[error("no Node is known to belong to this host; see `noderoll get hosts`")]
     Unbound,
-    #[error("{0} is quarantined; `kubectl uncordon {0}` once it is fit")]
+    #[error("{0} is quarantined; fix it, and run `noderoll uncordon {0}`")]
     Quarantined(crate::NodeName),
     #[error("this host failed in {0}, and is still out of service; see `noderoll status {0}`")]
     FailedElsewhere(RolloutName),
     #[error(
-        "a server cannot ask to rejoin, which would give it the cluster's keys; apply a rollout for it"
+        "a control-plane or etcd host cannot ask to rejoin, which would give it the cluster's keys; apply a rollout for it"
     )]
     Server,
     #[error("{0} was begun with the method {1}; `finish` or `fail` it first")]
     OtherMethod(ChangeName, Method),
-    #[error("this host is not held for {0}; run `noderoll-agent begin --change {0}` first")]
+    #[error("this host has not been drained for {0}; run `noderoll-agent begin --change {0}` first")]
     NotHeld(ChangeName),
     #[error("{0} is being finished, and it is too late to fail it")]
     TooLate(ChangeName),
@@ -152,7 +152,7 @@ pub fn fail(run: &mut Run, reason: &str, now: Timestamp) -> Result<(), RequestRe
     };
     match was {
         Queued | Draining if !op.has_changed_host => {
-            op.apply(op.withdrawal("its caller withdrew it"), now)?;
+            op.apply(op.withdrawal("the host withdrew its request"), now)?;
             run.meta.control = Control::Aborted;
         }
         Queued | Draining | Held => {
@@ -175,7 +175,7 @@ pub(crate) fn expire(run: &mut Run, observed: &Observed<'_>) -> Result<bool, Ill
         return Ok(false);
     };
     if op.is_queued() && run.meta.abandoned_at(op, observed).is_some_and(|at| at <= observed.now) {
-        let reason = format!("its caller did not return within {}", request.hold);
+        let reason = format!("the host did not continue its request within {}", request.hold);
         op.apply(op.withdrawal(reason), observed.now)?;
     } else if op.is_open() || !op.has_failed() || !op.has_changed_host || run.is_aborted() {
         return Ok(false);

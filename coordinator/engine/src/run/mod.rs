@@ -3,6 +3,7 @@
 mod capacity;
 mod estimate;
 mod history;
+mod workloads;
 
 use std::fmt;
 
@@ -80,6 +81,7 @@ impl Run {
             direction: Direction::Forward,
             control: Control::Go,
             approved: None,
+            aborted_by: None,
         };
         Self { meta, operations }
     }

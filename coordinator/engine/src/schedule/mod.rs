@@ -241,7 +241,7 @@ impl<'a> Scheduler<'a> {
         round.order.allows(op, wave, node.is_some_and(|(_, node)| !node.is_serving()))?;
         round.require_same_domain(op)?;
         if round.lacks_taints && op.method() == Method::Remove {
-            return Err(Wait::For("the nodes that are to go to be fenced".into()));
+            return Err(Wait::For("the nodes that will be removed to be tainted".into()));
         }
         let other = claim.filter(|claim| claim.index != index);
         if let Some(Claim { run, is_at_work: true, .. }) = other {

@@ -103,6 +103,11 @@ impl Coordinator {
         }
     }
 
+    pub fn delete(&mut self, name: &str, model: &mut Model) {
+        self.store.retain(|run| run.meta.name.as_str() != name);
+        self.crash(model);
+    }
+
     pub fn restore(&mut self, backup: Vec<Run>, model: &mut Model) {
         self.store = backup;
         self.store.iter_mut().for_each(|run| mark_restored(run, model.now).unwrap());

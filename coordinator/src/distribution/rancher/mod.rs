@@ -115,7 +115,7 @@ impl Adapter for Registration {
     async fn register(&self, context: &Context<'_>, params: &JoinParams) -> Result<()> {
         let rancher = Rancher::connect(context).await?;
         let name = params.node.as_str();
-        wait_for(context, &format!("Rancher to take in {name}"), || async {
+        wait_for(context, &format!("Rancher to register {name}"), || async {
             let Some(node) = nodes(context).get_opt(name).await? else {
                 return Ok(Some("it has no Node yet".into()));
             };

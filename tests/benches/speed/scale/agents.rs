@@ -152,7 +152,7 @@ async fn converse(
     let (mut running, mut ends_at, mut last_outcome) = (None, Instant::now(), None::<Instant>);
     loop {
         let message = tokio::select! {
-            message = incoming.message() => message?.context("the coordinator hung up")?.message,
+            message = incoming.message() => message?.context("the coordinator closed the connection")?.message,
             _ = beats.tick() => {
                 sequence += 1;
                 send(Message::Heartbeat(v1::Heartbeat { sequence }))?;

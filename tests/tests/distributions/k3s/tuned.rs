@@ -74,7 +74,7 @@ fn a_server_and_a_token_are_tried_before_the_cordon_and_dead_ones_are_replaced()
         rejoin()?.exited(3)?.mentions("reaches no server")?;
         w1.sh(&format!("iptables -D {rule}"))?;
         if !k3s.takes_bootstrap_tokens()? {
-            rejoin()?.exited(3)?.mentions("turns its token away")?;
+            rejoin()?.exited(3)?.mentions("rejects its token")?;
             set("K3S_TOKEN", &k3s.token)?;
         }
         assert_eq!((uid()?, k3s.cluster.is_cordoned("w1")?), (before.clone(), false));

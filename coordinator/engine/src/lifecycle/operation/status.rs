@@ -270,6 +270,11 @@ impl Status {
         matches!(self.outcome_kind(), Some(OutcomeKind::Failed(_)))
     }
 
+    /// `noderoll uncordon` is verifying its node. Its outcome stands until that has passed.
+    pub fn is_being_readmitted(&self) -> bool {
+        self.tasks().contains(&Task::Readmit)
+    }
+
     /// It has passed every step and check, and has only its lease to give back.
     pub(crate) fn has_passed(&self) -> bool {
         self.outcome().is_none() && self.task() == Some(Task::Release)

@@ -68,6 +68,8 @@ pub enum Event {
     /// It finishes at once, with no cleanup, and keeps its lease.
     Abandoned(OutcomeKind, String),
     WrittenOff,
+    /// A person has said why they ended it.
+    Explained(String),
     /// The `onFailure` hook is due.
     ReportingFailure,
     Finished {
@@ -214,6 +216,9 @@ impl NodeOperation {
                 );
                 self.status.lease = None;
                 self.finish_if_idle(now);
+            }
+            (Event::Explained(note), CleaningUp(outcome, _) | Finished(outcome, _), _) => {
+                outcome.reason += &format!(" ({note})");
             }
             (Event::ReportingFailure, CleaningUp(outcome, _), None) => {
                 outcome.is_reported = true;
@@ -370,10 +375,12 @@ impl NodeOperation {
         if was_interrupted {
             return self.end_task(task, now);
         }
+        // A node that does not pass for `uncordon` is no worse off than before.
+        let is_as_before = self.is_being_readmitted();
         if let State::CleaningUp(outcome, _) = &mut self.status.state {
             outcome.reason += &format!("; then {reason}");
-            outcome.cleanup_failed |= task != Task::OnFailure;
-            if !has_failed {
+            outcome.cleanup_failed |= task != Task::OnFailure && !is_as_before;
+            if !has_failed && !is_as_before {
                 outcome.kind = OutcomeKind::Failed(Failure::Task);
             }
         }

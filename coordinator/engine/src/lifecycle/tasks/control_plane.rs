@@ -127,9 +127,9 @@ pub fn repoint(cx: &Context<'_>) -> TaskResult {
     for dependent in found.dependents.into_iter().take(REPOINTED_AT_ONCE) {
         let (work, node) =
             (AgentWork::Repoint(dependent.instead.unwrap_or_default()), dependent.node);
-        match on_peer(cx, &dependent.host.id, work, &format!("the repointing of {node}")) {
+        match on_peer(cx, &dependent.host.id, work, &format!("{node} to switch to another API server address")) {
             Err(NotDone::Waiting(_, job)) => jobs.extend(job),
-            Ok(()) => return fail(format!("{node} was repointed, and still names this host")),
+            Ok(()) => return fail(format!("{node} was given another API server address, but still uses this host's")),
             failed => return failed,
         }
         nodes.push(node);
@@ -137,7 +137,7 @@ pub fn repoint(cx: &Context<'_>) -> TaskResult {
     if nodes.is_empty() {
         return Ok(());
     }
-    let wait = Wait::For(format!("other nodes to be repointed: {}", some_of(&nodes)));
+    let wait = Wait::For(format!("other nodes to switch to another API server address: {}", some_of(&nodes)));
     Err(NotDone::Waiting(wait, jobs))
 }
 
@@ -170,11 +170,11 @@ pub fn remove_member(cx: &Context<'_>) -> TaskResult {
 pub fn require_same_etcd(cx: &Context<'_>) -> TaskResult {
     match (cx.observed.probe.etcd.get(&cx.op.host), cx.op.saved.etcd.id) {
         (Some(Ok(own)), Some(ours)) if own.etcd != ours && is_probe_fresh(cx) => fail(format!(
-            "it runs etcd {}, and the cluster's is {ours}, so it has founded a cluster of its own; stop it, and find what made it start afresh",
+            "it runs etcd {}, and the cluster's is {ours}, so it has founded a cluster of its own; stop it, and find out why it did not join the existing one",
             own.etcd
         )),
         (Some(Ok(own)), Some(_)) if cx.observed.probe.is_stray(own) && is_probe_fresh(cx) => fail(
-            "it is the only member of its etcd, so it has founded a cluster of its own; stop it, and find what made it start afresh",
+            "it is the only member of its etcd, so it has founded a cluster of its own; stop it, and find out why it did not join the existing one",
         ),
         _ => Ok(()),
     }
@@ -197,7 +197,7 @@ pub fn verify(cx: &Context<'_>) -> TaskResult {
         }
     }
     if api.zip(op.saved.etcd.cluster_uid.as_ref()).is_some_and(|(api, uid)| api.identity != *uid) {
-        return fail("the API serves another cluster than before: kube-system has a new UID");
+        return fail("the API server belongs to a different cluster now: kube-system has a new UID");
     }
     if !op.roles.control_plane {
         return Ok(());
@@ -219,7 +219,7 @@ pub fn verify(cx: &Context<'_>) -> TaskResult {
 
 fn wanted_version<'a>(cx: &Context<'a>) -> Option<&'a Version> {
     let is_upgraded = cx.meta.direction == Direction::Forward && cx.op.has_steps(cx.spec);
-    if is_upgraded { cx.spec.kubernetes_version.as_ref() } else { None }
+    if is_upgraded && !cx.op.is_being_readmitted() { cx.spec.kubernetes_version.as_ref() } else { None }
 }
 
 /// A worker is upgraded only once every API server has been.
@@ -247,7 +247,7 @@ fn require_kubelet_suits(cx: &Context<'_>, minor: u32) -> TaskResult {
     // The first server to be upgraded is bound to be ahead of the others.
     let oldest = if cx.op.roles.control_plane { newest } else { oldest };
     match skew::of_kubelet(minor, (oldest, newest)) {
-        Some(cause) => fail(format!("{cause}; upgrade the servers first")),
+        Some(cause) => fail(format!("{cause}; upgrade the control plane first")),
         None => Ok(()),
     }
 }

@@ -10,7 +10,7 @@ const UNREACHABLE: Action = Action::Remove(Removal::Unreachable);
 
 pub fn provision(cx: &Context<'_>) -> TaskResult {
     let Some(machine) = cx.op.machine.clone() else { return Ok(()) };
-    let what = format!("the making of its machine by driver {}", machine.template_spec.driver);
+    let what = format!("the creation of its machine by driver {}", machine.template_spec.driver);
     cx.run_logged(Work::Provision(machine), what)
 }
 
@@ -58,7 +58,7 @@ pub fn delete_record(cx: &Context<'_>) -> TaskResult {
     if cx.op.action == UNREACHABLE && cx.observed.registry.is_revoked(&cx.op.host) {
         return Ok(());
     }
-    cx.run(Work::DeleteMachineRecord, "its machine to be struck off")
+    cx.run(Work::DeleteMachineRecord, "the record of its machine to be deleted")
 }
 
 pub fn revoke(cx: &Context<'_>) -> TaskResult {

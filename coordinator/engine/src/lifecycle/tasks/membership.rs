@@ -125,7 +125,7 @@ fn host<'a>(cx: &Context<'a>) -> TaskResult<&'a Host> {
 
 pub fn ask_preflight(cx: &Context<'_>) -> TaskResult {
     let work = Work::Preflight(preflight(cx.op, cx.spec, host(cx)?, cx.observed));
-    cx.run(work, "the checks that it can leave and join")
+    cx.run(work, "the preflight checks for leaving and joining")
 }
 
 pub fn save_settings(cx: &Context<'_>) -> TaskResult {
@@ -146,7 +146,7 @@ pub fn before_stop(cx: &Context<'_>) -> TaskResult {
     let node = cx.node(of)?;
     if !op.roles.is_server() && cx.observed.is_server(&op.host, node) {
         return fail(
-            "it has become an etcd or control-plane host; `noderoll skip` it, and apply a rollout for it",
+            "it has become an etcd or control-plane host; skip it, and apply a new rollout for it",
         );
     }
     // On the way back from a move, what was saved in the first cluster is what must be restored.
@@ -199,7 +199,7 @@ pub fn stop(cx: &Context<'_>) -> TaskResult {
             });
         }
     };
-    on_host(cx, stop(by), BUILT_IN, "the stop of its kubelet")
+    on_host(cx, stop(by), BUILT_IN, "the shutdown of its kubelet")
 }
 
 /// Each part starts when the one before has succeeded. Those are still asked for, so that their reports are kept.
@@ -269,7 +269,7 @@ pub fn deregister(cx: &Context<'_>) -> TaskResult {
     cx.run_logged(work, "the removal of its Node")?;
     match cx.snapshot(&of.cluster)?.nodes.get(&of.node) {
         Some(node) if node.uid == of.uid => {
-            wait_for("its Node to be gone; a finalizer may hold it")
+            wait_for("its Node to be deleted; a finalizer may be blocking that")
         }
         Some(_) => fail(format!(
             "Node {} was registered again, so a kubelet still runs; stop it and delete that Node",

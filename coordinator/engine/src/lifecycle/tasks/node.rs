@@ -64,6 +64,13 @@ pub fn uncordon(cx: &Context<'_>) -> TaskResult {
     patch_if_there(cx, node_patch::uncordon)
 }
 
+/// The node counts as skipped, and not as done, since its change may be incomplete.
+pub fn readmit(cx: &Context<'_>) -> TaskResult {
+    let earlier = cx.op.outcome().map_or("", |outcome| &outcome.reason);
+    let reason = format!("{earlier}; verified, and back in service");
+    emit(Event::Stopped(Stop::new(OutcomeKind::Skipped, reason, &[Task::Release])))
+}
+
 pub fn quarantine(cx: &Context<'_>) -> TaskResult {
     patch_if_there(cx, node_patch::quarantine)
 }
@@ -91,7 +98,11 @@ pub fn patch(cx: &Context<'_>, of: &NodeRef, patch: Option<NodePatch>) -> TaskRe
     let id = cx.part_id(format_args!("patch.{}", patch.resource_version));
     let wait = match cx.run.reports.get(&id) {
         Some(Report::Pending(wait)) => wait.clone(),
-        _ => Wait::For(format!("a change to Node {}", of.node)),
+        _ => Wait::For(match patch.unschedulable {
+            Some(true) => format!("Node {} to be cordoned", of.node),
+            Some(false) => format!("Node {} to be uncordoned", of.node),
+            None => format!("the labels and taints of Node {} to be updated", of.node),
+        }),
     };
     let work = Work::Patch(of.cluster.clone(), patch);
     Err(NotDone::Waiting(wait, vec![Job { id, host: cx.op.host.clone(), work }]))
@@ -101,7 +112,7 @@ pub fn drain(cx: &Context<'_>) -> TaskResult {
     let Some(of) = attached(cx) else { return Ok(()) };
     let policy = cx.drain_policy();
     let (behavior, most) = (policy.undrainable_node_behavior, policy.max_quarantined);
-    let reason = match cx.run(Work::Drain(of.clone(), policy), "its pods to leave") {
+    let reason = match cx.run(Work::Drain(of.clone(), policy), "its pods to be evicted") {
         Err(NotDone::Failed(reason)) if !cx.op.has_changed_host => reason,
         other => return other,
     };
@@ -130,7 +141,7 @@ pub fn drain(cx: &Context<'_>) -> TaskResult {
 
 pub fn restore_replicas(cx: &Context<'_>) -> TaskResult {
     let Some(of) = cx.op.saved.node.clone() else { return Ok(()) };
-    cx.run(Work::RestoreReplicas(of), "scaled-up workloads to be put back")
+    cx.run(Work::RestoreReplicas(of), "scaled-up Deployments to be scaled back")
 }
 
 /// The node must still be cordoned, and no pod may have arrived since the drain.
@@ -142,7 +153,7 @@ pub fn require_drained(cx: &Context<'_>) -> TaskResult {
     }
     if !require_node(cx, of)?.unschedulable {
         return fail(format!(
-            "someone uncordoned {} while it was being changed; `retry` drains it again",
+            "someone uncordoned {} while it was being changed; a retry drains it again",
             of.node
         ));
     }
@@ -151,7 +162,7 @@ pub fn require_drained(cx: &Context<'_>) -> TaskResult {
         [] => Ok(()),
         _ if cx.op.redrains < MOST_REDRAINS => emit(Event::PodsArrived),
         pods => fail(format!(
-            "pods keep arriving after the drain ({}); stop what puts them there",
+            "pods keep arriving after the drain ({}); stop whatever schedules them there",
             some_of(pods)
         )),
     }
@@ -174,7 +185,7 @@ fn to_verify<'a>(cx: &Context<'a>) -> TaskResult<&'a NodeRef> {
 }
 
 pub fn heartbeat(cx: &Context<'_>) -> TaskResult {
-    cx.run(Work::Heartbeat(to_verify(cx)?.clone()), "a fresh heartbeat from its kubelet")
+    cx.run(Work::Heartbeat(to_verify(cx)?.clone()), "the kubelet's heartbeat")
 }
 
 pub fn verify(cx: &Context<'_>) -> TaskResult {
@@ -183,12 +194,13 @@ pub fn verify(cx: &Context<'_>) -> TaskResult {
     // After a quick reboot, Ready may still be what the kubelet said before it.
     let is_of_this_boot = !node.boot_id.is_empty() && node.boot_id == host.facts.boot_id;
     if !is_of_this_boot || !binding::same_machine(host, node) {
-        return wait_for("its Node to report this boot of the host");
+        return wait_for("the kubelet to report the host's current boot id");
     }
     if !node.ready || node.taints.iter().any(|taint| NOT_YET_USABLE.contains(&taint.key.as_str())) {
         return wait_for("its Node to be Ready");
     }
     if let Some(NewAddress::Fixed(address)) = cx.op.joins_as().address
+        && !cx.op.is_being_readmitted()
         && !node.addresses.iter().any(|shown| shown.parse() == Ok(address))
     {
         let shown = node.addresses.join(", ");

@@ -15,7 +15,7 @@ pub fn require_caller(cx: &Context<'_>) -> TaskResult {
     if cx.observed.now < until {
         return Err(Wait::Caller { until }.into());
     }
-    emit(cx.op.withdrawal("its caller left during the drain"))
+    emit(cx.op.withdrawal("the host's `begin` command ended during the drain"))
 }
 
 pub fn await_caller(cx: &Context<'_>) -> TaskResult {

@@ -45,7 +45,7 @@ fn recovered(cx: &Context<'_>, is_leaving: bool) -> TaskResult<Vec<String>> {
         operators_have_acted: true,
     };
     if let Some(lagging) = first_of(settling.lagging()) {
-        return wait_for(format!("displaced workloads to recover: {lagging}"));
+        return wait_for(format!("evicted workloads to be ready again: {lagging}"));
     }
     // An operator may have been displaced itself, so its time counts from now.
     if let Some(missing) = first_of(Settling { operators_have_acted: false, ..settling }.lagging())
@@ -54,7 +54,7 @@ fn recovered(cx: &Context<'_>, is_leaving: bool) -> TaskResult<Vec<String>> {
         cx.save(|saved| saved.recovered_at = since.or(Some(now)))?;
         let acted_at = OPERATORS_ACT_WITHIN.after(since.unwrap_or(now));
         if now < acted_at {
-            let wait = Wait::For(format!("operators to make the displaced pods again: {missing}"));
+            let wait = Wait::For(format!("operators to recreate the evicted pods: {missing}"));
             return Err(NotDone::WaitingUntil(wait, acted_at));
         }
     }

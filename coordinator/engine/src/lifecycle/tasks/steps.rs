@@ -62,7 +62,7 @@ pub fn on_host(
         cleanup.retain(|task| left.contains(task));
     }
     let reason =
-        format!("the host was cut off from the coordinator and reverted its change: {message}");
+        format!("the host lost contact with the coordinator, and reverted its change: {message}");
     emit(Event::Stopped(Stop { kind: OutcomeKind::Failed(Failure::Reverted), reason, cleanup }))
 }
 
@@ -70,7 +70,7 @@ pub fn needed(cx: &Context<'_>) -> TaskResult {
     match (cx.spec.needed.clone(), cx.report()) {
         (None, _) => Ok(()),
         (Some(Needed::Program(program)), Some(Report::Failed { exit_code: Some(1), .. })) => {
-            unneeded(cx, format!("{program} says that it needs nothing"))
+            unneeded(cx, format!("{program} reports that no change is needed"))
         }
         (Some(Needed::Program(program)), _) => {
             let what = format!("the `needed` probe, {program}");
@@ -187,7 +187,7 @@ fn reinstall(cx: &Context<'_>, program: Option<Program>, timeout: HumanDuration)
 }
 
 pub fn disarm_reverts(cx: &Context<'_>) -> TaskResult {
-    on_host(cx, AgentWork::DisarmReverts, BUILT_IN, "the disarming of its reverts")
+    on_host(cx, AgentWork::DisarmReverts, BUILT_IN, "the cancellation of its automatic reverts")
 }
 
 pub fn current_gate<'a>(cx: &Context<'a>) -> Option<&'a Gate> {

@@ -15,6 +15,8 @@ pub const BUILT_IN: HumanDuration = HumanDuration::minutes(10);
 pub const MEMBERSHIP: HumanDuration = HumanDuration::minutes(45);
 /// Agents pause between attempts to connect, and are slow to leave a frozen leader, so they return in any order.
 pub(crate) const AGENTS_RETURN_WITHIN: HumanDuration = HumanDuration::seconds(15);
+/// A person waits for `noderoll uncordon`, and has said that the node is healthy already.
+const READMISSION: HumanDuration = HumanDuration::minutes(1);
 
 type Timeout = Option<HumanDuration>;
 
@@ -48,7 +50,7 @@ pub fn gate(cx: &Context<'_>) -> Timeout {
 }
 
 pub fn verify(cx: &Context<'_>) -> Timeout {
-    Some(cx.spec.verify_timeout)
+    Some(if cx.op.is_being_readmitted() { READMISSION } else { cx.spec.verify_timeout })
 }
 
 pub fn settle(cx: &Context<'_>) -> Timeout {

@@ -28,7 +28,7 @@ pub fn template(spec: &TemplateSpec) -> Result<(), Problem> {
         return require(
             false,
             &["parameters", name],
-            format!("`{name}` is a secret; put it in a credential, with `noderoll credential set`"),
+            format!("`{name}` is a secret; put it in a credential; see `noderoll credential set --help`"),
         );
     }
     for (name, value) in spec.parameters.iter().filter(|_| !spec.makes_machines()) {
@@ -115,7 +115,7 @@ pub fn pool(spec: &PoolSpec) -> Result<(), Problem> {
         require(
             !is_given,
             &["rollout", key],
-            format!("`{key}` has no place here: the pool decides which nodes come and go"),
+            format!("`{key}` is not allowed here: the pool decides which nodes come and go"),
         )?;
     }
 

@@ -82,7 +82,7 @@ pub(super) fn settings(spec: &RolloutSpec) -> Result<(), Problem> {
         require(
             timeout > HumanDuration::ZERO,
             &[key],
-            "every wait has a deadline; give a time such as 10m",
+            "a timeout cannot be zero; give a time such as 10m",
         )?;
     }
     drain(&spec.drain)?;
@@ -136,7 +136,7 @@ pub(super) fn drain(settings: &Settings) -> Result<(), Problem> {
     require(
         settings.timeout != Some(HumanDuration::ZERO),
         &["drain", "timeout"],
-        "every wait has a deadline; give a time such as 20m",
+        "a timeout cannot be zero; give a time such as 20m",
     )?;
     for (index, rule) in settings.workloads.iter().enumerate() {
         let ways = [
@@ -189,7 +189,7 @@ fn steps(spec: &RolloutSpec) -> Result<(), Problem> {
     }
     for (index, step) in spec.prepare.iter().enumerate() {
         let harmless = matches!(step.kind, StepKind::Run { revert: None, .. });
-        let message = "`prepare` runs while the node serves, so it takes only `hook` or `run`, with no `revert`";
+        let message = "`prepare` runs while the node is in service, so it takes only `hook` or `run`, with no `revert`";
         require(harmless, &["prepare", &index.to_string()], message)?;
     }
     for (key, steps) in [("steps", &spec.steps), ("undo", &spec.undo)] {

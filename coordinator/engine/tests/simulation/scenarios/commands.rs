@@ -109,6 +109,8 @@ impl Scenario {
             [verb @ ("retry" | "skip"), name, node] => self.steer(verb, name, node),
             ["hold", node] => _ = self.model.marks.insert((node.into(), Mark::Held)),
             ["release", node] => _ = self.model.marks.remove(&(node.into(), Mark::Held)),
+            ["uncordon", node] => self.uncordon(node),
+            ["delete", "rollout", name] => self.coordinator.delete(name, &mut self.model),
             ["write-off", node] => self.write_off(node),
             ["backup"] => self.backup = self.coordinator.runs.clone(),
             ["restore", ref flags @ ..] => self.restore(flags),
@@ -119,6 +121,7 @@ impl Scenario {
         // As with the real coordinator, every view shows what follows from a command once it returns.
         self.reconcile();
         self.say_what_became_of_nodes();
+        self.require_advice_to_work();
     }
 
     fn wait_until(&mut self, words: &str) {

@@ -162,7 +162,7 @@ impl Scenario {
             step.place == Place::Host && self.model.off.contains(step.host.as_str())
         };
         for (id, _) in self.hosts.running.extract_if(.., has_no_power) {
-            self.model.journals.insert(id, Report::Unknown("it was cut short".into()));
+            self.model.journals.insert(id, Report::Unknown("it was interrupted".into()));
         }
         let due: Vec<_> = self.hosts.running.extract_if(.., |_, it| it.ends_at <= second).collect();
         for (id, step) in due {

@@ -4,6 +4,7 @@
 //! commands, and those that start with `#` are comments. The indented lines are what an operator, the hosts and
 //! the cluster saw. `NODEROLL_RECORD=1` writes those lines afresh, so that a change shows as a diff.
 
+mod advice;
 mod apps;
 mod calendar;
 mod commands;

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use noderoll_engine::commands::uncordon;
 use noderoll_engine::draft::{Draft, Intent, PoolCommand};
 use noderoll_engine::finding::Severity;
 use noderoll_engine::host::Mark;
@@ -117,6 +118,14 @@ impl Scenario {
         }
     }
 
+    pub(super) fn uncordon(&mut self, node: &str) {
+        let observed = self.model.observed();
+        let begun = uncordon(&node.into(), node, ADMIN, &self.coordinator.runs, &observed);
+        if let Some(((place, _), run)) = self.unless_refused(begun) {
+            self.coordinator.adopt(place, run);
+        }
+    }
+
     pub(super) fn write_off(&mut self, node: &str) {
         let now = self.model.now;
         for place in 0..self.coordinator.runs.len() {
@@ -177,6 +186,11 @@ impl Scenario {
                 (None, None) => panic!("{node} neither waits nor has ended"),
             };
             self.say(line);
+        }
+        if run.is_halted() {
+            for workload in run.workloads_down(&self.model.snapshot) {
+                self.say(format!("down: {workload}"));
+            }
         }
     }
 
