@@ -40,6 +40,7 @@ const PRINTED: &[&str] = &[
     "Explanation",
     "Finding",
     "HostStatus",
+    "JournalTail",
     "LastChange",
     "LeaseStatus",
     "LocalVolume",

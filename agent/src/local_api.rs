@@ -19,6 +19,7 @@ use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
 use crate::connection::{Connection, ConnectionStatus};
+use crate::health;
 use crate::host::files::{self, entries};
 use crate::host::state;
 
@@ -70,6 +71,11 @@ impl Local for Relay {
         let statuses = client.change(request.into_inner()).await?.into_inner();
         let statuses = statuses.inspect_ok(|status| {
             save_status(status).unwrap_or_else(|cause| tracing::warn!("{cause:#}"))
+        });
+        // The caller makes its own change, so no step comes first at which to look at the host.
+        let statuses = statuses.and_then(|status| async {
+            health::remember_before(&status.lease).await;
+            Ok(status)
         });
         Ok(Response::new(statuses.boxed()))
     }

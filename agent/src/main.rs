@@ -15,6 +15,7 @@ mod distribution;
 
 mod connection;
 mod facts;
+mod health;
 
 mod built_in;
 

@@ -16,7 +16,7 @@ use crate::cleanup::mounts;
 use crate::distribution::k3s::artifacts;
 use crate::distribution::{self, leave};
 use crate::host::files::entries;
-use crate::{built_in, etcd, journal};
+use crate::{built_in, etcd, health, journal};
 
 pub const YES: Answer = Answer::Yes(Nothing {});
 
@@ -48,6 +48,7 @@ pub async fn answer(about: About) -> Result<Answer> {
             let own = spawn_blocking(|| artifacts::describe(Path::new("/proc/self/exe")));
             Answer::ProgramSha256(own.await??.sha256)
         }
+        About::Health(request) => Answer::Health(health::report(request).await),
         About::Sizes(paths) => Answer::Sizes(sizes(paths.paths).await),
         About::Reach(address) => {
             let reached = timeout(REACH_DEADLINE, TcpStream::connect(&address)).await;

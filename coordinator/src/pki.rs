@@ -255,7 +255,9 @@ impl Current {
             let name = common_name(pem.parse_x509().ok()?.subject())?;
             Some(Self { issuer, name, fingerprint: tls::fingerprint(certificate)?, stored })
         };
-        read().context("the CA in the database is damaged; restore a backup; see `noderoll restore --help`")
+        read().context(
+            "the CA in the database is damaged; restore a backup; see `noderoll restore --help`",
+        )
     }
 }
 

@@ -140,7 +140,10 @@ fn the_table_of_hosts_sorts_by_value_and_stays_sorted_when_it_is_refreshed() -> 
             title = (name) => [...document.querySelectorAll('th')].find((it) => it.innerText == name);
             column = (name) => [...new Set([...document.querySelector('tbody').rows].map((row) => row.cells[title(name).cellIndex].innerText))]",
         )?;
-        assert_eq!(page.evaluate("[column('Name').length, document.images.length]")?, json!([count, 0]));
+        assert_eq!(
+            page.evaluate("[column('Name').length, document.images.length]")?,
+            json!([count, 0])
+        );
 
         let sorted = page.evaluate("title('Kernel').click(); column('Kernel')")?;
         assert_eq!(sorted, json!([8, 9, 10, 11].map(|it| format!("6.1.0-{it}-amd64"))));
@@ -154,7 +157,9 @@ fn the_table_of_hosts_sorts_by_value_and_stays_sorted_when_it_is_refreshed() -> 
         let later = json!(html::hosts(&hosts, at(401 * 86400).parse()?));
         page.evaluate(&format!("show(new DOMParser().parseFromString({later}, 'text/html'))"))?;
         assert_eq!(
-            page.evaluate("[column('Uptime')[0], column('Uptime').at(-2), title('Uptime').ariaSort]")?,
+            page.evaluate(
+                "[column('Uptime')[0], column('Uptime').at(-2), title('Uptime').ariaSort]"
+            )?,
             json!(["121d", "2d", "descending"])
         );
     }

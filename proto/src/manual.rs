@@ -10,12 +10,14 @@ use clap_complete::Shell;
 pub enum Manual {
     /// Print a shell completion script
     Completions {
-/// The shell that is to read it
-shell: Shell },
+        /// The shell that is to read it
+        shell: Shell,
+    },
     /// Write a man page for each command into a directory
     ManPages {
-/// The directory to write into
-directory: PathBuf },
+        /// The directory to write into
+        directory: PathBuf,
+    },
 }
 
 impl Manual {

@@ -21,8 +21,8 @@ pub const RKE_LABEL: &str = "io.rancher.rke.container.name";
 pub const RANCHER_LABEL: &str = "io.cattle.agent";
 pub const POD_LABEL: &str = "io.kubernetes.pod.name";
 const CONTAINER_LABEL: &str = "io.kubernetes.container.name";
-const DOCKER_SOCKET: &str = "/var/run/docker.sock";
-const DEFAULT_SOCKETS: [&str; 3] = [
+pub const DOCKER_SOCKET: &str = "/var/run/docker.sock";
+pub const DEFAULT_SOCKETS: [&str; 3] = [
     "/run/containerd/containerd.sock",
     "/run/k3s/containerd/containerd.sock",
     "/run/crio/crio.sock",

@@ -10,10 +10,11 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
 use tonic_prost::ProstCodec;
 
-pub use self::api::{Container, Sandbox};
 use self::api::{
-    Containers, Empty, ImageName, ImageStatus, SandboxId, Sandboxes, Stopping, WantedImage,
+    Condition, Containers, Empty, ImageName, ImageStatus, SandboxId, Sandboxes, StatusResponse,
+    Stopping, WantedImage,
 };
+pub use self::api::{Container, Sandbox};
 
 mod api {
     tonic::include_proto!("runtime.v1");
@@ -54,6 +55,12 @@ impl Runtime {
 
     pub async fn containers(&self) -> Result<Vec<Container>> {
         Ok(self.call::<_, Containers>("RuntimeService/ListContainers", Empty {}).await?.items)
+    }
+
+    /// Returns `RuntimeReady` and `NetworkReady`, by which the kubelet judges its node.
+    pub async fn conditions(&self) -> Result<Vec<Condition>> {
+        let response = self.call::<_, StatusResponse>("RuntimeService/Status", Empty {}).await?;
+        Ok(response.status.unwrap_or_default().conditions)
     }
 
     pub async fn stop_container(&self, id: String, grace_seconds: i64) -> Result<()> {

@@ -48,7 +48,8 @@ pub async fn show(change: &str) -> Option<ChangeStatus> {
 pub fn require_root() -> Result<()> {
     match std::fs::read_dir(state::path("")) {
         Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
-            Err(Exit::Refused.because("only root may make requests for this host; run this as root"))
+            Err(Exit::Refused
+                .because("only root may make requests for this host; run this as root"))
         }
         _ => Ok(()),
     }

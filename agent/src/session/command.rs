@@ -7,6 +7,7 @@ use noderoll_proto::v1::{self, command::Action, from_agent::Message, outcome::St
 use tokio::time::timeout;
 
 use super::Session;
+use crate::health;
 use crate::journal::{Entry, StepOutcome};
 use crate::lease::{self, Lease};
 use crate::steps::OutcomeReceiver;
@@ -56,6 +57,7 @@ impl Session {
         if let Some(receiver) = self.steps.find(entry)? {
             return Ok(receiver);
         }
+        health::remember_before(&command.lease).await;
         let permits = |lease: &Lease| {
             lease::now().is_ok_and(|now| lease.permits(&command.lease, command.epoch, now))
         };

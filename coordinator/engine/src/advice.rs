@@ -81,7 +81,8 @@ mod tests {
 
     #[test]
     fn a_shell_reads_back_the_words_that_were_given() {
-        for name in ["w1", "kernel@w1", "two words", "$(reboot)", "a;b", "it's", "-oProxyCommand=x"] {
+        for name in ["w1", "kernel@w1", "two words", "$(reboot)", "a;b", "it's", "-oProxyCommand=x"]
+        {
             let words = shlex::split(&noderoll(&["why", name])).unwrap();
             assert_eq!(words, ["noderoll", "why", name]);
 

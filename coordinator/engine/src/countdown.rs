@@ -32,7 +32,7 @@ pub enum SkipReason {
     Cordoned,
     #[error("the coordinator runs on it")]
     HostsCoordinator,
-    #[error("a rollout has it, or it failed in one")]
+    #[error("a rollout is changing it, or it failed in one")]
     Taken,
     #[error(
         "none of `remedies` applies: it has no connected agent, or no entry under `power.hosts`"
@@ -40,7 +40,7 @@ pub enum SkipReason {
     NoRemedy,
     #[error("milder remedies come first")]
     MilderRemedies,
-    #[error("it is a server, and `allowServers` is off")]
+    #[error("it is a control-plane or etcd node, and `allowServers` is off")]
     Server,
     #[error("it has persistent volumes, and `allowVolumes` is off")]
     Volumes,

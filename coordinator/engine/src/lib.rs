@@ -27,6 +27,7 @@ pub mod spec;
 
 // Whether a node has recovered, and what would stop a drain.
 pub mod checks;
+pub mod diagnosis;
 pub mod readiness;
 mod settle;
 

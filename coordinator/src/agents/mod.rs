@@ -1,6 +1,7 @@
 //! The agents' open streams, and the node leases that are renewed over them.
 
 mod artifacts;
+mod health;
 mod releases;
 
 use std::collections::{BTreeMap, HashMap};

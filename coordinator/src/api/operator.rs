@@ -29,6 +29,7 @@ type Answer<T> = Result<Response<T>, Status>;
 pub(super) struct Caller {
     actor: Actor,
     role: Role,
+    role: Role,
     identity: PeerIdentity,
     revoked: CancellationToken,
 }
@@ -45,7 +46,7 @@ impl Api {
                 user.name, user.role
             )));
         }
-        Ok(Caller { actor: user.actor(), role: user.role, identity, revoked })
+        Ok(Caller { actor: user.actor(), role: user.role, role: user.role, identity, revoked })
     }
 
     /// Checks the caller's role. Every call reaches the coordinator through this, so none can
@@ -225,8 +226,13 @@ impl Operator for Api {
     }
 
     async fn why(&self, request: Request<v1::Name>) -> Answer<v1::Explanation> {
-        let (coordinator, _, request) = self.admit(request, Role::Viewer)?;
-        coordinator.why(&request.name).await.map(Response::new).map_err(status)
+        let (coordinator, caller, request) = self.admit(request, Role::Viewer)?;
+        // Redaction can miss a secret, so a viewer sees no journal.
+        coordinator
+            .why(&request.name, caller.role >= Role::Operator)
+            .await
+            .map(Response::new)
+            .map_err(status)
     }
 
     async fn steer(&self, request: Request<v1::RolloutCommand>) -> Answer<Reply> {

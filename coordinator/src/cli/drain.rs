@@ -81,7 +81,10 @@ impl Drain {
             if round.refused {
                 refused = true;
                 for blocker in &round.blockers {
-                    remark(format!("node/{node} has {blocker}\n  {}", super::show::remedy(&blocker.remedy)));
+                    remark(format!(
+                        "node/{node} has {blocker}\n  {}",
+                        super::show::remedy(&blocker.remedy)
+                    ));
                 }
             }
         }

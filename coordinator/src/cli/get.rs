@@ -88,7 +88,10 @@ fn named<T>(mut all: Vec<T>, name: &Option<String>, name_of: fn(&T) -> &String) 
     Ok(all)
 }
 
-pub async fn list(remote: &Remote, Get { kind, name, selector, output: format }: Get) -> Result<Exit> {
+pub async fn list(
+    remote: &Remote,
+    Get { kind, name, selector, output: format }: Get,
+) -> Result<Exit> {
     if selector.is_some() && !matches!(kind, Kind::Hosts) {
         return Err(Exit::BadInput.because("-l works only with `noderoll get hosts`"));
     }

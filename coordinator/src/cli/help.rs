@@ -11,9 +11,15 @@ const GROUPS: [(&str, &[&str]); 8] = [
     ("Setup commands", &["install", "serve", "token"]),
     (
         "Rollout commands",
-        &["plan", "apply", "approve", "pause", "resume", "retry", "skip", "abort", "rollback", "delete"],
+        &[
+            "plan", "apply", "approve", "pause", "resume", "retry", "skip", "abort", "rollback",
+            "delete",
+        ],
     ),
-    ("Status and troubleshooting commands", &["status", "watch", "why", "logs", "get", "report", "ui"]),
+    (
+        "Status and troubleshooting commands",
+        &["status", "watch", "why", "logs", "get", "report", "ui"],
+    ),
     ("Node commands", &["hold", "release", "uncordon", "write-off", "label"]),
     ("Pool commands", &["scale", "refresh", "delete-machines", "template", "driver", "credential"]),
     ("Admin commands", &["user", "ca", "backup", "restore", "take-over", "redirect-agents"]),
@@ -33,7 +39,9 @@ pub fn with_groups(program: Command) -> Command {
         let mut group = Command::new("group")
             .disable_help_subcommand(true)
             .help_template("{subcommands}")
-            .subcommands(members.into_iter().zip(0..).map(|(it, place)| it.clone().display_order(place)));
+            .subcommands(
+                members.into_iter().zip(0..).map(|(it, place)| it.clone().display_order(place)),
+            );
         let _ = writeln!(template, "{header}{heading}:{header:#}\n{}", group.render_help().ansi());
     }
     let _ = write!(template, "{header}Options:{header:#}\n{{options}}{{after-help}}");

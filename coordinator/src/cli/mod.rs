@@ -8,9 +8,9 @@ mod doctor;
 mod documents;
 mod drain;
 mod get;
+mod help;
 mod install;
 mod label;
-mod help;
 mod logs;
 mod overview;
 mod pools;
@@ -177,16 +177,18 @@ enum Command {
     Hold(NodeArgs),
     /// Release a node's hold
     Release {
-/// The node's name, CLUSTER/NODE, a hostname or a host id
-node: String },
+        /// The node's name, CLUSTER/NODE, a hostname or a host id
+        node: String,
+    },
     /// Mark a node as gone for good, so that it no longer counts as unavailable
     WriteOff(NodeArgs),
     /// Verify a failed or quarantined node as it is, and put it back in service
     Uncordon(NodeArgs),
     /// Take over a cluster from another installation of noderoll
     TakeOver {
-/// The cluster's name
-cluster: String },
+        /// The cluster's name
+        cluster: String,
+    },
     /// Give all agents new coordinator addresses, separated by commas
     RedirectAgents {
         /// The new addresses
@@ -195,8 +197,9 @@ cluster: String },
     },
     /// Save the running coordinator's state, including its CA, to a file
     Backup {
-/// The file to create
-file: PathBuf },
+        /// The file to create
+        file: PathBuf,
+    },
     /// Restore a database from a backup. Stop its coordinators first
     Restore(backup::Restore),
     /// Print the JSON Schema of the files that `apply` reads
@@ -366,10 +369,14 @@ impl Cli {
             Command::Pause(args) => args.send(remote, Verb::Pause, None).await,
             Command::Resume(args) => args.send(remote, Verb::Resume, None).await,
             Command::Approve { args, node } => args.send(remote, Verb::Approve, node).await,
-            Command::Abort { args, reason } => args.send_with(remote, Verb::Abort, None, reason).await,
+            Command::Abort { args, reason } => {
+                args.send_with(remote, Verb::Abort, None, reason).await
+            }
             Command::Rollback(args) => args.send(remote, Verb::Rollback, None).await,
             Command::Retry { args, node } => args.send(remote, Verb::Retry, Some(node)).await,
-            Command::Skip { args, node, reason } => args.send_with(remote, Verb::Skip, Some(node), reason).await,
+            Command::Skip { args, node, reason } => {
+                args.send_with(remote, Verb::Skip, Some(node), reason).await
+            }
             Command::Token(TokenCommand::Create { ttl, uses, host }) => {
                 let request =
                     v1::TokenRequest { ttl_seconds: ttl.duration().as_secs(), uses, host };
@@ -386,7 +393,8 @@ impl Cli {
             Command::Delete { kind, name, change } => delete(remote, kind, name, change).await,
             Command::Hold(args) => mark(mark_request::Verb::Hold, args).await,
             Command::Release { node } => {
-                mark(mark_request::Verb::Release, NodeArgs { node, reason: Reason::default() }).await
+                mark(mark_request::Verb::Release, NodeArgs { node, reason: Reason::default() })
+                    .await
             }
             Command::WriteOff(args) => mark(mark_request::Verb::WriteOff, args).await,
             Command::Uncordon(args) => mark(mark_request::Verb::Uncordon, args).await,
@@ -428,9 +436,16 @@ impl RolloutArgs {
         self.send_with(remote, verb, node, Reason::default()).await
     }
 
-    async fn send_with(self, remote: &Remote, verb: Verb, node: Option<String>, reason: Reason) -> Result<Exit> {
+    async fn send_with(
+        self,
+        remote: &Remote,
+        verb: Verb,
+        node: Option<String>,
+        reason: Reason,
+    ) -> Result<Exit> {
         let rollout = self.rollout.clone();
-        let request = v1::RolloutCommand { verb: verb.into(), rollout, node, reason: reason.text() };
+        let request =
+            v1::RolloutCommand { verb: verb.into(), rollout, node, reason: reason.text() };
         say(answer(remote.connect().await?.steer(request).await)?.message);
         if self.wait {
             watch::follow(remote, &self.rollout, watch::Awaited::NewestRun, Output::default()).await

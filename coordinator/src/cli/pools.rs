@@ -59,28 +59,32 @@ pub(super) enum Command {
 pub(super) enum DriverCommand {
     /// Allow the driver to create machines again
     Activate {
-/// The driver's name
-name: String },
+        /// The driver's name
+        name: String,
+    },
     /// Stop the driver from creating machines. It can still delete them
     Deactivate {
-/// The driver's name
-name: String },
+        /// The driver's name
+        name: String,
+    },
 }
 
 #[derive(Subcommand)]
 pub(super) enum TemplateCommand {
     /// Copy a template. You own the copy
     Clone {
-/// The template's name
-name: String,
-/// The name of the copy
-copy: String },
+        /// The template's name
+        name: String,
+        /// The name of the copy
+        copy: String,
+    },
     /// Give a template to another user
     Assign {
-/// The template's name
-name: String,
-/// The user who gets it
-owner: String },
+        /// The template's name
+        name: String,
+        /// The user who gets it
+        owner: String,
+    },
 }
 
 #[derive(Subcommand)]

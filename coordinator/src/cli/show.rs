@@ -6,8 +6,8 @@ use comfy_table::{Table, presets};
 use indicatif::HumanBytes;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use noderoll_engine::text::local_time;
 use noderoll_engine::advice::noderoll;
+use noderoll_engine::text::local_time;
 use noderoll_engine::{Advice, HumanDuration, some_of};
 use noderoll_proto::{printable, v1};
 
@@ -165,7 +165,11 @@ pub fn finding(finding: &v1::Finding) -> String {
     } else {
         format!(", on {}", some_of(nodes).replace(';', ","))
     };
-    format!("{severity} {check}: {object}{place}\n  {}\n  {}", one_line(message), self::remedy(remedy))
+    format!(
+        "{severity} {check}: {object}{place}\n  {}\n  {}",
+        one_line(message),
+        self::remedy(remedy)
+    )
 }
 
 pub fn remedy(remedy: &str) -> String {
@@ -199,7 +203,8 @@ pub fn wait_times(since: Option<&String>, timeout: Option<&String>, now: Timesta
 
 /// A node that is queued has not started, so its time in the queue is left out.
 pub fn detail(node: &v1::NodeStatus, now: Timestamp) -> String {
-    let since = node.waiting_since.as_ref().filter(|_| PhaseKind::of(&node.phase) != PhaseKind::Queued);
+    let since =
+        node.waiting_since.as_ref().filter(|_| PhaseKind::of(&node.phase) != PhaseKind::Queued);
     format!("{}{}", node.detail, wait_times(since, node.times_out_at.as_ref(), now))
 }
 
@@ -256,7 +261,8 @@ pub fn status(rollout: &v1::RolloutStatus) -> String {
 
 /// Says what a rollout has left down, and gives each piece of advice once, without `noderoll status` itself.
 pub fn footer(rollout: &v1::RolloutStatus) -> Vec<String> {
-    let mut lines = Vec::from_iter(rollout.aborted_by.iter().map(|by| format!("Aborted by {}", one_line(by))));
+    let mut lines =
+        Vec::from_iter(rollout.aborted_by.iter().map(|by| format!("Aborted by {}", one_line(by))));
     lines.extend(list("Workloads down", &rollout.workloads_down));
     if rollout.state == "Halted" && rollout.workloads_down.is_empty() {
         lines.push("Workloads down: none".into());

@@ -22,7 +22,8 @@ fn at(time: &str) -> Timestamp {
 fn waits() -> Vec<Wait> {
     let (other, by) = (|| NodeName::from("w2"), || RolloutName::from("kernel"));
     let until = at("23:00:00");
-    let budget = |cause| Wait::Budget { limit: 1, outages: [Outage { node: other(), cause }].into() };
+    let budget =
+        |cause| Wait::Budget { limit: 1, outages: [Outage { node: other(), cause }].into() };
     let cluster = |error| Wait::Cluster("default".into(), error);
     let unhealthy = "; cp2: it does not answer".into();
     vec![
@@ -106,12 +107,15 @@ fn the_messages_are_as_recorded() {
     for wait in waits() {
         let status = status_of(&wait, "default", "w1");
         lines.push(status.detail.clone());
-        lines.extend(show::advice(&status.fix, commands(&status)).iter().map(|it| format!("  {it}")));
+        lines.extend(
+            show::advice(&status.fix, commands(&status)).iter().map(|it| format!("  {it}")),
+        );
     }
     lines.push("\n# Commands that are refused".into());
     lines.extend(refusals().iter().map(ToString::to_string));
 
-    let (file, now) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/messages.txt"), lines.join("\n") + "\n");
+    let (file, now) =
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/messages.txt"), lines.join("\n") + "\n");
     if env::var_os("NODEROLL_RECORD").is_some() {
         fs::write(&file, &now).unwrap();
     }
@@ -131,7 +135,9 @@ fn each_advised_command_is_whole_whatever_the_node_is_called() {
     for wait in waits() {
         for (cluster, node) in [("default", "w1"), ("prod", "a host; named $(oddly)")] {
             let status = status_of(&wait, cluster, node);
-            commands(&status).filter(|it| it.starts_with("noderoll")).for_each(|it| assert_is_accepted(it));
+            commands(&status)
+                .filter(|it| it.starts_with("noderoll"))
+                .for_each(|it| assert_is_accepted(it));
         }
     }
 }

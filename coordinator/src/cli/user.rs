@@ -27,8 +27,9 @@ pub(super) enum Command {
     },
     /// Revoke all of a user's keys, or one key by its fingerprint. Their open calls are closed
     Revoke {
-/// The user's name, or a key from `get users`
-name: String },
+        /// The user's name, or a key from `get users`
+        name: String,
+    },
 }
 
 impl Command {

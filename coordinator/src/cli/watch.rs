@@ -34,7 +34,11 @@ async fn open(
     let asked = v1::RunName { name: name.into(), run };
     let mut updates = answer(remote.connect().await?.watch(asked).await)?;
     Ok((
-        updates.message().await.map_err(Exiting::from)?.context("the coordinator sent no status")?,
+        updates
+            .message()
+            .await
+            .map_err(Exiting::from)?
+            .context("the coordinator sent no status")?,
         updates,
     ))
 }
@@ -155,7 +159,12 @@ impl Screen {
                 let width = rollout.nodes.iter().map(|node| node.node.len()).max().unwrap_or(0);
                 let line = |(_, node): &(_, &v1::NodeStatus)| {
                     let time = show::time_taken(node);
-                    format!("{:width$}  {:11} {time:>7}  {}", node.node, node.phase, show::detail(node, Timestamp::now()))
+                    format!(
+                        "{:width$}  {:11} {time:>7}  {}",
+                        node.node,
+                        node.phase,
+                        show::detail(node, Timestamp::now())
+                    )
                 };
                 let texts: Vec<_> =
                     [show::headline(rollout)].into_iter().chain(nodes.iter().map(line)).collect();

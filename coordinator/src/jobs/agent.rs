@@ -41,10 +41,7 @@ impl JobContext {
         // The journal has the checkpoint once the step has begun, whatever its outcome.
         let noted = self.on_agent(step, &params, Action::Note(Nothing {}));
         if !matches!(timeout(CHECKPOINT_DEADLINE.duration(), noted).await, Ok(Ok(_))) {
-            tracing::warn!(
-                "the journal of host {} did not record step {step}",
-                self.host
-            );
+            tracing::warn!("the journal of host {} did not record step {step}", self.host);
         }
         self.clear_wait();
     }

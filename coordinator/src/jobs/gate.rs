@@ -78,8 +78,12 @@ impl JobContext {
             std::fs::remove_dir_all(self.executor.paths.of_step(&step))?;
             report
         } else {
-            let enrollment =
-                self.executor.agents.session(&self.host).context("its agent is disconnected")?.enrollment;
+            let enrollment = self
+                .executor
+                .agents
+                .session(&self.host)
+                .context("its agent is disconnected")?
+                .enrollment;
             let program = wire::program(Program::Hook(hook.clone()));
             let run = v1::Run { program, rerunnable: true, revert: None, probe: true };
             let params = StepParams { lease: None, enrollment, timeout, env: env.clone() };

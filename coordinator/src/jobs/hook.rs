@@ -88,7 +88,9 @@ impl JobContext {
                 Report::Failed { message: failure.to_string(), exit_code: Some(code) }
             }
             Err(failure @ Failure::TimedOut(_)) => Report::failed(failure.to_string()),
-            Err(Failure::CutShort) => Report::Unknown("it was interrupted on the coordinator".into()),
+            Err(Failure::CutShort) => {
+                Report::Unknown("it was interrupted on the coordinator".into())
+            }
         })
     }
 

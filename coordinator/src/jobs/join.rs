@@ -99,10 +99,9 @@ impl JobContext {
         if !joining.roles.is_server() || joining.distribution == Distribution::Custom {
             return Ok(None);
         }
-        let (host, address) = joining
-            .join_server
-            .clone()
-            .context("no other server is Ready, with its agent connected, for it to join through")?;
+        let (host, address) = joining.join_server.clone().context(
+            "no other server is Ready, with its agent connected, for it to join through",
+        )?;
         let agents = &self.executor.agents;
         if joining.distribution != Distribution::Kubeadm {
             let asked = agents

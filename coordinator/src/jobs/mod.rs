@@ -7,6 +7,7 @@ mod agent;
 mod facts;
 mod gate;
 mod gate_request;
+mod heartbeat;
 mod hook;
 mod join;
 mod machine;
@@ -118,10 +119,7 @@ impl JobContext {
                 self.call_api(&node_ref.cluster, |api| drain::restore_replicas(api, &node_ref.node))
                     .await?
             }
-            Work::Heartbeat(node_ref) => {
-                self.call_api(&node_ref.cluster, |api| node::next_heartbeat(api, &node_ref.node))
-                    .await?
-            }
+            Work::Heartbeat(node_ref) => self.heartbeat(&node_ref).await?,
             Work::Preflight(preflight) => self.preflight(&preflight).await?,
             Work::SaveSettings => self.save_settings().await?,
             Work::Deregister(node_ref, distribution) => {
@@ -163,7 +161,9 @@ impl JobContext {
         loop {
             match attempt().await {
                 Ok(value) => return value,
-                Err(cause) => self.waiting(Wait::For(format!("a failed call to succeed: {cause:#}"))),
+                Err(cause) => {
+                    self.waiting(Wait::For(format!("a failed call to succeed: {cause:#}")))
+                }
             }
             sleep(PAUSE).await;
         }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::runtime::wait::await_condition;
 use kube::{Api, Client};
 use noderoll_engine::kube::{Assigned, ObjectName};
@@ -11,7 +11,7 @@ use noderoll_engine::node_patch::NodePatch;
 use noderoll_engine::{NodeName, Uid};
 use serde_json::json;
 
-use super::{Cluster, Concise, ignore_superseded};
+use super::{Cluster, Concise, convert, ignore_superseded};
 
 /// A Node that has changed meanwhile is left as it is. Its new version is on its way to the engine.
 pub async fn patch(client: Client, patch: &NodePatch) -> Result<()> {
@@ -50,6 +50,40 @@ pub async fn next_heartbeat(client: Client, node: &NodeName) -> Result<()> {
     let is_newer =
         move |lease: Option<&Lease>| renewed_at(lease).is_some_and(|now| Some(now) != before);
     await_condition(leases, node.as_str(), is_newer).await.map(drop).concise()
+}
+
+/// Lists the Node's conditions that are bad, in Kubernetes' own words.
+pub async fn bad_conditions(client: Client, node: &NodeName) -> Result<Vec<String>> {
+    let node = Api::<Node>::all(client).get(node.as_str()).await.concise()?;
+    let conditions = node.status.and_then(|status| status.conditions).unwrap_or_default();
+    let is_bad = |kind: &str, status: &str| match kind {
+        "Ready" => status != "True",
+        _ => (kind.ends_with("Pressure") || kind == "NetworkUnavailable") && status == "True",
+    };
+    let bad = conditions.into_iter().filter(|it| is_bad(&it.type_, &it.status));
+    Ok(bad
+        .map(|it| format!("{}={}: {}", it.type_, it.status, it.message.unwrap_or_default()))
+        .collect())
+}
+
+/// Lists the pods on the Node that have a container which cannot start, each with the reason.
+pub async fn stuck_pods(client: Client, node: &NodeName) -> Result<Vec<(ObjectName, String)>> {
+    let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    let stuck = |pod: Pod| {
+        let status = pod.status?;
+        let containers = [status.init_container_statuses, status.container_statuses];
+        let mut reasons =
+            containers.into_iter().flatten().flatten().filter_map(|it| it.state?.waiting?.reason);
+        let reason = reasons.find(|it| it != "ContainerCreating" && it != "PodInitializing")?;
+        Some((convert::name(&pod.metadata), reason))
+    };
+    Ok(Api::<Pod>::all(client)
+        .list(&on_node)
+        .await
+        .concise()?
+        .into_iter()
+        .filter_map(stuck)
+        .collect())
 }
 
 /// The DaemonSet pods of a deleted Node linger for a minute, and still show Ready to a new Node of

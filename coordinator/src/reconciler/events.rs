@@ -74,7 +74,8 @@ impl EventTracker {
                 let cause = cause.map(|(op, wait)| status::node_status(run, op, wait));
                 let cause =
                     cause.map(|it| format!(". {}: {}", it.node, it.detail)).unwrap_or_default();
-                let by = run.meta.aborted_by.as_ref().map(|by| format!(" by {by}")).unwrap_or_default();
+                let by =
+                    run.meta.aborted_by.as_ref().map(|by| format!(" by {by}")).unwrap_or_default();
                 let down = match &status::workloads_down(cache, run)[..] {
                     [] => String::new(),
                     down => format!(". Workloads down: {}", some_of(down)),

@@ -178,7 +178,8 @@ mod tests {
     fn a_selector_reads_the_labels_of_the_node_if_there_is_one() {
         let rack = |name: &str| [("rack".to_owned(), name.to_owned())].into();
         let spare = HostStatus { labels: rack("a"), ..Default::default() };
-        let member = HostStatus { node: Some("w1".into()), node_labels: rack("b"), ..spare.clone() };
+        let member =
+            HostStatus { node: Some("w1".into()), node_labels: rack("b"), ..spare.clone() };
         let picked =
             |text: &str| [&spare, &member].map(|host| is_selected(host, &text.parse().unwrap()));
         assert_eq!(picked("rack=a"), [true, false]);

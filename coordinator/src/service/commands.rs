@@ -63,7 +63,8 @@ impl Coordinator {
             done.map_err(refused)
         })?;
         let message = subject.map_or(done.to_owned(), |subject| format!("{done} {subject}"));
-        let entry = audit(actor, &request.rollout, node.unwrap_or_default(), reason.after(&message));
+        let entry =
+            audit(actor, &request.rollout, node.unwrap_or_default(), reason.after(&message));
         let mut writes = vec![entry, Write::run(run)];
         writes.extend(rollback.map(Write::run));
         cache.commit(writes).await?;
@@ -76,7 +77,9 @@ impl Coordinator {
         let name = &request.node;
         let reason = Reason::new(&request.reason)?;
         let (mark, done) = match request.verb() {
-            Verb::Hold => (Some(Mark::Held), "is on hold; no rollout touches it until it is released"),
+            Verb::Hold => {
+                (Some(Mark::Held), "is on hold; no rollout touches it until it is released")
+            }
             Verb::Release => (None, "is not on hold"),
             Verb::WriteOff => (
                 Some(Mark::WrittenOff),

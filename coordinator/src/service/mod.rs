@@ -7,6 +7,7 @@ mod apply;
 mod authority;
 mod commands;
 mod deletion;
+mod diagnosis;
 mod documents;
 mod enrollment;
 mod etcd;

@@ -257,13 +257,12 @@ fn change_status(
             format!("{} is drained", node.node),
             format!("noderoll-agent finish --change {change}"),
         ),
-        RequestState::Failed => (
-            format!("{}; fix the cause, and begin the change again", node.detail),
-            String::new(),
-        ),
+        RequestState::Failed => {
+            (format!("{}; fix the cause, and begin the change again", node.detail), String::new())
+        }
         _ if node.next_command.is_empty() && !node.fix.is_empty() => {
- (format!("{}; {}", node.detail, node.fix), String::new())
-}
+            (format!("{}; {}", node.detail, node.fix), String::new())
+        }
         _ => (node.detail, node.next_command),
     };
     let status = ChangeStatus {

@@ -18,7 +18,12 @@ use crate::store::{Write, audit};
 const PATIENCE: Duration = Duration::from_secs(8 * 60);
 
 impl Coordinator {
-    pub(super) async fn uncordon(&self, actor: &Actor, name: &str, reason: &Reason) -> Result<String> {
+    pub(super) async fn uncordon(
+        &self,
+        actor: &Actor,
+        name: &str,
+        reason: &Reason,
+    ) -> Result<String> {
         let mut cache = self.state.lock().await;
         let ((_, place), mut run) = cache.infra.observe(|observed| {
             let host = names::host(&cache.runs, observed, name)?;

@@ -12,15 +12,23 @@ use noderoll_engine::spec::RolloutSpec;
 use noderoll_engine::{Advice, HostId, Observed, Wait, node_patch, repair, requests};
 use noderoll_proto::v1::{Explanation, Reason};
 
+use super::diagnosis::Subject;
 use super::{Coordinator, names};
 use crate::state::{Cache, MarkNotes};
 use crate::status;
 
 impl Coordinator {
-    pub async fn why(&self, name: &str) -> Result<Explanation> {
+    pub async fn why(&self, name: &str, with_journals: bool) -> Result<Explanation> {
         let cache = self.state.lock().await;
         let host = names::host_in(&cache, name)?;
-        Ok(explain(&cache, &host, name))
+        let mut explanation = explain(&cache, &host, name);
+        let op = operations_of(&host, &cache.runs).first().map(|(_, op, _)| *op);
+        let subject = Subject::of(&cache, &host, op);
+        drop(cache);
+        if let Some(subject) = subject {
+            self.diagnose(&subject, with_journals, &mut explanation).await;
+        }
+        Ok(explanation)
     }
 }
 
@@ -73,8 +81,15 @@ fn explain(cache: &Cache, host: &HostId, name: &str) -> Explanation {
         format!("{name}: {}", standings.join("; "))
     };
     let failed_in = operations.iter().filter(|(_, op, _)| op.has_failed());
-    let workloads_down = failed_in.flat_map(|(run, ..)| status::workloads_down(cache, run)).collect();
-    Explanation { node: name.to_owned(), summary, reasons, workloads_down }
+    let workloads_down =
+        failed_in.flat_map(|(run, ..)| status::workloads_down(cache, run)).collect();
+    Explanation {
+        node: name.to_owned(),
+        summary,
+        reasons,
+        workloads_down,
+        ..Explanation::default()
+    }
 }
 
 /// A reason that waiting does not end.
@@ -102,16 +117,24 @@ fn in_rollout(cache: &Cache, index: OperationIndex) -> Vec<Reason> {
         whose: blocker.owner.as_ref().map(ToString::to_string).unwrap_or_default(),
         waiting_helps: blocker.waiting_helps,
         waiting_since: status.waiting_since.clone(),
-        ..reason(format!("{} {}", blocker.object, blocker.cause), Advice::of_remedy(&blocker.remedy))
+        ..reason(
+            format!("{} {}", blocker.object, blocker.cause),
+            Advice::of_remedy(&blocker.remedy),
+        )
     };
     match (wait, op.outcome_kind()) {
         (Some(Wait::Drain(blockers)), _) => blockers.iter().map(of_blocker).collect(),
-        (None, Some(OutcomeKind::Done | OutcomeKind::Unneeded | OutcomeKind::Cancelled)) => Vec::new(),
+        (None, Some(OutcomeKind::Done | OutcomeKind::Unneeded | OutcomeKind::Cancelled)) => {
+            Vec::new()
+        }
         _ => {
             let mut commands = [vec![status.next_command], status.other_commands].concat();
             // `retry` and `skip` reach only the newest run of a name.
-            if Run::latest(&cache.runs, &run.meta.name).is_some_and(|(newest, _)| newest != index.0) {
-                commands.retain(|it| !it.starts_with("noderoll retry") && !it.starts_with("noderoll skip"));
+            if Run::latest(&cache.runs, &run.meta.name).is_some_and(|(newest, _)| newest != index.0)
+            {
+                commands.retain(|it| {
+                    !it.starts_with("noderoll retry") && !it.starts_with("noderoll skip")
+                });
             }
             vec![Reason {
                 whose: format!("rollout {}, applied by {}", run.meta.name, run.meta.applied_by),
@@ -144,7 +167,8 @@ fn next_remedy(host: &HostId, name: &str, runs: &[Run], observed: &Observed<'_>)
 
 /// Finds what keeps every rollout from the host.
 fn of_host(host: &HostId, name: &str, notes: &MarkNotes, observed: &Observed<'_>) -> Vec<Reason> {
-    let by = |mark| notes.of(host, mark, observed).map(|by| format!(" by {by}")).unwrap_or_default();
+    let by =
+        |mark| notes.of(host, mark, observed).map(|by| format!(" by {by}")).unwrap_or_default();
     let node = observed.node_of(host).map(|(_, node)| node);
     let mut reasons = Vec::new();
     if observed.is_marked(host, Mark::Held) {
@@ -152,13 +176,15 @@ fn of_host(host: &HostId, name: &str, notes: &MarkNotes, observed: &Observed<'_>
         reasons.push(reason(format!("it is held{}", by(Mark::Held)), release));
     }
     if observed.is_marked(host, Mark::WrittenOff) {
-        reasons.push(reason(format!("it was written off{}", by(Mark::WrittenOff)), Advice::default()));
+        reasons
+            .push(reason(format!("it was written off{}", by(Mark::WrittenOff)), Advice::default()));
     }
     if node.is_some_and(|node| node.unschedulable && node_patch::is_quarantined(node)) {
         reasons.push(reason("it is quarantined", Advice::run([noderoll(&["uncordon", name])])));
     }
     if !observed.is_connected(host) {
-        let address = node.map_or(name.rsplit('/').next().unwrap_or(name), |node| node.name.as_str());
+        let address =
+            node.map_or(name.rsplit('/').next().unwrap_or(name), |node| node.name.as_str());
         let status = on_host(address, &["systemctl", "status", "noderoll-agent"]);
         reasons.push(reason("it has no connected agent", Advice::run([status])));
     }

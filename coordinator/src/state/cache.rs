@@ -56,7 +56,15 @@ impl From<Vec<Write>> for Change {
 
 impl Cache {
     pub fn new(infra: Infrastructure, runs: Vec<Run>, store: Store, wake: Arc<Notify>) -> Self {
-        Self { infra, runs, waits: BTreeMap::new(), timeouts: BTreeMap::new(), unsaved: false, store, wake }
+        Self {
+            infra,
+            runs,
+            waits: BTreeMap::new(),
+            timeouts: BTreeMap::new(),
+            unsaved: false,
+            store,
+            wake,
+        }
     }
 
     /// Stores the change, applies it and wakes the reconciler. If the store refuses, nothing

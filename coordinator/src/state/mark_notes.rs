@@ -35,7 +35,9 @@ impl MarkNotes {
     /// Adds a note, and drops those whose marks are gone.
     pub fn with(&self, host: &HostId, mark: Mark, note: String, marks: &Marks) -> Self {
         let mut notes = self.0.clone();
-        notes.retain(|(id, its, _)| (id, *its) != (host, mark) && marks.contains(&(id.clone(), *its)));
+        notes.retain(|(id, its, _)| {
+            (id, *its) != (host, mark) && marks.contains(&(id.clone(), *its))
+        });
         notes.push((host.clone(), mark, note));
         Self(notes)
     }

@@ -18,7 +18,9 @@ fn a_lease_is_given_again_after_a_reboot_and_not_without_a_coordinator() -> Resu
         let begin = "noderoll-agent begin --change disk --method Rejoin -o json";
         w1.run(&format!("setpriv --reuid=nobody {begin}"))?.exited(3)?.mentions("only root")?;
         w1.run("noderoll-agent begin --change 'a b'")?.exited(2)?;
-        w1.run("noderoll-agent finish --change disk")?.exited(3)?.mentions("has not been drained")?;
+        w1.run("noderoll-agent finish --change disk")?
+            .exited(3)?
+            .mentions("has not been drained")?;
 
         let first = w1.run(begin)?.exited(0)?.json()?;
         assert!(first["changed"] == true && cluster.node("w1").is_err());
@@ -105,7 +107,9 @@ fn a_failed_request_is_over_once_a_person_has_put_the_node_back() -> Result<()> 
         wait_for("the request to end", PATIENCE, || {
             coordinator.expect(0, "status mended@w1")?.mentions("Aborted")
         })?;
-        w1.run("noderoll-agent finish --change mended")?.exited(3)?.mentions("has not been drained")?;
+        w1.run("noderoll-agent finish --change mended")?
+            .exited(3)?
+            .mentions("has not been drained")?;
         coordinator.register(&fleet.cluster).and_then(|()| fleet.cluster.require_no_traces())
     })
 }

@@ -4,6 +4,7 @@
 
 mod control;
 mod crashes;
+mod diagnosis;
 mod failover;
 mod matrix;
 mod methods;

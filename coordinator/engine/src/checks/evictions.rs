@@ -91,7 +91,9 @@ pub(super) fn lost_work(snapshot: &Snapshot, pod: &Pod, node: &NodeName, found: 
             wait(),
         ),
         None if owner.kind == Kind::Job && snapshot.forbidden.contains("jobs") => (
-            format!("noderoll may not read {owner}, so it cannot tell whether that survives an eviction"),
+            format!(
+                "noderoll may not read {owner}, so it cannot tell whether that survives an eviction"
+            ),
             JOB_RIGHTS.into(),
         ),
         // A budget shows that its operator expects evictions, and has a way to meet them.

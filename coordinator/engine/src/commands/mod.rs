@@ -31,7 +31,9 @@ pub enum RunRefusal {
     StillFailed { rollout: RolloutName, node: NodeName },
     #[error("nothing in rollout {0} waits for approval; see `noderoll status {0}`")]
     NothingToApprove(RolloutName),
-    #[error("{0} has not failed or been skipped, so there is nothing to retry; see `noderoll why {0}`")]
+    #[error(
+        "{0} has not failed or been skipped, so there is nothing to retry; see `noderoll why {0}`"
+    )]
     NothingToRetry(NodeName),
     #[error(
         "rollout {0} is Aborted, and only a node that failed in it may be finished; to change {1}, apply its file with --again"
@@ -53,7 +55,9 @@ pub enum RunRefusal {
     Irreversible(#[from] Irreversible),
     #[error("rollout {0} has changed no node, so there is nothing to roll back")]
     NothingChanged(RolloutName),
-    #[error("rollout {0} is already a rollback; see `noderoll status {0}`, or apply the file with --again")]
+    #[error(
+        "rollout {0} is already a rollback; see `noderoll status {0}`, or apply the file with --again"
+    )]
     AlreadyBack(RolloutName),
     #[error("{0} is a host's own change, which only that host can reverse")]
     Requested(RolloutName),
@@ -67,7 +71,9 @@ pub enum RunRefusal {
     OnHold(String),
     #[error("{0} is neither failed nor quarantined, so there is nothing to uncordon")]
     NotLeftOut(String),
-    #[error("{0} was not cordoned by noderoll; if it should run pods again, run `kubectl uncordon {0}`")]
+    #[error(
+        "{0} was not cordoned by noderoll; if it should run pods again, run `kubectl uncordon {0}`"
+    )]
     CordonedByOthers(NodeName),
     #[error("{0} has left its cluster, so there is no Node to uncordon; see `noderoll why {0}`")]
     NoNodeToVerify(String),

@@ -22,7 +22,8 @@ pub fn uncordon(
     runs: &[Run],
     observed: &Observed<'_>,
 ) -> Result<(OperationIndex, Run), RunRefusal> {
-    if let Some((run, _)) = all_operations(runs).find(|(_, op)| op.host == *host && op.is_active()) {
+    if let Some((run, _)) = all_operations(runs).find(|(_, op)| op.host == *host && op.is_active())
+    {
         return Err(RunRefusal::InProgress(name.into(), run.meta.name.clone()));
     }
     if observed.is_marked(host, Mark::Held) {
@@ -45,6 +46,8 @@ pub fn uncordon(
     };
     run.require_resynced()?;
     let op = &mut run.operations[place];
+    // A host that has lost its kubelet's certificate may not be bound to its Node just now.
+    let node = node.map(|(cluster, node)| NodeRef::of(cluster, node)).or(op.saved.node.clone());
     if op.is_detached() || node.is_none() && !op.nodeless {
         return Err(RunRefusal::NoNodeToVerify(node_name(&op.from.cluster, &op.from.name)));
     }
@@ -53,7 +56,6 @@ pub fn uncordon(
     // Only the last attempt is kept in the reason, so that it does not grow with each.
     let first = outcome.reason.split(REQUESTED).next().unwrap_or_default();
     let stop = Stop::new(outcome.kind, format!("{first}{REQUESTED}"), &tasks);
-    let node = node.map(|(cluster, node)| NodeRef::of(cluster, node));
     let saved = Box::new(Saved { node, ..op.saved.clone() });
     op.apply(Event::Interrupted(stop), observed.now)?;
     op.apply(Event::Saved(saved), observed.now)?;

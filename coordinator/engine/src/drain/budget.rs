@@ -101,7 +101,9 @@ pub fn explain(
         }
         let cause = match healthy > needed {
             true => format!("is waiting for other evictions under PodDisruptionBudget {name}"),
-            false => format!("is protected for now by PodDisruptionBudget {name}: {healthy} healthy, {needed} needed"),
+            false => format!(
+                "is protected for now by PodDisruptionBudget {name}: {healthy} healthy, {needed} needed"
+            ),
         };
         let remedy = format!("kubectl -n {} describe pdb {}", name.namespace, name.name);
         return Blocker { remedy, ..Blocker::passing(snapshot, pod, cause) };
@@ -118,11 +120,14 @@ pub fn explain(
             ..Blocker::passing(snapshot, pod, cause)
         };
     }
-    let remedy = format!("add a replica, relax PodDisruptionBudget {name}, or set {allow_downtime}");
+    let remedy =
+        format!("add a replica, relax PodDisruptionBudget {name}, or set {allow_downtime}");
     Blocker::passing(
         snapshot,
         pod,
-        format!("can never be evicted under PodDisruptionBudget {name}, even with every pod healthy"),
+        format!(
+            "can never be evicted under PodDisruptionBudget {name}, even with every pod healthy"
+        ),
     )
     .lasting(Check::BudgetNeverAllows, remedy)
 }

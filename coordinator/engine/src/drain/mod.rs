@@ -175,7 +175,9 @@ impl Drain {
         for (pod, pod_action) in &going {
             let blocker = match pod_action {
                 _ if pod.due_to_end.is_some() => self.stopping(snapshot, pod, &mut round, now),
-                PodAction::Completes => Blocker::passing(snapshot, pod, "is allowed to run to completion"),
+                PodAction::Completes => {
+                    Blocker::passing(snapshot, pod, "is allowed to run to completion")
+                }
                 _ if goes_last(pod) && others_remain => {
                     Blocker::passing(snapshot, pod, "is evicted after the ordinary pods")
                 }

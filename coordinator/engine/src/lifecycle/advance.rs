@@ -67,7 +67,13 @@ pub(crate) fn advance(
                 }
                 timeout => {
                     let timeout = timeout.map(|(_, deadline)| deadline);
-                    return Ok(Advance { has_changed, wait: Some(wait), jobs, timeout, wake_at: None });
+                    return Ok(Advance {
+                        has_changed,
+                        wait: Some(wait),
+                        jobs,
+                        timeout,
+                        wake_at: None,
+                    });
                 }
             },
         };

@@ -37,8 +37,12 @@ pub(crate) fn readmission(op: &NodeOperation, spec: &RolloutSpec) -> Vec<Task> {
     // A revert must not go off later, under a node that is in service.
     let is_armed = op.has_changed_host
         && op.outcome().is_some_and(|outcome| outcome.unfinished.contains(&DisarmReverts));
-    let tasks =
-        [vec![Heartbeat], only_if(is_armed, DisarmReverts), flow.return_to_service(), vec![Readmit]];
+    let tasks = [
+        vec![Heartbeat],
+        only_if(is_armed, DisarmReverts),
+        flow.return_to_service(),
+        vec![Readmit],
+    ];
     tasks.concat().into_iter().filter(|task| applies(*task, op)).collect()
 }
 

@@ -36,7 +36,12 @@ pub(super) fn check(
             "nodes without the label {key} of `oneAtATimeBy` will be changed one at a time: {}",
             text::some_of(&lacking)
         );
-        let finding = warning(CHECK, key, message, "label them, so that they are changed together with their peers");
+        let finding = warning(
+            CHECK,
+            key,
+            message,
+            "label them, so that they are changed together with their peers",
+        );
         return Some(Finding { nodes: lacking, ..finding });
     }
     let hint = nearest(key, &known).map(|near| format!("; did you mean {near}?"));

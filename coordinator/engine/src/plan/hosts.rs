@@ -78,10 +78,8 @@ fn obstacle(
         node.and(observed.bindings.binding_of(&spec.cluster, name))
     {
         let hosts = hosts.iter().map(|host| host.as_str()).collect::<Vec<_>>().join(" and ");
-        let message =
-            format!("it is unclear which host runs {name}: {hosts} cannot be told apart");
-        let remedy =
-            "give each machine its own /etc/machine-id, or delete the stale host; see `noderoll get hosts`";
+        let message = format!("it is unclear which host runs {name}: {hosts} cannot be told apart");
+        let remedy = "give each machine its own /etc/machine-id, or delete the stale host; see `noderoll get hosts`";
         return found("ambiguous-host", message, remedy);
     }
     match host {
@@ -91,7 +89,8 @@ fn obstacle(
         }
         _ if op.action.is_confirmed_off() => None,
         None if is_ready || node.is_none() => {
-            let remedy = "on the host, enrol the agent and run `systemctl enable --now noderoll-agent`";
+            let remedy =
+                "on the host, enrol the agent and run `systemctl enable --now noderoll-agent`";
             found("no-agent", format!("{name} has no connected agent"), remedy)
         }
         None if op.method() == Method::Remove => {

@@ -136,7 +136,9 @@ pub fn roll_back(
             "an old node has been removed already; point it at the old template, and apply that",
         );
     } else if new().any(|op| op.is_active()) {
-        return impossible("a new node is being added; pause the rollout, and let that node finish");
+        return impossible(
+            "a new node is being added; pause the rollout, and let that node finish",
+        );
     }
     let pool = registry.pool(name)?.clone();
     let old: Vec<_> = old().map(|op| &op.host).collect();

@@ -62,7 +62,9 @@ pub enum RequestRefusal {
     Server,
     #[error("{0} was begun with the method {1}; `finish` or `fail` it first")]
     OtherMethod(ChangeName, Method),
-    #[error("this host has not been drained for {0}; run `noderoll-agent begin --change {0}` first")]
+    #[error(
+        "this host has not been drained for {0}; run `noderoll-agent begin --change {0}` first"
+    )]
     NotHeld(ChangeName),
     #[error("{0} is being finished, and it is too late to fail it")]
     TooLate(ChangeName),

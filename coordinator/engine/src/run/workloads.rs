@@ -11,7 +11,9 @@ impl Run {
     pub fn workloads_down(&self, snapshot: &Snapshot) -> Vec<String> {
         let taken = self.operations.iter().filter(|op| op.is_disrupted());
         let mut most = BTreeMap::new();
-        for (owner, ready) in taken.filter_map(|op| op.saved.baseline.as_ref()).flat_map(|it| &it.ready) {
+        for (owner, ready) in
+            taken.filter_map(|op| op.saved.baseline.as_ref()).flat_map(|it| &it.ready)
+        {
             let before = most.entry(owner).or_insert(0);
             *before = (*ready).max(*before);
         }

@@ -127,9 +127,18 @@ pub fn repoint(cx: &Context<'_>) -> TaskResult {
     for dependent in found.dependents.into_iter().take(REPOINTED_AT_ONCE) {
         let (work, node) =
             (AgentWork::Repoint(dependent.instead.unwrap_or_default()), dependent.node);
-        match on_peer(cx, &dependent.host.id, work, &format!("{node} to switch to another API server address")) {
+        match on_peer(
+            cx,
+            &dependent.host.id,
+            work,
+            &format!("{node} to switch to another API server address"),
+        ) {
             Err(NotDone::Waiting(_, job)) => jobs.extend(job),
-            Ok(()) => return fail(format!("{node} was given another API server address, but still uses this host's")),
+            Ok(()) => {
+                return fail(format!(
+                    "{node} was given another API server address, but still uses this host's"
+                ));
+            }
             failed => return failed,
         }
         nodes.push(node);
@@ -137,7 +146,10 @@ pub fn repoint(cx: &Context<'_>) -> TaskResult {
     if nodes.is_empty() {
         return Ok(());
     }
-    let wait = Wait::For(format!("other nodes to switch to another API server address: {}", some_of(&nodes)));
+    let wait = Wait::For(format!(
+        "other nodes to switch to another API server address: {}",
+        some_of(&nodes)
+    ));
     Err(NotDone::Waiting(wait, jobs))
 }
 
@@ -197,7 +209,9 @@ pub fn verify(cx: &Context<'_>) -> TaskResult {
         }
     }
     if api.zip(op.saved.etcd.cluster_uid.as_ref()).is_some_and(|(api, uid)| api.identity != *uid) {
-        return fail("the API server belongs to a different cluster now: kube-system has a new UID");
+        return fail(
+            "the API server belongs to a different cluster now: kube-system has a new UID",
+        );
     }
     if !op.roles.control_plane {
         return Ok(());
@@ -219,7 +233,11 @@ pub fn verify(cx: &Context<'_>) -> TaskResult {
 
 fn wanted_version<'a>(cx: &Context<'a>) -> Option<&'a Version> {
     let is_upgraded = cx.meta.direction == Direction::Forward && cx.op.has_steps(cx.spec);
-    if is_upgraded && !cx.op.is_being_readmitted() { cx.spec.kubernetes_version.as_ref() } else { None }
+    if is_upgraded && !cx.op.is_being_readmitted() {
+        cx.spec.kubernetes_version.as_ref()
+    } else {
+        None
+    }
 }
 
 /// A worker is upgraded only once every API server has been.

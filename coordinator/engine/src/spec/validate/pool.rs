@@ -28,7 +28,9 @@ pub fn template(spec: &TemplateSpec) -> Result<(), Problem> {
         return require(
             false,
             &["parameters", name],
-            format!("`{name}` is a secret; put it in a credential; see `noderoll credential set --help`"),
+            format!(
+                "`{name}` is a secret; put it in a credential; see `noderoll credential set --help`"
+            ),
         );
     }
     for (name, value) in spec.parameters.iter().filter(|_| !spec.makes_machines()) {

@@ -23,7 +23,7 @@ pub(super) fn power(spec: &PowerSpec) -> Result<(), Problem> {
     require(
         spec.timeout >= HumanDuration::seconds(1),
         &["timeout"],
-        "every wait has a deadline; give a time such as 1m",
+        "a timeout cannot be zero; give a time such as 1m",
     )?;
     parameters(&spec.parameters).map_err(Problem::within("parameters"))?;
     let mut machines = BTreeMap::new();
@@ -88,6 +88,6 @@ pub(super) fn repair(cluster: &ClusterSpec) -> Result<(), Problem> {
     require(
         spec.boot_timeout > HumanDuration::ZERO,
         &["bootTimeout"],
-        "every wait has a deadline; give a time such as 10m",
+        "a timeout cannot be zero; give a time such as 10m",
     )
 }
