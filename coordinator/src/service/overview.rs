@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use noderoll_engine::advice::{node_name, noderoll};
 use noderoll_engine::host::Mark;
 use noderoll_engine::lifecycle::NodeOperation;
 use noderoll_engine::observed::ClusterError;
@@ -93,11 +94,12 @@ impl Screen<'_> {
         let causes =
             [failed.next().zip(Some(failed.count())), waiting.next().zip(Some(waiting.count()))];
         for ((op, wait), others) in causes.into_iter().flatten() {
-            let v1::NodeStatus { node, detail, next_command, .. } =
+            let v1::NodeStatus { node, detail, next_command, fix, .. } =
                 status::node_status(run, op, wait);
             let is_usable = !next_command.is_empty() && (is_newest || wait.is_some());
             let command = if is_usable { next_command } else { see.clone() };
-            let detail = format!("{headline}; {node}: {detail}{}", and_others(others));
+            let fix = if fix.is_empty() { fix } else { format!("; {fix}") };
+            let detail = format!("{headline}; {node}: {detail}{}{fix}", and_others(others));
             self.needs_a_person("rollout", name, detail, command);
         }
         if state == RunState::Paused {
@@ -204,8 +206,9 @@ impl Screen<'_> {
                 time(request.since),
                 request.reason
             );
-            // The id stands for the host in every cluster, and needs no quotes.
-            let command = format!("noderoll why {}", request.host);
+            let node = observed.node_of(&request.host);
+            let name = node.map(|(cluster, node)| node_name(cluster, &node.name));
+            let command = noderoll(&["why", name.as_deref().unwrap_or(request.host.as_str())]);
             self.needs_a_person("node", status::name_of(&request.host, observed), detail, command);
         }
 
@@ -225,11 +228,12 @@ impl Screen<'_> {
                 if is_excused(&host) {
                     continue;
                 } else if node_patch::is_quarantined(node) && node.unschedulable {
-                    let command = format!("noderoll why {cluster}/{}", node.name);
-                    self.needs_a_person("node", &node.name, "it is quarantined".into(), command);
+                    let detail = "it is quarantined; fix it, and put it back in service".into();
+                    let command = noderoll(&["uncordon", &node_name(cluster, &node.name)]);
+                    self.needs_a_person("node", &node.name, detail, command);
                 } else if let Some(Ok(at)) = repair::countdown(&host, &self.cache.runs, observed) {
                     let detail = format!("it is NotReady, and its repair begins at {}", time(at));
-                    let command = format!("noderoll why {cluster}/{}", node.name);
+                    let command = noderoll(&["why", &node_name(cluster, &node.name)]);
                     let shown = item("node", &node.name, detail, command);
                     self.shown.upcoming.push(OverviewItem { at: Some(time(at)), ..shown });
                 } else if !node.ready {

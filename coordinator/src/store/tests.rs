@@ -5,7 +5,7 @@ use std::io::Read;
 use jiff::Timestamp;
 use noderoll_engine::host::{Host, Mark};
 use noderoll_engine::lifecycle::{self, Action, Change, NodeOperation, OutcomeKind, Status};
-use noderoll_engine::registry::{Driver, PoolRegistry};
+use noderoll_engine::registry::{Driver, PoolRegistry, Schedule};
 use noderoll_engine::run::Run;
 use noderoll_tests::Postgres;
 use tempfile::TempDir;
@@ -201,6 +201,16 @@ async fn a_backup_restores_with_its_files_and_doubts_its_rollouts(place: Place) 
     let data = place.directory.path();
     let mut bytes = Vec::new();
     fill(&store).await?;
+    let schedule = Schedule {
+        spec: Default::default(),
+        author: Default::default(),
+        paused: true,
+        handled_until: Timestamp::UNIX_EPOCH,
+        resumed_after: 3,
+        missed: None,
+    };
+    store.commit(&[Write::schedule(&"monthly".into(), &schedule)?]).await?;
+    let taken_at = Timestamp::now();
     crate::json_file::write(&data.join("machines/m1/state/id"), &7)?;
     Backup::take(&store, data).await?.read_to_end(&mut bytes)?;
     store.commit(&[Write::Rollout(Box::new(run("later")))]).await?;
@@ -219,6 +229,9 @@ async fn a_backup_restores_with_its_files_and_doubts_its_rollouts(place: Place) 
         .await?;
 
     let restored = place.open().await?;
+    let kept = restored.load().await?.registry.schedules["monthly"].clone();
+    assert!(kept.handled_until >= taken_at, "a start from before the restore would be made again");
+    assert_eq!(Schedule { handled_until: Timestamp::UNIX_EPOCH, ..kept }, schedule);
     let doubted: Vec<_> =
         restored.load().await?.runs[0].operations.iter().map(|op| op.needs_resync).collect();
     assert_eq!(

@@ -89,6 +89,15 @@ fn a_schedule_its_runs_and_its_file_show_to_each_role_as_they_should() -> Result
         };
         lab.write("leap.yaml", file(""))?;
         by("vera", "plan -f leap.yaml")?.exited(0)?.mentions("-02-29 22:00 CET, ")?;
+        lab.write(
+            "rejoin.yaml",
+            rollout("rejoin", &[W1, "method: Rejoin", "steps: [{packages: {}}]"]),
+        )?;
+        let untried = by("vera", "plan -o json -f rejoin.yaml")?
+            .exited(0)?
+            .mentions("not-checked")?
+            .json()?;
+        assert_eq!(untried["documents"][0]["steps"], json!([]));
         by("vera", "apply --yes -f leap.yaml")?.exited(3)?;
         by("otto", "apply -f leap.yaml")?.exited(3)?.mentions("answer yes")?;
         by("otto", "apply --yes --wait -f leap.yaml")?.exited(0)?;
