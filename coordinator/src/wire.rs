@@ -84,6 +84,7 @@ pub fn action(work: AgentWork) -> Action {
                     .unless_reconnected_within
                     .duration()
                     .as_secs(),
+                on_failure: false,
             });
             Action::Run(v1::Run { program: program(own), rerunnable, revert, probe: false })
         }

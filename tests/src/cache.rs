@@ -54,6 +54,11 @@ impl Cache {
         Builder::lock(&self.dir)?.layer("virtual-machine", &[self.os.as_ref()])
     }
 
+    /// `os` with the other network managers.
+    pub fn with_network_managers(&self, os: &Path) -> Result<PathBuf> {
+        Builder::lock(&self.dir)?.layer("network-managers", &[os.as_ref()])
+    }
+
     /// The layers of programs and of images for another version of Kubernetes.
     pub fn other_release(&self, version: &str) -> Result<(PathBuf, PathBuf)> {
         Builder::lock(&self.dir)?.release(version, &self.os)

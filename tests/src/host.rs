@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ pub struct Host {
     name: String,
     address: Ipv4Addr,
     kind: Kind,
+    software: Software,
 }
 
 #[derive(Clone, Copy)]
@@ -29,14 +31,28 @@ pub(crate) enum Kind {
     VirtualMachine,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) enum Software {
+    Usual,
+    /// Also the layer `network-managers`.
+    NetworkManagers,
+}
+
 impl Host {
-    pub(crate) fn create(lab: &Lab, kind: Kind, name: &str, octet: u8) -> Result<Self> {
+    pub(crate) fn create(
+        lab: &Lab,
+        kind: Kind,
+        software: Software,
+        name: &str,
+        octet: u8,
+    ) -> Result<Self> {
         let [a, b, c, _] = GATEWAY.octets();
         let host = Self {
             lab: lab.clone(),
             name: name.to_owned(),
             address: Ipv4Addr::new(a, b, c, octet),
             kind,
+            software,
         };
         ensure!(!host.is_on()?, "the lab already has a host called {name}");
         host.install_os()?;
@@ -47,7 +63,13 @@ impl Host {
     /// One that `lab-vm` made.
     pub fn existing(lab: &Lab, name: &str) -> Result<Self> {
         let address = lab.sh(&format!("cat disks/{name}/address"))?.parse()?;
-        Ok(Self { lab: lab.clone(), name: name.to_owned(), address, kind: Kind::Container })
+        Ok(Self {
+            lab: lab.clone(),
+            name: name.to_owned(),
+            address,
+            kind: Kind::Container,
+            software: Software::Usual,
+        })
     }
 
     /// Enough for anything that normally takes seconds on a real host.
@@ -235,7 +257,11 @@ impl Host {
 
     fn install_os(&self) -> Result<()> {
         let cache = self.lab.cache();
-        let make_disk = |os| {
+        let make_disk = |os: &Path| {
+            let os = &match self.software {
+                Software::Usual => os.to_owned(),
+                Software::NetworkManagers => cache.with_network_managers(os)?,
+            };
             let mut command = self.lab.command("lab-disk");
             command.arg(&self.name).arg(self.address.to_string());
             command.args([os, &cache.kubernetes, &cache.images]).succeed().map(drop)

@@ -15,7 +15,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::unistd::geteuid;
 
 use crate::cache::Cache;
-use crate::host::Kind;
+use crate::host::{Kind, Software};
 use crate::paths::{asset, built_program};
 use crate::process::exit_code_within;
 use crate::{Host, Outcome, PATIENCE, Process, Run, in_parallel};
@@ -170,12 +170,25 @@ impl Lab {
 
     /// Boots a new host at 10.77.0.`octet`, with containerd running and the kubelet and Docker installed but disabled.
     pub fn boot(&self, name: &str, octet: u8) -> Result<Host> {
-        Host::create(self, Kind::Container, name, octet)
+        Host::create(self, Kind::Container, Software::Usual, name, octet)
     }
 
     /// The same, with a kernel of its own and cgroup v2. It is several times slower, and is reached by SSH.
     pub fn boot_virtual_machine(&self, name: &str, octet: u8) -> Result<Host> {
-        Host::create(self, Kind::VirtualMachine, name, octet)
+        Host::create(self, Kind::VirtualMachine, Software::Usual, name, octet)
+    }
+
+    /// As [`Lab::boot`], with netplan, NetworkManager, ifupdown and cloud-init installed but disabled.
+    pub fn boot_with_network_managers(&self, name: &str, octet: u8) -> Result<Host> {
+        Host::create(self, Kind::Container, Software::NetworkManagers, name, octet)
+    }
+
+    pub fn boot_virtual_machine_with_network_managers(
+        &self,
+        name: &str,
+        octet: u8,
+    ) -> Result<Host> {
+        Host::create(self, Kind::VirtualMachine, Software::NetworkManagers, name, octet)
     }
 
     /// Boots several hosts at once.

@@ -17,9 +17,6 @@ static CLUSTERS: Shared<(Fleet, Cluster)> = Shared::new(|lab| {
     });
     let (fleet, staging) = (fleet?, staging?);
     fleet.coordinator.register(&staging)?;
-    ["set-network", "restore-network"]
-        .iter()
-        .try_for_each(|hook| fleet.workers[0].install_example_hook(hook))?;
     Ok((fleet, staging))
 });
 
@@ -44,7 +41,10 @@ fn a_new_name_and_address_replace_pinned_ones_and_can_be_rolled_back() -> Result
         coordinator.apply(&file)?.exited(3)?.mentions("renaming the node would strand it")?;
         notes.remove(cluster)?;
 
-        coordinator.apply(&file)?.exited(0)?;
+        let taken = file.replace("10.77.0.121", "10.77.0.12");
+        coordinator.apply(&taken)?.exited(3)?.mentions("10.77.0.12 is in use on host0")?;
+        let planned = "hostname w1 -> fra-w1; address 10.77.0.21/24 -> 10.77.0.121/24 on host0";
+        coordinator.apply(&file)?.exited(0)?.mentions(planned)?;
         let (host, node) = (coordinator.host("fra-w1")?, cluster.node("fra-w1")?);
         assert_eq!([&host["id"], &host["node"]], [&id, &json!("fra-w1")]);
         assert_eq!(
@@ -54,9 +54,8 @@ fn a_new_name_and_address_replace_pinned_ones_and_can_be_rolled_back() -> Result
         assert!(cluster.node("w1").is_err());
         cluster.require_back_after_restart([w1])?;
 
-        // A hook that is tried twice still has the originals to go back to.
-        w1.sh("NETWORK_FILE=/etc/systemd/network/10-uplink.network NODEROLL_NEW_NAME=fra-w1 \
-               NODEROLL_NEW_ADDRESS=10.77.0.121 /etc/noderoll/hooks/set-network")?;
+        assert_eq!(w1.sh("hostname; grep w1 /etc/hosts")?, "fra-w1\n10.77.0.121 fra-w1");
+
         coordinator.expect(0, "rollback new-address --wait")?;
         assert_eq!(cluster.node("w1")?["status"]["addresses"][0]["address"], "10.77.0.21");
         assert_eq!(
@@ -77,9 +76,15 @@ fn a_new_name_and_address_replace_pinned_ones_and_can_be_rolled_back() -> Result
 fn a_change_that_cuts_the_host_off_undoes_itself_across_a_power_cut() -> Result<()> {
     CLUSTERS.test(|_, (fleet, _)| {
         let (cluster, coordinator, w1) = (&fleet.cluster, &fleet.coordinator, &fleet.workers[0]);
+        // This gateway answers, so only the coordinator's silence tells the host that it leads nowhere.
+        fleet.workers[1].sh("ip address add 10.99.0.1/24 dev host0")?;
         let unreachable = example("new-address.yaml")?
             .replace("10.77.0.121", "10.99.0.21")
-            .replace("5m", "8s")
+            .replace("network: {}", "network: {gateway: 10.99.0.1, unlessReconnectedWithin: 8s}")
+            .replace(
+                "  steps:\n",
+                "  steps:\n    - {run: touch /root/a, revert: {run: mv /root/a /root/b}}\n",
+            )
             .replace("new-address", "cut-off");
         coordinator.begin(&unreachable)?;
         wait_for("the change", PATIENCE, || {
@@ -90,8 +95,9 @@ fn a_change_that_cuts_the_host_off_undoes_itself_across_a_power_cut() -> Result<
         w1.power_off()?;
         w1.power_on()?;
 
-        coordinator.expect(1, "watch cut-off")?.mentions("reverted its change")?;
-        assert_eq!(w1.sh("hostname")?, "w1");
+        coordinator.expect(1, "watch cut-off")?.mentions("reverted its change: it was cut off")?;
+        fleet.workers[1].sh("ip address delete 10.99.0.1/24 dev host0")?;
+        assert_eq!(w1.sh("rm /root/b; hostname")?, "w1");
         assert_eq!(cluster.node("w1")?["status"]["addresses"][0]["address"], "10.77.0.21");
         assert!(cluster.is_cordoned("w1")? && cluster.node("fra-w1").is_err());
         coordinator.expect(5, "skip cut-off w1 --wait")?;

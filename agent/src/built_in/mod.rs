@@ -5,6 +5,7 @@
 
 mod certificates;
 mod needed;
+mod network;
 mod packages;
 mod upgrade;
 
@@ -51,6 +52,7 @@ trait Step: Sync {
 
 fn step(step: &v1::BuiltIn) -> Result<&dyn Step> {
     Ok(match step.step.as_ref().context(UNKNOWN)? {
+        built_in::Step::Network(step) => step,
         built_in::Step::Packages(step) => step,
         built_in::Step::UpgradeKubernetes(step) => step,
         built_in::Step::RenewCertificates(step) => step,

@@ -110,7 +110,14 @@ impl Steps {
                     self.reverts.arm(command, undo, within)?;
                 }
                 let (rerunnable, is_probe) = (run.rerunnable, run.probe);
-                return Launch { rerunnable, is_probe, ..launch(program) }.run().await;
+                let outcome = Launch { rerunnable, is_probe, ..launch(program) }.run().await?;
+                if run.revert.as_ref().is_some_and(|revert| revert.on_failure)
+                    && let StepOutcome::Failed { message, .. } | StepOutcome::Unknown(message) =
+                        &outcome
+                {
+                    self.reverts.set_off(message)?;
+                }
+                return Ok(outcome);
             }
             Action::Reboot(reboot) => reboot::run(log, reboot, first_boot_id, limit).await?,
             Action::PrepareForCut(_) => self.built_in(limit, reboot::prepare_for_cut(log)).await?,

@@ -8,7 +8,7 @@ use anyhow::Result;
 use noderoll_proto::v1;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::program::{self, Launch, Program};
 use crate::connection::Connection;
@@ -29,6 +29,9 @@ pub struct State {
     armed: Vec<Armed>,
     #[serde(rename = "stage")]
     stage: Stage,
+    /// The failure of the step that set them off, if it was not the loss of the coordinator.
+    #[serde(rename = "cause", default, skip_serializing_if = "Option::is_none")]
+    cause: Option<String>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -79,6 +82,15 @@ impl Reverts {
         self.save(state)
     }
 
+    /// Has the armed reverts run now, whether or not the agent is connected.
+    pub fn set_off(&self, cause: &str) -> Result<()> {
+        let state = self.0.borrow().clone();
+        if state.stage != Stage::Armed {
+            return Ok(());
+        }
+        self.save(State { stage: Stage::Reverting, cause: Some(cause.into()), ..state })
+    }
+
     pub fn disarm(&self) -> Result<()> {
         let is_armed = self.0.borrow().stage == Stage::Armed && !self.0.borrow().armed.is_empty();
         if is_armed { self.save(State::default()) } else { Ok(()) }
@@ -106,7 +118,10 @@ impl Reverts {
         let mut states = self.0.subscribe();
         let mut connected = connection.connected.subscribe();
         if self.0.borrow().stage != Stage::Reverting {
-            connected.wait_for(|connected| !connected).await.map(drop)?;
+            tokio::select! {
+                lost = connected.wait_for(|connected| !connected) => drop(lost?),
+                changed = states.changed() => return Ok(changed?),
+            }
             let armed = states.borrow_and_update().armed.clone();
             let Some(within) = armed.iter().map(|armed| armed.within).min() else {
                 return Ok(states.changed().await?);
@@ -118,8 +133,11 @@ impl Reverts {
                 }
             }
             let reconnected = async { connected.wait_for(|connected| *connected).await.is_ok() };
-            if timeout(within, reconnected).await.is_ok() || states.has_changed()? {
-                return Ok(());
+            tokio::select! {
+                biased;
+                changed = states.changed() => return Ok(changed?),
+                _ = reconnected => return Ok(()),
+                () = sleep(within) => {}
             }
             let state = self.0.borrow().clone();
             self.save(State { stage: Stage::Reverting, ..state })?;
@@ -127,7 +145,9 @@ impl Reverts {
         let state = self.0.borrow().clone();
         let mut notes = Vec::new();
         for Armed { step, program, env, timeout, within } in state.armed.into_iter().rev() {
-            tracing::warn!(step, "no coordinator for {within:?}; reverting");
+            let cut_off = format!("it was cut off from the coordinator for {within:?}");
+            let cause = state.cause.clone().unwrap_or(cut_off);
+            tracing::warn!(step, "reverting: {cause}");
             let entry = Entry::of(&format!("{step}.revert"));
             entry.begin(&[])?;
             let launch = Launch {
@@ -143,13 +163,16 @@ impl Reverts {
             let output = String::from_utf8_lossy(&entry.output(0)?).into_owned();
             Entry::of(&step).log().say(format!("reverting:\n{}", output.trim_end()));
             notes.push(match outcome {
-                StepOutcome::Succeeded => format!("it was not reconnected within {within:?}"),
-                failure => format!("a revert FAILED: {failure}"),
+                StepOutcome::Succeeded => cause,
+                failure => format!("{cause}; a revert FAILED: {failure}"),
             });
         }
         notes.dedup();
         let stage = Stage::Reverted(notes.join("; "));
-        self.save(State { lease: state.lease, armed: Vec::new(), stage })
+        self.save(State { lease: state.lease, stage, ..State::default() })?;
+        // A stream from an address that the host has given up would hang until it timed out.
+        connection.reconnect();
+        Ok(())
     }
 
     fn save(&self, state: State) -> Result<()> {

@@ -8,8 +8,13 @@ use crate::node_patch::NodePatch;
 use crate::power::{PowerAction, Reading, Switch};
 use crate::probe::MemberId;
 use crate::registry::Machine;
-use crate::spec::{Gate, HookName, NewAddress, Packages, Program, Reboot, Revert, Roles, Tests};
-use crate::{ClusterName, HostId, HumanDuration, LeaseId, NodeName, StepId, Uid, Wait, drain};
+use crate::spec::{
+    Gate, HookName, Network, NewAddress, Packages, Program, Reboot, Revert, Roles, Tests,
+};
+use crate::{
+    ClusterName, HostId, HumanDuration, LeaseId, NodeName, RolloutName, RunId, StepId, Uid, Wait,
+    drain,
+};
 
 /// The engine lists a job in every pass for as long as it wants it. The coordinator starts it once, keeps its
 /// report, and cancels it when it is no longer listed. After a crash it is listed again, so every job is safe to repeat.
@@ -118,15 +123,29 @@ pub enum BuiltInCall {
 /// A built-in step, with all that its host must be told.
 #[derive(Clone, Debug, PartialEq)]
 pub enum BuiltInWork {
+    Network(NetworkWork),
     Packages(Packages),
     UpgradeKubernetes(Box<Upgrade>),
     RenewCertificates,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NetworkWork {
+    pub settings: Network,
+    /// A plan has no run yet.
+    pub run: Option<(RolloutName, RunId)>,
+    pub is_undo: bool,
+    pub node: NodeName,
+    pub node_address: Option<NewAddress>,
+    pub name: Option<NodeName>,
+    pub address: Option<NewAddress>,
 }
 
 impl BuiltInWork {
     /// Its key in a file.
     pub fn name(&self) -> &'static str {
         match self {
+            Self::Network(_) => "network",
             Self::Packages(_) => "packages",
             Self::UpgradeKubernetes(_) => "upgradeKubernetes",
             Self::RenewCertificates => "renewCertificates",
@@ -230,7 +249,7 @@ pub enum Report {
     },
     /// It began, and nothing shows how it ended.
     Unknown(String),
-    /// The host was cut off, and ran its reverts.
+    /// The host was cut off, or its `network` step failed, and it ran its reverts.
     Reverted(String),
     Power(Reading),
 }

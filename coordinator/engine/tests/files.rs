@@ -118,6 +118,43 @@ fn a_mistake_gets_its_line_and_column() {
 }
 
 #[test]
+fn a_network_step_that_cannot_work_is_a_mistake() {
+    let said = |spec: &str| {
+        let head = "apiVersion: noderoll/v1, kind: Rollout, metadata: {name: a}";
+        let file = read(&format!("{{{head}, spec: {{method: Rejoin, {spec}}}}}"));
+        file.map_or_else(|mistake| mistake.to_string(), |_| "no mistake".into())
+    };
+    let of = |network: &str, address: &str| {
+        said(&format!(
+            "steps: [{{network: {{{network}}}}}], overrides: {{w1: {{address: '{address}'}}}}"
+        ))
+    };
+    for (said, expected) in [
+        (
+            of("prefixLength: 23, gateway: 10.0.0.1, nameservers: ['fd00::53']", "10.0.0.5"),
+            "no mistake",
+        ),
+        (of("prefixLength: 64", "fd00::5"), "no mistake"),
+        (of("prefixLength: 64", "10.0.0.5"), "from 1 to 32"),
+        (of("gateway: 10.0.0.1", "fd00::5"), "not of the same IP family"),
+        (of("gateway: 10.0.0.1", "auto"), "DHCP gives"),
+        (of("gateway: router", "10.0.0.5"), "IP address"),
+        (of("gateway: ", "10.0.0.5"), "has no value"),
+        (of("nameservers: []", "10.0.0.5"), "is empty"),
+        (said("steps: [{network: {}}, {network: {}}]"), "merge the two"),
+        (said("steps: [{network: {}}, {reinstall: {}}]"), "would wipe the `revert`"),
+        (
+            said("steps: [{network: {}}, {hook: a}], undo: [{hook: b}]"),
+            "add `network: {}` to `undo`",
+        ),
+        (said("steps: [{hook: a}], undo: [{network: {}}]"), "there is none"),
+        (said("prepare: [{network: {}}]"), "runs while the node serves"),
+    ] {
+        assert!(said.contains(expected), "{expected}: {said}");
+    }
+}
+
+#[test]
 fn a_tag_is_refused_wherever_it_stands() {
     let nodes = "nodes: {names: [101, w2]}";
     for (right, typed, place) in [

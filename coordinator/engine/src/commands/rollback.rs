@@ -51,7 +51,7 @@ fn reverse(op: &NodeOperation, meta: &RunMeta, is_last: bool) -> Result<NodeOper
     // An `undo` that was added to the file after the failure serves the nodes that had begun, too.
     let is_same_change =
         (followed.method, &followed.move_to) == (meta.spec.method, &meta.spec.move_to);
-    if followed.undo.is_empty() && is_same_change {
+    if followed.undo_steps().is_empty() && is_same_change {
         back.revision = meta.earlier.len();
     }
     meta.spec_of(&back).require_reversible()?;

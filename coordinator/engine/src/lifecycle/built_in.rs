@@ -1,18 +1,20 @@
 //! What a host is told of a built-in step.
 
-use super::NodeOperation;
+use super::{Direction, NodeOperation, RunMeta};
 use crate::host::Distribution;
-use crate::job::{BuiltInWork, Upgrade};
-use crate::spec::{BuiltIn, RolloutSpec, Step, StepKind};
+use crate::job::{BuiltInWork, NetworkWork, Upgrade};
+use crate::spec::{BuiltIn, Network, RolloutSpec, Step, StepKind};
 use crate::{HumanDuration, Observed};
 
 pub(crate) fn work(
     step: &BuiltIn,
+    meta: Option<&RunMeta>,
     op: &NodeOperation,
     spec: &RolloutSpec,
     observed: &Observed<'_>,
 ) -> BuiltInWork {
     match step {
+        BuiltIn::Network(settings) => BuiltInWork::Network(network(settings, meta, op, spec)),
         BuiltIn::Packages(packages) => BuiltInWork::Packages(packages.clone()),
         BuiltIn::UpgradeKubernetes => {
             BuiltInWork::UpgradeKubernetes(Box::new(upgrade(op, spec, observed)))
@@ -49,6 +51,32 @@ fn upgrade(op: &NodeOperation, spec: &RolloutSpec, observed: &Observed<'_>) -> U
         kubeadm_options: options.cloned().collect(),
         version,
     }
+}
+
+fn network(
+    settings: &Network,
+    meta: Option<&RunMeta>,
+    op: &NodeOperation,
+    spec: &RolloutSpec,
+) -> NetworkWork {
+    // A host whose Node keeps its name keeps its hostname too, unless `overrides` spells that name out.
+    let is_named = op.to.name != op.from.name
+        || spec.overrides.values().any(|it| it.name.as_ref() == Some(&op.to.name));
+    NetworkWork {
+        // Under `undo` the step has no settings of its own, and waits as long as the one that it takes back.
+        settings: spec.steps.iter().find_map(Step::network).unwrap_or(settings).clone(),
+        run: meta.map(|meta| (meta.name.clone(), meta.id())),
+        is_undo: meta.is_some_and(|meta| meta.direction != Direction::Forward),
+        node: op.from.name.clone(),
+        node_address: op.from.address,
+        name: is_named.then(|| op.to.name.clone()),
+        address: op.to.address,
+    }
+}
+
+/// The step of a rollback that can tell before the drain whether it would work.
+pub(super) fn undoable(spec: &RolloutSpec) -> Option<&BuiltIn> {
+    spec.undo_steps().iter().find(|step| step.network().is_some())?.built_in()
 }
 
 /// The built-in steps that are for the OS which the host has now.

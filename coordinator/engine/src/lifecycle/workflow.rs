@@ -112,8 +112,10 @@ impl Workflow<'_> {
     }
 
     fn prepare(&self) -> Vec<Task> {
-        if !self.is_forward || !self.op.has_steps(self.spec) {
+        if !self.op.has_steps(self.spec) {
             return Vec::new();
+        } else if !self.is_forward {
+            return only_if(built_in::undoable(self.spec).is_some(), Download);
         }
         let steps = (0..self.spec.prepare.len()).map(Prepare).collect();
         let download = only_if(built_in::preparable(self.spec).next().is_some(), Download);
@@ -165,10 +167,13 @@ impl Workflow<'_> {
     fn change(&self) -> Vec<Task> {
         let mut tasks = only_if(self.op.action.is_requested(), AwaitCaller);
         if self.op.has_steps(self.spec) {
-            let (steps, task): (_, fn(usize) -> Task) =
-                if self.is_forward { (&self.spec.steps, Step) } else { (&self.spec.undo, Undo) };
+            let (steps, task): (_, fn(usize) -> Task) = if self.is_forward {
+                (&self.spec.steps[..], Step)
+            } else {
+                (self.spec.undo_steps(), Undo)
+            };
             tasks.extend((0..steps.len()).map(task));
-            tasks.extend(only_if(steps.iter().any(|step| step.revert().is_some()), DisarmReverts));
+            tasks.extend(only_if(steps.iter().any(|step| step.arms_a_revert()), DisarmReverts));
         }
         tasks
     }

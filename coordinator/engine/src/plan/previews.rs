@@ -38,7 +38,7 @@ pub(super) fn of(
         built_in::preparable(spec).map(|(_, step)| StepPreview {
             host: op.host.clone(),
             node: op.from.name.clone(),
-            work: built_in::work(step, op, spec, observed),
+            work: built_in::work(step, None, op, spec, observed),
             may_be_mended: !spec.prepare.is_empty(),
         })
     });

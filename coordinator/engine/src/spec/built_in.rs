@@ -3,8 +3,11 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::network::Network;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum BuiltIn {
+    Network(Network),
     Packages(Packages),
     UpgradeKubernetes,
     RenewCertificates,
@@ -14,6 +17,7 @@ impl BuiltIn {
     /// Its key in a file.
     pub fn name(&self) -> &'static str {
         match self {
+            Self::Network(_) => "network",
             Self::Packages(_) => "packages",
             Self::UpgradeKubernetes => "upgradeKubernetes",
             Self::RenewCertificates => "renewCertificates",
@@ -48,7 +52,9 @@ enum Only {
 }
 
 /// A key with nothing after it, as an unset variable in a template leaves, must not stand for every package.
-fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Option<T>, D::Error> {
+pub(super) fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    from: D,
+) -> Result<Option<T>, D::Error> {
     let blank = || serde::de::Error::custom("this has no value; give one, or leave the key out");
     Option::deserialize(from)?.ok_or_else(blank).map(Some)
 }

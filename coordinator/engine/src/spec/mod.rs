@@ -9,6 +9,7 @@ mod file;
 mod gate;
 mod gate_access;
 mod needed;
+mod network;
 mod pace;
 mod pool;
 mod power;
@@ -29,6 +30,7 @@ pub use file::{BadFile, Document, LARGEST_FILE, read};
 pub use gate::{Gate, HttpProbe, PodNetworkProbe, Probe, PrometheusProbe, ResourceProbe};
 pub use gate_access::{is_local_address, names_local_address};
 pub use needed::{Needed, Tests};
+pub use network::Network;
 pub use pace::Pace;
 pub use pool::{
     AutoReplace, BlueGreen, DriverSpec, Effect, GivenTaint, INVENTORY, MOST_NODES, PoolSpec,

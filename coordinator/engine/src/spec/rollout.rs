@@ -154,13 +154,27 @@ impl RolloutSpec {
         self.steps.iter().any(|step| matches!(step.kind, StepKind::Reinstall(_)))
     }
 
+    /// What a rollback runs. `network` takes back its own change, so with nothing but reboots beside it no `undo` is needed.
+    pub fn undo_steps(&self) -> &[Step] {
+        let mut changes = self
+            .steps
+            .iter()
+            .filter(|it| !matches!(it.kind, StepKind::Reboot(_) | StepKind::PowerCycle));
+        match (changes.next().and_then(Step::network), changes.next()) {
+            (Some(_), None) if self.undo.is_empty() => &self.steps,
+            _ => &self.undo,
+        }
+    }
+
     pub fn require_reversible(&self) -> Result<(), Irreversible> {
         match self.method {
             Method::Add | Method::Remove | Method::Replace => {
                 Err(Irreversible::Method(self.method))
             }
             _ if self.reinstalls() => Err(Irreversible::Reinstalled),
-            _ if self.undo.is_empty() && !self.steps.is_empty() => Err(Irreversible::NoUndo),
+            _ if self.undo_steps().is_empty() && !self.steps.is_empty() => {
+                Err(Irreversible::NoUndo)
+            }
             Method::InPlace | Method::Rejoin => Ok(()),
         }
     }

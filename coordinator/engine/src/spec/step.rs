@@ -6,7 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::built_in::{BuiltIn, NoSettings, Packages};
+use super::network::Network;
 use crate::HumanDuration;
+
+pub(super) const REVERTS_AFTER: HumanDuration = HumanDuration::minutes(5);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Written", into = "Written")]
@@ -92,6 +95,14 @@ impl Step {
             StepKind::Run { revert, .. } => revert.as_ref(),
             _ => None,
         }
+    }
+
+    pub fn arms_a_revert(&self) -> bool {
+        self.revert().is_some() || self.network().is_some()
+    }
+
+    pub fn network(&self) -> Option<&Network> {
+        if let Some(BuiltIn::Network(network)) = self.built_in() { Some(network) } else { None }
     }
 
     pub fn built_in(&self) -> Option<&BuiltIn> {
@@ -181,6 +192,8 @@ struct Written {
     upgrade_kubernetes: Option<NoSettings>,
     #[serde(skip_serializing_if = "Option::is_none")]
     renew_certificates: Option<NoSettings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    network: Option<Network>,
     timeout: Option<HumanDuration>,
     run_on: Place,
     rerunnable: bool,
@@ -241,8 +254,7 @@ impl TryFrom<WrittenRevert> for Revert {
     fn try_from(
         WrittenRevert { hook, run, unless_reconnected_within }: WrittenRevert,
     ) -> Result<Self, Self::Error> {
-        let unless_reconnected_within =
-            unless_reconnected_within.unwrap_or(HumanDuration::minutes(5));
+        let unless_reconnected_within = unless_reconnected_within.unwrap_or(REVERTS_AFTER);
         if unless_reconnected_within < HumanDuration::seconds(1) {
             return Err("`unlessReconnectedWithin` must be at least 1s");
         }
@@ -264,6 +276,7 @@ impl TryFrom<Written> for Step {
             packages,
             upgrade_kubernetes,
             renew_certificates,
+            network,
             timeout,
             run_on: place,
             rerunnable,
@@ -290,6 +303,7 @@ impl TryFrom<Written> for Step {
             packages.map(BuiltIn::Packages).map(StepKind::BuiltIn),
             upgrade_kubernetes.map(|_| StepKind::BuiltIn(BuiltIn::UpgradeKubernetes)),
             renew_certificates.map(|_| StepKind::BuiltIn(BuiltIn::RenewCertificates)),
+            network.map(BuiltIn::Network).map(StepKind::BuiltIn),
             reboot.map(StepKind::Reboot),
             power.map(|Power::Cycle| StepKind::PowerCycle),
             manual.map(StepKind::Manual),
@@ -328,6 +342,7 @@ impl From<Step> for Written {
             StepKind::BuiltIn(BuiltIn::RenewCertificates) => {
                 Self { renew_certificates: Some(NoSettings {}), ..bare }
             }
+            StepKind::BuiltIn(BuiltIn::Network(it)) => Self { network: Some(it), ..bare },
             StepKind::Reboot(when) => Self { reboot: Some(when), ..bare },
             StepKind::PowerCycle => Self { power: Some(Power::Cycle), ..bare },
             StepKind::Manual(text) => Self { manual: Some(text), ..bare },

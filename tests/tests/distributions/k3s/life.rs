@@ -71,9 +71,6 @@ fn k3s_workers_rejoin_join_and_leave() -> Result<()> {
         world.remove_w2("")?;
 
         let World { k3s, coordinator, w1, .. } = &world;
-        ["set-network", "restore-network"]
-            .iter()
-            .try_for_each(|hook| w1.install_example_hook(hook))?;
         coordinator.apply(&example("new-address.yaml")?)?.exited(0)?;
         assert_eq!(k3s.cluster.node("fra-w1")?["status"]["addresses"][0]["address"], "10.77.0.121");
         assert_eq!(w1.read("/etc/rancher/k3s/config.yaml")?, "# Pinned by hand.\n");

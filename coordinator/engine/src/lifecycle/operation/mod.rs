@@ -148,7 +148,7 @@ impl NodeOperation {
             Task::Prepare(index) => spec.prepare.get(index),
             Task::SetUp(index) => self.machine.as_ref()?.template_spec.steps.get(index),
             Task::Step(index) => spec.steps.get(index),
-            Task::Undo(index) => spec.undo.get(index),
+            Task::Undo(index) => spec.undo_steps().get(index),
             Task::BeforeDrain => spec.hooks.before_drain.as_ref(),
             Task::AfterJoin => spec.hooks.after_join.as_ref(),
             Task::OnFailure => spec.hooks.on_failure.as_ref(),

@@ -102,7 +102,7 @@ pub enum Failure {
     Task,
     Gate,
     Drain,
-    /// The host lost contact with the coordinator, and undid its steps.
+    /// The host lost contact with the coordinator, or its `network` step failed, and it undid its steps.
     Reverted,
     /// The host's entry under `power.hosts` leads to another machine.
     WrongPowerEntry,

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use super::timeouts::BUILT_IN;
 use super::{Context, NotDone, TaskResult, control_plane, emit, fail, node, power, reword};
 use crate::job::{AgentWork, BuiltInCall, Env, Report, StepParams, Work};
-use crate::lifecycle::{Action, Event, Failure, OutcomeKind, Stop, Task, built_in};
+use crate::lifecycle::{Action, Direction, Event, Failure, OutcomeKind, Stop, Task, built_in};
 use crate::spec::{Gate, Method, Needed, NewAddress, Place, Program, Reboot, Step, StepKind};
 use crate::{HumanDuration, Wait};
 
@@ -61,8 +61,7 @@ pub fn on_host(
         cleanup = vec![Task::Join, Task::VerifyControlPlane, Task::Verify];
         cleanup.retain(|task| left.contains(task));
     }
-    let reason =
-        format!("the host lost contact with the coordinator, and reverted its change: {message}");
+    let reason = format!("the host reverted its change: {message}");
     emit(Event::Stopped(Stop { kind: OutcomeKind::Failed(Failure::Reverted), reason, cleanup }))
 }
 
@@ -85,6 +84,9 @@ pub fn needed(cx: &Context<'_>) -> TaskResult {
 
 /// Has the built-in steps do what they can while the node serves, and say whether it needs them.
 pub fn download(cx: &Context<'_>) -> TaskResult {
+    if cx.meta.direction != Direction::Forward {
+        return check_undo(cx);
+    }
     let may_reboot = |step: &Step| step.kind == StepKind::Reboot(Reboot::IfRequired);
     // A hook cannot say that it has nothing to do, and any other method is a change in itself.
     let steps_decide = cx.op.method() == Method::InPlace
@@ -92,12 +94,20 @@ pub fn download(cx: &Context<'_>) -> TaskResult {
     if steps_decide && cx.report() == Some(&Report::Unneeded) {
         return unneeded(cx, "no step has anything to do".into());
     }
-    let work = |(_, step)| built_in::work(step, cx.op, cx.spec, cx.observed);
+    let work = |(_, step)| built_in::work(step, Some(cx.meta), cx.op, cx.spec, cx.observed);
     let call = BuiltInCall::Prepare {
         steps: built_in::preparable(cx.spec).map(work).collect(),
         reboot_if_required: steps_decide && cx.spec.steps.iter().any(may_reboot),
     };
     let what = "the preparation of its steps";
+    on_host(cx, AgentWork::BuiltIn(call), built_in::download_timeout(cx.spec), what)
+}
+
+fn check_undo(cx: &Context<'_>) -> TaskResult {
+    let work = |step| built_in::work(step, Some(cx.meta), cx.op, cx.spec, cx.observed);
+    let steps = built_in::undoable(cx.spec).map(work).into_iter().collect();
+    let call = BuiltInCall::Prepare { steps, reboot_if_required: false };
+    let what = "the check that its network can be put back";
     on_host(cx, AgentWork::BuiltIn(call), built_in::download_timeout(cx.spec), what)
 }
 
@@ -157,7 +167,7 @@ pub fn step(cx: &Context<'_>) -> TaskResult {
             on_host(cx, AgentWork::Run { program, rerunnable, revert }, timeout, step)
         }
         StepKind::BuiltIn(it) => {
-            let work = built_in::work(&it, cx.op, cx.spec, cx.observed);
+            let work = built_in::work(&it, Some(cx.meta), cx.op, cx.spec, cx.observed);
             on_host(cx, AgentWork::BuiltIn(BuiltInCall::Apply(work)), timeout, step)
         }
         StepKind::Reboot(when) => power::reboot_step(cx, when, timeout),

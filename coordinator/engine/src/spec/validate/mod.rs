@@ -2,6 +2,7 @@
 
 mod built_in;
 mod cluster;
+mod network;
 mod pool;
 mod power;
 mod rollout;

@@ -128,6 +128,7 @@ pub(super) fn settings(spec: &RolloutSpec) -> Result<(), Problem> {
     servers(spec)?;
     steps(spec)?;
     super::built_in::steps(spec)?;
+    super::network::steps(spec)?;
     gates(spec)?;
     overrides(spec)
 }
@@ -199,7 +200,7 @@ fn steps(spec: &RolloutSpec) -> Result<(), Problem> {
         };
         let path = [key, &index.to_string()];
         require(spec.method == Method::Rejoin, &path, "`reinstall` needs `method: Rejoin`")?;
-        let armed = steps.iter().take(index).filter_map(Step::revert).next().is_some();
+        let armed = steps.iter().take(index).any(Step::arms_a_revert);
         require(
             !armed,
             &path,
