@@ -29,7 +29,6 @@ type Answer<T> = Result<Response<T>, Status>;
 pub(super) struct Caller {
     actor: Actor,
     role: Role,
-    role: Role,
     identity: PeerIdentity,
     revoked: CancellationToken,
 }
@@ -46,7 +45,7 @@ impl Api {
                 user.name, user.role
             )));
         }
-        Ok(Caller { actor: user.actor(), role: user.role, role: user.role, identity, revoked })
+        Ok(Caller { actor: user.actor(), role: user.role, identity, revoked })
     }
 
     /// Checks the caller's role. Every call reaches the coordinator through this, so none can
