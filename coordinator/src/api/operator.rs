@@ -154,6 +154,14 @@ impl Operator for Api {
         Ok(Response::new(v1::HostList { hosts }))
     }
 
+    async fn read_power(&self, request: Request<Nothing>) -> Answer<Nothing> {
+        let (coordinator, Caller { role, .. }, _) = self.admit(request, Role::Viewer)?;
+        if role >= Role::Operator {
+            coordinator.refresh_power().await;
+        }
+        Ok(Response::new(Nothing {}))
+    }
+
     async fn list_rollouts(&self, request: Request<Nothing>) -> Answer<v1::RolloutList> {
         let rollouts = self.admit(request, Role::Viewer)?.0.rollouts().await;
         Ok(Response::new(v1::RolloutList { rollouts }))

@@ -117,6 +117,10 @@ pub async fn list(
     match kind {
         Kind::Hosts => {
             let mut hosts = get!(list_hosts).hosts;
+            if format == Format::Wide && hosts.iter().any(|host| host.power.is_some()) {
+                get!(read_power);
+                hosts = get!(list_hosts).hosts;
+            }
             hosts.retain(|host| selector.as_ref().is_none_or(|it| is_selected(host, it)));
             output.list(hosts, |all| tables::hosts(all, format == Format::Wide))
         }

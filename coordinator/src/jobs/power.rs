@@ -26,12 +26,11 @@ const ATTEMPTS_TO_POWER_ON: usize = 3;
 
 /// The last reading of each machine, for people to see. No decision rests on these.
 #[derive(Default)]
-pub struct Readings(Mutex<BTreeMap<Switch, (Instant, Reading)>>);
+pub struct Readings(Mutex<BTreeMap<Switch, Reading>>);
 
 impl Readings {
-    pub fn get(&self, switch: &Switch, newer_than: Duration) -> Option<Reading> {
-        let all = self.0.lock();
-        all.get(switch).filter(|(at, _)| at.elapsed() < newer_than).map(|(_, it)| it.clone())
+    pub fn get(&self, switch: &Switch) -> Option<Reading> {
+        self.0.lock().get(switch).cloned()
     }
 
     pub fn keep_only(&self, switches: &BTreeSet<&Switch>) {
@@ -40,7 +39,7 @@ impl Readings {
 
     fn note(&self, switch: &Switch, result: Result<Reading>) -> Reading {
         let reading = result.unwrap_or_else(|cause| Reading::Unknown(format!("{cause:#}")));
-        self.0.lock().insert(switch.clone(), (Instant::now(), reading.clone()));
+        self.0.lock().insert(switch.clone(), reading.clone());
         reading
     }
 }

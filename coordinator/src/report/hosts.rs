@@ -52,6 +52,7 @@ pub const COLUMNS: &[Column] = &[
     wide("Uptime", uptime),
     wide("Reboot", reboot),
     wide("Certificates", certificates),
+    wide("Power", power),
     wide("Last change", last_change),
     wide("Note", note),
 ];
@@ -115,6 +116,11 @@ fn certificates(host: &HostStatus, now: Timestamp) -> Cell {
         format!("EXPIRED {} ago", age(-left))
     };
     Cell { text, order: Some(expiry.as_second()), needs_attention: left < EXPIRES_SOON }
+}
+
+fn power(host: &HostStatus, _: Timestamp) -> Cell {
+    let Some(power) = &host.power else { return Cell::default() };
+    Cell { needs_attention: power.trouble.is_some(), ..Cell::of(&power.state) }
 }
 
 fn last_change(host: &HostStatus, now: Timestamp) -> Cell {

@@ -1,6 +1,7 @@
 //! What people are shown of each host's power, in `plan` and `get hosts`, and who may set the credential for it.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,7 +14,7 @@ use noderoll_engine::registry::Actor;
 use noderoll_engine::spec::{PowerSpec, RolloutSpec};
 use noderoll_engine::{ClusterName, CredentialName, HostId, NodeName, Observed};
 use noderoll_proto::{Exit, v1};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::{Coordinator, refused};
 use crate::fence;
@@ -22,8 +23,8 @@ use crate::users::Role;
 
 /// A broken entry should be known before it is needed, and controllers take few sessions.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5 * 60);
-/// `apply` plans twice, and a viewer may ask in a loop.
-const FRESH_FOR: Duration = Duration::from_secs(2);
+/// A table is not held up for longer by a controller that does not answer.
+const REFRESH_DEADLINE: Duration = Duration::from_secs(10);
 const READ_AT_ONCE: usize = 16;
 
 impl Coordinator {
@@ -34,7 +35,13 @@ impl Coordinator {
         }
     }
 
-    pub async fn read_all_power(&self) {
+    /// The readings that are late go on, and show in a later list.
+    pub async fn refresh_power(self: Arc<Self>) {
+        let reading = tokio::spawn(async move { self.read_all_power().await });
+        let _ = timeout(REFRESH_DEADLINE, reading).await;
+    }
+
+    async fn read_all_power(&self) {
         let clusters = self.state.synced_clusters().await;
         let entries: Vec<_> = self.state.lock().await.infra.observe(|observed| {
             observed.clusters.keys().flat_map(|it| plan::power_entries(it, observed)).collect()
@@ -53,14 +60,7 @@ impl Coordinator {
     }
 
     async fn read_entry(&self, entry: PowerEntry, clusters: &Clusters) -> (PowerEntry, Reading) {
-        let reading = match self.executor.readings.get(&entry.switch, FRESH_FOR) {
-            Some(reading @ (Reading::On | Reading::Off))
-                if entry.reliance == Reliance::Fallback =>
-            {
-                reading
-            }
-            _ => self.executor.read_power(&entry.host, &entry.switch, clusters).await,
-        };
+        let reading = self.executor.read_power(&entry.host, &entry.switch, clusters).await;
         (entry, reading)
     }
 
@@ -76,7 +76,7 @@ impl Coordinator {
         let mut clusters =
             observed.clusters.iter().filter(|(it, _)| node.is_none_or(|(own, _)| own == *it));
         let switch = clusters.find_map(|(_, view)| Switch::of(view.spec, host, &name))?;
-        Some(match self.executor.readings.get(&switch, Duration::MAX) {
+        Some(match self.executor.readings.get(&switch) {
             Some(reading) => shown(&name, &reading),
             None => {
                 v1::PowerStatus { node: name.to_string(), state: "Unread".into(), trouble: None }

@@ -46,6 +46,7 @@ const LET_IN: &[(&str, &[Who])] = &[
     ("noderoll.v1.Agents/FetchArtifact", AGENTS),
     ("noderoll.v1.Agents/Change", AGENTS),
     ("noderoll.v1.Operator/ListHosts", READERS),
+    ("noderoll.v1.Operator/ReadPower", READERS),
     ("noderoll.v1.Operator/ListRollouts", READERS),
     ("noderoll.v1.Operator/ListClusters", READERS),
     ("noderoll.v1.Operator/ListEtcd", READERS),

@@ -42,6 +42,7 @@ fn slow_a_host_that_is_cut_off_is_fenced_before_its_pod_moves() -> Result<()> {
             &format!("{}\n  repair: {{after: 5s}}", controllers::ipmi_power(&ports)),
         )?;
 
+        coordinator.expect(0, "get hosts -o wide")?.mentions(" On")?;
         lab.sh("ip link set vb-w1 down")?;
         let cut_off_at = Timestamp::now().as_second();
         let due_at = wait_repaired(&fleet, "w1")?;

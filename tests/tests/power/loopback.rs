@@ -81,7 +81,7 @@ fn the_real_fence_ipmilan_is_read_and_a_wrong_entry_is_refused() -> Result<()> {
     assert_eq!(installation.expect(0, "get hosts -o json")?.json()?[0]["power"]["state"], "On");
 
     fs::write(installation.path("bmc.yaml"), "username: admin\npassword: wrong\n")?;
-    planned(0, "power Unreachable").map(drop)
+    installation.expect(0, "get hosts -o wide")?.mentions("Unreachable").map(drop)
 }
 
 #[test]
