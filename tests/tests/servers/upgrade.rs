@@ -1,7 +1,12 @@
 //! The built-in steps on kubeadm's servers: an upgrade of three and a worker, and new certificates.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use anyhow::Result;
-use noderoll_tests::{Cluster, Coordinator, GATEWAY, Host, alone, example, rollout};
+use noderoll_tests::{
+    Cluster, Coordinator, GATEWAY, Host, PATIENCE, alone, example, rollout, wait_until,
+};
 
 use crate::trio::Trio;
 
@@ -72,7 +77,13 @@ fn slow_the_example_upgrades_the_servers_first_and_skips_no_version() -> Result<
             .mentions("from the mirror")?;
 
         let witness = trio.witness()?;
-        coordinator.apply(&file)?.exited(0)?;
+        // A server takes minutes, so the whole would outlast the deadline of one command.
+        coordinator.begin(&file)?;
+        wait_until("the upgrade to end", PATIENCE * 15, || {
+            sleep(Duration::from_secs(2));
+            Ok(!coordinator.noderoll(&["status", "upgrade"])?.stdout.contains("Running"))
+        })?;
+        coordinator.expect(0, "watch upgrade")?;
         assert_eq!(witness.stop()?, [3]);
 
         let status = coordinator.expect(0, "watch upgrade -o json")?.json()?;

@@ -32,7 +32,7 @@ impl Step for v1::Upgrade {
                 .then(|| format!("the packages {}", Vec::from_iter(packages).join(", "))),
             (!plain.is_empty()).then(|| format!("{} from {site}", plain.join(", "))),
         ];
-        let sources = sources.into_iter().flatten().collect::<Vec<_>>().join(" and ");
+        let sources = sources.into_iter().flatten().collect::<Vec<_>>().join(", and with ");
         Ok(format!("from {} to {}, with {sources}", self.running, release.version))
     }
 

@@ -255,7 +255,13 @@ pub fn require_version_skew(cx: &Context<'_>, node: &Node) -> TaskResult {
         return wait_for(format!("its kubelet to be {wanted}, and not {running}"));
     }
     match (node.minor_version(), cx.op.saved.kubelet_minor) {
-        (Some(now), Some(before)) if now != before => require_kubelet_suits(cx, now),
+        (Some(now), Some(before)) if now != before => {
+            // A new kubelet may restart the API server beside it, whose version is unknown meanwhile.
+            if cx.op.roles.control_plane {
+                verify(cx)?;
+            }
+            require_kubelet_suits(cx, now)
+        }
         _ => Ok(()),
     }
 }
