@@ -14,6 +14,8 @@ use crate::distribution::{self, certificates::served_expiry};
 
 /// The kubelet waits up to this long before it starts a container again.
 const RESTART_DEADLINE: Duration = Duration::from_secs(6 * 60);
+/// A server may start with its new certificate, and then load an old one from the cluster.
+const STEADY_FOR: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const NOTHING: &str = "nothing, since its kubelet renews the only certificate that it has";
 
@@ -47,6 +49,10 @@ impl Step for v1::Renewing {
         }
         upkeep.renew_certificates().await?;
         let deadline = Instant::now() + RESTART_DEADLINE;
+        for (old, endpoint) in &before {
+            await_another(endpoint, *old, deadline).await?;
+        }
+        sleep(STEADY_FOR).await;
         for (old, endpoint) in before {
             let new = await_another(&endpoint, old, deadline).await?;
             let old = old.map(|it| format!(", in place of {it}")).unwrap_or_default();

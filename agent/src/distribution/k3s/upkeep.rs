@@ -80,11 +80,25 @@ impl Upkeep for Flavor {
         let service = Service::on_host(*self)?;
         // An agent gets new ones at each start. It must keep the old until then, since its token may have expired.
         if service.is_server() {
+            if *self == Self::K3s {
+                forget_served_certificate(&service).await;
+            }
             let rotate =
                 Command::new(service.unit.program()).args(["certificate", "rotate", "--data-dir"]);
             rotate.arg(service.data_dir()).shown().run().await?;
         }
         restart(&service).await
+    }
+}
+
+/// Some seconds after its start, an older k3s goes back to the certificate in this Secret. Without one, it stores its new one there.
+async fn forget_served_certificate(service: &Service) {
+    let kubectl = Command::new(service.unit.program()).args(["kubectl", "--kubeconfig"]);
+    let kubectl = kubectl.arg(service.server_path("cred/admin.kubeconfig"));
+    let delete = kubectl.args(["--namespace=kube-system", "delete", "--ignore-not-found", "secret/k3s-serving"]);
+    // The API may be down for the very reason that its certificates have expired.
+    if let Err(cause) = delete.run().await {
+        say(format!("going on, although {cause:#}"));
     }
 }
 

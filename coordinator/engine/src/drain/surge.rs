@@ -41,7 +41,7 @@ pub fn obstacle(snapshot: &Snapshot, pod: &Pod, owner: &Owner, policy: &Policy) 
         let mut room = Room::in_service(snapshot);
         room.take_out([node], false);
         let misfits = pods_on(snapshot, owner, node).find_map(|pod| room.place(pod).err())?;
-        Some(format!("no other node has room for it ({misfits})"))
+        Some(format!("it fits on no other node ({misfits})"))
     }
 }
 
