@@ -95,7 +95,12 @@ impl Upkeep for Flavor {
 async fn forget_served_certificate(service: &Service) {
     let kubectl = Command::new(service.unit.program()).args(["kubectl", "--kubeconfig"]);
     let kubectl = kubectl.arg(service.server_path("cred/admin.kubeconfig"));
-    let delete = kubectl.args(["--namespace=kube-system", "delete", "--ignore-not-found", "secret/k3s-serving"]);
+    let delete = kubectl.args([
+        "--namespace=kube-system",
+        "delete",
+        "--ignore-not-found",
+        "secret/k3s-serving",
+    ]);
     // The API may be down for the very reason that its certificates have expired.
     if let Err(cause) = delete.run().await {
         say(format!("going on, although {cause:#}"));
