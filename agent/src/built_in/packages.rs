@@ -18,7 +18,7 @@ impl Step for v1::Packages {
     async fn preview(&self) -> Result<String> {
         let manager = packages::manager()?;
         if manager.is_busy()? {
-            return Ok("not known yet, since its package manager is at work".into());
+            return Ok("not known yet, since its package manager is busy".into());
         }
         manager.check().await?;
         let (upgrade, absent) = select(self, manager).await?;

@@ -50,7 +50,9 @@ pub enum Obstacle {
     Os(String),
     #[error("there is no agent for {0}; give one with --agent")]
     Architecture(String),
-    #[error("its kubelet is silent, so no pod can start there; install again once it is Ready")]
+    #[error(
+        "its kubelet is not reporting, so no pod can start there; install again once it is Ready"
+    )]
     Unreachable,
 }
 

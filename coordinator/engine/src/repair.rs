@@ -202,7 +202,7 @@ fn why_not_due(
         None if observed.node_of(&op.host).is_some_and(|(_, node)| node.ready) => {
             Some("it is Ready again".into())
         }
-        None => Some("repair is off, or its Node is out of sight".into()),
+        None => Some("repair is off, or its Node cannot be read".into()),
     }
 }
 

@@ -24,8 +24,9 @@ impl Label {
             } else if let Some(key) = change.strip_suffix('-') {
                 request.remove.push(key.into());
             } else {
-                return Err(Exit::BadInput
-                    .because(format!("{change} is no change; write {change}=VALUE or {change}-")));
+                return Err(Exit::BadInput.because(format!(
+                    "{change} is not a change of a label; write {change}=VALUE or {change}-"
+                )));
             }
         }
         print_reply(remote.connect().await?.label_host(request).await)

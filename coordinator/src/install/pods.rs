@@ -163,7 +163,8 @@ impl Pods {
             return Ok(None);
         }
         let waiting = state.waiting.unwrap_or_default();
-        let reason = waiting.reason.unwrap_or_else(|| "its kubelet has not taken it".into());
+        let reason =
+            waiting.reason.unwrap_or_else(|| "its kubelet has not accepted the pod".into());
         let message = waiting.message.unwrap_or_default();
         match reason.as_str() {
             "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" => bail!(

@@ -243,7 +243,7 @@ impl Found {
         let pairs: BTreeMap<_, _> = pairs.filter(|(_, value)| !value.is_empty()).collect();
         let value = |key| pairs.get(key).map(ToString::to_string);
         Ok(Self {
-            path: value("program").context("the host's answer was cut short; install again")?,
+            path: value("program").context("the host's answer was incomplete; install again")?,
             state_dir: value("state"),
             sha256: value("sha256"),
             version: value("version").as_deref().and_then(version_in).unwrap_or_default(),

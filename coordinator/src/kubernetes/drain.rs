@@ -205,7 +205,7 @@ async fn scale_once(
             (surge.to, Some(surge))
         }
         // The drain asks again once it has seen why.
-        Some(_) => return Err(kube::Error::Service("it has just been scaled by another".into())),
+        Some(_) => return Err(kube::Error::Service("someone else has just scaled it".into())),
         None if now.surge.is_some() => (now.own_replicas(), None),
         None => return Ok(()),
     };

@@ -134,7 +134,7 @@ async fn transact(upgrade: &Upgrade, options: &[&str]) -> Result<()> {
         let dragged = changed.iter().find(|name| upgrade.kept.contains_key(*name));
         ensure!(
             dragged.is_none(),
-            "that would upgrade {} too; name it, or leave it be",
+            "that would upgrade {} too; name it, or leave it out",
             dragged.map_or("", String::as_str)
         );
         let command = zypper().args(["--no-refresh", verb, "--auto-agree-with-licenses"]);

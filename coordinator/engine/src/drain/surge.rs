@@ -32,7 +32,7 @@ pub fn obstacle(snapshot: &Snapshot, pod: &Pod, owner: &Owner, policy: &Policy) 
     } else if let Some((name, _)) = snapshot.volumes_of(pod).find(|(_, it)| it.single_writer) {
         Some(format!("its volume {name} allows only one writer"))
     } else if deployment.recreates && policy.single_replica != SingleReplica::Surge {
-        Some("its strategy is Recreate, so it may not bear more pods".into())
+        Some("its strategy is Recreate, so it may not tolerate extra pods".into())
     } else if deployment.cannot_create {
         Some("the API refuses its new pods, as over a quota".into())
     } else if snapshot.ready_pods(owner) < deployment.replicas {

@@ -113,7 +113,7 @@ pub(super) fn check(
             "the credential for its power is a Secret of this cluster, which may be down while {name} is off"
         );
         let remedy =
-            "keep it in a file on the coordinator: `noderoll credential set NAME --path FILE`";
+            "keep it in a file on the coordinator; see --path in `noderoll credential set --help`";
         return Some(refusal("power", name, message, remedy));
     }
     None

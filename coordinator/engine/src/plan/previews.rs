@@ -21,7 +21,7 @@ impl StepPreview {
         let (node, step) = (&self.node, self.work.name());
         let message = format!("step {step} cannot run on {node}: {cause}");
         if self.may_be_mended {
-            warning("built-in-step", node, message, "make sure that a `prepare` step mends that")
+            warning("built-in-step", node, message, "make sure that a `prepare` step fixes that")
         } else {
             refusal("built-in-step", node, message, "fix that, or leave the node out")
         }

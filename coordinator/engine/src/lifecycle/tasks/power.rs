@@ -225,7 +225,7 @@ fn await_departures(
 pub fn before_on(cx: &Context<'_>) -> TaskResult {
     let until = require_switch(cx)?.longest_call().after(cx.observed.leader_since);
     if cx.op.saved.power.has_stray_cut && cx.observed.now < until {
-        let what = "the time in which an earlier coordinator's cut could still land to pass";
+        let what = "any power-off by an earlier coordinator to have taken effect";
         return Err(NotDone::WaitingUntil(Wait::For(what.into()), until));
     }
     Ok(())

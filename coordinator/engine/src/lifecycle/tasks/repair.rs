@@ -52,7 +52,7 @@ fn require_due(cx: &Context<'_>) -> TaskResult {
     match countdown::to_repair(&cx.op.host, cx.observed) {
         Some(Ok(at)) if at <= cx.observed.now => control_plane::guard(cx),
         Some(Ok(at)) => {
-            let wait = Wait::For(format!("its countdown, which started afresh, to end at {at:.0}"));
+            let wait = Wait::For(format!("its restarted countdown to end at {at:.0}"));
             Err(NotDone::WaitingUntil(wait, at))
         }
         Some(Err(spared)) => wait_for(format!("repair to be allowed: {spared}")),
