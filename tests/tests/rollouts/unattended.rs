@@ -127,7 +127,7 @@ fn a_schedule_its_runs_and_its_file_show_to_each_role_as_they_should() -> Result
         let screen = by("vera", "status -o json")?.exited(0)?.json()?;
         let mut items = screen["needsAPerson"].as_array().unwrap().iter();
         let advice = &items.find(|it| it["name"] == "leap").unwrap()["nextCommand"];
-        println!("{}", coordinator.expect(0, "status")?.mentions("rollout leap: starts ")?.stdout);
+        coordinator.expect(0, "status")?.mentions("Upcoming:\n  rollout leap: starts ")?;
         fleet.workers[0].write("/root/leap", "")?;
         by("otto", advice.as_str().unwrap().trim_start_matches("noderoll "))?.exited(0)?;
         coordinator.expect(0, "watch leap")?;
@@ -170,7 +170,6 @@ fn a_hosts_refused_request_shows_until_it_is_accepted_or_withdrawn() -> Result<(
         })?;
         let screen =
             coordinator.expect(0, "status")?.mentions("node w2: its request for firmware")?;
-        println!("{}", screen.stdout);
         assert!(!screen.mentions("default/stubborn")?.stdout.contains("bios"));
         coordinator.expect(0, "why w2")?.mentions("its request for firmware was refused")?;
         let scrape = || lab.sh(&format!("curl -fsS {METRICS}/metrics"));
@@ -178,8 +177,11 @@ fn a_hosts_refused_request_shows_until_it_is_accepted_or_withdrawn() -> Result<(
 
         stubborn.remove(cluster)?;
         wait_for("the request to be accepted", PATIENCE, || {
-            w2.sh("noderoll-agent run --change firmware -- true")
+            w2.sh("noderoll-agent begin --change firmware")
         })?;
+        let running = "Running:\n  rollout firmware@w2: run 1, 0/1 nodes finished; w2 is in Steps";
+        assert!(!coordinator.expect(0, "status")?.mentions(running)?.stdout.contains("refused"));
+        w2.sh("noderoll-agent finish --change firmware")?;
         assert!(!coordinator.expect(0, "status")?.stdout.contains("firmware"));
         assert!(!scrape()?.contains("request_refused"));
         cluster.require_no_traces()
