@@ -35,7 +35,8 @@ pub async fn switch(Record { link, before, after, .. }: &Record) -> Result<()> {
     }
     let Some(link) = link else { return Ok(()) };
     remove_old(link, before, after).await?;
-    link.manager.activate(&link.name, &after.properties).await
+    let toggles_dhcp = before.address.is_none() != after.address.is_none();
+    link.manager.activate(&link.name, &after.properties, toggles_dhcp).await
 }
 
 /// A manager may be set to keep what it no longer has in its files, and ifupdown always does.
@@ -62,7 +63,8 @@ async fn remove_old(link: &ManagedLink, before: &Side, after: &Side) -> Result<(
     // The secondaries come back after the new address. One that stayed would become the source of the host's traffic.
     let old = link.secondaries.iter().cloned().chain([format!("{address}/{length}")]);
     for old in old.filter(|old| now.addresses.iter().any(|held| held.net().to_string() == *old)) {
-        ip()?.args(["address", "delete", &old, "dev", &link.name]).run().await?;
+        // One may have gone with another, so only the look at the result can tell of a failure.
+        ip()?.args(["address", "delete", &old, "dev", &link.name]).output().await?;
     }
     Ok(())
 }

@@ -130,15 +130,22 @@ impl Manager {
     }
 
     /// Has the link take up its settings, without deleting a bond or a bridge and the VLANs on it.
-    pub async fn activate(&self, link: &str, properties: &Properties) -> Result<()> {
+    pub async fn activate(
+        &self,
+        link: &str,
+        properties: &Properties,
+        toggles_dhcp: bool,
+    ) -> Result<()> {
         match self {
             Self::Networkd => networkd::activate(link).await,
             // `netplan apply` would restart NetworkManager, and take all of its links down.
             Self::Netplan(renderer) => {
                 Command::new("netplan").arg("generate").run().await?;
-                Box::pin(renderer.activate(link, properties)).await
+                Box::pin(renderer.activate(link, properties, toggles_dhcp)).await
             }
-            Self::Profile(uuid) => network_manager::activate(uuid, link, properties).await,
+            Self::Profile(uuid) => {
+                network_manager::activate(uuid, link, properties, toggles_dhcp).await
+            }
             Self::Ifupdown(names) => ifupdown::activate(names).await,
         }
     }

@@ -36,7 +36,12 @@ pub async fn properties(uuid: &str) -> Result<Properties> {
     Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
 }
 
-pub async fn activate(uuid: &str, link: &str, wanted: &Properties) -> Result<()> {
+pub async fn activate(
+    uuid: &str,
+    link: &str,
+    wanted: &Properties,
+    toggles_dhcp: bool,
+) -> Result<()> {
     nmcli(["connection", "reload"]).run().await?;
     // A file that was put back has these values, and would only lose its comments by being written again.
     let current = properties(uuid).await?;
@@ -44,8 +49,8 @@ pub async fn activate(uuid: &str, link: &str, wanted: &Properties) -> Result<()>
         let pairs = wanted.iter().flat_map(|(name, value)| [name, value]);
         nmcli(["connection", "modify", "uuid", uuid]).args(pairs).run().await?;
     }
-    // A link that has lost its profile, as when DHCP gave no answer, can only be brought up afresh.
-    if nmcli(["device", "reapply", link]).run().await.is_err() {
+    // `reapply` keeps the link up. It may fail to turn a lease into a static address, and it needs an active profile.
+    if toggles_dhcp || nmcli(["device", "reapply", link]).run().await.is_err() {
         nmcli(["--wait", "0", "connection", "up", "uuid", uuid, "ifname", link]).run().await?;
     }
     Ok(())
