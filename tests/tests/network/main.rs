@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod bare;
 mod rollouts;
 
 use anyhow::{Result, ensure};

@@ -107,15 +107,13 @@ fn slow_all_three_get_new_addresses() -> Result<()> {
     TRIO.test(|_, trio| {
         let (servers, witness) = (trio.roles()?.0, trio.witness()?);
         let new_address = |host: &Host| format!("10.77.0.{}", host.address().octets()[3] + 100);
-        servers.iter().try_for_each(|server| server.install_example_hook("set-network"))?;
         let overrides = servers
             .map(|server| format!("{}: {{address: {}}}", server.name(), new_address(server)));
         let overrides = format!("overrides: {{{}}}", overrides.join(", "));
-        let env = "env: {NETWORK_FILE: /etc/systemd/network/10-uplink.network}";
         trio.coordinator
             .apply(&rollout(
                 "renumber",
-                &[SERVERS, "method: Rejoin", "steps: [{hook: set-network}]", env, &overrides],
+                &[SERVERS, "method: Rejoin", "steps: [{network: {}}]", &overrides],
             ))?
             .exited(0)?;
 

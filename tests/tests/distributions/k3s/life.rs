@@ -123,7 +123,6 @@ fn slow_three_workers_reboot_and_get_new_addresses_while_no_request_fails() -> R
         coordinator.apply(&reboot)?.exited(0)?;
         for (host, before) in workers.iter().zip(boots) {
             assert_ne!(host.boot_id()?, before);
-            host.install_example_hook("set-network")?;
         }
         println!("{}", coordinator.expect(0, "report reboot")?.stdout);
 
@@ -133,8 +132,7 @@ fn slow_three_workers_reboot_and_get_new_addresses_while_no_request_fails() -> R
                 &[
                     "nodes: {names: [w1, w2, w3]}",
                     "method: Rejoin",
-                    "env: {NETWORK_FILE: /etc/systemd/network/10-uplink.network}",
-                    "steps: [{hook: set-network}]",
+                    "steps: [{network: {}}]",
                     "overrides: {w1: {address: 10.77.0.121}, w2: {address: 10.77.0.122}, w3: {address: 10.77.0.123}}",
                 ],
             ))?
