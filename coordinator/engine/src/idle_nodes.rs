@@ -66,15 +66,16 @@ pub fn patches(
 }
 
 /// The hosts that the run has yet to drain, where a pod would have to move twice. While the run stands still
-/// none is avoided, or every new
-/// pod would go to the few nodes whose change is not yet trusted.
+/// none is avoided, or every new pod would go to the few nodes whose change is not yet trusted.
 fn hosts_to_avoid<'a>(
     run: &'a Run,
     observed: &Observed<'_>,
     wait_of: impl Fn(usize) -> Option<&'a Wait>,
 ) -> impl Iterator<Item = &'a HostId> {
     let is_moving = |(place, op): (usize, &NodeOperation)| {
-        op.is_active() && !wait_of(place).is_some_and(Wait::needs_a_person)
+        op.is_active()
+            && !op.is_preparing_ahead()
+            && !wait_of(place).is_some_and(Wait::needs_a_person)
     };
     let steers = observed.drain_policy(run.meta.cluster(), &run.meta.spec).steer_pods
         && run.state() == RunState::Running

@@ -57,7 +57,11 @@ struct Pass<'a> {
 }
 
 pub fn reconcile(runs: &mut Vec<Run>, observed: &Observed<'_>, reports: &Reports) -> Effects {
+    // This moves operations to other places, so it comes before any is noted.
+    let pruned =
+        runs.iter_mut().enumerate().filter_map(|(i, run)| run.drop_replaced().then_some(i));
     let effects = Effects {
+        rewritten: pruned.collect(),
         healthy_since: countdown::healthy_since(observed),
         returned: returned_hosts(observed),
         ..Effects::default()

@@ -46,6 +46,7 @@ pub fn resync(
             let newer = checkpoints.get(&meta.id()).filter(|it| {
                 // An edit since the backup may have changed the action. Only a surge node has two in one run.
                 it.action.removes_surge() == op.action.removes_surge()
+                    && !meta.has_replaced(op)
                     && (it.attempt, it.position) >= (op.attempt, op.position)
             });
             op.apply(Event::Resynced(newer.cloned().map(Box::new)), observed.now)?;

@@ -236,7 +236,7 @@ mod tests {
         let removal = "Queued in rollout a, for its removal as a surge node";
         assert_eq!(standings(&runs), ["Queued in rollout a", removal]);
 
-        let admitted = Event::Admitted { wave: 0, lease: None, before: Default::default() };
+        let admitted = Event::Admitted { wave: Some(0), lease: None, before: Default::default() };
         for event in [admitted, Event::Finished { keeps_lease: false, after: Default::default() }] {
             runs[0].operations[0].apply(event, now).unwrap();
         }

@@ -20,6 +20,15 @@ pub fn under_a_budget(Fleet { cluster, .. }: &Fleet, rounds: u32) -> Result<()> 
     cluster.delete(WEB)
 }
 
+pub fn with_a_surge(fleet: &Fleet, rounds: u32) -> Result<()> {
+    let commands = ["noderoll drain --surge", "kubectl drain"];
+    let figures = Figures::new("Drain 6 of 18 pods under `minAvailable: 17`", &commands);
+    web::race(fleet, figures, rounds, |_, contender| {
+        let command = format!("{} w1 --ignore-daemonsets", commands[contender]);
+        fleet.cluster.run(&command)?.exited(0).map(drop)
+    })
+}
+
 /// The pods go back and forth between two workers.
 pub fn of_a_crowd(Fleet { cluster, .. }: &Fleet, rounds: u32) -> Result<()> {
     let mut figures = Figures::new("Drain 100 pods with no budget", &CONTENDERS);

@@ -18,6 +18,10 @@ impl Figures {
         Self { title, contenders: contenders.collect(), rows: Vec::new() }
     }
 
+    pub fn columns(&self) -> usize {
+        self.contenders.len()
+    }
+
     pub fn note(&mut self, measure: &'static str, contender: usize, value: f64) {
         eprintln!("  {}: {measure}: {value:.2}", self.contenders[contender]);
         let known = self.rows.iter().position(|(name, _)| *name == measure);

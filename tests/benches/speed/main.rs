@@ -4,11 +4,14 @@ mod drain;
 mod eager;
 mod figures;
 mod idle;
+mod reboot;
 mod rejoin;
 mod scale;
 mod web;
 
-use anyhow::Result;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use noderoll_tests::{Fleet, Shared};
 
@@ -35,7 +38,11 @@ enum Benchmark {
     Idle,
     /// Six pods under a budget
     Drain,
+    /// The same, with their replacements started first
+    Surge,
     /// Three workers, one at a time
+    Reboot,
+    /// The same, each leaving and joining again
     Rejoin,
     /// A hundred pods with no budget
     Crowd,
@@ -43,6 +50,8 @@ enum Benchmark {
     RealApi,
     /// Simulated agents and a simulated API server
     Scale,
+    /// A hundred nodes in the engine's simulation
+    Auto,
 }
 
 fn main() -> Result<()> {
@@ -54,11 +63,23 @@ fn main() -> Result<()> {
         match benchmark {
             Benchmark::Idle => FLEET.test(|_, fleet| idle::run(fleet))?,
             Benchmark::Drain => FLEET.test(|_, fleet| drain::under_a_budget(fleet, rounds))?,
+            Benchmark::Surge => FLEET.test(|_, fleet| drain::with_a_surge(fleet, rounds))?,
+            Benchmark::Reboot => FLEET.test(|_, fleet| reboot::run(fleet, rounds))?,
             Benchmark::Rejoin => FLEET.test(|_, fleet| rejoin::run(fleet, rounds))?,
             Benchmark::Crowd => FLEET.test(|_, fleet| drain::of_a_crowd(fleet, rounds))?,
             Benchmark::RealApi => scale::with_a_real_api(nodes / 10, rounds)?,
             Benchmark::Scale => scale::simulated([nodes / 10, nodes], rounds)?,
+            Benchmark::Auto => simulate_auto()?,
         }
     }
+    Ok(())
+}
+
+/// Its time is the model's, so it is a test of the engine too.
+fn simulate_auto() -> Result<()> {
+    let test =
+        "test --locked --workspace --test simulation scenarios::pace -- --ignored --nocapture";
+    let status = Command::new(env!("CARGO")).args(test.split(' ')).status()?;
+    ensure!(status.success(), "the simulation failed");
     Ok(())
 }

@@ -1,13 +1,36 @@
 //! The workload that is drained, and the API server's own count of evictions.
 
 use anyhow::{Result, ensure};
-use noderoll_tests::{Cluster, PATIENCE, WEB, wait_for};
+use noderoll_tests::{Cluster, Fleet, PATIENCE, Traffic, WEB, WEB_PORT, wait_for};
+
+use crate::figures::{Figures, in_turn, seconds};
 
 /// Six on each of three workers.
 pub const REPLICAS: usize = 18;
 
+/// Times each contender's work while requests flow. `work` is given the number of the turn, and the contender.
+pub fn race(
+    Fleet { cluster, server, .. }: &Fleet,
+    mut figures: Figures,
+    rounds: u32,
+    work: impl Fn(usize, usize) -> Result<()>,
+) -> Result<()> {
+    for (number, contender) in in_turn(rounds, figures.columns()).enumerate() {
+        spread_evenly(cluster)?;
+        let traffic = Traffic::start(cluster.lab(), server.address(), WEB_PORT)?;
+        let before = Evictions::so_far(cluster)?;
+        figures.note("Seconds", contender, seconds(|| work(number, contender))?);
+        figures.note("Failed requests", contender, traffic.stop()?.failures.len() as f64);
+        figures.note("Pods evicted", contender, before.since(cluster)?.granted);
+        cluster.kubectl(&["uncordon", "w1"])?;
+    }
+    figures.print();
+    cluster.delete(WEB)
+}
+
 pub fn spread_evenly(cluster: &Cluster) -> Result<()> {
-    cluster.apply(WEB)?;
+    // For 18 pods that is the same budget, but it lets a surge's extra pods count.
+    cluster.apply(&WEB.replace("maxUnavailable: 1", &format!("minAvailable: {}", REPLICAS - 1)))?;
     wait_for("six pods on each worker", PATIENCE, || {
         scale(cluster, 0)?;
         scale(cluster, REPLICAS)?;

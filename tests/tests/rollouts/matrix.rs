@@ -47,9 +47,17 @@ fn round(fleet: &Fleet, number: usize) -> Result<()> {
                 await_line(log, &line).and_then(|()| strike(fleet, worker, fault, phase))
             }));
         }
+        // No worker prepares ahead of such a canary, so each fault finds only its own host at work.
+        let canary = "canary: {count: 3, soak: 1s}";
         coordinator.begin(&rollout(
             &name,
-            &[WORKERS, "method: Rejoin", "prepare: [{hook: ahead}]", "steps: [{hook: change}]"],
+            &[
+                WORKERS,
+                canary,
+                "method: Rejoin",
+                "prepare: [{hook: ahead}]",
+                "steps: [{hook: change}]",
+            ],
         ))?;
         // Only a hook that lost its power needs a person.
         loop {

@@ -280,6 +280,7 @@ impl Run {
         &mut self,
         spec: RolloutSpec,
         planned: Vec<NodeOperation>,
+        now: Timestamp,
     ) -> Result<(), RunRefusal> {
         let (name, old) = (self.meta.name.clone(), &self.meta.spec);
         if spec.cluster != old.cluster {
@@ -288,19 +289,33 @@ impl Run {
             return Err(RunRefusal::OtherSurge(name));
         }
         self.meta.earlier.push(std::mem::replace(&mut self.meta.spec, spec));
-        self.operations =
-            self.operations.iter().filter(|op| !self.edit_reaches(op)).cloned().collect();
-        for mut op in planned {
-            op.revision = self.meta.earlier.len();
-            self.operations.push(op);
+        let mut kept = Vec::new();
+        for mut op in self.operations.iter().cloned() {
+            if self.edit_reaches(&op) {
+                let reason = "the rollout was edited while it prepared".into();
+                op.apply(Event::Cancelled(OutcomeKind::Cancelled, reason), now)?;
+            }
+            kept.push(op);
         }
+        kept.extend(planned.into_iter().map(|op| op.of_revision(self.meta.earlier.len())));
+        self.operations = kept;
+        self.drop_replaced();
         Ok(())
+    }
+
+    /// Says whether there was any.
+    pub(crate) fn drop_replaced(&mut self) -> bool {
+        let before = self.operations.len();
+        self.operations.retain(|op| !(op.is_finished() && self.meta.has_replaced(op)));
+        self.operations.len() < before
     }
 
     /// The two halves of a replacement are edited together or not at all.
     pub(crate) fn edit_reaches(&self, op: &NodeOperation) -> bool {
         let mut partners = self.operations.iter().filter(|it| op.after.as_ref() == Some(&it.host));
-        op.is_untouched() && (op.after.is_none() || partners.all(NodeOperation::is_untouched))
+        self.meta.has_replaced(op)
+            || op.is_untouched()
+                && (op.after.is_none() || partners.all(NodeOperation::is_untouched))
     }
 
     fn require_unfinished(&self) -> Result<(), RunRefusal> {
@@ -314,7 +329,9 @@ impl Run {
     /// A name at the start wins over a new name, since an override may hand one node's name to another.
     fn place_of(&self, node: &str) -> Result<usize, RunRefusal> {
         let named = self.operations.iter().enumerate().filter(|(_, op)| op.answers_to(node));
-        let best = named.min_by_key(|(_, op)| (op.from.name.as_str() != node, op.is_done()));
+        let best = named.min_by_key(|(_, op)| {
+            (op.from.name.as_str() != node, op.is_done() || self.meta.has_replaced(op))
+        });
         best.map(|(place, _)| place).ok_or_else(|| {
             let hint = text::hint(node, self.operations.iter().map(|op| op.from.name.as_str()));
             RunRefusal::NoSuchNode { rollout: self.meta.name.clone(), node: node.to_owned(), hint }

@@ -79,7 +79,7 @@ impl Draft {
         let nodes = nodes(plan.operations.iter().filter(|op| op.action.is_paced()).count());
         let last = latest.map_or(0, |(_, run)| run.meta.run);
         if let Some((place, _)) = edited {
-            self.runs[place].edit(spec.clone(), plan.operations.clone())?;
+            self.runs[place].edit(spec.clone(), plan.operations.clone(), observed.now)?;
             self.runs[place].meta.author = Some(self.actor.name.clone());
             self.changed.insert(place);
             plan.findings.extend(plan::after_an_edit(&self.runs[place], observed)?);

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::NodeOperation;
+use super::{NodeOperation, OutcomeKind};
 use crate::observed::Caller;
 use crate::spec::{BlueGreen, RolloutSpec};
 use crate::{
@@ -85,6 +85,14 @@ impl RunMeta {
         // A surge node has two operations in one run.
         let second = if op.action.removes_surge() { "-out" } else { "" };
         format!("{}.{}{second}.{}", self.id(), op.host, op.attempt).into()
+    }
+
+    /// An edit has put another operation in this one's place, which is left only until its hook ends.
+    pub(crate) fn has_replaced(&self, op: &NodeOperation) -> bool {
+        op.outcome_kind() == Some(OutcomeKind::Cancelled)
+            && op.revision < self.earlier.len()
+            && op.action.is_selected()
+            && self.control != Control::Aborted
     }
 
     pub fn step_id(&self, op: &NodeOperation) -> StepId {

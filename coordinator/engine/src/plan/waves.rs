@@ -95,7 +95,7 @@ pub(super) fn of(
                 Some((place, wait)) => {
                     format!("{} waits for {wait}", run.operations[place].from.name)
                 }
-                None if admitted.iter().any(|(_, it)| it.wave == 0) => "the canary".into(),
+                None if admitted.iter().any(|(_, it)| it.wave == Some(0)) => "the canary".into(),
                 None if admitted.len() == Capacity::of(&run).window() => {
                     "never more than half".into()
                 }

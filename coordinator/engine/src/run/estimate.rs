@@ -27,7 +27,7 @@ impl Run {
             .filter(|op| !op.is_finished())
             .partition(|op| op.roles.is_server());
         let (under_way, queued): (Vec<_>, Vec<_>) =
-            workers.into_iter().partition(|op| op.is_active());
+            workers.into_iter().partition(|op| op.is_active() && !op.is_preparing_ahead());
         let widest = Capacity::of(self).window().min(slots.unwrap_or(usize::MAX)).max(1);
 
         let under_way = under_way.into_iter().map(left);

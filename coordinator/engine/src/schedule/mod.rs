@@ -7,6 +7,7 @@ mod budget;
 mod concurrency;
 mod conditions;
 mod order;
+mod work_ahead;
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -31,7 +32,8 @@ const MOST_PASSED_OVER: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Admission {
-    pub wave: u32,
+    /// `None` if it prepares ahead of its turn.
+    pub wave: Option<u32>,
     /// `None` while the operation has only to prepare.
     pub lease: Option<NodeLease>,
     /// The finished operation that has held this host's lease until now.
@@ -46,8 +48,16 @@ struct Claim<'a> {
     index: OperationIndex,
     run: &'a Run,
     op: &'a NodeOperation,
-    is_at_work: bool,
-    has_lease: bool,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    PreparingAhead,
+    Preparing,
+    Leased,
+    /// It has finished, and keeps its lease.
+    LeftOut,
 }
 
 pub(crate) struct Scheduler<'a> {
@@ -77,6 +87,8 @@ struct Round<'a> {
     outgoing: Option<Outgoing<'a>>,
     /// A node that contends with one that is out is passed over.
     avoids_contention: bool,
+    /// How many more may prepare ahead of their turn.
+    room_ahead: usize,
 }
 
 /// Decides on every queued operation, in a fair order.
@@ -128,9 +140,12 @@ impl<'a> Scheduler<'a> {
         };
         for (index, run) in runs.iter().enumerate() {
             for (place, op) in run.operations.iter().enumerate() {
-                let (is_at_work, has_lease) = (!op.is_finished(), op.lease.is_some());
-                if op.is_active() || has_lease {
-                    scheduler.add(Claim { index: (index, place), run, op, is_at_work, has_lease });
+                if op.is_active() || op.lease.is_some() {
+                    let stage = match op.is_finished() {
+                        true => Stage::LeftOut,
+                        false => Stage::of(op.wave, op.lease.as_ref()),
+                    };
+                    scheduler.add(Claim { index: (index, place), run, op, stage });
                 }
                 if op.needs_resync && !scheduler.resyncing.contains(&run.meta.cluster()) {
                     scheduler.resyncing.push(run.meta.cluster());
@@ -150,13 +165,14 @@ impl<'a> Scheduler<'a> {
             if op.is_queued() && op.wave.is_some() {
                 begun.push((place, op));
             }
-            if op.action.is_paced() && (op.is_active() || op.lease.is_some()) {
+            if op.action.is_paced() && (op.is_active() && op.wave.is_some() || op.lease.is_some()) {
                 out.push(op);
             }
             lacks_taints |= order.capacity.retiring_taint(op).is_some()
                 && !self.claims.contains_key(&op.host)
                 && self.conditions.lacks_retiring_taint(op);
         }
+        let cluster = self.observed.clusters.get(run.meta.cluster()).map(|view| view.spec);
         let mut round = Round {
             run,
             is_halted: run.is_halted() && !run.is_aborted(),
@@ -167,11 +183,13 @@ impl<'a> Scheduler<'a> {
             out,
             outgoing: None,
             avoids_contention: true,
+            room_ahead: work_ahead::room(run, cluster, self.observed.now),
         };
         // Those that have begun go first. A NotReady node would make a poor canary, but the budget admits it
         // out of order when it holds the last slot.
-        let fresh =
-            run.operations.iter().enumerate().filter(|(_, it)| it.is_queued() && it.wave.is_none());
+        let is_fresh =
+            |op: &NodeOperation| op.is_queued() && op.wave.is_none() || op.is_preparing_ahead();
+        let fresh = run.operations.iter().enumerate().filter(|(_, op)| is_fresh(op));
         let mut queue = begun.into_iter().chain(fresh);
         // Under a fixed number they get a second look, so that no slot stays empty.
         let (mut passed_over, mut contending) = (VecDeque::new(), 0);
@@ -180,6 +198,11 @@ impl<'a> Scheduler<'a> {
                 if passed_over.is_empty() || round.avoids_contention { queue.next() } else { None };
             round.avoids_contention &= next.is_some();
             let Some((place, op)) = next.or_else(|| passed_over.pop_front()) else { return };
+            if op.is_preparing_ahead() {
+                // It keeps its place in the order.
+                round.concurrency.take(1);
+                continue;
+            }
             let decision = self.decide(&mut round, (index, place), op);
             if let Err(Wait::Contention(_)) = decision {
                 contending += 1;
@@ -191,11 +214,12 @@ impl<'a> Scheduler<'a> {
                     round.concurrency.take(usize::MAX);
                 }
             }
+            let decision = decision.or_else(|wait| self.prepare_ahead(&round, op).ok_or(wait));
             match &decision {
                 Ok(admission) => {
-                    round.note_start(op);
-                    let has_lease = admission.lease.is_some();
-                    self.add(Claim { index: (index, place), run, op, is_at_work: true, has_lease });
+                    let stage = Stage::of(admission.wave, admission.lease.as_ref());
+                    round.note_start(op, stage);
+                    self.add(Claim { index: (index, place), run, op, stage });
                 }
                 // No later node goes in the place of one whose agent may be about to reconnect.
                 Err(Wait::AgentReturning { .. }) => round.concurrency.take(usize::MAX),
@@ -210,7 +234,7 @@ impl<'a> Scheduler<'a> {
 
     fn add(&mut self, claim: Claim<'a>) {
         self.claims.insert(&claim.op.host, claim);
-        if claim.has_lease && claim.op.roles.is_server() {
+        if claim.has_lease() && claim.op.roles.is_server() {
             self.servers_out.push(claim);
         }
     }
@@ -244,7 +268,7 @@ impl<'a> Scheduler<'a> {
             return Err(Wait::For("the nodes that will be removed to be tainted".into()));
         }
         let other = claim.filter(|claim| claim.index != index);
-        if let Some(Claim { run, is_at_work: true, .. }) = other {
+        if let Some(Claim { run, .. }) = other.filter(|it| it.stage != Stage::LeftOut) {
             return Err(Wait::Taken { by: run.meta.name.clone() });
         }
         let lease = self.conditions.lease_for(meta, op, other.map(|it| (&it.run.meta, it.op)))?;
@@ -262,9 +286,23 @@ impl<'a> Scheduler<'a> {
         self.require_no_contention(round, op)?;
         self.fit_budget(round, op, &lease, wants_lease)?;
         if !wants_lease {
-            return Ok(Admission { wave, lease: None, predecessor: None });
+            return Ok(Admission { wave: Some(wave), lease: None, predecessor: None });
         }
-        Ok(Admission { wave, lease: Some(lease), predecessor: other.map(|it| it.index) })
+        Ok(Admission {
+            wave: Some(wave),
+            lease: Some(lease),
+            predecessor: other.map(|it| it.index),
+        })
+    }
+
+    fn prepare_ahead(&self, round: &Round<'_>, op: &NodeOperation) -> Option<Admission> {
+        let meta = &round.run.meta;
+        let may_prepare = round.room_ahead > 0
+            && work_ahead::can_prepare(op)
+            && !self.claims.contains_key(&op.host)
+            && !self.resyncing.contains(&meta.cluster())
+            && self.conditions.lease_for(meta, op, None).is_ok();
+        may_prepare.then_some(Admission { wave: None, lease: None, predecessor: None })
     }
 
     fn fit_budget(
@@ -313,7 +351,7 @@ impl<'a> Scheduler<'a> {
             let policy = observed.drain_policy(cluster, &meta.spec);
             let mut outgoing =
                 Outgoing::new(view.snapshot, policy, observed.now, meta.spec.paces_itself());
-            for Claim { op, .. } in self.claims.values() {
+            for Claim { op, .. } in self.claims.values().filter(|it| it.has_its_turn()) {
                 // A node that is back in service only waits for its workloads.
                 let found = observed.node_of(&op.host).filter(|(its, _)| *its == cluster);
                 if !found.is_some_and(|(_, node)| op.has_changed_host && node.is_serving())
@@ -336,10 +374,10 @@ impl<'a> Scheduler<'a> {
             |it: &&Claim<'_>| it.op.from.cluster == op.from.cluster && it.op.host != op.host;
         if let Some(other) = self.servers_out.iter().find(is_another) {
             let (node, by) = (other.op.from.name.clone(), other.run.meta.name.clone());
-            return Err(Wait::OtherServer { node, by, failed: !other.is_at_work });
+            return Err(Wait::OtherServer { node, by, failed: other.stage == Stage::LeftOut });
         }
         // A server that is out already is counted, and each of its tasks asks the guard for itself.
-        if self.claims.get(&op.host).is_some_and(|claim| claim.has_lease) {
+        if self.claims.get(&op.host).is_some_and(Claim::has_lease) {
             return Ok(());
         }
         self.conditions.guard(run, op)
@@ -355,7 +393,7 @@ impl<'a> Scheduler<'a> {
         };
         let is_at_work = |other: &&Node| {
             let claim = self.claims.get(&self.observed.host_of(cluster, other));
-            other.name != node.name && claim.is_some_and(|it| it.is_at_work && it.has_lease)
+            other.name != node.name && claim.is_some_and(|it| it.stage == Stage::Leased)
         };
         let pods = snapshot
             .pods
@@ -389,7 +427,8 @@ impl<'a> Scheduler<'a> {
                 let is_here = [&other.op.from.cluster, &other.op.to.cluster].contains(&cluster);
                 let runs_rke =
                     op.method() != Method::InPlace || other.op.method() != Method::InPlace;
-                is_here && runs_rke && other.is_at_work && other.index != index
+                let is_at_work = matches!(other.stage, Stage::Preparing | Stage::Leased);
+                is_here && runs_rke && is_at_work && other.index != index
             };
             if is_rke && self.claims.values().any(clashes) {
                 let rke = Distribution::Rke;
@@ -397,6 +436,26 @@ impl<'a> Scheduler<'a> {
             }
         }
         Ok(())
+    }
+}
+
+impl Claim<'_> {
+    fn has_lease(&self) -> bool {
+        matches!(self.stage, Stage::Leased | Stage::LeftOut)
+    }
+
+    fn has_its_turn(&self) -> bool {
+        self.stage != Stage::PreparingAhead
+    }
+}
+
+impl Stage {
+    fn of(wave: Option<u32>, lease: Option<&NodeLease>) -> Self {
+        match (wave, lease) {
+            (_, Some(_)) => Self::Leased,
+            (Some(_), None) => Self::Preparing,
+            (None, None) => Self::PreparingAhead,
+        }
     }
 }
 
@@ -427,7 +486,12 @@ impl<'a> Round<'a> {
         }
     }
 
-    fn note_start(&mut self, op: &'a NodeOperation) {
+    fn note_start(&mut self, op: &'a NodeOperation, stage: Stage) {
+        // The next pass counts afresh, and sees whether this is the host that proves the preparation.
+        self.room_ahead = self.room_ahead.saturating_sub(1);
+        if stage == Stage::PreparingAhead {
+            return;
+        }
         self.order.note_start(op);
         if op.action.is_paced() {
             self.concurrency.take(usize::from(op.wave.is_none()));

@@ -19,7 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::guarantees;
-use crate::model::Model;
+use crate::model::{Model, is_preparation};
 
 const MOST_SECONDS: u32 = 3000;
 
@@ -218,6 +218,7 @@ impl Coordinator {
                     | Work::Power(_, PowerAction::Off)
             );
             if may_stop_a_member
+                && !is_preparation(&job)
                 && !earlier.contains_key(&job.id)
                 && !model.journals.contains_key(&job.id)
             {

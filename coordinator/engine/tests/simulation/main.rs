@@ -56,13 +56,21 @@ fn start_rollouts(coordinator: &mut Coordinator, model: &mut Model) {
     for name in &["first", "second"][..model.random.usize(1..=2)] {
         let random = &mut model.random;
         let method = ["InPlace", "Rejoin"][random.usize(..2)];
-        let limits = [("1", 1), ("2", 2), ("3", 3), ("34%", nodes * 34 / 100), ("50%", nodes / 2)];
+        let limits = [
+            ("1", 1),
+            ("2", 2),
+            ("3", 3),
+            ("34%", nodes * 34 / 100),
+            ("50%", nodes / 2),
+            ("Auto", nodes / 2),
+        ];
         let (written, limit) =
-            limits[random.usize(if SMALL.contains(&nodes) { 0..5 } else { 3..5 })];
+            limits[random.usize(if SMALL.contains(&nodes) { 0..6 } else { 3..6 })];
         let pace =
             ["canary: {count: 0}", "canary: {soak: 5s}", "batches: {soak: 3s}"][random.usize(..3)];
+        let prepare = ["", "prepare: [{hook: fetch}],"][random.usize(..2)];
         let spec = format!(
-            "method: {method}, maxUnavailable: {written}, {pace}, steps: [{{hook: change}}, {{reboot: Always}}]"
+            "method: {method}, maxUnavailable: {written}, {pace}, {prepare} steps: [{{hook: change}}, {{reboot: Always}}]"
         );
         coordinator.apply("Rollout", name, &spec, model).unwrap();
         model.limits.insert((*name).into(), limit);

@@ -13,13 +13,21 @@ use noderoll_engine::probe::{ControlPlaneProbe, MemberId};
 use noderoll_engine::registry::{MachineStatus, PoolRegistry};
 use noderoll_engine::requests::BeginRequest;
 use noderoll_engine::restore::Checkpoints;
-use noderoll_engine::spec::ClusterSpec;
+use noderoll_engine::spec::{ClusterSpec, Program};
 use noderoll_engine::{HostId, HumanDuration, LeaseId, NodeName, Observed, RolloutName, StepId};
 
 use crate::etcd::{Etcd, make_server};
 use crate::power::Power;
 
 /// A host's name, its Node's name and its machine id are the same word.
+/// The hook that may run while a node serves.
+const PREPARATION: &str = "fetch";
+
+pub fn is_preparation(job: &Job) -> bool {
+    matches!(&job.work, Work::Agent(_, AgentWork::Run { program: Program::Hook(name), .. })
+        if name.as_str() == PREPARATION)
+}
+
 #[derive(Default)]
 pub struct Model {
     pub seed: u64,
@@ -73,7 +81,7 @@ impl Model {
                 hostname: name.clone(),
                 machine_id: name.clone(),
                 boot_id: "first".into(),
-                hooks: ["change".into()].into(),
+                hooks: ["change".into(), PREPARATION.into()].into(),
                 installation: Some(installation),
                 ..Default::default()
             };
@@ -234,7 +242,7 @@ impl Model {
             hostname: name.into(),
             machine_id: name.into(),
             boot_id: name.into(),
-            hooks: ["change".into()].into(),
+            hooks: ["change".into(), PREPARATION.into()].into(),
             installation: Some(Installation::default()),
             ..Default::default()
         };
@@ -282,6 +290,10 @@ impl Model {
     ) -> Option<Report> {
         let name =
             &*self.hosts.get(&job.host).filter(|host| host.connected)?.facts.hostname.clone();
+        if !self.journals.contains_key(&job.id) && is_preparation(job) {
+            let report = if self.fault(5) { Report::failed("a fault") } else { Report::Succeeded };
+            self.journals.insert(job.id.clone(), report);
+        }
         if !self.journals.contains_key(&job.id) {
             assert!(
                 params.lease.is_some() && params.lease.as_ref() == leases.get(&job.host),

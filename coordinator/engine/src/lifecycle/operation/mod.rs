@@ -22,6 +22,9 @@ use crate::registry::Machine;
 use crate::spec::{Method, NewAddress, Roles, RolloutSpec, Step, StepKind};
 use crate::{ClusterName, HostId, NodeName};
 
+/// No preparation has this many tasks.
+const POSITIONS_PER_REVISION: u32 = 10_000;
+
 /// The public fields say what is to be done, and are set when the run is planned. The [`Status`] says how far that
 /// has come. Its fields can be read as the operation's own, and only [`Self::apply`] can change them.
 #[derive(Clone, Debug, PartialEq)]
@@ -105,9 +108,17 @@ impl NodeOperation {
         self.action.method()
     }
 
-    /// Nothing has run for it, so an edit of the rollout replaces it.
+    /// For an operation that an edit has planned. Its host's journal may hold the tasks of the one that it replaces.
+    pub(crate) fn of_revision(mut self, revision: usize) -> Self {
+        let edits = u32::try_from(revision).unwrap_or(u32::MAX);
+        self.status.position = edits.saturating_mul(POSITIONS_PER_REVISION);
+        Self { revision, ..self }
+    }
+
+    /// It has at most prepared, so an edit of the rollout replaces it.
     pub fn is_untouched(&self) -> bool {
-        self.action.is_selected() && self.is_queued() && self.position == 0
+        let has_begun = self.lease.is_some() || self.attempt > 0 || self.outcome().is_some();
+        self.action.is_selected() && !has_begun
     }
 
     /// Whether its cluster will have to do without the node.

@@ -27,7 +27,7 @@ pub struct Status {
     /// The host had failed or was quarantined when it was leased, so only a change puts it back in service.
     pub was_unfit: bool,
     pub provisioning: Provisioning,
-    /// Set when it is first admitted. The canary is wave 0.
+    /// Set when its turn has come. The canary is wave 0.
     pub wave: Option<u32>,
     /// How often it has been retried.
     pub attempt: u32,
@@ -35,7 +35,7 @@ pub struct Status {
     pub is_retried_by_name: bool,
     /// How often pods have turned up after the drain, in this attempt.
     pub redrains: u32,
-    /// How many tasks it has left behind. With `attempt`, this makes the id of the current one.
+    /// This rises with each task that it leaves behind. With `attempt`, this makes the id of the current one.
     pub position: u32,
     /// When the current task became the current one.
     pub reached_at: Timestamp,
@@ -221,6 +221,10 @@ impl Status {
     /// It has been admitted, and has neither finished nor come to a blue-green soak. It may be queued for its lease.
     pub fn is_under_way(&self) -> bool {
         !self.is_finished() && self.wave.is_some() && self.soaking_since.is_none()
+    }
+
+    pub fn is_preparing_ahead(&self) -> bool {
+        matches!(self.state, State::Running(_)) && self.wave.is_none()
     }
 
     pub fn is_disrupted(&self) -> bool {

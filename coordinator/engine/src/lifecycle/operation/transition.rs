@@ -26,9 +26,9 @@ pub enum Event {
         node_state: NodeState,
         is_unfit: bool,
     },
-    /// The operation leaves the queue. Without a lease, it may only prepare.
+    /// The operation leaves the queue. Without a lease, it may only prepare. Without a wave, it does so ahead of its turn.
     Admitted {
-        wave: u32,
+        wave: Option<u32>,
         lease: Option<NodeLease>,
         before: HostSnapshot,
     },
@@ -133,7 +133,7 @@ impl NodeOperation {
                 if lease.is_some() == (current == Some(Task::AcquireLease)) =>
             {
                 status.state = Running(Cursor { tasks: take(tasks), started: None });
-                status.wave = Some(wave);
+                status.wave = wave;
                 status.reached_at = now;
                 if status.timeline.before.is_empty() {
                     status.timeline.before = before;
@@ -493,7 +493,7 @@ mod tests {
         let action = Action::InPlace(Change::Steps);
         let queued = NodeOperation::new("h".into(), action, &"c".into(), &"n".into())
             .with_tasks([Task::AcquireLease, Task::Cordon].into());
-        let unleased = Event::Admitted { wave: 0, lease: None, before: HostSnapshot::new() };
+        let unleased = Event::Admitted { wave: Some(0), lease: None, before: HostSnapshot::new() };
         for event in [Event::TaskDone, Event::Recovered, Event::LeaseTakenOver, unleased] {
             let mut op = queued.clone();
             assert!(op.apply(event, Timestamp::UNIX_EPOCH).is_err());

@@ -58,6 +58,11 @@ impl App {
         self.traits.iter().any(|it| it == word)
     }
 
+    /// The seconds from a pod's start until it is ready.
+    pub fn start_time(&self) -> u64 {
+        self.traits.iter().find_map(|it| it.strip_prefix("starts-in ")?.parse().ok()).unwrap_or(0)
+    }
+
     pub fn crashes_on(&self, node: &NodeName) -> bool {
         self.is("crashing") || self.broken_on.contains(node)
     }
@@ -134,6 +139,7 @@ fn template(name: &str, home: &str, traits: &[&str]) -> Pod {
             ["cpu", count] => {
                 pod.requests = Arc::new([("cpu".into(), count.parse().unwrap())].into())
             }
+            ["starts-in", _] => {}
             ["finalizer"] => pod.finalizers.push("example.test/hold".into()),
             ["runs-once"] => pod.runs_once = true,
             // These show only in what the controllers and the scheduler do.

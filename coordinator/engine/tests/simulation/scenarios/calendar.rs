@@ -27,6 +27,18 @@ impl Scenario {
         }
     }
 
+    /// While every pod is ready and every node that is out runs a step, nothing happens before a step ends.
+    pub(super) fn skip_idle_time(&mut self) {
+        let is_busy = |run: &Run| run.active_operations().all(|op| self.hosts.is_busy(&op.host));
+        let is_idle = self.coordinator.runs.iter().all(is_busy)
+            && self.model.snapshot.pods.all().all(|pod| pod.ready)
+            && std::mem::take(&mut self.output).is_empty();
+        if let Some(end) = self.hosts.next_end().filter(|_| is_idle) {
+            let idle = HumanDuration::seconds(end.saturating_sub(self.model.seconds + 1));
+            self.skip_to(idle.after(self.model.now));
+        }
+    }
+
     pub(super) fn say_notices(&mut self) {
         for notice in std::mem::take(&mut self.coordinator.notices) {
             let way = if notice.needs_a_person { "webhook" } else { "event" };

@@ -65,6 +65,15 @@ impl Hosts {
         }
     }
 
+    /// The second at which the next step ends.
+    pub fn next_end(&self) -> Option<u64> {
+        self.running.values().map(|step| step.ends_at).min()
+    }
+
+    pub fn is_busy(&self, host: &HostId) -> bool {
+        self.running.values().any(|step| step.host == *host)
+    }
+
     pub fn script(&mut self, name: &str, host: Option<&str>, how: &[&str]) {
         let usual = Behavior::default();
         let behavior = match how {

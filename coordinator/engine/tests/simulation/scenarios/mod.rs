@@ -12,6 +12,7 @@ mod hosts;
 mod jobs;
 mod lived_in;
 mod operator;
+mod pace;
 mod power;
 mod scheduler;
 mod workloads;

@@ -21,6 +21,8 @@ pub(super) struct Workloads {
     budgets: BTreeMap<String, usize>,
     /// The boot that each Node last showed, and the second at which its pods will.
     boots: BTreeMap<NodeName, (String, u64)>,
+    /// The second at which each pod that is slow to start will be ready.
+    pub starting: BTreeMap<ObjectName, u64>,
 }
 
 impl Scenario {
@@ -82,7 +84,11 @@ impl Scenario {
             for pod in pods.into_iter().filter(|pod| pod.node.is_none()) {
                 match self.node_for(&app, &pod) {
                     Some(node) => {
-                        let state = if app.crashes_on(&node) { "crashes" } else { "is ready" };
+                        let state = match app.start_time() {
+                            _ if app.crashes_on(&node) => "crashes",
+                            0 => "is ready",
+                            _ => "starts",
+                        };
                         self.say(format!("pod {} {state} on {node}", pod.name));
                         self.start_pod(pod, node);
                     }
@@ -101,6 +107,11 @@ impl Scenario {
                 self.workloads.boots.entry(node.name.clone()).or_insert((node.boot_id.clone(), 0));
             if boot.0 != node.boot_id {
                 *boot = (node.boot_id.clone(), second + POD_STATUS_LAG);
+            }
+        }
+        for (name, _) in self.workloads.starting.extract_if(.., |_, at| *at <= second) {
+            if let Some(pod) = snapshot.pods.get(&name).filter(|pod| pod.is_live()).cloned() {
+                snapshot.pods.insert(Pod { ready: true, ..pod });
             }
         }
         for pod in snapshot.pods.all().cloned().collect::<Vec<_>>() {
@@ -211,7 +222,11 @@ impl Scenario {
 
     fn start_pod(&mut self, pod: Pod, node: NodeName) {
         let app = self.app(&pod.labels["app"]);
-        let ready = !app.crashes_on(&node);
+        let (crashes, start_time) = (app.crashes_on(&node), app.start_time());
+        let ready = !crashes && start_time == 0;
+        if !crashes && !ready {
+            self.workloads.starting.insert(pod.name.clone(), self.model.seconds + start_time);
+        }
         let (node, started_at) = (Some(node), Some(self.model.now));
         let bound = Pod { node, started_at, ready, unschedulable: false, ..pod };
         self.model.snapshot.pods.insert(Pod { phase: PodPhase::Running, ..bound });
