@@ -112,7 +112,7 @@ fn another_reader_sees_no_password_and_cannot_apply_what_is_left() {
         assert!(stored.to_yaml(Reader::Trusted).unwrap().contains("hunter2"));
         let text = stored.to_yaml(Reader::Other).unwrap();
         assert!(!text.contains("hunter2"), "{text}");
-        assert!(read(&text).unwrap_err().message.contains("hid this value"), "{text}");
+        assert!(read(&text).unwrap_err().message.contains("this value was hidden"), "{text}");
 
         let guess = document(kind, &spec.replace("hunter2", "guess"));
         assert_eq!(stored.diff(&guess, Reader::Other).unwrap(), ["Only hidden values differ."]);

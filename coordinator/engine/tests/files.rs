@@ -148,7 +148,7 @@ fn a_network_step_that_cannot_work_is_a_mistake() {
             "add `network: {}` to `undo`",
         ),
         (said("steps: [{hook: a}], undo: [{network: {}}]"), "there is none"),
-        (said("prepare: [{network: {}}]"), "runs while the node serves"),
+        (said("prepare: [{network: {}}]"), "runs while the node is in service"),
     ] {
         assert!(said.contains(expected), "{expected}: {said}");
     }

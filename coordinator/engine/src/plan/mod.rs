@@ -173,10 +173,9 @@ fn examine(
     let is_there = |op: &NodeOperation| {
         !(op.action.removes_surge() || op.action.provisions() && op.has_driver())
     };
-    let taken: HashMap<_, _> = runs
-        .iter()
-        .flat_map(|run| run.active_operations().map(|op| (&op.host, &run.meta.name)))
-        .collect();
+    let is_replaced = |run: &Run, op| run.meta.name == draft.meta.name && run.edit_reaches(op);
+    let taken = all_operations(runs).filter(|(run, op)| op.is_active() && !is_replaced(run, op));
+    let taken: HashMap<_, _> = taken.map(|(run, op)| (&op.host, &run.meta.name)).collect();
     let taken_out = taken_out(&draft.meta.name, runs);
     for op in draft.operations.iter_mut().filter(|op| op.is_queued() && is_there(op)) {
         // It may be rebooting, or down since it failed. Its operation waits, and the others need not.

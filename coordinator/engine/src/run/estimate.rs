@@ -91,7 +91,12 @@ mod tests {
         let running = |spans| {
             let (state, timeline) =
                 (State::Running(Default::default()), Timeline { spans, ..Timeline::default() });
-            queued.clone().with_status(Status { state, timeline, ..Status::default() })
+            queued.clone().with_status(Status {
+                state,
+                timeline,
+                wave: Some(0),
+                ..Status::default()
+            })
         };
         let mut operations = vec![queued.clone(); 9];
         operations[0] = running(vec![

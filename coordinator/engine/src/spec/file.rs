@@ -52,8 +52,7 @@ pub fn read(text: &str) -> Result<Vec<Document>, BadFile> {
         return Err(BadFile { line, column, message: message.into() });
     }
     if let Some((_, line)) = text.lines().zip(1..).find(|(line, _)| line.contains(HIDDEN)) {
-        let message =
-            "`noderoll get` hid this value; write the real one, or ask an admin for the file";
+        let message = "this value was hidden when the file was exported; write the real one, or ask an admin for the file";
         return Err(BadFile { line, column: 1, message: message.into() });
     }
     let outlines: Vec<Spanned<Outline>> =
