@@ -1,6 +1,6 @@
 //! k3s and RKE2 on lab hosts: the stand-in in `standins/k3s`, or the real ones where variables name them.
 //!
-//! `docs/distributions/k3s.md` lists the variables.
+//! `docs/testing.md` lists the variables.
 
 use std::path::PathBuf;
 use std::{env, fs};

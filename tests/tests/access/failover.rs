@@ -46,7 +46,7 @@ fn agents_and_the_cli_follow_the_lead_through_a_restore_a_stop_and_an_outage_of_
     let agent = old.run_agent("host")?;
     wait_connected(&old, 1)?;
     old.expect(0, &format!("redirect-agents {one},{other}"))?;
-    agent.wait_for("it hung up")?;
+    agent.wait_for("it disconnected on purpose")?;
     old.expect(0, "backup saved")?;
     old.expect(3, "backup saved")?;
     old.expect(3, "restore saved --data-dir .")?.mentions("another coordinator is serving")?;

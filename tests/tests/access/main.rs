@@ -33,7 +33,7 @@ fn channel(installation: &Installation, holder: &Value) -> Result<Channel> {
 fn wait_connected(installation: &Installation, count: usize) -> Result<()> {
     wait_for("the agents", PATIENCE, || {
         let hosts = installation.expect(0, "get hosts")?.stdout;
-        ensure!(hosts.matches("connected").count() == count, hosts);
+        ensure!(hosts.matches(" connected").count() == count, hosts);
         Ok(())
     })
 }

@@ -39,7 +39,7 @@ fn three_runs_drain_the_host_once_and_share_a_rollouts_budget() -> Result<()> {
         // The other way round: a rollout waits for a host that has the slot.
         w2.sh("noderoll-agent begin --change by-hand")?;
         coordinator.begin(&swap("second-swap", "nodes: {names: [w3]}"))?;
-        coordinator.wait_status("second-swap", "w3", "w2 is taken by by-hand@w2")?;
+        coordinator.wait_status("second-swap", "w3", "w2 is being changed by by-hand@w2")?;
         w2.sh("noderoll-agent finish --change by-hand")?;
         coordinator.expect(4, "watch second-swap")?;
         coordinator.expect(0, "approve second-swap --wait")?;

@@ -202,12 +202,12 @@ fn slow_a_halted_rollout_says_what_is_down_and_uncordon_takes_only_a_healthy_nod
         coordinator.expect(0, "status halts")?.mentions("Halted")?;
         assert!(cluster.is_cordoned("w1")?);
 
-        paste(fleet, "noderoll hold w1 --reason 'Dana is looking at it'")?.exited(0)?;
+        paste(fleet, "noderoll hold w1 --reason 'checking its disk'")?.exited(0)?;
         coordinator.restart()?;
         coordinator.wait_host("w1", "to be back", |host| host["connected"] == true && host["node"] == "w1")?;
-        coordinator.expect(0, "why w1")?.mentions("it is held by admin: Dana is looking at it")?;
+        coordinator.expect(0, "why w1")?.mentions("it is held by admin: checking its disk")?;
         let listed = coordinator.expect(0, "get hosts -o wide -l kubernetes.io/hostname=w1")?;
-        let listed = listed.mentions("halts (Failed)")?.mentions("expire in 36")?.mentions("held by admin: Dana")?;
+        let listed = listed.mentions("halts (Failed)")?.mentions("expire in 36")?.mentions("held by admin: checking")?;
         assert_eq!(listed.stdout.lines().count(), 2);
         coordinator.expect(3, "uncordon w1")?.mentions("noderoll release w1")?;
         coordinator.expect(0, "release w1")?;

@@ -52,7 +52,7 @@ fn the_only_server_is_rebooted_by_a_coordinator_on_that_host() -> Result<()> {
                  NODEROLL_TOKEN=$(noderoll token create) noderoll-agent enroll --coordinator 127.0.0.1
                  systemctl -q enable --now noderoll-agent")?;
         host.install_hook("held", "id -un >>/tmp/runs; ! touch /etc/noderoll/x || exit 1; until [ -e /tmp/go ]; do sleep 0.2; done")?;
-        wait_for("the agent", PATIENCE, || host.run("noderoll get hosts")?.mentions("connected"))?;
+        wait_for("the agent", PATIENCE, || host.run("noderoll get hosts")?.mentions(" connected"))?;
         let apply = |spec: &[&str]| {
             host.write("/root/plan.yaml", rollout("reboot", spec))?;
             host.run("noderoll apply --yes -f /root/plan.yaml")
