@@ -11,6 +11,9 @@ use super::request::Request;
 use super::resolver::Resolver;
 use super::text::{self, joined, mentions};
 
+/// An Ethernet link has this unless something sets another.
+const USUAL_MTU: u32 = 1500;
+
 #[derive(Clone, Debug)]
 pub struct Change {
     pub link: String,
@@ -29,6 +32,8 @@ pub struct Change {
     pub nameservers: Vec<IpAddr>,
     /// These came with the lease, and are written down in its place.
     pub search: Vec<String>,
+    /// This may have come with the lease too. It is written down unless the link's settings have one.
+    pub mtu: Option<u32>,
 }
 
 /// Finds the node's link, and the address on it that is to be replaced.
@@ -90,6 +95,7 @@ impl Change {
             metric: rival.and(route).map(|route| route.metric),
             nameservers: Vec::new(),
             search: Vec::new(),
+            mtu: None,
         };
         if request.dhcp {
             ensure!(
@@ -102,6 +108,7 @@ impl Change {
             require_plain_lease(request, link, held, old_gateway)?;
             change.nameservers.clone_from(&resolver.nameservers);
             change.search.clone_from(&resolver.search);
+            change.mtu = (link.mtu != USUAL_MTU).then_some(link.mtu);
         }
         if !request.nameservers.is_empty() && request.nameservers != resolver.nameservers {
             change.nameservers.clone_from(&request.nameservers);
@@ -259,6 +266,7 @@ impl fmt::Display for Change {
         if !self.nameservers.is_empty() {
             parts.push(format!("nameservers {}", joined(&self.nameservers, " ")));
         }
+        parts.extend(self.mtu.map(|mtu| format!("MTU {mtu}")));
         write!(f, "{} on {}", parts.join(", "), self.link)
     }
 }
@@ -285,12 +293,17 @@ pub mod tests {
             metric: None,
             nameservers: Vec::new(),
             search: Vec::new(),
+            mtu: None,
         }
     }
 
     pub fn from_dhcp() -> Change {
         let (nameservers, search) = (vec![ip("10.0.0.53")], vec!["example.com".into()]);
         Change { is_leased: true, adds_gateway: true, nameservers, search, ..moved() }
+    }
+
+    pub fn from_jumbo_dhcp() -> Change {
+        Change { mtu: Some(9000), ..from_dhcp() }
     }
 
     pub fn to_dhcp() -> Change {
@@ -310,7 +323,7 @@ pub mod tests {
         };
         let (addresses, routes) =
             (addresses.iter().map(address).collect(), routes.iter().map(route).collect());
-        Link { name: name.into(), addresses, routes, ..Link::default() }
+        Link { name: name.into(), addresses, routes, mtu: USUAL_MTU, ..Link::default() }
     }
 
     fn decision(links: &[Link], configuration: &str, address: &str, gateway: &str) -> String {
@@ -371,6 +384,8 @@ pub mod tests {
             decision(&links, "", "10.0.0.5", ""),
             "address 10.0.0.5/24 (DHCP) -> 10.0.0.5/24 on eth0"
         );
+        links[0].mtu = 9000;
+        assert!(decision(&links, "", "10.0.0.5", "").ends_with("/24, MTU 9000 on eth0"));
         assert!(decision(&links, "", "", "10.0.0.2").contains("change them on the DHCP server"));
         links[0].routes[1].protocol = "dhcp".into();
         assert!(decision(&links, "", "10.0.0.6", "").contains("10.5.0.0/16 comes from DHCP"));

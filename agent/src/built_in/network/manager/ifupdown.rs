@@ -128,6 +128,10 @@ impl Stanza<'_> {
         self.header.get(3).copied().unwrap_or_default()
     }
 
+    fn value(&self, name: &str) -> Option<&str> {
+        self.lines.iter().find(|line| option(line) == name)?.split_whitespace().nth(1)
+    }
+
     fn included(&self, directory: &Path) -> Result<Vec<PathBuf>> {
         let (is_directory, patterns) = match &self.header[..] {
             ["source", patterns @ ..] => (false, patterns),
@@ -205,9 +209,15 @@ fn edit_main(stanza: &Stanza<'_>, change: &Change, edited: &mut String) {
     };
     if let Some(gateway) = change.added_gateway() {
         added.push(format!("gateway {gateway}"));
-        if !stanza.lines.iter().any(|line| option(line) == "metric") {
+        if stanza.value("metric").is_none() {
             added.extend(change.metric.map(|metric| format!("metric {metric}")));
         }
+    }
+    match (stanza.value("mtu"), change.new, change.mtu) {
+        // The `dhcp` method ignores that option.
+        (Some(own), None, _) => added.push(format!("up ip link set dev $IFACE mtu {own}")),
+        (None, _, Some(leased)) => added.push(format!("mtu {leased}")),
+        _ => {}
     }
     for (key, values) in [
         ("dns-nameservers", joined(&change.nameservers, " ")),
@@ -235,7 +245,7 @@ fn edit_main(stanza: &Stanza<'_>, change: &Change, edited: &mut String) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::built_in::network::change::tests::{from_dhcp, moved, to_dhcp};
+    use crate::built_in::network::change::tests::{from_dhcp, from_jumbo_dhcp, moved, to_dhcp};
 
     fn edited(text: &str, change: &Change) -> Result<String> {
         let files = [(MAIN.into(), text.into())].into();
@@ -268,5 +278,18 @@ mod tests {
             "iface bond0.40 inet static\n    address 10.9.0.7/16\n    gateway 10.9.0.1\n    dns-nameservers 10.0.0.53\n    dns-search example.com\n"
         );
         assert!(edited("iface bond0.40 inet6 dhcp", &from_dhcp()).is_err());
+    }
+
+    #[test]
+    fn the_mtu_stays_when_the_link_goes_from_dhcp_or_to_it() {
+        let fixed = edited("iface bond0.40 inet dhcp\n", &from_jumbo_dhcp()).unwrap();
+        assert!(fixed.contains("\n    mtu 9000\n"), "{fixed}");
+        let own = edited("iface bond0.40 inet dhcp\n mtu 9000\n", &from_jumbo_dhcp()).unwrap();
+        assert_eq!(own.matches("mtu").count(), 1);
+        assert_eq!(
+            edited("iface bond0.40 inet static\n address 10.0.0.5/24\n mtu 9000\n", &to_dhcp())
+                .unwrap(),
+            "iface bond0.40 inet dhcp\n up ip link set dev $IFACE mtu 9000\n mtu 9000\n"
+        );
     }
 }

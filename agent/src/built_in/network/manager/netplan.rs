@@ -82,6 +82,9 @@ impl Definition {
             replace(&mut settings, change);
             if index == main {
                 add(&mut settings, change);
+                if let (Some(mtu), None) = (change.mtu, last_with("mtu")) {
+                    settings.insert("mtu".into(), mtu.to_string().into());
+                }
             } else if !change.nameservers.is_empty()
                 && let Some(Value::Object(nameservers)) = settings.get_mut("nameservers")
                 && let Some(addresses) = nameservers.get_mut("addresses")
@@ -201,7 +204,7 @@ fn add(settings: &mut Settings, change: &Change) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::built_in::network::change::tests::{from_dhcp, moved, to_dhcp};
+    use crate::built_in::network::change::tests::{from_dhcp, from_jumbo_dhcp, moved, to_dhcp};
 
     const STATIC: &str = "# Rack 4 – by hand\nnetwork:
   bonds:
@@ -264,6 +267,14 @@ mod tests {
         assert!(
             edited(&[&any], &from_dhcp()).unwrap_err().to_string().contains("may fit other links")
         );
+    }
+
+    #[test]
+    fn a_leases_mtu_is_written_down_unless_a_file_has_one() {
+        let file = |setting: &str| format!("network:\n  ethernets:\n    eth0:\n      {setting}\n");
+        let (leased, own) = (file("dhcp4: true"), file("mtu: 9000"));
+        assert!(edited(&[&leased], &from_jumbo_dhcp()).unwrap().contains("\n      mtu: 9000\n"));
+        assert!(!edited(&[&leased, &own], &from_jumbo_dhcp()).unwrap().contains("mtu"));
     }
 
     #[test]

@@ -13,6 +13,8 @@ use crate::host::systemd::unit_is_busy;
 
 const ADDRESSING: [&str; 4] = ["addresses", "gateway", "routes", "routing-rules"];
 const INTERFACE: &str = "connection.interface-name";
+/// Bonds, bridges and VLANs have theirs here too.
+const MTU: &str = "802-3-ethernet.mtu";
 
 pub type Properties = BTreeMap<String, String>;
 
@@ -29,9 +31,8 @@ fn nmcli<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Command {
 }
 
 pub async fn properties(uuid: &str) -> Result<Properties> {
-    let listing = nmcli(["--fields", "connection,ipv4,ipv6", "connection", "show", "uuid", uuid])
-        .run()
-        .await?;
+    let fields = "connection,802-3-ethernet,ipv4,ipv6";
+    let listing = nmcli(["--fields", fields, "connection", "show", "uuid", uuid]).run().await?;
     let pairs = listing.lines().filter_map(|line| line.split_once(':'));
     Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
 }
@@ -114,6 +115,9 @@ impl Profile {
                 if self.get(INTERFACE).is_empty() {
                     properties.insert(INTERFACE.into(), change.link.clone());
                 }
+                if let (Some(mtu), "" | "0" | "auto") = (change.mtu, self.get(MTU)) {
+                    properties.insert(MTU.into(), mtu.to_string());
+                }
                 let addresses = format!("{new},{}", get("addresses"));
                 own.insert("addresses", addresses.trim_end_matches(',').into());
                 own.extend([("method", "manual".into()), ("dns-search", change.search.join(","))]);
@@ -140,5 +144,26 @@ impl Profile {
         properties.retain(|name, value| self.get(name) != value);
         let profile = self.path.starts_with("/etc").then(|| self.path.clone());
         Ok(Edits { properties, profile, ..Edits::default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::built_in::network::change::tests::from_jumbo_dhcp;
+
+    #[test]
+    fn a_leases_mtu_is_written_down_unless_the_profile_has_one() {
+        for (own, written) in [("auto", Some("9000")), ("1400", None)] {
+            let properties = [("ipv4.method", "auto"), (MTU, own)];
+            let profile = Profile {
+                uuid: String::new(),
+                path: PathBuf::new(),
+                properties: properties.map(|(name, value)| (name.into(), value.into())).into(),
+                is_shared: false,
+            };
+            let edits = profile.edit(&from_jumbo_dhcp()).unwrap();
+            assert_eq!(edits.properties.get(MTU).map(String::as_str), written);
+        }
     }
 }

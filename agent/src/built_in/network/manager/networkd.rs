@@ -76,6 +76,12 @@ impl Network {
         }
         let mut texts: Vec<_> = self.0.iter().map(|(_, text)| edit(text, change)).collect();
         texts[0] = with_additions(&texts[0], change, is_on("ipv6"));
+        let has_mtu = self.sections().any(|it| it.name == "Link" && it.value("MTUBytes").is_some());
+        if let (Some(mtu), false) = (change.mtu, has_mtu) {
+            for line in ["", "[Link]", &format!("MTUBytes={mtu}")] {
+                push_line(&mut texts[0], line);
+            }
+        }
         // A file that other links may match must not give them this address too.
         if change.is_leased && !self.is_only_for(&change.link) {
             let mut own = format!("[Match]\nName={}\n\n", change.link);
@@ -225,7 +231,7 @@ fn with_additions(text: &str, change: &Change, has_dhcp6: bool) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::built_in::network::change::tests::{from_dhcp, moved, to_dhcp};
+    use crate::built_in::network::change::tests::{from_dhcp, from_jumbo_dhcp, moved, to_dhcp};
 
     fn edited(files: &[(&str, &str)], change: &Change) -> Result<String> {
         let network =
@@ -262,6 +268,16 @@ mod tests {
         );
         let generated = edited(&[("/run/systemd/network/70-eth0.network", drop_in)], &moved());
         assert!(generated.unwrap_err().to_string().contains("made afresh at each boot"));
+    }
+
+    #[test]
+    fn a_leases_mtu_is_written_down_unless_a_file_has_one() {
+        let main = ("/etc/systemd/network/a.network", "[Match]\nName=eth0\n[Network]\nDHCP=yes\n");
+        let own = ("/etc/systemd/network/a.network.d/b.conf", "[Link]\nMTUBytes=9000\n");
+        assert!(
+            edited(&[main], &from_jumbo_dhcp()).unwrap().ends_with("\n[Link]\nMTUBytes=9000\n")
+        );
+        assert!(!edited(&[main, own], &from_jumbo_dhcp()).unwrap().contains("MTUBytes"));
     }
 
     #[test]
