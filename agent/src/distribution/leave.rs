@@ -147,7 +147,8 @@ pub async fn check(uninstall: &Uninstall) -> Result<()> {
     if !uninstall.custom {
         let deletions = distribution.vendor_deletions().await?;
         let checked = deletions.require_harmless(&scope, &[]).await;
-        checked.context("its distribution would destroy what must be kept")?;
+        checked
+            .context("its distribution would destroy what must be kept; move this away first")?;
         distribution.check_uninstall(uninstall).await?;
     }
     if uninstall.by_script {

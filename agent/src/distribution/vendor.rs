@@ -23,8 +23,8 @@ pub struct VendorDeletions {
 }
 
 impl VendorDeletions {
-    /// Fails with the name of the first thing that would be lost. `own` lists the distribution's own files; unless it
-    /// is empty, any other file in the directories counts as a loss.
+    /// Fails with the name of the first thing that would be lost, such as a file that the cleaner would keep. `own` lists
+    /// the distribution's own files; unless it is empty, any other file in the directories counts as a loss too.
     pub async fn require_harmless(&self, scope: &CleanupScope, own: &[PathBuf]) -> Result<()> {
         let kubelet_dir = canonical(&scope.kubelet_dir);
         let table = mounts::table()?;
@@ -43,9 +43,7 @@ impl VendorDeletions {
             {
                 bail!("the mount at {}", mount.display());
             }
-            if !own.is_empty()
-                && let Some(path) = foreign.iter().find(|path| path.starts_with(&directory))
-            {
+            if let Some(path) = foreign.iter().find(|path| path.starts_with(&directory)) {
                 bail!("{}", path.display());
             }
             let may_go = |path: &PathBuf| {
