@@ -11,9 +11,10 @@ use nix::libc;
 use tempfile::NamedTempFile;
 use tokio::time::sleep;
 
-use super::manager::{Manager, Names, Scope, Upgrade, Versions, failure, versions};
+use super::manager::{HELD, Manager, Names, Scope, Upgrade, Versions, failure, versions};
 use crate::host::command::Command;
 use crate::host::files::{self, entries, file_name, unless_absent};
+use crate::host::state;
 
 const LOCKS: [&str; 4] = [
     "/var/lib/dpkg/lock-frontend",
@@ -90,7 +91,8 @@ impl Manager for Apt {
         // This fails for a package whose dependency is only half unpacked, which apt then installs again.
         let configure = Command::new("dpkg").envs(UNATTENDED).args(KEEP_CONFIGURATION);
         configure.args(["--configure", "--pending"]).shown().output().await?;
-        apt_get(&["install".into(), "--fix-broken".into(), "--no-remove".into()]).await
+        apt_get(&["install".into(), "--fix-broken".into(), "--no-remove".into()]).await?;
+        hold_again().await
     }
 
     async fn refresh(&self) -> Result<()> {
@@ -115,14 +117,23 @@ impl Manager for Apt {
 
     async fn install(&self, upgrade: &Upgrade) -> Result<()> {
         let Some(transaction) = Transaction::of(upgrade).await? else { return Ok(()) };
-        let held = Command::new("apt-mark").arg("showhold").run().await?;
-        let installed = apt_get(&transaction.arguments).await;
         // dpkg drops the hold of a package that it installs.
-        if matches!(upgrade.scope, Scope::Named { .. }) && !held.trim().is_empty() {
-            Command::new("apt-mark").arg("hold").args(held.split_whitespace()).run().await?;
+        if matches!(upgrade.scope, Scope::Named { .. }) {
+            let held = Command::new("apt-mark").arg("showhold").run().await?;
+            state::write(HELD, &Vec::from_iter(held.split_whitespace()))?;
         }
+        let installed = apt_get(&transaction.arguments).await;
+        hold_again().await?;
         installed
     }
+}
+
+async fn hold_again() -> Result<()> {
+    let held: Names = state::read(HELD)?.unwrap_or_default();
+    if !held.is_empty() {
+        Command::new("apt-mark").arg("hold").args(held).run().await?;
+    }
+    state::remove(HELD)
 }
 
 struct Transaction {

@@ -10,6 +10,8 @@ use noderoll_proto::terminal::remark;
 use crate::host::command::Output;
 use crate::host::files;
 
+/// This file names the held packages while their holds may be off, so that those are put back after a power cut too.
+pub(super) const HELD: &str = "packages-held.json";
 /// A failure quotes this many of the program's last lines.
 const LINES_QUOTED: usize = 3;
 
@@ -46,6 +48,7 @@ pub trait Manager: Sync {
     /// Fails if the package database is broken.
     async fn check(&self) -> Result<()>;
 
+    /// Mends what an installation that was cut short has left.
     async fn finish_interrupted(&self) -> Result<()> {
         Ok(())
     }

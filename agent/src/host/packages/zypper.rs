@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 
-use super::manager::{Manager, Names, Scope, Upgrade, Versions, failure, has_live_pid_file};
+use super::manager::{HELD, Manager, Names, Scope, Upgrade, Versions, failure, has_live_pid_file};
 use super::rpm;
 use crate::host::command::Command;
-use crate::host::files;
+use crate::host::{files, state};
 
 /// zypper exits with these after a success that calls for a reboot, or for another run.
 const SUCCESSES: [i32; 3] = [0, 102, 103];
@@ -31,6 +31,10 @@ impl Manager for Zypper {
 
     async fn check(&self) -> Result<()> {
         rpm::check().await
+    }
+
+    async fn finish_interrupted(&self) -> Result<()> {
+        lock_again().await
     }
 
     async fn refresh(&self) -> Result<()> {
@@ -108,6 +112,8 @@ async fn targets(Upgrade { scope, kept }: &Upgrade) -> Result<Names> {
 }
 
 async fn transact(upgrade: &Upgrade, options: &[&str]) -> Result<()> {
+    // A download that was cut short may have left a lock off.
+    lock_again().await?;
     let targets = targets(upgrade).await?;
     if targets.is_empty() {
         return Ok(());
@@ -118,14 +124,10 @@ async fn transact(upgrade: &Upgrade, options: &[&str]) -> Result<()> {
         }
         _ => ("update", Names::new()),
     };
-    let relock = async |how: &str| {
-        if locked.is_empty() {
-            Ok(())
-        } else {
-            run(zypper().arg(how).args(&locked)).await.map(drop)
-        }
-    };
-    relock("removelock").await?;
+    if !locked.is_empty() {
+        state::write(HELD, &locked)?;
+        run(zypper().arg("removelock").args(&locked)).await?;
+    }
     let done = async {
         let changed = simulate(
             [verb].into_iter().chain(targets.iter().map(String::as_str)).collect::<Vec<_>>(),
@@ -141,8 +143,17 @@ async fn transact(upgrade: &Upgrade, options: &[&str]) -> Result<()> {
         run(command.args(options).args(&targets).shown()).await.map(drop)
     };
     let done = done.await;
-    relock("addlock").await?;
+    lock_again().await?;
     done
+}
+
+async fn lock_again() -> Result<()> {
+    let held: Names = state::read(HELD)?.unwrap_or_default();
+    let unlocked = &held - &locks()?;
+    if !unlocked.is_empty() {
+        run(zypper().arg("addlock").args(unlocked)).await?;
+    }
+    state::remove(HELD)
 }
 
 fn locks() -> Result<Names> {
