@@ -104,8 +104,15 @@ impl Installer for v1::Upgrade {
     }
 }
 
+/// The version and the architecture become parts of paths and arguments, so they are checked here.
 fn release(upgrade: &v1::Upgrade) -> Result<&v1::Release> {
-    upgrade.release.as_ref().context("the step names no release")
+    let release = upgrade.release.as_ref().context("the step names no release")?;
+    let v1::Release { version, architecture, .. } = release;
+    let is_plain =
+        |name: &str| name.bytes().all(|it| it.is_ascii_alphanumeric() || b"+-._".contains(&it));
+    ensure!(version.starts_with('v') && is_plain(version), "{version:?} is not a version");
+    ensure!(is_plain(architecture), "{architecture:?} is not an architecture");
+    Ok(release)
 }
 
 async fn is_needed(upgrade: &v1::Upgrade, parts: &[Part]) -> Result<bool> {
@@ -147,4 +154,23 @@ async fn by_origin(parts: &[Part]) -> Result<(Names, Vec<&Part>)> {
 fn to_version(names: Names, release: &v1::Release) -> Upgrade {
     let version = Some(release.version.trim_start_matches('v').replace('+', "~"));
     Upgrade { scope: Scope::Named { names, version }, kept: Default::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_release_cannot_name_a_path_or_an_option() {
+        let accepts = |version: &str, architecture: &str| {
+            let (version, architecture) = (version.into(), architecture.into());
+            let named = v1::Release { version, architecture, ..Default::default() };
+            release(&v1::Upgrade { release: Some(named), ..Default::default() }).is_ok()
+        };
+        assert!(accepts("v1.34.3+k3s1", "amd64") && accepts("v1.35.0-rc.1", "arm64"));
+        for version in ["", "..", "/etc/cron.d", "v1/../../..", "--force"] {
+            assert!(!accepts(version, "amd64"), "{version}");
+        }
+        assert!(!accepts("v1.34.3", "../amd64"));
+    }
 }
