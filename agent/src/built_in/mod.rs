@@ -19,7 +19,7 @@ use noderoll_proto::v1::built_in_call::Call;
 use noderoll_proto::v1::{self, built_in};
 use prost::Message;
 
-use crate::host::{boot, files, state};
+use crate::host::{self, boot, files, state};
 
 /// These files are in the step's directory of the journal.
 const CALL: &str = "call";
@@ -66,12 +66,10 @@ pub async fn preview(of: &v1::BuiltIn) -> Result<v1::Preview> {
 /// Stores an encoded call in `directory`, and returns the shell command that makes it.
 pub fn command_line(call: &[u8], directory: &Path) -> Result<String> {
     files::replace(&directory.join(CALL), call, 0o600)?;
-    let program = std::env::current_exe()?.display().to_string();
-    // The kernel says so of a program that an upgrade has replaced.
-    let program = program.trim_end_matches(" (deleted)");
+    let program = host::own_program()?;
     let (state, directory) =
         (state::path("").display().to_string(), directory.display().to_string());
-    Ok(shlex::try_join([program, "--state-dir", &state, "built-in", &directory])?)
+    Ok(shlex::try_join([program.as_str(), "--state-dir", &state, "built-in", &directory])?)
 }
 
 /// Why the call in `directory` failed, if it did.

@@ -12,7 +12,8 @@ use super::network::Links;
 use super::{CleanupScope, Leftover, Removal, flannel};
 use crate::host::command::{Command, find_program};
 
-const IPTABLES_TABLES: [&str; 5] = ["filter", "mangle", "nat", "raw", "security"];
+/// iptables keeps its rules in these tables of nftables.
+pub const IPTABLES_TABLES: [&str; 5] = ["filter", "mangle", "nat", "raw", "security"];
 
 /// What the host shows of whose a rule is, apart from the rule itself.
 #[derive(Default)]

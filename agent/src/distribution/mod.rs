@@ -4,7 +4,7 @@ pub mod certificates;
 mod custom;
 pub mod k3s;
 pub mod kubeadm;
-mod kubelet;
+pub mod kubelet;
 pub mod leave;
 mod rancher;
 mod rke;

@@ -1,13 +1,12 @@
 //! The firewall rules that drop or reject traffic, without those of Kubernetes and its network plugins.
 
 use super::within_deadline;
+use crate::cleanup::firewall::IPTABLES_TABLES;
 use crate::host::command::Command;
 
 /// Their chains change with every pod and Service.
 const KUBERNETES: [&str; 8] =
     ["kube-", "cali", "cilium", "cni-", "flannel", "weave", "docker", "antrea"];
-/// iptables keeps its rules in these tables of nftables.
-const OF_IPTABLES: [&str; 5] = ["filter", "mangle", "nat", "raw", "security"];
 const MOST_RULES: usize = 2000;
 
 pub async fn blocking_rules() -> Vec<String> {
@@ -41,7 +40,7 @@ async fn nftables() -> anyhow::Result<Vec<String>> {
     let mut rules = Vec::new();
     for line in Command::new("nft").args(["list", "tables"]).run().await?.lines() {
         let [_, family, name] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
-        if is_of_kubernetes(name) || family.starts_with("ip") && OF_IPTABLES.contains(&name) {
+        if is_of_kubernetes(name) || family.starts_with("ip") && IPTABLES_TABLES.contains(&name) {
             continue;
         }
         // Counters and the elements of sets would differ from one look to the next.

@@ -5,14 +5,15 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use noderoll_proto::sha256;
 use noderoll_proto::v1::{DiskState, HostState, Installation};
+use noderoll_proto::{printable, sha256};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use sysinfo::System;
 
+use crate::cleanup;
+use crate::distribution::kubelet;
 use crate::host::{self, files};
 
-const KUBELET_DIR: &str = "/var/lib/kubelet";
 const DATA_DIRS: [&str; 5] = [
     "/var/lib/containerd",
     "/var/lib/containers",
@@ -46,7 +47,7 @@ const LARGEST_FILE: u64 = 1 << 20;
 
 pub fn observe(installation: &Installation) -> HostState {
     let kubelet_dir = match installation.kubelet_dir.as_str() {
-        "" => KUBELET_DIR,
+        "" => kubelet::DEFAULT_DIR,
         own => own,
     };
     HostState {
@@ -78,14 +79,10 @@ fn facts(installation: &Installation) -> BTreeMap<String, String> {
 }
 
 fn mounts(kubelet_dir: &str) -> Vec<String> {
-    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
     let busy = || TRANSIENT.iter().chain(&DATA_DIRS).chain([&kubelet_dir]).map(Path::new);
-    let is_lasting = |point: &&str| {
-        !busy().any(|top| Path::new(point).starts_with(top) && top != Path::new(point))
-    };
-    let table = String::from_utf8_lossy(&table);
-    let points = table.lines().filter_map(|line| line.split(' ').nth(4)).filter(is_lasting);
-    points.map(str::to_owned).collect::<BTreeSet<_>>().into_iter().collect()
+    let is_lasting = |point: &PathBuf| !busy().any(|top| point.starts_with(top) && top != point);
+    let points = cleanup::mounts::table().unwrap_or_default().into_iter().filter(is_lasting);
+    Vec::from_iter(points.map(|point| printable(&point.to_string_lossy())).collect::<BTreeSet<_>>())
 }
 
 /// Each file system is listed once, under the first of the node's directories that is on it.

@@ -50,6 +50,11 @@ fn first_line(path: &str) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }
 
+/// Returns the path of this program. The kernel adds " (deleted)" to it once an upgrade has replaced the file.
+pub fn own_program() -> Result<String> {
+    Ok(std::env::current_exe()?.display().to_string().trim_end_matches(" (deleted)").to_owned())
+}
+
 pub fn boot_id() -> Result<String> {
     let id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
     Ok(id.context("cannot read the boot id")?.trim().to_owned())

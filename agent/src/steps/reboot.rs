@@ -33,7 +33,7 @@ pub async fn run(
     let boot_id = host::boot_id()?;
     if boot_id != first_boot_id {
         log.say(format!("rebooted; the boot id is {boot_id}, and the kernel {}", host::kernel()));
-        return require_mounts(&state::read::<Vec<_>>(MOUNTS_FILE)?.unwrap_or_default()).await;
+        return require_mounts(&noted_mounts()?).await;
     }
     if reboot.only_if_required && !boot::reboot_is_required().await? {
         log.say("the OS asks for no reboot");
@@ -53,9 +53,13 @@ pub async fn run(
     bail!("the host was told to reboot, and did not{}", refusal.unwrap_or_default())
 }
 
+fn noted_mounts() -> Result<Vec<PathBuf>> {
+    Ok(state::read(MOUNTS_FILE)?.unwrap_or_default())
+}
+
 /// A retry still owes what an earlier attempt missed, unless the host is not set up to mount it.
 fn owed_mounts() -> Result<Vec<PathBuf>> {
-    let mut owed: Vec<PathBuf> = state::read(MOUNTS_FILE)?.unwrap_or_default();
+    let mut owed = noted_mounts()?;
     let declared = mounts::declared()?;
     owed.retain(|mount| declared.contains(mount));
     Ok(owed)
@@ -68,7 +72,7 @@ fn note_mounts() -> Result<()> {
     state::write(MOUNTS_FILE, &expected)
 }
 
-/// Nothing is unmounted before a cut, so the data disks are flushed here.
+/// Nothing is unmounted before the power is cut, so the data disks are flushed here.
 pub async fn prepare_for_cut(log: &Log) -> Result<()> {
     wait_for_inhibitors(log, INHIBITOR_DEADLINE).await?;
     note_mounts()?;
@@ -77,9 +81,9 @@ pub async fn prepare_for_cut(log: &Log) -> Result<()> {
     Ok(())
 }
 
-/// For a boot that no reboot step has seen the end of.
+/// Checks the mounts after a boot that no reboot step waited for, such as one after a power cycle.
 pub async fn check_mounts() -> Result<()> {
-    let checked = require_mounts(&state::read::<Vec<_>>(MOUNTS_FILE)?.unwrap_or_default()).await;
+    let checked = require_mounts(&noted_mounts()?).await;
     if checked.is_err() {
         state::write(MOUNTS_FILE, &owed_mounts()?)?;
     }

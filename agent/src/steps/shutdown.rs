@@ -13,7 +13,7 @@ use crate::distribution::k3s::Flavor;
 use crate::host::disk::Disk;
 use crate::host::systemd::{self, systemctl};
 use crate::host::systemd::{syntax, unit};
-use crate::host::{files, state};
+use crate::host::{self, files, state};
 use crate::journal::Log;
 
 const UNIT: &str = "noderoll-stop-pods.service";
@@ -29,12 +29,10 @@ pub async fn arm(scope: &CleanupScope) -> Result<()> {
         let names = unit::names(&Disk::host(), flavor.name())?;
         kubelets.extend(names.iter().map(|name| format!("{name}.service")));
     }
-    // A step may have upgraded the agent, and the kernel then adds " (deleted)" to the program's path.
-    let program = std::env::current_exe()?.display().to_string();
     let text = format!(
         include_str!("stop-pods.service"),
         kubelets = kubelets.join(" "),
-        program = syntax::quote(program.trim_end_matches(" (deleted)")),
+        program = syntax::quote(&host::own_program()?),
         state = syntax::quote(&state::path("").display().to_string()),
         timeout = (MAX_GRACE + shims::DEFAULT_GRACE).as_secs(),
     );
