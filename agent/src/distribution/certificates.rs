@@ -31,7 +31,7 @@ pub fn expiry(path: &Path) -> Result<Option<Timestamp>> {
     Ok((!is_authority).then_some(end))
 }
 
-/// The date of the certificate that is served at `HOST:PORT`. Nothing is sent there, so it need not be trusted.
+/// The date of the certificate that is served at `HOST:PORT`. No secret is sent there, so it need not be trusted.
 pub async fn served_expiry(address: &str) -> Result<Timestamp> {
     let client = reqwest::Client::builder().no_proxy().timeout(HANDSHAKE_DEADLINE);
     let client = client.danger_accept_invalid_certs(true).tls_info(true).build()?;

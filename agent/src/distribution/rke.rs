@@ -65,12 +65,12 @@ impl Distribution for Rke {
         }))
     }
 
-    /// Rancher's agent is stopped first, or it would start the kubelet again.
     async fn restart_kubelet(&self) -> Result<()> {
         let restarted = docker().await?.restart_container("kubelet", None).await;
         restarted.context("cannot restart the container kubelet")
     }
 
+    /// Rancher's agent is stopped first, or it would start the kubelet again.
     async fn stop(&self, log: &Log) -> Result<()> {
         let docker = docker().await?;
         let all = containers::docker_containers().await?;

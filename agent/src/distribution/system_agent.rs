@@ -47,7 +47,7 @@ impl Distribution for SystemAgent {
 
     async fn restart_kubelet(&self) -> Result<()> {
         let Some((flavor, _)) = underlying().await? else {
-            anyhow::bail!("Rancher has installed neither k3s nor RKE2 on it");
+            bail!("Rancher has installed neither k3s nor RKE2 on it");
         };
         flavor.restart_kubelet().await
     }

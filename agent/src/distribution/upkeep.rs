@@ -32,7 +32,7 @@ pub trait Upkeep: Sync {
     async fn renew_certificates(&self) -> Result<()>;
 }
 
-/// One file of the host that a release has anew.
+/// One file of the host that an upgrade replaces.
 pub struct Part {
     pub path: PathBuf,
     /// Its name among the release's files.

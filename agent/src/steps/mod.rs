@@ -35,13 +35,13 @@ pub struct Steps {
     connection: Arc<Connection>,
     running: Mutex<HashMap<String, OutcomeReceiver>>,
     /// A retry must not clean or join while an earlier attempt still does.
-    built_in_lock: tokio::sync::Mutex<()>,
+    exclusive: tokio::sync::Mutex<()>,
 }
 
 impl Steps {
     pub fn load(connection: Arc<Connection>) -> Result<Self> {
         let reverts = Reverts::load()?;
-        Ok(Self { reverts, connection, running: Mutex::default(), built_in_lock: ().into() })
+        Ok(Self { reverts, connection, running: Mutex::default(), exclusive: ().into() })
     }
 
     pub fn is_idle(&self) -> bool {
@@ -120,46 +120,50 @@ impl Steps {
                 return Ok(outcome);
             }
             Action::Reboot(reboot) => reboot::run(log, reboot, first_boot_id, limit).await?,
-            Action::PrepareForCut(_) => self.built_in(limit, reboot::prepare_for_cut(log)).await?,
+            Action::PrepareForCut(_) => {
+                self.exclusively(limit, reboot::prepare_for_cut(log)).await?
+            }
             Action::CheckMounts(_) => reboot::check_mounts().await?,
             Action::RestartKubelet(_) => {
-                self.built_in(limit, distribution::restart_kubelet(log)).await?
+                self.exclusively(limit, distribution::restart_kubelet(log)).await?
             }
             Action::Note(_) => {}
             Action::KeepChanges(_) => self.reverts.disarm()?,
             Action::Stop(stop) if stop.leave_hook.is_empty() => match stop.elsewhere() {
-                Elsewhere::Nothing => self.built_in(limit, leave::stop(stop, log)).await?,
-                Elsewhere::Next => self.built_in(limit, leave::prepare(stop, log)).await?,
-                Elsewhere::Done => self.built_in(limit, leave::confirm_stopped(stop, log)).await?,
+                Elsewhere::Nothing => self.exclusively(limit, leave::stop(stop, log)).await?,
+                Elsewhere::Next => self.exclusively(limit, leave::prepare(stop, log)).await?,
+                Elsewhere::Done => {
+                    self.exclusively(limit, leave::confirm_stopped(stop, log)).await?
+                }
             },
             Action::Stop(stop) => {
-                self.built_in(limit, leave::prepare(stop, log)).await?;
+                self.exclusively(limit, leave::prepare(stop, log)).await?;
                 match launch(Program::hook(&stop.leave_hook)?).run().await? {
                     StepOutcome::Succeeded => {}
                     other => return Ok(other),
                 }
-                self.built_in(limit, leave::confirm_stopped(stop, log)).await?
+                self.exclusively(limit, leave::confirm_stopped(stop, log)).await?
             }
-            Action::Uninstall(what) => self.built_in(limit, leave::uninstall(what, log)).await?,
+            Action::Uninstall(what) => self.exclusively(limit, leave::uninstall(what, log)).await?,
             Action::Clean(clean) => {
                 let data = clean.data.clone().unwrap_or_default();
-                self.built_in(limit, leave::clean(data, log)).await?
+                self.exclusively(limit, leave::clean(data, log)).await?
             }
             Action::Snapshot(_) => {
-                self.built_in(limit, etcd_member().await?.save_snapshot(log)).await?
+                self.exclusively(limit, etcd_member().await?.save_snapshot(log)).await?
             }
             Action::MoveLeader(id) => {
-                self.built_in(limit, etcd_member().await?.move_leader(*id, log)).await?
+                self.exclusively(limit, etcd_member().await?.move_leader(*id, log)).await?
             }
             Action::RemoveMember(id) => {
-                self.built_in(limit, etcd_member().await?.remove(*id, log)).await?
+                self.exclusively(limit, etcd_member().await?.remove(*id, log)).await?
             }
             Action::Repoint(target) => {
                 let (distribution, _) = distribution::installed().await?;
-                self.built_in(limit, distribution.repoint(target, log)).await?
+                self.exclusively(limit, distribution.repoint(target, log)).await?
             }
             Action::UploadCertificates(upload) => {
-                self.built_in(limit, kubeadm::upload_certificates(upload, log)).await?
+                self.exclusively(limit, kubeadm::upload_certificates(upload, log)).await?
             }
             Action::Join(join) => {
                 leave::require_mounts_restored(join)?;
@@ -176,7 +180,7 @@ impl Steps {
                     }
                     _ => {
                         let distribution = distribution::of(join.distribution())?;
-                        self.built_in(limit, distribution.join(join, &*self.connection, log))
+                        self.exclusively(limit, distribution.join(join, &*self.connection, log))
                             .await?
                     }
                 }
@@ -186,14 +190,14 @@ impl Steps {
         Ok(StepOutcome::Succeeded)
     }
 
-    /// Runs one built-in step at a time. The wait for the lock counts toward the limit.
-    async fn built_in(
+    /// Does one piece of work at a time, and flushes its writes. The wait for the lock counts toward the limit.
+    async fn exclusively(
         &self,
         limit: Duration,
         work: impl Future<Output = Result<()>>,
     ) -> Result<()> {
         let locked = async {
-            let _guard = self.built_in_lock.lock().await;
+            let _guard = self.exclusive.lock().await;
             work.await?;
             writeback::flush().await
         };

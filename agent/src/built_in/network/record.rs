@@ -204,7 +204,7 @@ impl File {
         Ok(Some(Self { text, mode: found.mode() & 0o7777, owner: (found.uid(), found.gid()) }))
     }
 
-    /// Returns whether it had to write. A file that could not be changed thus does not stop a revert.
+    /// Returns whether it wrote the file. One that is right already is left alone, so an unwritable one stops no revert.
     pub fn put(file: Option<&Self>, path: &Path) -> Result<bool> {
         if Self::read(path)?.as_ref() == file {
             return Ok(false);

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use noderoll_proto::v1;
 use serde::{Deserialize, Serialize};
 
-/// The kernel holds no longer a hostname.
+/// The kernel takes no hostname that is longer.
 const LONGEST_HOSTNAME: usize = 64;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -18,8 +18,7 @@ use super::token::{Credential, Token, predates_bootstrap_tokens};
 use super::{artifacts, config, hardening, start};
 use crate::distribution::{self, ArtifactSource, check_skew};
 use crate::host::disk::{self, Disk};
-use crate::host::selinux;
-use crate::host::{self, files, state};
+use crate::host::{self, files, selinux, state};
 use crate::journal::Log;
 
 /// A step may just have changed the host's network.

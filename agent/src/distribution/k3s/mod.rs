@@ -35,9 +35,8 @@ pub use self::settings::is_exported;
 use super::{ArtifactSource, Distribution, VendorScript, kubelet};
 use crate::etcd::Access;
 use crate::host::disk::{self, Disk};
-use crate::host::selinux;
 use crate::host::systemd::{self, systemctl};
-use crate::host::{self, files};
+use crate::host::{self, files, selinux};
 use crate::journal::Log;
 
 impl Flavor {

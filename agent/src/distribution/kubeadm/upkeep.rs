@@ -98,19 +98,21 @@ impl Upkeep for Kubeadm {
 
         own.kubelet = before.kubelet;
         // kubeadm keeps this in a file of its own.
-        own.kubelet.as_object_mut().map(|it| it.remove("containerRuntimeEndpoint"));
+        if let Some(kubelet) = own.kubelet.as_object_mut() {
+            kubelet.remove("containerRuntimeEndpoint");
+        }
         let mut patches = own.patches(&Tuning::default());
         for (name, new) in stock_pods(&own, version).await? {
             let (Some(old), Some(ours)) = (before.stock.get(&name), own.pods.get(&name)) else {
                 continue;
             };
-            let [labels, spec] = ["metadata", "spec"]
+            let [metadata, spec] = ["metadata", "spec"]
                 .map(|part| edits::carried(&old[part], &ours[part], &new[part]));
-            if labels != new["metadata"] || spec != new["spec"] {
+            if metadata != new["metadata"] || spec != new["spec"] {
                 say(format!("keeping this host's own settings of {name}"));
                 patches.push((
                     format!("{name}~own+merge.json"),
-                    json!({"metadata": labels, "spec": spec}),
+                    json!({"metadata": metadata, "spec": spec}),
                 ));
             }
         }
@@ -181,7 +183,7 @@ impl Upkeep for Kubeadm {
     }
 }
 
-/// Those of the static pods that have Kubernetes' version for a tag.
+/// Lists the images of the static pods whose tag is Kubernetes' version.
 fn images() -> Result<Vec<String>> {
     let pods = carry::on_disk()?.pods.into_iter().filter(|(name, _)| name != ETCD);
     Ok(pods
