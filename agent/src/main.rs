@@ -2,26 +2,32 @@
 //!
 //! A module imports only from the groups that are declared before it.
 
+// Child processes, files, packages, addresses and systemd.
 mod host;
 
+// What the agent stores, and its right to act.
 mod identity;
 mod journal;
 mod lease;
 
+// Work on the host that knows no distribution.
 mod cleanup;
 mod etcd;
 
+// Detecting, leaving and joining.
 mod distribution;
 
+// What it tells the coordinator.
 mod connection;
 mod facts;
 mod health;
 
+// What the coordinator asks of it.
 mod built_in;
-
 mod queries;
 mod steps;
 
+// The socket for the host's own requests, and the stream to the coordinator.
 mod local_api;
 mod session;
 

@@ -85,6 +85,9 @@ fn rke_workers_rejoin_join_and_move_to_k3s() -> Result<()> {
         lab.write("rke/release", "v1.1.19")?;
         refused("rke v1.1.19 is too old")?;
         lab.sh("rm rke/release")?;
+        w1.write("/etc/cni/net.d/99-own.conf", r#"{"name": "own", "type": "macvlan"}"#)?;
+        refused("99-own.conf")?;
+        w1.sh("rm /etc/cni/net.d/99-own.conf")?;
 
         // A listed host that rke cannot reach fails every run, and so does the host to be added.
         let add_w2 = rollout("refused", &["nodes: {names: [w2]}", "method: Add"]);

@@ -200,7 +200,7 @@ fn slow_a_gateway_that_answers_and_does_not_forward_is_found_out() -> Result<()>
 fn slow_a_link_goes_to_dhcp_and_keeps_its_lease_as_a_fixed_address() -> Result<()> {
     HOSTS.test(|lab, hosts| {
         let settings = "interface br0\nstart 10.77.0.200\nend 10.77.0.220\nlease_file /dev/null\npidfile /dev/null\n\
-            option subnet 255.255.255.0\noption router 10.77.0.1\noption dns 10.77.0.54\n";
+            option subnet 255.255.255.0\noption router 10.77.0.1\noption dns 10.77.0.54\noption mtu 1400\n";
         lab.write("udhcpd.conf", settings)?;
         let serve = r#"exec "$(head -n 1 layers)/bin/busybox" udhcpd -f -a 100 udhcpd.conf"#;
         let mut server = lab.spawn("dhcp", lab.command("sh").args(["-c", serve]))?;
@@ -212,12 +212,14 @@ fn slow_a_link_goes_to_dhcp_and_keeps_its_lease_as_a_fixed_address() -> Result<(
             let lease = leased()?;
             assert!(lease.starts_with("10.77.0.2"), "{}: {lease}", host.name());
 
+            let mtu = || host.read("/sys/class/net/host0/mtu");
+            let leased_mtu = mtu()?;
             let pin = Network { node_address: lease.clone(), ..request(host, "pin", &lease) };
             apply(host, &pin)?.exited(0)?.mentions("(DHCP) ->")?;
             power_cycle(host)?;
             let is_fixed = format!("ip -o address show host0 permanent | grep -qF {lease}/24; ip route | grep -q '^default via 10.77.0.1 '");
             wait_for("the fixed address", host.patience(), || host.sh(&is_fixed))?;
-            assert_eq!(leased()?, "");
+            assert_eq!((leased()?, mtu()?), (String::new(), leased_mtu), "{}", host.name());
             let elsewhere = Network { stage: Stage::Undo.into(), run: "pin.2".into(), new_address: "10.77.0.199".into(), ..pin.clone() };
             apply(host, &elsewhere)?.exited(1)?.mentions("did not get 10.77.0.199 back")?;
             undo(host, &pin)?.exited(0)?;
