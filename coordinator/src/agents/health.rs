@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use noderoll_engine::HostId;
 use noderoll_engine::diagnosis::{Disk, Health, HostState, Service};
@@ -16,24 +16,28 @@ const DEADLINE: Duration = Duration::from_secs(20);
 
 pub struct HealthReport {
     pub health: Health,
-    /// The start of the ids of the steps that the earlier state came before.
+    /// `health.before` was recorded for the operation whose step ids begin with this.
     pub operation: String,
     pub journals: Vec<v1::JournalTail>,
 }
 
 impl AgentSessions {
-    pub async fn health(&self, host: &HostId, with_journals: bool) -> Result<HealthReport> {
+    /// Fails if the agent does not answer. Returns `None` if it is too old to know the question.
+    pub async fn health(&self, host: &HostId, with_journals: bool) -> Result<Option<HealthReport>> {
         let asked = self.ask(host, About::Health(v1::HealthRequest { with_journals }));
-        let answer = timeout(DEADLINE, asked).await.context("its agent does not answer")??;
-        let Answer::Health(v1::HostHealth { now: Some(now), before, operation, clock, journals }) =
-            answer
-        else {
-            bail!("its agent reported nothing about the host")
-        };
-        let clock_offset = Timestamp::now().duration_until(Timestamp::from_second(clock)?);
-        let health = Health { now: state(now), before: before.map(state), clock_offset };
-        Ok(HealthReport { health, operation: format!("{operation}."), journals })
+        report(timeout(DEADLINE, asked).await.ok())
     }
+}
+
+fn report(answer: Option<Result<Answer>>) -> Result<Option<HealthReport>> {
+    let Ok(Answer::Health(v1::HostHealth { now: Some(now), before, operation, clock, journals })) =
+        answer.context("its agent does not answer")?
+    else {
+        return Ok(None);
+    };
+    let clock_offset = Timestamp::now().duration_until(Timestamp::from_second(clock)?);
+    let health = Health { now: state(now), before: before.map(state), clock_offset };
+    Ok(Some(HealthReport { health, operation: format!("{operation}."), journals }))
 }
 
 fn state(state: v1::HostState) -> HostState {
@@ -66,5 +70,18 @@ fn state(state: v1::HostState) -> HostState {
         api_server_error: state.api_server_error,
         boot_id: state.boot_id,
         booted_at: Timestamp::from_second(state.booted_at).unwrap_or_default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_agent_is_not_taken_for_an_old_one() {
+        assert!(report(None).is_err());
+        assert!(report(Some(Err(anyhow::anyhow!("too old")))).unwrap().is_none());
+        let health = v1::HostHealth { now: Some(Default::default()), ..Default::default() };
+        assert!(report(Some(Ok(Answer::Health(health)))).unwrap().is_some());
     }
 }

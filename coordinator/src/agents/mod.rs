@@ -27,6 +27,7 @@ const NODE_LEASE: Duration = Duration::from_secs(30);
 const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 const LIVENESS_DEADLINE: Duration = Duration::from_secs(3);
 const BACKLOG: usize = 32;
+pub const TOO_OLD: &str = "its agent is too old for this; upgrade it";
 
 /// Holds at most one session for each host. Sessions come and go, so callers look one up for each
 /// use.
@@ -188,9 +189,7 @@ impl Session {
 
     pub fn answered(&self, v1::Answer { id, answer }: v1::Answer) {
         if let Some(asker) = self.askers.lock().remove(&id) {
-            let _ = asker.send(answer.unwrap_or_else(|| {
-                Answer::Error("its agent is too old for this; upgrade it".into())
-            }));
+            let _ = asker.send(answer.unwrap_or_else(|| Answer::Error(TOO_OLD.into())));
         }
     }
 }

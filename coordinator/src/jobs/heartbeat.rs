@@ -19,7 +19,8 @@ use crate::kubernetes::node;
 
 /// Each look at the host runs a few programs on it.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(3);
-const AWAITED: &str = "the kubelet's heartbeat";
+const HEARTBEAT: &str = "the kubelet's heartbeat";
+const HEALTHY: &str = "the host to be healthy";
 
 impl JobContext {
     pub(super) async fn heartbeat(&self, of: &NodeRef) -> Result<()> {
@@ -44,7 +45,7 @@ impl JobContext {
                 let shown =
                     problems.iter().find(|it| it.fails_verification || !heard.is_cancelled());
                 let cause = shown.map(|it| format!("{:.600}", printable(&it.what)));
-                let awaited = if is_failing { "the host to be healthy" } else { AWAITED };
+                let awaited = if is_failing { HEALTHY } else { HEARTBEAT };
                 let cause = cause.or(api_error.lock().take()).map(|cause| format!(": {cause}"));
                 self.waiting(Wait::For(format!("{awaited}{}", cause.unwrap_or_default())));
                 if is_failing {
@@ -58,25 +59,25 @@ impl JobContext {
         Ok(())
     }
 
-    /// An agent that is too old to tell has none, so its node is verified by the cluster alone.
+    /// Asks until the agent answers. If it is too old to tell, the cluster alone verifies the node.
     async fn problems(&self) -> Vec<Problem> {
         let agents = &self.executor.agents;
         loop {
             if agents.session(&self.host).is_none() {
                 self.waiting(Wait::AgentDisconnected);
             }
-            let session = agents.next_session(&self.host).await;
+            agents.next_session(&self.host).await;
             match agents.health(&self.host, false).await {
-                Ok(mut report) => {
-                    report
-                        .health
-                        .before
-                        .take_if(|_| !self.id.as_str().starts_with(&report.operation));
+                Ok(Some(mut report)) => {
+                    if !self.id.as_str().starts_with(&report.operation) {
+                        report.health.before = None;
+                    }
                     return report.health.problems();
                 }
-                Err(_) if session.closed.is_cancelled() => {}
-                Err(_) => return Vec::new(),
+                Ok(None) => return Vec::new(),
+                Err(cause) => self.waiting(Wait::For(format!("{HEALTHY}: {cause:#}"))),
             }
+            sleep(PAUSE).await;
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use jiff::Timestamp;
 use noderoll_engine::advice::{kubectl, on_host};
 use noderoll_engine::lifecycle::{NodeOperation, Task};
@@ -10,6 +11,7 @@ use noderoll_proto::v1::{Explanation, Reason};
 use tokio::time::timeout;
 
 use super::Coordinator;
+use crate::agents::TOO_OLD;
 use crate::kubernetes::node;
 use crate::state::{Cache, Registered};
 
@@ -99,7 +101,8 @@ impl Coordinator {
             );
             return into.problems.push(problem(what, agent_status));
         }
-        let report = match self.agents.health(host, with_journals).await {
+        let asked = self.agents.health(host, with_journals).await;
+        let report = match asked.and_then(|it| it.context(TOO_OLD)) {
             Ok(report) => report,
             Err(cause) => {
                 return into.problems.push(problem(
