@@ -1,96 +1,19 @@
-//! Enrollment tokens, the identity that a host gets for one, and its labels.
+//! The identity that a host gets for an enrollment token.
 
 use anyhow::Result;
 use jiff::Timestamp;
+use noderoll_engine::HostId;
 use noderoll_engine::host::{Facts, Host, Mark};
-use noderoll_engine::kube::Selector;
 use noderoll_engine::registry::Actor;
-use noderoll_engine::{HostId, HumanDuration};
 use noderoll_proto::{Exit, random, sha256, v1};
 
-use super::{Coordinator, deletion, names};
+use super::labels::labeled;
+use super::{Coordinator, deletion};
 use crate::pki::{PeerKind, PublicKey};
 use crate::state::{Cache, Infrastructure};
-use crate::status::time;
-use crate::store::{StoredToken, Write, audit};
+use crate::store::{Write, audit};
 
 impl Coordinator {
-    pub async fn create_token(&self, actor: &Actor, request: v1::TokenRequest) -> Result<String> {
-        let mut cache = self.state.lock().await;
-        let host = request.host.as_ref().map(|name| names::host_in(&cache, name)).transpose()?;
-        if let Some(host) = &host
-            && !cache.infra.hosts.contains_key(host)
-        {
-            return Err(
-                Exit::Refused.because(format!("{host} was never enrolled; leave out --host"))
-            );
-        }
-        let ttl = HumanDuration::seconds(request.ttl_seconds);
-        let (token, stored) =
-            StoredToken::generate(&self.authority.fingerprint(), ttl, request.uses, host)?;
-        let message =
-            format!("created an enrolment token that lasts {ttl}, with the id {}", stored.id());
-        let entry = audit(actor, "", &request.host.unwrap_or_default(), message);
-        cache.commit(vec![Write::Token(stored), entry]).await?;
-        Ok(token.expose())
-    }
-
-    pub async fn tokens(&self) -> Result<Vec<v1::TokenStatus>> {
-        let shown = |token: StoredToken| v1::TokenStatus {
-            id: token.id(),
-            expires_at: time(token.expires_at),
-            uses_left: token.uses_left,
-            host: token.host.map(|host| host.to_string()),
-        };
-        Ok(self.store.tokens(Timestamp::now()).await?.into_iter().map(shown).collect())
-    }
-
-    pub async fn revoke_token(&self, actor: &Actor, id: &str) -> Result<String> {
-        // An enrollment holds this lock from its look at the token until it has written it back.
-        let mut cache = self.state.lock().await;
-        let tokens = self.store.tokens(Timestamp::now()).await?;
-        // The message does not repeat the id, which may be most of a token.
-        let token = tokens.into_iter().find(|token| token.id() == id).ok_or_else(|| {
-            Exit::BadInput.because("there is no token with that id (see `noderoll get tokens`)")
-        })?;
-        let message = format!("revoked the enrolment token {id}");
-        cache
-            .commit(vec![Write::DeleteToken(token.sha256), audit(actor, "", "", &message)])
-            .await?;
-        Ok(format!(
-            "{message}; the hosts that it enrolled stay, and `noderoll get audit` names them"
-        ))
-    }
-
-    pub async fn label_host(&self, actor: &Actor, request: v1::LabelRequest) -> Result<String> {
-        let v1::LabelRequest { host: name, set, remove } = request;
-        for (key, value) in &set {
-            let selector = format!("{key}={value}").parse::<Selector>();
-            if !selector.is_ok_and(|it| it.0.len() == 1 && it.matches(&set)) {
-                return Err(Exit::BadInput.because(format!(
-                    "no selector could name the label {key}={value}; write it as for a Node"
-                )));
-            }
-        }
-        let mut cache = self.state.lock().await;
-        let id = names::host_in(&cache, &name)?;
-        let (Some(known), Some(key)) = (cache.infra.hosts.get(&id), cache.infra.keys.get(&id))
-        else {
-            return Err(Exit::Refused
-                .because(format!("{name} has no agent; run `noderoll install {name}`")));
-        };
-        let mut host = known.clone();
-        host.labels.retain(|key, _| !remove.contains(key));
-        host.labels.extend(set);
-        let message = labeled(&host);
-        if host.labels != known.labels {
-            let entry = audit(actor, "", &name, &message);
-            let write = Write::Host(Box::new(host), key.clone());
-            cache.commit(vec![write, entry]).await?;
-        }
-        Ok(message)
-    }
-
     pub async fn enroll(&self, request: v1::EnrolRequest) -> Result<v1::EnrolResponse> {
         let key = PublicKey::requested_by(&request.csr_pem)?;
         let refuse = |why: &str| {
@@ -175,12 +98,6 @@ fn is_unused(host: &HostId, cache: &Cache) -> bool {
     deletion::run_that_needs(host, &cache.runs).is_none()
         && !cache.infra.registry.machines.contains_key(host)
         && !cache.infra.marks.contains(&(host.clone(), Mark::Held))
-}
-
-fn labeled(host: &Host) -> String {
-    let labels: Vec<_> = host.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    let labels = if labels.is_empty() { "no labels".into() } else { labels.join(", ") };
-    format!("host {} now has {labels}", host.id)
 }
 
 /// `id` is set for a reinstalled host, and for a machine, which has its id before it is made.
