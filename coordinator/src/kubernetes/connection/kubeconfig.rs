@@ -157,8 +157,12 @@ impl Kubeconfig {
     }
 
     fn merge(&mut self, file: &Path, bytes: &[u8]) -> Result<()> {
+        let text = str::from_utf8(bytes)
+            .ok()
+            .with_context(|| format!("{} is not UTF-8 text; save it as UTF-8", file.display()))?;
         let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
-        let documents = serde_saphyr::from_multiple_with_options(&decode(bytes), options);
+        let documents =
+            serde_saphyr::from_multiple_with_options(text.trim_start_matches('\u{feff}'), options);
         let documents: Vec<Document> = documents.map_err(|cause| {
             let line = cause.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
             let file = file.display();
@@ -264,18 +268,6 @@ fn resolve(path: &mut Option<String>, file: &Path) {
     }
 }
 
-/// PowerShell's `>` writes UTF-16, and kubectl reads it.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
-}
-
 /// Reads the setting `name`, which is given either in base64 as `NAME-data`, or as a file.
 pub(super) fn data_or_file(
     name: &str,
@@ -307,14 +299,12 @@ mod tests {
 
     #[test]
     fn the_first_file_to_give_a_value_wins_and_an_empty_one_gives_none() -> Result<()> {
-        let last: Vec<u8> = "\u{feff}current-context: a\nusers: [{name: u, user: {token: last}}]
+        let last = "\u{feff}current-context: a\nusers: [{name: u, user: {token: last}}]
 contexts: [{name: a, context: {cluster: c, user: u}}, {name: unfinished, context: null}]
-clusters: [{name: c, cluster: {server: 'https://c', certificate-authority: ''}}]"
-            .encode_utf16()
-            .flat_map(u16::to_le_bytes)
-            .collect();
+clusters: [{name: c, cluster: {server: 'https://c', certificate-authority: ''}}]";
         let first = b"current-context: ''\nclusters: null\nusers: [{name: u, user: {token: 1}}]";
-        let Selection { context, cluster, user } = merged(&[b"", first, &last])?.select(None)?;
+        let Selection { context, cluster, user } =
+            merged(&[b"", first, last.as_bytes()])?.select(None)?;
         assert_eq!((&*context, user.token.as_deref()), ("a", Some("1")));
         assert_eq!(cluster.certificate_authority, None);
         Ok(())
@@ -322,9 +312,10 @@ clusters: [{name: c, cluster: {server: 'https://c', certificate-authority: ''}}]
 
     #[test]
     fn an_error_names_the_cause_and_quotes_no_secret() {
-        let cases: [(&[&[u8]], &str); 5] = [
+        let cases: [(&[&[u8]], &str); 6] = [
             (&[], "there is no kubeconfig at"),
             (&[b"kind: Config\nusers: [{user: hunter2}]"], "0:2 is not a kubeconfig"),
+            (&[b"\xff\xfek\0"], "save it as UTF-8"),
             (&[b"kind: Config"], "has no current context"),
             (&[b"current-context: prd\ncontexts: [{name: prod}]"], "did you mean prod?"),
             (&[b"current-context: a\ncontexts: [{name: a}]"], "names the cluster"),
