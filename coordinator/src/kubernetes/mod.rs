@@ -16,7 +16,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Chain, Context, Result, anyhow, bail};
 use kube::Client;
 use noderoll_engine::kube::Snapshot;
 use noderoll_engine::observed::ClusterError;
@@ -214,8 +214,7 @@ impl Cluster {
 /// Returns the server's own message, or else the root cause. kube's errors repeat their causes at
 /// every level.
 pub fn root_message(error: &(dyn std::error::Error + 'static)) -> anyhow::Error {
-    let chain = || std::iter::successors(Some(error), |error| error.source());
-    let status = chain().find_map(|error| match error.downcast_ref() {
+    let status = Chain::new(error).find_map(|error| match error.downcast_ref() {
         Some(kube::Error::Api(status)) if status.code == 401 => Some(format!(
             "{}; the kubeconfig's credentials have expired, or are for another cluster",
             status.message
@@ -223,7 +222,9 @@ pub fn root_message(error: &(dyn std::error::Error + 'static)) -> anyhow::Error 
         Some(kube::Error::Api(status)) => Some(status.message.clone()),
         _ => None,
     });
-    anyhow!(status.or_else(|| chain().last().map(ToString::to_string)).unwrap_or_default())
+    anyhow!(
+        status.or_else(|| Chain::new(error).last().map(ToString::to_string)).unwrap_or_default()
+    )
 }
 
 /// Cuts a call's error down to its [`root_message`].

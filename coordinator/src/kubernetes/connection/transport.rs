@@ -29,6 +29,7 @@ use tower::{BoxError, ServiceExt};
 
 use super::login::Login;
 use super::{CONNECT_DEADLINE, Connection, Route};
+use crate::kubernetes::root_message;
 use crate::proxy;
 use crate::trust::{Distrust, Trust};
 
@@ -108,10 +109,7 @@ impl Transport {
                 format!("{it}; give one of its names as the kubeconfig's `tls-server-name`")
             }
             Some(other) => other.to_string(),
-            None => std::iter::successors(Some(error), |&it| it.source())
-                .last()
-                .map(ToString::to_string)
-                .unwrap_or_default(),
+            None => root_message(error).to_string(),
         };
         let message = match &self.connection.route {
             Route::Direct => cause,
