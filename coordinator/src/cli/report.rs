@@ -6,7 +6,6 @@ use noderoll_proto::terminal::{say, say_json};
 use noderoll_proto::{Exit, v1};
 
 use super::client::{Remote, answer};
-use super::watch::require_run;
 use crate::report::{html, markdown};
 
 #[derive(Args)]
@@ -34,7 +33,6 @@ impl Report {
     pub async fn run(self, remote: &Remote) -> Result<Exit> {
         let asked = v1::RunName { name: self.rollout, run: self.run };
         let report = answer(remote.connect().await?.get_report(asked).await)?;
-        require_run(self.run, report.run)?;
         match self.output {
             Format::Markdown => say(markdown::text(&report)),
             Format::Json => say_json(&report)?,

@@ -45,17 +45,8 @@ async fn open(
 
 pub async fn status(remote: &Remote, name: &str, run: Option<u32>, output: Output) -> Result<Exit> {
     let (rollout, _) = open(remote, name, run).await?;
-    require_run(run, rollout.run)?;
     output.show(&rollout, show::status)?;
     Ok(Exit::Done)
-}
-
-/// An older coordinator answers with the newest run, whichever was asked for.
-pub fn require_run(asked: Option<u32>, given: u32) -> Result<()> {
-    if asked.is_some_and(|asked| asked != given) {
-        return Err(Exit::BadInput.because("this coordinator does not know --run; upgrade it"));
-    }
-    Ok(())
 }
 
 /// What the caller of [`follow`] wants to see succeed.
