@@ -18,6 +18,11 @@ pub fn operations(
     operations.map(move |(place, op)| (op, cache.waits.get(&(index, place))))
 }
 
+/// Commands reach only the newest run of a name.
+pub fn is_newest(runs: &[Run], index: usize) -> bool {
+    Run::latest(runs, &runs[index].meta.name).is_some_and(|(newest, _)| newest == index)
+}
+
 pub fn rollout_status(cache: &Cache, index: usize) -> v1::RolloutStatus {
     let run = &cache.runs[index];
     let meta = &run.meta;

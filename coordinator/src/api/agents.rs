@@ -59,7 +59,7 @@ impl Agents for Api {
                     tracing::warn!(%host, "{cause:#}");
                 }
                 session.closed.cancel();
-                coordinator.detach(&host, &session).await;
+                coordinator.executor.detach(&host, &session).await;
             });
             let wrap = |message: Box<_>| Ok(v1::ToAgent { message: Some(*message) });
             Ok(ReceiverStream::new(outgoing).map(wrap).take_until(closed).boxed())

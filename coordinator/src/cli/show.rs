@@ -191,11 +191,10 @@ pub fn advice<'a>(fix: &str, commands: impl IntoIterator<Item = &'a String>) -> 
 
 /// Says for how long a wait has lasted and when it times out, in words that follow the wait's own.
 pub fn wait_times(since: Option<&String>, timeout: Option<&String>, now: Timestamp) -> String {
-    let read = |time: Option<&String>| time?.parse::<Timestamp>().ok();
-    let Some(lasted) = read(since).map(|since| HumanDuration::between(since, now)) else {
+    let Some(lasted) = timestamp(since).map(|since| HumanDuration::between(since, now)) else {
         return String::new();
     };
-    match read(timeout).map(|timeout| HumanDuration::between(now, timeout)) {
+    match timestamp(timeout).map(|timeout| HumanDuration::between(now, timeout)) {
         Some(left) => format!(" (for {lasted}; times out in {left})"),
         None => format!(" (for {lasted})"),
     }
@@ -285,10 +284,13 @@ pub fn time_taken(node: &v1::NodeStatus) -> String {
 
 /// Formats the time from `start` to `end`, or to now if there is no end.
 pub fn between(start: Option<&String>, end: Option<&String>) -> String {
-    let read = |time: Option<&String>| time?.parse::<Timestamp>().ok();
-    read(start)
+    timestamp(start)
         .map(|start| {
-            HumanDuration::between(start, read(end).unwrap_or_else(Timestamp::now)).to_string()
+            HumanDuration::between(start, timestamp(end).unwrap_or_else(Timestamp::now)).to_string()
         })
         .unwrap_or_default()
+}
+
+fn timestamp(text: Option<&String>) -> Option<Timestamp> {
+    text?.parse().ok()
 }

@@ -28,7 +28,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-use crate::agents::{AgentSessions, ArtifactCache, ReleaseCache};
+use crate::agents::{AgentSessions, ArtifactCache, ReleaseCache, Session};
 use crate::kubernetes::drain::{self, DrainEvent};
 use crate::kubernetes::node;
 use crate::paths::Paths;
@@ -76,6 +76,16 @@ impl Executor {
         let job = JobContext { executor: self, id, host, op: op.map(Arc::new) };
         let result = job.executor.store.while_leading(job.perform(work)).await;
         job.report(result.unwrap_or_else(|cause| Report::failed(format!("{cause:#}"))));
+    }
+
+    /// Closes the session. The host then counts as disconnected, unless it has opened a newer one.
+    pub async fn detach(&self, host: &HostId, session: &Arc<Session>) {
+        let mut cache = self.state.lock().await;
+        self.agents.close(host, Some(session));
+        if let Some(known) = cache.infra.hosts.get_mut(host) {
+            known.connected = self.agents.session(host).is_some();
+        }
+        self.state.wake.notify_one();
     }
 }
 

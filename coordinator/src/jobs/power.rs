@@ -76,11 +76,7 @@ impl Executor {
             }
         }
         // The engine takes a connected host for one that runs, so the dead session must be gone before it hears of this.
-        let mut cache = self.state.lock().await;
-        self.agents.close(host, Some(&session));
-        if let Some(known) = cache.infra.hosts.get_mut(host) {
-            known.connected = self.agents.session(host).is_some();
-        }
+        self.detach(host, &session).await;
         Ok(Reading::Off)
     }
 

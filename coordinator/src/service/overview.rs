@@ -7,7 +7,7 @@ use noderoll_engine::host::Mark;
 use noderoll_engine::lifecycle::NodeOperation;
 use noderoll_engine::observed::ClusterError;
 use noderoll_engine::pools::{self, Need};
-use noderoll_engine::run::{Run, RunState, all_operations};
+use noderoll_engine::run::{RunState, all_operations};
 use noderoll_engine::scheduled::Hindrance;
 use noderoll_engine::{
     HumanDuration, NodeName, Observed, Wait, node_patch, repair, requests, some_of,
@@ -76,7 +76,7 @@ impl Screen<'_> {
             return;
         }
         let (name, state) = (&run.meta.name, run.state());
-        let is_newest = Run::latest(&self.cache.runs, name).is_some_and(|(it, _)| it == index);
+        let is_newest = status::is_newest(&self.cache.runs, index);
         let see = if is_newest {
             format!("noderoll status {name}")
         } else {

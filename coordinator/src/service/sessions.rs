@@ -73,15 +73,6 @@ impl Coordinator {
         Ok(())
     }
 
-    pub async fn detach(&self, host: &HostId, session: &Arc<Session>) {
-        let mut cache = self.state.lock().await;
-        self.agents.close(host, Some(session));
-        if let Some(known) = cache.infra.hosts.get_mut(host) {
-            known.connected = self.agents.session(host).is_some();
-        }
-        self.state.wake.notify_one();
-    }
-
     fn redirection(&self, cache: &Cache) -> Message {
         Message::Redirect(v1::Redirect {
             epoch: self.store.epoch,

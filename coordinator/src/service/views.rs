@@ -14,7 +14,7 @@ use noderoll_proto::v1;
 
 use super::{Coordinator, names};
 use crate::state::{Cache, MarkNotes};
-use crate::status::{phase, rollout_status, time, with_schedule};
+use crate::status::{is_newest, phase, rollout_status, time, with_schedule};
 use crate::wire;
 
 impl Coordinator {
@@ -133,11 +133,10 @@ impl Coordinator {
     }
 }
 
-/// Commands reach only the newest run of a name, so an earlier one's finished nodes advise none.
+/// No command reaches the finished nodes of an earlier run, so none is advised for them.
 fn run_status(cache: &Cache, index: usize) -> v1::RolloutStatus {
-    let name = &cache.runs[index].meta.name;
-    if Run::latest(&cache.runs, name).is_some_and(|(newest, _)| newest == index) {
-        return with_schedule(cache, name, Some(index));
+    if is_newest(&cache.runs, index) {
+        return with_schedule(cache, &cache.runs[index].meta.name, Some(index));
     }
     let mut shown = rollout_status(cache, index);
     for node in shown.nodes.iter_mut().filter(|node| node.ended_at.is_some()) {

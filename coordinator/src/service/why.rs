@@ -129,9 +129,7 @@ fn in_rollout(cache: &Cache, index: OperationIndex) -> Vec<Reason> {
         }
         _ => {
             let mut commands = [vec![status.next_command], status.other_commands].concat();
-            // `retry` and `skip` reach only the newest run of a name.
-            if Run::latest(&cache.runs, &run.meta.name).is_some_and(|(newest, _)| newest != index.0)
-            {
+            if !status::is_newest(&cache.runs, index.0) {
                 commands.retain(|it| {
                     !it.starts_with("noderoll retry") && !it.starts_with("noderoll skip")
                 });
