@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use noderoll_engine::CredentialName;
 use noderoll_engine::registry::{Actor, CredentialSource, PoolRefusal, PoolRegistry};
+use noderoll_engine::spec::PowerSpec;
+use noderoll_engine::{ClusterName, CredentialName};
 use noderoll_proto::Exit;
 use noderoll_proto::v1::{self, manage_request::Verb};
 
@@ -41,7 +42,9 @@ impl Coordinator {
         request: v1::CredentialRequest,
     ) -> Result<String> {
         let name = CredentialName::from(valid_name(&request.name)?);
-        self.require_may_set(actor, &name).await?;
+        if self.powered_with(&name).await.is_some() {
+            actor.require_admin("set the credential of a cluster's `power`").map_err(refused)?;
+        }
         let mut registry = self.state.lock().await.infra.registry.clone();
         let before = registry.credentials.get(&name).map(|credential| credential.source.clone());
         let source = match (request.path.map(PathBuf::from), request.cluster, &before) {
@@ -78,7 +81,11 @@ impl Coordinator {
         actor: &Actor,
         name: &CredentialName,
     ) -> Result<String> {
-        self.require_unused_by_power(name).await?;
+        if let Some(cluster) = self.powered_with(name).await {
+            return Err(Exit::Refused.because(format!(
+                "the `power` of cluster {cluster} uses credential {name}; apply the cluster without it first"
+            )));
+        }
         let mut registry = self.state.lock().await.infra.registry.clone();
         let source = registry.credential(actor, name).map_err(refused)?.source.clone();
         registry.delete_credential(actor, name).map_err(refused)?;
@@ -87,6 +94,13 @@ impl Coordinator {
             registry.delete_credential(actor, name)
         })
         .await
+    }
+
+    /// Returns the cluster whose `power` names this credential.
+    async fn powered_with(&self, name: &CredentialName) -> Option<ClusterName> {
+        let uses_it = |power: &PowerSpec| power.credential.as_ref() == Some(name);
+        let mut clusters = self.state.clusters().await.into_iter();
+        clusters.find(|(_, it)| it.spec.power.as_ref().is_some_and(uses_it)).map(|(name, _)| name)
     }
 
     /// Deletes a credential's Secret. A file belongs to the admin who named it, and stays.

@@ -1,22 +1,20 @@
-//! What people are shown of each host's power, in `plan` and `get hosts`, and who may set the credential for it.
+//! What people are shown of each host's power, in `plan` and `get hosts`.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
 use futures::StreamExt;
 use noderoll_engine::finding::{Finding, refusal};
 use noderoll_engine::lifecycle::NodeOperation;
 use noderoll_engine::plan::{self, PowerEntry};
 use noderoll_engine::power::{Reading, Reliance, Switch};
-use noderoll_engine::registry::Actor;
 use noderoll_engine::spec::{PowerSpec, RolloutSpec};
-use noderoll_engine::{ClusterName, CredentialName, HostId, NodeName, Observed};
-use noderoll_proto::{Exit, v1};
+use noderoll_engine::{ClusterName, HostId, NodeName, Observed};
+use noderoll_proto::v1;
 use tokio::time::{sleep, timeout};
 
-use super::{Coordinator, refused};
+use super::Coordinator;
 use crate::fence;
 use crate::state::Clusters;
 use crate::users::Role;
@@ -64,7 +62,7 @@ impl Coordinator {
         (entry, reading)
     }
 
-    /// `None` for a host with no entry. A spare host may have one in any cluster, under its hostname.
+    /// Returns `None` for a host with no entry. A spare host may have one in any cluster, under its hostname.
     pub(super) fn last_power(
         &self,
         host: &HostId,
@@ -84,7 +82,7 @@ impl Coordinator {
         })
     }
 
-    /// For a Cluster document. `clusters` has it as it would be.
+    /// Checks the `power` of a Cluster document. `clusters` has the cluster as it would be once applied.
     pub(super) async fn plan_cluster_power(
         &self,
         name: &ClusterName,
@@ -141,27 +139,6 @@ impl Coordinator {
         findings
             .extend(read.iter().filter_map(|(it, reading)| reading.finding(&it.name, it.reliance)));
         read.iter().map(|(entry, reading)| shown(&entry.name, reading)).collect()
-    }
-
-    /// The cluster whose `power` names this credential.
-    async fn powered_with(&self, name: &CredentialName) -> Option<ClusterName> {
-        let uses_it = |power: &PowerSpec| power.credential.as_ref() == Some(name);
-        let mut clusters = self.state.clusters().await.into_iter();
-        clusters.find(|(_, it)| it.spec.power.as_ref().is_some_and(uses_it)).map(|(name, _)| name)
-    }
-
-    pub(super) async fn require_may_set(&self, actor: &Actor, name: &CredentialName) -> Result<()> {
-        if self.powered_with(name).await.is_some() {
-            actor.require_admin("set the credential of a cluster's `power`").map_err(refused)?;
-        }
-        Ok(())
-    }
-
-    pub(super) async fn require_unused_by_power(&self, name: &CredentialName) -> Result<()> {
-        let Some(cluster) = self.powered_with(name).await else { return Ok(()) };
-        Err(Exit::Refused.because(format!(
-            "the `power` of cluster {cluster} uses credential {name}; apply the cluster without it first"
-        )))
     }
 }
 
