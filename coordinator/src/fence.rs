@@ -76,7 +76,7 @@ impl FenceAgent {
         Ok(Self { program: find(&switch.agent)?, parameters, timeout: switch.timeout, redactor })
     }
 
-    /// Its success alone shows nothing: only a status read afterwards does.
+    /// A success does not show that the power has changed. Only a later [`Self::status`] does.
     pub async fn switch(&self, to: State, log: &impl Fn(&str)) -> Result<()> {
         let action = if to == State::On { "on" } else { "off" };
         match self.call(action, log).await? {
@@ -93,7 +93,7 @@ impl FenceAgent {
         })
     }
 
-    /// Gives its exit status, and all that it printed.
+    /// Returns the fence agent's exit status and its output, which is not yet redacted.
     async fn call(&self, action: &str, log: &impl Fn(&str)) -> Result<(i32, String)> {
         let mut output = Capture::in_memory()?;
         let mut command = process::command(&self.program, Lifetime::Limited(self.timeout));

@@ -127,7 +127,7 @@ async fn render(leader: Option<&Arc<Coordinator>>) -> Result<String> {
             run.nodes.iter().for_each(|node| repairs(&[&run.cluster, &node.node], count));
         }
         for op in cache.runs[index].active_operations() {
-            let start = op.timeline.spans.last().map_or(op.reached_at, |stint| stint.since);
+            let start = op.timeline.spans.last().map_or(op.reached_at, |span| span.since);
             since(&[&run.name, op.from.name.as_str(), &status::phase(op)], start.as_second());
         }
     }

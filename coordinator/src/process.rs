@@ -1,7 +1,7 @@
-//! Runs the programs that the coordinator starts: hooks, drivers and `rke`.
+//! Runs the programs that the coordinator starts: hooks, drivers, fence agents, exec plugins and `rke`.
 //!
-//! Every child begins at [`command`]. It never writes to a pipe that the coordinator reads, because
-//! that would kill it if the coordinator died.
+//! Every child begins at [`command`]. One that must outlive the coordinator never writes to a pipe
+//! that the coordinator reads, because the closed pipe would kill it.
 
 use std::ffi::OsStr;
 use std::fs::File;

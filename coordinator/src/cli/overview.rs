@@ -7,7 +7,7 @@ use super::Output;
 use super::client::{Remote, answer};
 use super::show::one_line;
 
-/// No part of the screen has more lines of text than this many items take. JSON has them all.
+/// Each part of the text lists at most this many items. The JSON has them all.
 const MOST_ITEMS: usize = 20;
 
 pub async fn show(remote: &Remote, output: Output) -> Result<Exit> {

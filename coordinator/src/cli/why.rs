@@ -13,7 +13,7 @@ pub async fn explain(remote: &Remote, name: String, output: Output) -> Result<Ex
     Ok(Exit::Done)
 }
 
-pub(super) fn as_text(explanation: &v1::Explanation, now: Timestamp) -> String {
+fn as_text(explanation: &v1::Explanation, now: Timestamp) -> String {
     let mut lines = vec![show::one_line(&explanation.summary)];
     for reason in &explanation.reasons {
         let times =

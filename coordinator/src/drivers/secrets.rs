@@ -1,4 +1,4 @@
-//! A driver's credential: named values, kept in a Secret or a file and nowhere else.
+//! The credential of a driver or a fence agent: named values, kept in a Secret or a file and nowhere else.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -99,7 +99,7 @@ impl Secrets {
     }
 }
 
-/// Takes secrets out of what a driver prints. It must be given whole lines.
+/// Takes secrets out of what a program prints. It must be given whole lines.
 pub struct Redactor(Vec<String>);
 
 impl Redactor {

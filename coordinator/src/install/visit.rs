@@ -56,7 +56,7 @@ pub struct Visit<'a> {
     pub node: &'a NodeName,
     pub known: Option<&'a KnownHost>,
     pub program: &'a AgentProgram,
-    /// Is told of each thing that the visit begins.
+    /// This is told of each thing that the visit begins.
     pub progress: &'a dyn Fn(&str),
 }
 
@@ -95,7 +95,7 @@ struct Status {
 }
 
 impl Visit<'_> {
-    /// Also returns what there is to say of the outcome.
+    /// Returns the outcome, and the detail for the node's line.
     pub async fn run(&self) -> (Outcome, String) {
         let Shared { pods, interrupted, .. } = self.shared;
         let start = async {

@@ -18,7 +18,7 @@ impl JobContext {
             drop(registry.machines.insert(self.host.clone(), machine.clone()))
         };
         if !machine.has_driver {
-            return self.edit_estate(record).await;
+            return self.edit_registry(record).await;
         }
         ensure!(
             self.begins_here(&self.id).await,
@@ -33,7 +33,7 @@ impl JobContext {
                 .context("what an earlier attempt left could not be deleted")?;
             self.delete_machine_record().await?;
         }
-        self.edit_estate(record).await?;
+        self.edit_registry(record).await?;
         let limit = driver.timeout();
         let bootstrap = self.bootstrap(machine, limit.plus(limit)).await?;
         driver.create(&self.id, &bootstrap, &log).await?;
@@ -95,11 +95,11 @@ impl JobContext {
         }
     }
 
-    async fn set_status(&self, standing: MachineStatus) -> Result<()> {
-        self.edit_estate(|registry| registry.set_status(&self.host, standing)).await
+    async fn set_status(&self, status: MachineStatus) -> Result<()> {
+        self.edit_registry(|registry| registry.set_status(&self.host, status)).await
     }
 
-    async fn edit_estate(&self, edit: impl FnOnce(&mut PoolRegistry)) -> Result<()> {
+    async fn edit_registry(&self, edit: impl FnOnce(&mut PoolRegistry)) -> Result<()> {
         let mut cache = self.executor.state.lock().await;
         let mut registry = cache.infra.registry.clone();
         edit(&mut registry);

@@ -93,11 +93,11 @@ impl JobContext {
     async fn perform(&self, work: Work) -> Result<Report> {
         let executor = &self.executor;
         match work {
-            Work::Agent(order, work) => {
-                return self.on_agent(&self.id, &order, wire::action(work)).await;
+            Work::Agent(params, work) => {
+                return self.on_agent(&self.id, &params, wire::action(work)).await;
             }
-            Work::OnPeer(host, order, work) => {
-                return self.on_agent_of(&host, &self.id, &order, wire::action(work)).await;
+            Work::OnPeer(host, params, work) => {
+                return self.on_agent_of(&host, &self.id, &params, wire::action(work)).await;
             }
             Work::WriteJournal => self.write_checkpoint(&self.id).await,
             Work::ReadJournal => self.retry_forever(|| executor.resync(&self.host)).await,
@@ -112,7 +112,7 @@ impl JobContext {
                 }
                 return self.local_hook(&self.id, &hook, &env, timeout, rerunnable).await;
             }
-            Work::Join(order, joining) => return self.join(&order, &joining).await,
+            Work::Join(params, joining) => return self.join(&params, &joining).await,
             Work::Patch(cluster, patch) => {
                 self.call_api(&cluster, |api| node::patch(api, &patch)).await?
             }

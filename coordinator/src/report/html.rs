@@ -61,9 +61,9 @@ pub fn page(report: &Report, kind: Kind) -> String {
         seconds: start.duration_until(timestamp(&report.until)).as_secs_f64().max(1.0),
     };
     let mut phases: Vec<&str> = Vec::new();
-    for stint in report.nodes.iter().flat_map(|node| &node.phases) {
-        if !phases.contains(&&*stint.phase) {
-            phases.push(&stint.phase);
+    for phase_span in report.nodes.iter().flat_map(|node| &node.phases) {
+        if !phases.contains(&&*phase_span.phase) {
+            phases.push(&phase_span.phase);
         }
     }
     let is_left_out = |node: &&NodeReport| PhaseKind::of(&node.phase) == PhaseKind::LeftOut;
@@ -95,11 +95,11 @@ fn row(place: usize, node: &NodeReport, axis: &Axis) -> Markup {
             summary.row {
                 span.name title=(node.node) { (node.node) }
                 span.track {
-                    @for stint in &node.phases {
-                        @let left = axis.percent(&stint.started_at);
-                        @let right = axis.percent(&stint.ended_at);
-                        i class=(stint.phase) style=(format!("left:{left:.3}%;width:{:.3}%", right - left))
-                            title={ (stint.phase) ", " (time_in(stint)) @for wait in &stint.waited_for { "\n" (wait) } } {}
+                    @for phase_span in &node.phases {
+                        @let left = axis.percent(&phase_span.started_at);
+                        @let right = axis.percent(&phase_span.ended_at);
+                        i class=(phase_span.phase) style=(format!("left:{left:.3}%;width:{:.3}%", right - left))
+                            title={ (phase_span.phase) ", " (time_in(phase_span)) @for wait in &phase_span.waited_for { "\n" (wait) } } {}
                     }
                 }
                 span.time { (time_taken(node)) }

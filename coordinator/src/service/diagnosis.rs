@@ -70,7 +70,7 @@ fn problem(what: String, next_command: String) -> Reason {
 }
 
 impl Coordinator {
-    /// Without `with_journals`, nothing of a journal is asked for, and so none can be shown.
+    /// Without `with_journals`, the host is not even asked for its journals.
     pub(super) async fn diagnose(
         &self,
         subject: &Subject,

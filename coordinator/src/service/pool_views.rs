@@ -1,6 +1,6 @@
 //! What `get` shows of pools, machines, templates, drivers and credentials.
 
-use noderoll_engine::pools::{self};
+use noderoll_engine::pools;
 use noderoll_engine::registry::{
     Actor, CredentialSource, Driver, Machine, MachineStatus, Pool, PoolRegistry,
 };

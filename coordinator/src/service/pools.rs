@@ -33,7 +33,7 @@ impl Coordinator {
             Verb::AssignTemplate => registry.assign_template(actor, &name.into(), other.into()),
             verb => registry.switch_driver(actor, &name.into(), verb == Verb::ActivateDriver),
         };
-        self.edit_estate(actor, done, change).await
+        self.edit_registry(actor, done, change).await
     }
 
     pub async fn set_credential(
@@ -72,7 +72,7 @@ impl Coordinator {
                 secrets.save(registered.cluster().client()?, &name).await?;
             }
         }
-        let done = self.edit_estate(actor, format!("set credential {name}"), declare).await?;
+        let done = self.edit_registry(actor, format!("set credential {name}"), declare).await?;
         self.erase(&name, before.filter(|before| *before != source)).await.map(|()| done)
     }
 
@@ -90,7 +90,7 @@ impl Coordinator {
         let source = registry.credential(actor, name).map_err(refused)?.source.clone();
         registry.delete_credential(actor, name).map_err(refused)?;
         self.erase(name, Some(source)).await?;
-        self.edit_estate(actor, format!("deleted credential {name}"), |registry| {
+        self.edit_registry(actor, format!("deleted credential {name}"), |registry| {
             registry.delete_credential(actor, name)
         })
         .await
@@ -109,7 +109,7 @@ impl Coordinator {
         Secrets::erase(self.state.registered(&cluster).await?.cluster().client()?, name).await
     }
 
-    async fn edit_estate(
+    async fn edit_registry(
         &self,
         actor: &Actor,
         done: String,

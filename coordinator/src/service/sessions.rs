@@ -31,9 +31,9 @@ impl Coordinator {
         let mut cache = self.state.lock().await;
         let known = cache.infra.authenticate(host, key)?;
         let mut seen = known.clone();
-        let outcome_kind = seen.recognize(&facts, has_live_session);
+        let recognized = seen.recognize(&facts, has_live_session);
         let mut writes = Vec::new();
-        match &outcome_kind {
+        match &recognized {
             Ok(()) => seen.facts = facts,
             Err(evidence) => {
                 let message = format!("rejected a copy of host {host}: {evidence}");
@@ -44,7 +44,7 @@ impl Coordinator {
             writes.push(Write::Host(Box::new(seen.clone()), key.clone()));
             cache.commit(writes).await?;
         }
-        outcome_kind.with_context(|| format!("this machine is a copy of host {host}"))?;
+        recognized.with_context(|| format!("this machine is a copy of host {host}"))?;
         let (session, outgoing) = Session::new(seen.enrollment);
         // The store does not keep these two.
         seen.connected = true;
@@ -103,7 +103,7 @@ fn own(path: &str) -> String {
     std::fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }
 
-/// For a host whose agent has not connected yet, and whose facts may be of an earlier boot.
+/// This is for a host whose agent has not connected yet, so its facts may be of an earlier boot.
 pub(super) fn may_be_this_machine(facts: &Facts) -> bool {
     is_this_machine(facts)
         || !facts.machine_id.is_empty() && facts.machine_id == own("/etc/machine-id")

@@ -7,10 +7,12 @@ use std::time::Duration;
 use anyhow::Result;
 use futures::future::join_all;
 use noderoll_engine::HostId;
+use noderoll_engine::kube::Node;
 use noderoll_proto::v1::{self, answer::Answer, question::About};
 use tokio::time::timeout;
 
 use super::Coordinator;
+use crate::state::Registered;
 
 /// A host that takes longer to say is visited by `install`, which finds out there.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
@@ -23,22 +25,7 @@ impl Coordinator {
         drop(cache);
         if addresses.is_empty() {
             if let Some(listen) = self.unadvertised {
-                let nodes = registered
-                    .cluster()
-                    .view()
-                    .snapshot
-                    .nodes
-                    .values()
-                    .filter_map(|node| {
-                        let mut own = node.addresses.iter().filter_map(|it| it.parse().ok());
-                        // Only a socket for IPv6 takes connections of both families.
-                        own.find(|address: &IpAddr| listen.is_ipv6() || address.is_ipv4())
-                    })
-                    .collect::<Vec<_>>();
-                let own: BTreeSet<_> = nodes.into_iter().filter_map(source_toward).collect();
-                addresses.extend(
-                    own.into_iter().map(|ip| SocketAddr::new(ip, listen.port()).to_string()),
-                );
+                addresses.extend(toward_nodes(listen, &registered));
             }
             addresses.extend(self.executor.addresses.iter().cloned());
         }
@@ -53,6 +40,19 @@ impl Coordinator {
             _ => None,
         }
     }
+}
+
+/// Returns the addresses at which the cluster's nodes would reach a socket that listens on all of them.
+fn toward_nodes(listen: SocketAddr, registered: &Registered) -> Vec<String> {
+    let reachable = |node: &Node| {
+        let mut addresses = node.addresses.iter().filter_map(|it| it.parse().ok());
+        // Only a socket for IPv6 takes connections of both families.
+        addresses.find(|address: &IpAddr| listen.is_ipv6() || address.is_ipv4())
+    };
+    let peers: Vec<_> =
+        registered.cluster().view().snapshot.nodes.values().filter_map(reachable).collect();
+    let own: BTreeSet<_> = peers.into_iter().filter_map(source_toward).collect();
+    own.into_iter().map(|ip| SocketAddr::new(ip, listen.port()).to_string()).collect()
 }
 
 /// Returns this machine's address on its route to `peer`. Connecting a UDP socket sends nothing.

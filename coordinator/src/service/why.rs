@@ -92,7 +92,7 @@ fn explain(cache: &Cache, host: &HostId, name: &str) -> Explanation {
     }
 }
 
-/// A reason that waiting does not end.
+/// Returns a reason for which waiting does not help.
 fn reason(what: impl Into<String>, Advice { fix, commands }: Advice) -> Reason {
     let mut commands = commands.into_iter();
     Reason {
