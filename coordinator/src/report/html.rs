@@ -155,7 +155,7 @@ pub fn hosts(all: &[HostStatus], now: Timestamp) -> String {
     };
     let body = html! {
         h1 { "Hosts" }
-        @if all.is_empty() { p { "There are none yet. Enrol one with " code { "noderoll-agent enroll" } "." } }
+        @if all.is_empty() { p { "There are none yet. Add them with " code { "noderoll install" } "." } }
         @else {
             p.summary {
                 (all.len()) " in all. Without a connected agent: " (count(|host| !host.connected))
