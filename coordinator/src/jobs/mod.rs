@@ -28,7 +28,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-use crate::agents::{AgentSessions, ArtifactCache, ReleaseCache};
+use crate::agents::{AgentSessions, ArtifactCache, ReleaseCache, Session};
 use crate::kubernetes::drain::{self, DrainEvent};
 use crate::kubernetes::node;
 use crate::paths::Paths;
@@ -77,17 +77,27 @@ impl Executor {
         let result = job.executor.store.while_leading(job.perform(work)).await;
         job.report(result.unwrap_or_else(|cause| Report::failed(format!("{cause:#}"))));
     }
+
+    /// Closes the session. The host then counts as disconnected, unless it has opened a newer one.
+    pub async fn detach(&self, host: &HostId, session: &Arc<Session>) {
+        let mut cache = self.state.lock().await;
+        self.agents.close(host, Some(session));
+        if let Some(known) = cache.infra.hosts.get_mut(host) {
+            known.connected = self.agents.session(host).is_some();
+        }
+        self.state.wake.notify_one();
+    }
 }
 
 impl JobContext {
     async fn perform(&self, work: Work) -> Result<Report> {
         let executor = &self.executor;
         match work {
-            Work::Agent(order, work) => {
-                return self.on_agent(&self.id, &order, wire::action(work)).await;
+            Work::Agent(params, work) => {
+                return self.on_agent(&self.id, &params, wire::action(work)).await;
             }
-            Work::OnPeer(host, order, work) => {
-                return self.on_agent_of(&host, &self.id, &order, wire::action(work)).await;
+            Work::OnPeer(host, params, work) => {
+                return self.on_agent_of(&host, &self.id, &params, wire::action(work)).await;
             }
             Work::WriteJournal => self.write_checkpoint(&self.id).await,
             Work::ReadJournal => self.retry_forever(|| executor.resync(&self.host)).await,
@@ -102,7 +112,7 @@ impl JobContext {
                 }
                 return self.local_hook(&self.id, &hook, &env, timeout, rerunnable).await;
             }
-            Work::Join(order, joining) => return self.join(&order, &joining).await,
+            Work::Join(params, joining) => return self.join(&params, &joining).await,
             Work::Patch(cluster, patch) => {
                 self.call_api(&cluster, |api| node::patch(api, &patch)).await?
             }

@@ -92,7 +92,7 @@ fn explain(cache: &Cache, host: &HostId, name: &str) -> Explanation {
     }
 }
 
-/// A reason that waiting does not end.
+/// Returns a reason for which waiting does not help.
 fn reason(what: impl Into<String>, Advice { fix, commands }: Advice) -> Reason {
     let mut commands = commands.into_iter();
     Reason {
@@ -129,9 +129,7 @@ fn in_rollout(cache: &Cache, index: OperationIndex) -> Vec<Reason> {
         }
         _ => {
             let mut commands = [vec![status.next_command], status.other_commands].concat();
-            // `retry` and `skip` reach only the newest run of a name.
-            if Run::latest(&cache.runs, &run.meta.name).is_some_and(|(newest, _)| newest != index.0)
-            {
+            if !status::is_newest(&cache.runs, index.0) {
                 commands.retain(|it| {
                     !it.starts_with("noderoll retry") && !it.starts_with("noderoll skip")
                 });
