@@ -162,7 +162,7 @@ macro_rules! cached {
             fn put(self, snapshot: &mut Snapshot) -> Changed {
                 let $object = self;
                 let key = $key;
-let value = $value;
+                let value = $value;
                 if snapshot.$field.get(&key) == Some(&value) {
                     return Changed::NOTHING;
                 }

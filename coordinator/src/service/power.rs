@@ -12,7 +12,7 @@ use noderoll_engine::power::{Reading, Reliance, Switch};
 use noderoll_engine::spec::{PowerSpec, RolloutSpec};
 use noderoll_engine::{ClusterName, HostId, NodeName, Observed};
 use noderoll_proto::v1;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Coordinator;
 use crate::fence;
@@ -23,6 +23,8 @@ use crate::users::Role;
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5 * 60);
 /// A table is not held up for longer by a controller that does not answer.
 const REFRESH_DEADLINE: Duration = Duration::from_secs(10);
+/// For all of a plan's readings together. The command that asked for the plan gives up after ten minutes.
+const PLAN_DEADLINE: Duration = Duration::from_secs(5 * 60);
 const READ_AT_ONCE: usize = 16;
 
 impl Coordinator {
@@ -45,20 +47,25 @@ impl Coordinator {
             observed.clusters.keys().flat_map(|it| plan::power_entries(it, observed)).collect()
         });
         self.executor.readings.keep_only(&entries.iter().map(|entry| &entry.switch).collect());
-        self.read_entries(entries, &clusters).await;
+        let clusters = &clusters;
+        let read = |entry: PowerEntry| async move {
+            self.executor.read_power(&entry.host, &entry.switch, clusters).await;
+        };
+        futures::stream::iter(entries).for_each_concurrent(READ_AT_ONCE, read).await;
     }
 
-    async fn read_entries(
+    async fn read_before(
         &self,
-        entries: Vec<PowerEntry>,
+        deadline: Instant,
+        entry: PowerEntry,
         clusters: &Clusters,
-    ) -> Vec<(PowerEntry, Reading)> {
-        let readings = futures::stream::iter(entries).map(|entry| self.read_entry(entry, clusters));
-        readings.buffered(READ_AT_ONCE).collect().await
-    }
-
-    async fn read_entry(&self, entry: PowerEntry, clusters: &Clusters) -> (PowerEntry, Reading) {
-        let reading = self.executor.read_power(&entry.host, &entry.switch, clusters).await;
+    ) -> (PowerEntry, Reading) {
+        let late = || Reading::Unknown("too many devices are slow to answer".into());
+        if deadline <= Instant::now() {
+            return (entry, late());
+        }
+        let read = self.executor.read_power(&entry.host, &entry.switch, clusters);
+        let reading = timeout_at(deadline, read).await.unwrap_or_else(|_| late());
         (entry, reading)
     }
 
@@ -135,7 +142,9 @@ impl Coordinator {
         clusters: &Clusters,
         findings: &mut Vec<Finding>,
     ) -> Vec<v1::PowerStatus> {
-        let read = self.read_entries(entries, clusters).await;
+        let deadline = Instant::now() + PLAN_DEADLINE;
+        let read = futures::stream::iter(entries).map(|it| self.read_before(deadline, it, clusters));
+        let read: Vec<_> = read.buffered(READ_AT_ONCE).collect().await;
         findings
             .extend(read.iter().filter_map(|(it, reading)| reading.finding(&it.name, it.reliance)));
         read.iter().map(|(entry, reading)| shown(&entry.name, reading)).collect()

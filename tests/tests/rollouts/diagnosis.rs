@@ -26,7 +26,8 @@ struct Break {
     repair: &'static str,
 }
 
-const BREAKS: [Break; 12] = [
+/// A wrong clock needs a kernel of its own, and is in `virtual_machine`.
+const BREAKS: [Break; 11] = [
     Break {
         name: "flag",
         step: "echo KUBELET_EXTRA_ARGS=--go-faster >/etc/default/kubelet; systemctl restart kubelet",
@@ -104,13 +105,6 @@ const BREAKS: [Break; 12] = [
         difference: "name in the kubelet's certificate: w1 -> none",
         repair: "mv /root/kubelet-client-current.pem /var/lib/kubelet/pki",
     },
-    Break {
-        name: "clock",
-        step: "echo +2h >/etc/faketimerc",
-        cause: &["the host's clock is 2h ahead of the coordinator's"],
-        difference: "",
-        repair: "echo +0 >/etc/faketimerc",
-    },
 ];
 
 /// Runs a line as a person would who has pasted it.
@@ -124,29 +118,12 @@ fn advised(text: &str) -> impl Iterator<Item = &str> {
     lines.filter_map(|line| line.strip_prefix("Next: ").or(line.strip_prefix("Or: ")))
 }
 
-/// Only the agent's clock can be wrong here, since the kernel's is that of this machine.
-fn give_the_agent_its_own_clock(fleet: &Fleet) -> Result<()> {
-    let (lab, w1) = (fleet.cluster.lab(), &fleet.workers[0]);
-    lab.offer_tool("faketime", "libfaketimeMT.so.1")?;
-    lab.sh("cp -L programs/libfaketimeMT.so.1 programs/faketime.so")?;
-    w1.write("/etc/faketimerc", "+0\n")?;
-    w1.write(
-        "/etc/systemd/system/noderoll-agent.service.d/clock.conf",
-        "[Service]\nEnvironment=LD_PRELOAD=/opt/noderoll/faketime.so FAKETIME_NO_CACHE=1 FAKETIME_DONT_FAKE_MONOTONIC=1\n",
-    )?;
-    w1.sh("systemctl daemon-reload; systemctl restart noderoll-agent")?;
-    fleet.coordinator.wait_connected("w1")
-}
-
 #[test]
 #[ignore = "needs root and the lab"]
 fn slow_why_names_the_cause_of_each_way_to_break_a_node_and_its_advice_runs() -> Result<()> {
     SMALL.test(|_, fleet| {
         let (coordinator, w1) = (&fleet.coordinator, &fleet.workers[0]);
         for Break { name, step, cause, difference, repair } in BREAKS {
-            if name == "clock" {
-                give_the_agent_its_own_clock(fleet)?;
-            }
             w1.install_counted_hook(name, step)?;
             coordinator.begin(&rollout(name, &[ONLY_W1, &format!("steps: [{{hook: {name}}}]")]))?;
             w1.wait_runs(name, 1)?;
@@ -168,8 +145,7 @@ fn slow_why_names_the_cause_of_each_way_to_break_a_node_and_its_advice_runs() ->
             w1.sh(repair)?;
             coordinator.expect(0, &format!("watch {name}"))?;
         }
-        w1.sh("rm -r /etc/systemd/system/noderoll-agent.service.d; systemctl daemon-reload; systemctl restart noderoll-agent")?;
-        coordinator.wait_connected("w1")
+        Ok(())
     })
 }
 

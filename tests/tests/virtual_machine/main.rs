@@ -1,4 +1,4 @@
-//! What only a host with a kernel of its own shows: cgroup v2, IPVS, tunnels, a new kernel, and lost writes.
+//! What only a host with a kernel of its own shows: cgroup v2, IPVS, tunnels, a new kernel, a clock, and lost writes.
 
 #![cfg(test)]
 
@@ -98,6 +98,24 @@ fn slow_a_rejoin_cleans_cgroup_v2_ipvs_and_tunnels() -> Result<()> {
         require_plugins()?;
         plugins.remove(cluster)?;
         cluster.require_back_after_reboot(vm, "vm")
+    })
+}
+
+#[test]
+#[ignore = "needs root and the lab"]
+fn slow_a_step_that_sets_the_clock_is_named_and_holds_the_node_until_it_is_set_back() -> Result<()> {
+    WORLD.test(|_, world| {
+        let World { cluster, coordinator, vm } = world;
+        world.begin("clock", &["steps: [{run: date --set=+2hours}]"])?;
+        wait_for("why to name the clock", vm.patience(), || {
+            let why = coordinator.expect(0, "why vm")?.mentions("vm: Verify")?;
+            why.mentions("the host's clock is 2h ahead of the coordinator's")
+        })?;
+        coordinator.wait_status("clock", "vm", "the host's clock")?;
+        assert!(cluster.is_cordoned("vm")?);
+        vm.sh("date --set=-2hours")?;
+        coordinator.expect(0, "watch clock")?;
+        cluster.require_no_traces()
     })
 }
 
