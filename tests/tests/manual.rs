@@ -1,4 +1,5 @@
-//! The manual, against the programs: every command, flag and field is in it, and its links lead somewhere.
+//! The manual, against the programs: every command, flag and field is in it, what it shows parses, and its
+//! links lead somewhere.
 
 #![cfg(test)]
 
@@ -6,8 +7,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
-use noderoll_tests::{Run, built_program, repository};
+use anyhow::{Context, Result, ensure};
+use noderoll_tests::{Run, built_program, example, repository};
 use serde_json::Value;
 
 fn pages() -> Vec<(PathBuf, String)> {
@@ -65,7 +66,7 @@ fn offered(program: &Path, line: &[String]) -> Result<Vec<String>> {
 }
 
 #[test]
-fn every_command_and_flag_is_in_the_manual_and_the_guides_use_no_other() -> Result<()> {
+fn every_command_and_flag_is_in_the_manual() -> Result<()> {
     let (mut all, code) = (Vec::new(), code());
     for program in ["noderoll", "noderoll-agent"] {
         all.extend(offered(&built_program(program)?, &[])?);
@@ -73,25 +74,110 @@ fn every_command_and_flag_is_in_the_manual_and_the_guides_use_no_other() -> Resu
     let missing: Vec<_> =
         all.iter().filter(|name| !words(&code).any(|word| word == *name)).collect();
     assert!(all.len() > 100 && missing.is_empty(), "{missing:?}");
+    Ok(())
+}
 
+/// Lists the fenced blocks of one language, each after its page. One in a list loses the list's indentation.
+fn blocks(language: &str) -> Vec<(PathBuf, String)> {
+    let mut found = Vec::new();
     for (path, text) in pages() {
-        for block in text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next()) {
-            for line in block
-                .lines()
-                .filter(|line| line.starts_with("noderoll ") || line.starts_with("noderoll-agent "))
+        let mut lines = text.lines();
+        while let Some(fence) = lines.find(|line| line.trim() == format!("```{language}")) {
+            let indentation = fence.split('`').next().unwrap();
+            let block = lines.by_ref().take_while(|line| line.trim() != "```");
+            let block: Vec<_> =
+                block.map(|it| it.strip_prefix(indentation).unwrap_or(it)).collect();
+            found.push((path.clone(), block.join("\n")));
+        }
+    }
+    found
+}
+
+/// Has the program parse `arguments` and not run them.
+///
+/// An empty value for a global option goes first. clap refuses it, but only once it has accepted the whole subcommand.
+fn parse_arguments(program: &str, arguments: &str) -> Result<()> {
+    ensure!(!arguments.starts_with('-'), "options go after the command: {program} {arguments}");
+    let option = if program == "noderoll" { "--config" } else { "--state-dir" };
+    // xargs removes quotes as a shell does, and expands nothing.
+    let outcome = Command::new("xargs")
+        .arg(built_program(program)?)
+        .args([option, ""])
+        .outcome_with_input(arguments.as_bytes())?;
+    if !outcome.stdout.contains("Usage:") {
+        outcome.mentions(&format!("error: a value is required for '{option} "))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn every_command_line_is_accepted() -> Result<()> {
+    for (program, incomplete) in [("noderoll", "why"), ("noderoll-agent", "completions")] {
+        parse_arguments(program, "completions bash")?;
+        assert!(parse_arguments(program, incomplete).is_err(), "{program} {incomplete}");
+    }
+    let mut parsed = 0;
+    for (path, block) in blocks("sh") {
+        for line in block.replace("\\\n", " ").lines() {
+            let ends =
+                [" #", " >", " <", " |", " &", ";"].into_iter().filter_map(|it| line.find(it));
+            let command = &line[..ends.min().unwrap_or(line.len())];
+            for file in command.split(' ').filter(|word| word.starts_with("examples/")) {
+                assert!(repository(file).exists(), "{}: {line}", path.display());
+            }
+            if let Some((program @ ("noderoll" | "noderoll-agent"), arguments)) =
+                command.trim().trim_start_matches("sudo ").split_once(' ')
             {
-                let own = line.split(" -- ").next().unwrap().split('#').next().unwrap();
-                let mut named = words(own)
-                    .skip(1)
-                    .take(1)
-                    .chain(words(own).filter(|word| word.starts_with("--")));
-                assert!(
-                    named.all(|word| all.iter().any(|known| known == word)),
-                    "{}: {line}",
-                    path.display()
-                );
+                parse_arguments(program, arguments)
+                    .with_context(|| format!("{}: {line}", path.display()))?;
+                parsed += 1;
             }
         }
+    }
+    assert!(parsed > 50, "{parsed}");
+    Ok(())
+}
+
+/// `plan` names a mistake in its file before it reads the config.
+fn parse_file(file: &str) -> Result<()> {
+    let outcome = Command::new(built_program("noderoll")?)
+        .args(["--config", "/nowhere", "plan", "-f", "-"])
+        .outcome_with_input(file.as_bytes())?;
+    outcome.mentions("cannot read /nowhere").map(drop)
+}
+
+/// Parses a whole file, or some fields of a Rollout's or a Cluster's spec.
+fn parse_yaml(block: &str) -> Result<()> {
+    if block.lines().any(|line| line.starts_with("apiVersion: noderoll/")) {
+        return parse_file(block);
+    }
+    // An Ansible play, or an object for Kubernetes.
+    if block.starts_with("- hosts:") || block.starts_with("apiVersion:") {
+        return Ok(serde_saphyr::from_multiple::<Value>(block).map(drop)?);
+    }
+    let fields = block.strip_prefix("spec:").unwrap_or(block).replace('\n', "\n  ");
+    let parse = |kind: &str, missing: &str| {
+        let head = format!("apiVersion: noderoll/v1\nkind: {kind}\nmetadata: {{name: a}}");
+        parse_file(&format!("{head}\nspec:\n  {fields}\n  {missing}"))
+    };
+    // A Rollout needs steps or a method, which the fragment may leave out.
+    parse("Rollout", "").or_else(|mistake| {
+        parse("Rollout", "steps: [{reboot: Always}]")
+            .or_else(|_| parse("Rollout", "method: Rejoin"))
+            .or_else(|_| parse("Cluster", ""))
+            .or(Err(mistake))
+    })
+}
+
+#[test]
+fn every_yaml_block_parses() -> Result<()> {
+    assert!(parse_yaml("maxUnavailible: 1").is_err());
+    // The engine's tests read the examples that have no directory of their own.
+    parse_file(&example("kubespray/cluster.yaml")?)?;
+    let blocks = blocks("yaml");
+    assert!(blocks.len() > 10);
+    for (path, block) in blocks {
+        parse_yaml(&block).with_context(|| format!("{}:\n{block}", path.display()))?;
     }
     Ok(())
 }
