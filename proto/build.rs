@@ -8,9 +8,10 @@ use tonic_prost_build::Builder;
 const CONTRACTS: [&str; 2] = ["noderoll/v1/agent.proto", "noderoll/v1/operator.proto"];
 
 /// Their derived `Debug` would print secrets; `src/redacted.rs` has the one they get.
-const HOLD_SECRETS: [&str; 11] = [
+const HOLD_SECRETS: [&str; 13] = [
     ".noderoll.v1.CredentialRequest",
     ".noderoll.v1.ApplyRequest",
+    ".noderoll.v1.Documents",
     ".noderoll.v1.K3sInvitation",
     ".noderoll.v1.NewToken",
     ".noderoll.v1.EnrolRequest",
@@ -18,6 +19,7 @@ const HOLD_SECRETS: [&str; 11] = [
     ".noderoll.v1.Invitation",
     ".noderoll.v1.KubeadmInvitation",
     ".noderoll.v1.RancherInvitation",
+    ".noderoll.v1.Release",
     ".noderoll.v1.ServerToken",
     ".noderoll.v1.UploadCertificates",
 ];

@@ -17,6 +17,7 @@ macro_rules! redact {
 redact!(
     v1::ApplyRequest,
     v1::CredentialRequest,
+    v1::Documents,
     v1::K3sInvitation,
     v1::NewToken,
     v1::EnrolRequest,
@@ -25,6 +26,7 @@ redact!(
     v1::invitation::Invitation,
     v1::KubeadmInvitation,
     v1::RancherInvitation,
+    v1::Release,
     v1::ServerToken,
     v1::UploadCertificates
 );
