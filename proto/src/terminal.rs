@@ -33,10 +33,8 @@ pub fn confirm(question: &str) -> io::Result<bool> {
 pub fn start_logging() {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,noderoll=info".into());
     let is_a_service = std::env::var_os("JOURNAL_STREAM").is_some() && !io::stderr().is_terminal();
-    let journal = tracing_journald::layer()
-        .ok()
-        .filter(|_| is_a_service)
-        .map(|it| it.with_field_prefix(Some("NODEROLL".into())));
+    let journal = if is_a_service { tracing_journald::layer().ok() } else { None };
+    let journal = journal.map(|it| it.with_field_prefix(Some("NODEROLL".into())));
     let plain = journal.is_none().then(|| {
         let plain = tracing_subscriber::fmt::layer().with_target(false);
         plain.with_ansi(io::stderr().is_terminal()).with_writer(io::stderr)
