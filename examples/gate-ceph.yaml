@@ -13,7 +13,7 @@ spec:
         kind: CephCluster
         namespace: rook-ceph
         field: status.ceph.health
-        # Any warning holds the gate, even an old crash report. Mend it, or `ceph health mute CODE`.
+        # Any warning holds the gate, even an old crash report. Fix it, or `ceph health mute CODE`.
         equals: HEALTH_OK
       # Rook copies Ceph's health once a minute, so a shorter look may see only the state before the change.
       stableFor: 1m30s

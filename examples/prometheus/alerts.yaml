@@ -20,7 +20,7 @@ groups:
         for: 20m
         labels: {severity: warning}
         annotations:
-          summary: "The agent on {{ $labels.hostname }} is away; see `noderoll-agent status` there"
+          summary: "The agent on {{ $labels.hostname }} is disconnected; see `noderoll-agent status` there"
       - alert: NoderollNoLeader
         expr: absent(noderoll_leader == 1)
         for: 5m

@@ -26,7 +26,7 @@ rules:
   - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch]}
-  # Only for `drain.singleReplica: Surge`.
+  # Only for `drain.surge` and `drain.singleReplica: Surge`.
   - {apiGroups: [apps], resources: [deployments], verbs: [get, patch]}
   # For a `resource` gate, add `list` on its kind.
 ---

@@ -15,7 +15,7 @@ argument_specs:
         type: str
         default: ""
       noderoll_labels:
-        description: By which a rollout can pick a host that has no Node yet. They are read only at enrolment.
+        description: By which a rollout can pick a host that has no Node yet. They are read only at enrolment; later, use `noderoll label`.
         type: dict
         default: {}
       noderoll_allow_scripts:

@@ -30,7 +30,7 @@
 
     - name: Stop with this host
       ansible.builtin.fail:
-        msg: "{{ noderoll_change }} failed, and the node stays cordoned. Mend the cause, and run the play again."
+        msg: "{{ noderoll_change }} failed, and the node stays cordoned. Fix the cause, and run the play again."
 
 - name: Finish the change
   ansible.builtin.include_role:
