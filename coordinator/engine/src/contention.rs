@@ -53,6 +53,7 @@ impl<'a> Outgoing<'a> {
             if snapshot.ready_pods(owner) < *before {
                 let unready = snapshot.live_pods(owner).filter(|pod| !pod.ready);
                 pods.extend(unready.filter(|pod| pod.node.is_none()));
+                pods.extend(yet_to_be_made(snapshot, owner, *before, node));
                 let siblings = snapshot.live_pods(owner).take(1);
                 for (name, _) in siblings.flat_map(|pod| snapshot.budgets.covering(pod)) {
                     self.budgets.entry(name).or_insert((node, 0));
@@ -119,6 +120,19 @@ impl<'a> Outgoing<'a> {
         };
         self.snapshot.pods.on(node).filter(|pod| pod.is_live() && !stays(pod)).collect()
     }
+}
+
+/// A pod like them for each that has been evicted, and whose replacement does not exist yet.
+fn yet_to_be_made<'a>(
+    snapshot: &'a Snapshot,
+    owner: &'a Owner,
+    before: usize,
+    node: &NodeName,
+) -> impl Iterator<Item = &'a Pod> {
+    let wanted = snapshot.active_workload(owner).map_or(before, |it| it.replicas.min(before));
+    let missing = wanted.saturating_sub(snapshot.live_pods(owner).count());
+    let evicted = || snapshot.pods.on(node).find(|pod| snapshot.workload_of(pod) == Some(owner));
+    std::iter::repeat_n(snapshot.live_pods(owner).next().or_else(evicted), missing).flatten()
 }
 
 /// Completes "waits, since ...".

@@ -88,7 +88,7 @@ fn a_copy_of_a_host_is_found_out_and_stays_out() -> Result<()> {
     ours.enroll("host", &ours.token("")?)?.exited(0)?;
     Command::new("cp").arg("-r").args([ours.path("host"), ours.path("copy")]).succeed()?;
     let host = ours.run_agent("host")?;
-    host.wait_for("connected")?;
+    wait_connected(&ours, 1)?;
 
     let copy = ours.run_agent("copy")?;
     copy.wait_for("this machine is a copy of host")?;

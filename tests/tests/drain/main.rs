@@ -8,11 +8,12 @@ mod doctor;
 mod gates;
 mod kubeconfigs;
 mod kubectl;
-mod lived_in;
 mod locks;
 mod pace;
 mod pods;
 mod undrainable;
+// It ends the lab that the others share, so its name sorts last.
+mod workloads;
 
 use anyhow::Result;
 use noderoll_tests::{Cluster, Fleet, Outcome, Process, Run, Shared};

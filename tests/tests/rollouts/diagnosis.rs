@@ -82,7 +82,8 @@ const BREAKS: [Break; 11] = [
         step: "mkdir /root/cni; mv /etc/cni/net.d/* /root/cni",
         cause: &["the pod network (CNI) is not ready"],
         difference: "file removed: /etc/cni/net.d/",
-        repair: "mv /root/cni/* /etc/cni/net.d",
+        // containerd reads the directory again only when a file in it is written.
+        repair: "cp /root/cni/* /etc/cni/net.d",
     },
     Break {
         name: "forwarding",
