@@ -80,6 +80,7 @@ fn without_a_drain(draft: &Run) -> Option<Finding> {
     };
     let cause = match spec.steps.iter().chain(&spec.undo).find(|step| !is_outlived(step)) {
         _ if spec.method != Method::InPlace => format!("`method: {}`", spec.method),
+        None if !spec.max_surge.is_zero() => "the removal of the surge nodes".to_owned(),
         step => step?.to_string(),
     };
     let message = format!("{cause} would stop pods that were not drained");
