@@ -142,9 +142,11 @@ impl Schedule {
         if let Some(run) = last {
             run.require_resynced()?;
             if run.is_unfinished() {
+                // To let a rollback go on is no yes to making the change again.
                 run.resume(now)?;
+            } else {
+                self.resumed_after = run.meta.run;
             }
-            self.resumed_after = run.meta.run;
         }
         if self.paused {
             self.forgo_starts_until(now);
