@@ -115,9 +115,10 @@ impl NodeOperation {
         Self { revision, ..self }
     }
 
-    /// It has at most prepared, so an edit of the rollout replaces it.
+    /// It has at most prepared, so an edit of the rollout replaces it. A host that needed nothing may need the edit.
     pub fn is_untouched(&self) -> bool {
-        let has_begun = self.lease.is_some() || self.attempt > 0 || self.outcome().is_some();
+        let has_ended = self.outcome_kind().is_some_and(|kind| kind != OutcomeKind::Unneeded);
+        let has_begun = self.lease.is_some() || self.attempt > 0 || has_ended;
         self.action.is_selected() && !has_begun
     }
 
