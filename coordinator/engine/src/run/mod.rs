@@ -114,15 +114,17 @@ impl Run {
     }
 
     pub fn state(&self) -> RunState {
-        let any = |test: fn(&NodeOperation) -> bool| self.operations.iter().any(test);
         let is_left_out = |op: &NodeOperation| {
             !matches!(op.outcome_kind(), Some(OutcomeKind::Done | OutcomeKind::Unneeded))
+                && !self.meta.has_replaced(op)
         };
-        let is_over = !self.has_work();
+        let (is_over, operations) = (!self.has_work(), || self.operations.iter());
         match self.meta.control {
             Control::Aborted => RunState::Aborted,
-            _ if self.is_halted() || is_over && any(|op| op.has_failed()) => RunState::Halted,
-            _ if is_over && any(is_left_out) => RunState::Incomplete,
+            _ if self.is_halted() || is_over && operations().any(|op| op.has_failed()) => {
+                RunState::Halted
+            }
+            _ if is_over && operations().any(is_left_out) => RunState::Incomplete,
             _ if is_over && self.meta.direction != Direction::Forward => RunState::RolledBack,
             _ if is_over => RunState::Succeeded,
             Control::Go if !self.needs_resync() => RunState::Running,
@@ -198,5 +200,22 @@ impl Run {
                 Wait::BlueGreenSoak { until: last.map(|last| soak.after(last)) }
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lifecycle::{Change, Event};
+
+    #[test]
+    fn a_node_that_an_edit_has_dropped_does_not_make_the_run_incomplete() {
+        let (action, now) = (Action::InPlace(Change::Steps), Timestamp::UNIX_EPOCH);
+        let mut op = NodeOperation::new("h".into(), action, &"c".into(), &"n".into());
+        op.apply(Event::Cancelled(OutcomeKind::Cancelled, String::new()), now).unwrap();
+        let mut run = Run::new("r".into(), 1, RolloutSpec::default(), vec![op], "", now);
+        assert_eq!(run.state(), RunState::Incomplete);
+        run.meta.earlier.push(RolloutSpec::default());
+        assert_eq!(run.state(), RunState::Succeeded);
     }
 }
