@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use crate::lifecycle::{Event, Failure, IllegalTransition, NodeOperation, OutcomeKind, Task};
+use crate::lifecycle::{
+    Event, Failure, IllegalTransition, NodeOperation, OutcomeKind, Status, Task,
+};
 use crate::run::Run;
 use crate::spec::{Place, StepKind};
 use crate::{HostId, Observed, RunId, StepId, node_patch};
@@ -49,6 +51,15 @@ pub fn resync(
                     && !meta.has_replaced(op)
                     && (it.attempt, it.position) >= (op.attempt, op.position)
             });
+            let knows_its_file = |it: &NodeOperation| it.revision <= meta.earlier.len();
+            if let Some(newer) = newer
+                && !knows_its_file(newer)
+                && newer.lease.is_none()
+                && newer.outcome().is_none()
+            {
+                give_up_preparing(op, newer, observed.now)?;
+                continue;
+            }
             op.apply(Event::Resynced(newer.cloned().map(Box::new)), observed.now)?;
             let was_cordoned = op.has_changed_host
                 || matches!(
@@ -56,9 +67,8 @@ pub fn resync(
                     Some(Task::BeforeDrain | Task::Drain | Task::AwaitReplacements)
                 );
             let is_past = last_leased > Some(op.reached_at) || is_released && was_cordoned;
-            let knows_its_file = op.revision <= meta.earlier.len();
             // Any other operation goes on: its step's outcome is in the journal, and what follows is safe to repeat.
-            if op.lease.is_some() && (is_past || !knows_its_file) {
+            if op.lease.is_some() && (is_past || !knows_its_file(op)) {
                 conclude(op, is_past, observed)?;
             }
             let step = op.running_step(meta.spec_of(op)).map(|step| &step.kind);
@@ -68,6 +78,18 @@ pub fn resync(
         }
     }
     Ok(begun_hooks)
+}
+
+/// The tasks of a lost edit would run only some of the restored file's steps, and one of them may still be running.
+fn give_up_preparing(
+    op: &mut NodeOperation,
+    newer: &NodeOperation,
+    now: Timestamp,
+) -> Result<(), IllegalTransition> {
+    let as_planned = op.clone().with_status(Status::clone(newer));
+    op.apply(Event::Resynced(Some(Box::new(as_planned))), now)?;
+    let reason = "it has prepared for an edit that the backup does not have; apply that again if you want it, then resume the rollout";
+    op.apply(Event::Abandoned(OutcomeKind::Failed(Failure::Task), reason.into()), now)
 }
 
 /// A node is back in service after a rollback or a person's uncordon too, so that alone proves no success.
