@@ -40,6 +40,10 @@ pub enum RunRefusal {
     )]
     AbortedBeforeIt(RolloutName, NodeName),
     #[error(
+        "the surge nodes of rollout {0} are gone, and it takes no node without one; to change {1}, apply its file with --again"
+    )]
+    SurgeIsOver(RolloutName, NodeName),
+    #[error(
         "{0} is being changed and cannot be left half done; let it finish or fail, or `noderoll hold {0}` first"
     )]
     BeingChanged(NodeName),
@@ -200,7 +204,18 @@ impl Run {
         if self.is_aborted() && !is_half_done {
             return Err(RunRefusal::AbortedBeforeIt(self.meta.name.clone(), node));
         }
+        // The node would wait for ever, and hold every other rollout to the same limit.
+        if op.action.is_selected() && op.lease.is_none() && self.has_lost_its_last_slot() {
+            return Err(RunRefusal::SurgeIsOver(self.meta.name.clone(), node));
+        }
         Ok(())
+    }
+
+    fn has_lost_its_last_slot(&self) -> bool {
+        let mut removals = self.operations.iter().filter(|op| op.action.removes_surge());
+        !self.meta.spec.max_surge.is_zero()
+            && removals.all(|op| op.is_finished())
+            && Capacity::of(self).limit() == 0
     }
 
     /// Goes on without a node. One that was changed is not vouched for: it stays cordoned, in quarantine.
