@@ -5,16 +5,16 @@
 
 use jiff::Timestamp;
 
+use crate::advice::node_name;
 use crate::countdown::{self, Countdown, SkipReason};
 use crate::host::Mark;
 use crate::lifecycle::{
     Action, Control, Event, Failure, IllegalTransition, NodeOperation, Origin, OutcomeKind, Task,
 };
-use crate::run::{Run, all_operations};
+use crate::run::{CONTROLLER, Run, all_operations};
 use crate::spec::{Nodes, PoolSpec, Remedy, RolloutSpec};
 use crate::{ClusterName, HostId, HumanDuration, NodeName, Observed};
 
-const CONTROLLER: &str = "noderoll";
 /// A host that has needed no repair for this long starts counting afresh.
 const FORGIVEN_AFTER: HumanDuration = HumanDuration::minutes(24 * 60);
 const WRONG_ENTRY: OutcomeKind = OutcomeKind::Failed(Failure::WrongPowerEntry);
@@ -139,10 +139,7 @@ fn start(
     let Ok(view) = observed.cluster(cluster) else { return Ok(None) };
     let mut op = NodeOperation::new(host.clone(), Action::Repair, cluster, &node.name);
     op.roles = observed.roles(host, Some(node));
-    let name = match cluster.as_str() {
-        "default" => format!("repair/{}", node.name),
-        _ => format!("repair/{cluster}/{}", node.name),
-    };
+    let name = format!("repair/{}", node_name(cluster, &node.name));
     let spec = RolloutSpec {
         cluster: cluster.clone(),
         nodes: Nodes { names: Some(vec![node.name.clone()]), ..Nodes::default() },

@@ -59,7 +59,7 @@ pub fn power_advice(cluster: &ClusterName, observed: &Observed<'_>) -> Vec<Findi
     let Some(spec) = observed.clusters.get(cluster).map(|view| view.spec) else {
         return Vec::new();
     };
-    let Some(mut power) = spec.power.clone() else { return Vec::new() };
+    let Some(power) = &spec.power else { return Vec::new() };
     let mut findings = Vec::new();
     let mut advise = |message: String, remedy: &str| {
         findings.push(warning("power", cluster, message, remedy));
@@ -78,7 +78,7 @@ pub fn power_advice(cluster: &ClusterName, observed: &Observed<'_>) -> Vec<Findi
         let message = format!("repair cannot power-cycle these nodes: {}", some_of(&without));
         advise(message, "give each an entry under `power.hosts`");
     }
-    if power.secrets_mut().next().is_some() {
+    if power.holds_a_secret() {
         let message = "a secret among the parameters of `power` is stored unencrypted".into();
         advise(message, "put it in a credential, and name that as `power.credential`");
     }

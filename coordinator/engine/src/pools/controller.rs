@@ -6,12 +6,11 @@ use super::change::{Reach, change, run};
 use crate::finding::Finding;
 use crate::lifecycle::{Action, NodeOperation, Origin, Provisioning, Removal};
 use crate::registry::{MachineStatus, Pool};
-use crate::run::{Run, RunState, all_operations};
+use crate::run::{CONTROLLER, Run, RunState, all_operations};
 use crate::spec::{Method, RolloutSpec};
 use crate::supply::removal;
 use crate::{HumanDuration, Observed, PoolName, repair};
 
-const CONTROLLER: &str = "noderoll";
 /// The rollout whose runs clean revoked hosts.
 pub const REVOKED_HOSTS: &str = "revoked-hosts";
 /// The pause after the first failed attempt. It doubles with each further one.

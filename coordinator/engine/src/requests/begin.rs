@@ -1,6 +1,7 @@
 //! What a call of `begin` leads to: a run that exists, another attempt at one that failed, or a new run.
 
 use super::{MOST_OPEN, RequestRefusal, RequestState, last_finished, runs_of, state};
+use crate::advice::node_name;
 use crate::finding::{Finding, Severity};
 use crate::lifecycle::{
     Action, Change, Control, Direction, IllegalTransition, NodeOperation, Origin, Request, Task,
@@ -115,10 +116,7 @@ fn start(
     if *method != Method::InPlace && observed.is_server(host, Some(node)) {
         return Err(RequestRefusal::Server);
     }
-    let name = RolloutName::from(match cluster.as_str() {
-        "default" => format!("{change}@{}", node.name),
-        _ => format!("{change}@{cluster}/{}", node.name),
-    });
+    let name = RolloutName::from(format!("{change}@{}", node_name(cluster, &node.name)));
     let spec = spec(begin, cluster, observed);
     let mut plan = plan::plan(&name, &spec, None, runs, observed)?;
     let a_server_is_out =

@@ -79,7 +79,7 @@ impl<'a> Capacity<'a> {
     /// How many of the nodes that the run takes may be under way at once.
     pub fn window(&self) -> usize {
         let batch = self.run.meta.blue_green().map(|it| it.batch_size.of(self.counts.paced));
-        batch.unwrap_or(self.unavailable + self.surge).max(1)
+        batch.unwrap_or(self.unavailable.saturating_add(self.surge)).max(1)
     }
 
     /// Whether the new nodes are there that must be before an old one is touched.

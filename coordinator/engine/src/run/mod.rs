@@ -19,6 +19,9 @@ use crate::lifecycle::{
 use crate::spec::RolloutSpec;
 use crate::{HostId, RolloutName, Wait};
 
+/// Who a run is recorded as applied by, when the coordinator starts it by itself.
+pub(crate) const CONTROLLER: &str = "noderoll";
+
 /// The place of a run among all runs, and of an operation in that run.
 pub type OperationIndex = (usize, usize);
 

@@ -88,10 +88,10 @@ impl PowerSpec {
         all.map(|(name, value)| (parameter_name(name), value.clone())).collect()
     }
 
-    /// The values that are secrets, and would be better kept in a credential.
-    pub fn secrets_mut(&mut self) -> impl Iterator<Item = &mut String> {
-        let all = self.parameters.iter_mut().chain(self.hosts.values_mut().flatten());
-        all.filter(|(name, _)| is_secret_parameter(name)).map(|(_, value)| value)
+    /// Whether a parameter would be better kept in a credential.
+    pub(crate) fn holds_a_secret(&self) -> bool {
+        let mut all = self.parameters.iter().chain(self.hosts.values().flatten());
+        all.any(|(name, _)| is_secret_parameter(name))
     }
 }
 

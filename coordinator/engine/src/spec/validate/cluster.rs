@@ -35,11 +35,6 @@ pub fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
         &["releases", "mirror"],
         "`mirror` is the URL of a directory, such as https://mirror.example/k3s",
     )?;
-    let ways = [
-        ("rke", spec.rke.is_some()),
-        ("rancher", spec.rancher.is_some()),
-        ("custom", spec.custom.is_some()),
-    ];
     drain(&spec.drain)?;
     // A host's own change may end in a reboot, and so may any rollout that takes the defaults.
     let message = "only a rollout can say that its change needs no drain";
@@ -52,6 +47,11 @@ pub fn cluster(spec: &ClusterSpec) -> Result<(), Problem> {
     spec.power.as_ref().map_or(Ok(()), power).map_err(Problem::within("power"))?;
     repair(spec).map_err(Problem::within("repair"))?;
     host_requests(&spec.host_requests).map_err(Problem::within("hostRequests"))?;
+    let ways = [
+        ("rke", spec.rke.is_some()),
+        ("rancher", spec.rancher.is_some()),
+        ("custom", spec.custom.is_some()),
+    ];
     let second = ways.iter().filter(|(_, given)| *given).nth(1);
     second.map_or(Ok(()), |(key, _)| {
         require(false, &[key], "give only one of `rke`, `rancher` and `custom`")
