@@ -1,6 +1,8 @@
 //! The patches for Nodes that no operation is at work on: their pool's labels and taints, and no leftovers of ours.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
+
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 
 use crate::job::{Job, Work};
 use crate::lifecycle::NodeOperation;

@@ -1,11 +1,12 @@
 //! Everything that a decision may look at, as of one moment.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 
 use crate::drain::Policy;
-use crate::host::binding::{Binding, Bindings};
+use crate::host::binding::{Binding, BindingCache, Bindings};
 use crate::host::{Distribution, Host, Installation, Mark, Marks};
 use crate::kube::{Node, Snapshot};
 use crate::power::Switch;
@@ -25,7 +26,7 @@ pub struct Observed<'a> {
     pub hosts: &'a BTreeMap<HostId, Host>,
     pub marks: &'a Marks,
     pub clusters: BTreeMap<ClusterName, ClusterView<'a>>,
-    pub bindings: Bindings<'a>,
+    pub bindings: Arc<Bindings>,
     pub probe: &'a ControlPlaneProbe,
     pub registry: &'a PoolRegistry,
     /// This is carried over from the last pass.
@@ -96,10 +97,7 @@ impl<'a> Observed<'a> {
         probe: &'a ControlPlaneProbe,
         registry: &'a PoolRegistry,
     ) -> Self {
-        let nodes = clusters
-            .iter()
-            .flat_map(|(name, view)| view.snapshot.nodes.values().map(move |node| (name, node)));
-        let bindings = Bindings::of(hosts.values(), nodes);
+        let bindings = Self::bind(hosts, &clusters, &mut BindingCache::default());
         Self {
             now,
             leader_since,
@@ -113,6 +111,17 @@ impl<'a> Observed<'a> {
             callers: Callers::new(),
             coordinator_hooks: CoordinatorHooks::new(),
         }
+    }
+
+    pub fn bind(
+        hosts: &BTreeMap<HostId, Host>,
+        clusters: &BTreeMap<ClusterName, ClusterView<'_>>,
+        cache: &mut BindingCache,
+    ) -> Arc<Bindings> {
+        let nodes = clusters
+            .iter()
+            .flat_map(|(name, view)| view.snapshot.nodes.values().map(move |node| (name, node)));
+        cache.get(hosts.values(), nodes)
     }
 
     /// The same moment, with a registry that is only a draft.
@@ -144,13 +153,14 @@ impl<'a> Observed<'a> {
     }
 
     pub fn node_of(&self, host: &HostId) -> Option<(&ClusterName, &'a Node)> {
-        self.bindings.node_of(host)
+        let (cluster, name) = self.bindings.node_of(host)?;
+        Some((cluster, self.node(cluster, name)?))
     }
 
     /// A Node without an agent gets an id of its own, so that it too can be counted, held and written off.
     pub fn host_of(&self, cluster: &ClusterName, node: &Node) -> HostId {
         match self.bindings.binding_of(cluster, &node.name) {
-            Some(&Binding::Bound(host)) => host.clone(),
+            Some(Binding::Bound(host)) => host.clone(),
             _ => Self::agentless_id(node),
         }
     }
@@ -180,7 +190,7 @@ impl<'a> Observed<'a> {
     /// The host's power. A name that is another host's Node leads to that host's entry, and so gives none.
     pub fn switch(&self, cluster: &ClusterName, host: &HostId, name: &NodeName) -> Option<Switch> {
         let bound = self.bindings.binding_of(cluster, name);
-        let is_anothers = matches!(bound, Some(&Binding::Bound(other)) if other != host);
+        let is_anothers = matches!(bound, Some(Binding::Bound(other)) if other != host);
         let name = if is_anothers { &host.as_str().into() } else { name };
         Switch::of(self.clusters.get(cluster)?.spec, host, name)
     }

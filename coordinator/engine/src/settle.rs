@@ -63,8 +63,7 @@ impl<'a> Settling<'a> {
     /// How many of the workload's pods are Pending for a cause that this node's wait cannot end.
     fn stranded(&self, owner: &Owner) -> usize {
         let snapshot = self.snapshot;
-        let pending: Vec<&Pod> =
-            snapshot.live_pods(owner).filter(|pod| pod.unschedulable).collect();
+        let pending: Vec<&Pod> = snapshot.unschedulable_pods(owner).collect();
         // A person's cordon on this very node is no fault of its change either.
         let is_taken = |node: &&Node| {
             has_own_cordon(node) || node.unschedulable && self.node == Some(&node.name)

@@ -78,6 +78,7 @@ fn refusals() -> Vec<RunRefusal> {
         RunRefusal::NothingToSkip(node()),
         RunRefusal::OtherCluster(rollout()),
         RunRefusal::OtherSurge(rollout()),
+        RunRefusal::SurgeIsOver(rollout(), node()),
         RunRefusal::NothingChanged(rollout()),
         RunRefusal::AlreadyBack(rollout()),
         RunRefusal::Requested("kernel@w1".into()),

@@ -31,7 +31,7 @@ const STORE_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// A large cluster always has an event, so passes with no rest between them would take a whole
 /// core.
-const LONGEST_REST: Duration = Duration::from_millis(20);
+const LONGEST_REST: Duration = Duration::from_millis(10);
 
 /// Starts a job only once the decision that asks for it is in the store.
 pub struct Reconciler {

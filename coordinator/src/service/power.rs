@@ -143,7 +143,8 @@ impl Coordinator {
         findings: &mut Vec<Finding>,
     ) -> Vec<v1::PowerStatus> {
         let deadline = Instant::now() + PLAN_DEADLINE;
-        let read = futures::stream::iter(entries).map(|it| self.read_before(deadline, it, clusters));
+        let read =
+            futures::stream::iter(entries).map(|it| self.read_before(deadline, it, clusters));
         let read: Vec<_> = read.buffered(READ_AT_ONCE).collect().await;
         findings
             .extend(read.iter().filter_map(|(it, reading)| reading.finding(&it.name, it.reliance)));

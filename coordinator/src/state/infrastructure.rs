@@ -6,12 +6,14 @@ use std::time::Instant;
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::clock::{Clock, Jump};
+use noderoll_engine::host::binding::BindingCache;
 use noderoll_engine::host::{Host, Marks};
 use noderoll_engine::observed::{ClusterView, CoordinatorHooks, HealthySince};
 use noderoll_engine::probe::ControlPlaneProbe;
 use noderoll_engine::registry::PoolRegistry;
 use noderoll_engine::{HostId, Observed};
 use noderoll_proto::Exit;
+use parking_lot::Mutex;
 use tokio::task::block_in_place;
 
 use super::open_calls::OpenCalls;
@@ -22,6 +24,7 @@ use crate::pki::KeyFingerprint;
 pub struct Infrastructure {
     started: Instant,
     clock: Clock,
+    bindings: Mutex<BindingCache>,
     pub leader_since: Timestamp,
     pub hosts: BTreeMap<HostId, Host>,
     /// Each host's current key. A certificate for any other key has been revoked.
@@ -50,6 +53,7 @@ impl Infrastructure {
         Self {
             started: Instant::now(),
             clock: Clock::starting_at(now),
+            bindings: Mutex::default(),
             leader_since: now,
             keys: hosts.iter().map(|(host, key)| (host.id.clone(), key.clone())).collect(),
             hosts: hosts.into_iter().map(|(host, _)| (host.id.clone(), host)).collect(),
@@ -102,20 +106,20 @@ impl Infrastructure {
             let spec = &*registered.spec;
             (name.clone(), ClusterView { spec, snapshot: &view.snapshot, error: view.error() })
         });
+        let clusters = views.collect();
         let Self { leader_since, hosts, marks, probe, registry, .. } = self;
         let observed = Observed {
             healthy_since: self.healthy_since.clone(),
             callers: self.open_calls.callers(),
             coordinator_hooks: self.coordinator_hooks.clone(),
-            ..Observed::new(
-                self.now(),
-                *leader_since,
-                hosts,
-                marks,
-                views.collect(),
-                probe,
-                registry,
-            )
+            bindings: Observed::bind(hosts, &clusters, &mut self.bindings.lock()),
+            now: self.now(),
+            leader_since: *leader_since,
+            hosts,
+            marks,
+            clusters,
+            probe,
+            registry,
         };
         // In a large cluster, a decision takes long enough to hold up the streams on this thread.
         block_in_place(|| decide(&observed))

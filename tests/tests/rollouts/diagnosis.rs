@@ -132,7 +132,10 @@ fn slow_why_names_the_cause_of_each_way_to_break_a_node_and_its_advice_runs() ->
             let why = wait_for(&format!("why to name the cause in {name}"), PATIENCE, || {
                 let why = coordinator.expect(0, "why w1")?.mentions("w1: Verify")?.stdout;
                 let first = why.lines().skip_while(|line| !line.starts_with("Problems")).nth(1);
-                ensure!(first.is_some_and(|line| cause.iter().all(|it| line.contains(it))), "{why}");
+                ensure!(
+                    first.is_some_and(|line| cause.iter().all(|it| line.contains(it))),
+                    "{why}"
+                );
                 Ok(why)
             })?;
             println!("{name}: named after {:.0?}\n{why}", began.elapsed());

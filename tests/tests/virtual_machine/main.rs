@@ -103,7 +103,8 @@ fn slow_a_rejoin_cleans_cgroup_v2_ipvs_and_tunnels() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn slow_a_step_that_sets_the_clock_is_named_and_holds_the_node_until_it_is_set_back() -> Result<()> {
+fn slow_a_step_that_sets_the_clock_is_named_and_holds_the_node_until_it_is_set_back() -> Result<()>
+{
     WORLD.test(|_, world| {
         let World { cluster, coordinator, vm } = world;
         world.begin("clock", &["steps: [{run: date --set=+2hours}]"])?;

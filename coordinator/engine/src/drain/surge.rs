@@ -74,7 +74,7 @@ pub(super) fn next(snapshot: &Snapshot, pod: &Pod, leaving: usize, policy: &Poli
     let viable =
         snapshot.live_pods(owner).filter(|it| !it.unschedulable && it.node != pod.node).count();
     let is_stuck = viable < from
-        && (deployment.cannot_create || snapshot.live_pods(owner).any(|it| it.unschedulable));
+        && (deployment.cannot_create || snapshot.unschedulable_pods(owner).next().is_some());
     if surge.node != node {
         Step::AwaitOther(surge.node.clone())
     } else if surge.to != deployment.replicas || is_stuck {

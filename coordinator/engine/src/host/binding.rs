@@ -1,29 +1,63 @@
 //! Which host runs which Node, decided on evidence and never on a hostname alone.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use foldhash::quality::RandomState;
+use foldhash::{HashMap, HashMapExt};
 
 use crate::host::Host;
 use crate::kube::Node;
 use crate::{ClusterName, HostId, NodeName};
 
 #[derive(Clone, Debug, Default)]
-pub struct Bindings<'a> {
-    nodes: HashMap<&'a HostId, (ClusterName, &'a Node)>,
-    hosts: BTreeMap<ClusterName, HashMap<&'a NodeName, Binding<'a>>>,
+pub struct Bindings {
+    nodes: HashMap<HostId, (ClusterName, NodeName)>,
+    hosts: BTreeMap<ClusterName, HashMap<NodeName, Binding>>,
+}
+
+/// Keeps the bindings for as long as their evidence stays the same, which is far quicker to see than to bind again.
+#[derive(Default)]
+pub struct BindingCache {
+    hasher: RandomState,
+    last: Option<(u64, Arc<Bindings>)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Binding<'a> {
-    Bound(&'a HostId),
+pub enum Binding {
+    Bound(HostId),
     /// These hosts match the Node, or the one host matches other Nodes too.
-    Ambiguous(Vec<&'a HostId>),
+    Ambiguous(Vec<HostId>),
 }
 
-impl<'a> Bindings<'a> {
-    pub fn of<'b>(
+impl BindingCache {
+    pub fn get<'a>(
+        &mut self,
+        hosts: impl Iterator<Item = &'a Host> + Clone,
+        nodes: impl Iterator<Item = (&'a ClusterName, &'a Node)> + Clone,
+    ) -> Arc<Bindings> {
+        // This must cover every field that `Bindings::of` reads.
+        let mut evidence = self.hasher.build_hasher();
+        for Host { id, facts, connected, .. } in hosts.clone() {
+            let installed = facts.installation.as_ref().map(|it| (&it.node_name, it.running));
+            (id, connected, &facts.machine_id, &facts.boot_id, installed).hash(&mut evidence);
+        }
+        for (cluster, node) in nodes.clone() {
+            (cluster, &node.name, node.ready, &node.machine_id, &node.boot_id).hash(&mut evidence);
+        }
+        let evidence = evidence.finish();
+        self.last.take_if(|(last, _)| *last != evidence);
+        let bind = || (evidence, Arc::new(Bindings::of(hosts, nodes)));
+        Arc::clone(&self.last.get_or_insert_with(bind).1)
+    }
+}
+
+impl Bindings {
+    fn of<'a>(
         hosts: impl IntoIterator<Item = &'a Host>,
-        nodes: impl IntoIterator<Item = (&'b ClusterName, &'a Node)>,
+        nodes: impl IntoIterator<Item = (&'a ClusterName, &'a Node)>,
     ) -> Self {
         let nodes: Vec<_> = nodes.into_iter().collect();
         let (by_name, by_machine) = (OnceCell::new(), OnceCell::new());
@@ -60,22 +94,28 @@ impl<'a> Bindings<'a> {
             let claim = match claimants[..] {
                 [] => continue,
                 [(host, 1)] => {
-                    bindings.nodes.insert(&host.id, (cluster.clone(), node));
-                    Binding::Bound(&host.id)
+                    bindings.nodes.insert(host.id.clone(), (cluster.clone(), node.name.clone()));
+                    Binding::Bound(host.id.clone())
                 }
-                _ => Binding::Ambiguous(claimants.iter().map(|(host, _)| &host.id).collect()),
+                _ => {
+                    Binding::Ambiguous(claimants.iter().map(|(host, _)| host.id.clone()).collect())
+                }
             };
             let roomy = || HashMap::with_capacity(nodes.len());
-            bindings.hosts.entry(cluster.clone()).or_insert_with(roomy).insert(&node.name, claim);
+            bindings
+                .hosts
+                .entry(cluster.clone())
+                .or_insert_with(roomy)
+                .insert(node.name.clone(), claim);
         }
         bindings
     }
 
-    pub fn node_of(&self, host: &HostId) -> Option<(&ClusterName, &'a Node)> {
-        self.nodes.get(host).map(|(cluster, node)| (cluster, *node))
+    pub fn node_of(&self, host: &HostId) -> Option<&(ClusterName, NodeName)> {
+        self.nodes.get(host)
     }
 
-    pub fn binding_of(&self, cluster: &ClusterName, node: &NodeName) -> Option<&Binding<'a>> {
+    pub fn binding_of(&self, cluster: &ClusterName, node: &NodeName) -> Option<&Binding> {
         self.hosts.get(cluster)?.get(node)
     }
 }
@@ -135,7 +175,7 @@ mod tests {
         let bindings = Bindings::of(hosts, nodes.iter().map(|node| (&cluster, node)));
         hosts
             .iter()
-            .map(|host| bindings.node_of(&host.id).map(|(_, node)| node.name.to_string()))
+            .map(|host| bindings.node_of(&host.id).map(|(_, node)| node.to_string()))
             .collect()
     }
 
@@ -146,6 +186,33 @@ mod tests {
             bind(&hosts, &[("one", "m"), ("two", "m")]),
             [Some("one".into()), Some("two".into())]
         );
+    }
+
+    #[test]
+    fn after_any_change_the_cache_answers_as_binding_afresh_would() {
+        let (mut random, mut cache) = (fastrand::Rng::with_seed(5), BindingCache::default());
+        let cluster = ClusterName::from("default");
+        let mut hosts = ["a", "b"].map(|id| host(id, "x", None));
+        let mut nodes = ["x", "y"].map(|name| Node { name: name.into(), ..Default::default() });
+        for _ in 0..5000 {
+            let (host, node) = (&mut hosts[random.usize(..2)], &mut nodes[random.usize(..2)]);
+            let (word, flag) = (["x", "y"][random.usize(..2)], random.bool());
+            let installed = host.facts.installation.as_mut().unwrap();
+            match random.u8(..8) {
+                0 => installed.node_name = flag.then(|| word.into()),
+                1 => installed.running = flag,
+                2 => host.facts.machine_id = word.into(),
+                3 => host.facts.boot_id = word.into(),
+                4 => host.connected = flag,
+                5 => node.machine_id = word.into(),
+                6 => node.boot_id = word.into(),
+                _ => node.ready = flag,
+            }
+            let nodes = nodes.iter().map(|node| (&cluster, node));
+            let (kept, fresh) =
+                (cache.get(hosts.iter(), nodes.clone()), Bindings::of(&hosts, nodes));
+            assert_eq!((&kept.nodes, &kept.hosts), (&fresh.nodes, &fresh.hosts));
+        }
     }
 
     #[test]

@@ -2,10 +2,12 @@
 
 use std::borrow::Borrow;
 use std::cmp::Ordering;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hash;
 use std::ops::Deref;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::{DisruptionBudget, Kind, ObjectName, Owner, Pod, Selector, Volume, Workload};
 use crate::NodeName;
@@ -17,6 +19,7 @@ pub struct Pods {
     by_controller: Groups<Owner, Named>,
     /// This counts only the pods that are live and ready.
     ready: Groups<Owner, Named>,
+    unschedulable: Groups<Owner, Named>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -53,6 +56,8 @@ impl Pods {
         self.by_node.add(pod.node.as_ref(), &named);
         self.by_controller.add(pod.controller.as_ref(), &named);
         self.ready.add(pod.controller.as_ref().filter(|_| pod.is_live() && pod.ready), &named);
+        let is_stuck = pod.is_live() && pod.unschedulable;
+        self.unschedulable.add(pod.controller.as_ref().filter(|_| is_stuck), &named);
         self.by_name.insert(named);
     }
 
@@ -61,6 +66,7 @@ impl Pods {
         self.by_node.remove(named.0.node.as_ref(), &named);
         self.by_controller.remove(named.0.controller.as_ref(), &named);
         self.ready.remove(named.0.controller.as_ref(), &named);
+        self.unschedulable.remove(named.0.controller.as_ref(), &named);
         Some(named.0)
     }
 
@@ -83,6 +89,10 @@ impl Pods {
 
     pub(super) fn of(&self, controller: &Owner) -> impl Iterator<Item = &Pod> + use<'_> {
         self.by_controller.of(controller).map(|named| &*named.0)
+    }
+
+    pub(super) fn unschedulable(&self, controller: &Owner) -> impl Iterator<Item = &Pod> + use<'_> {
+        self.unschedulable.of(controller).map(|named| &*named.0)
     }
 
     pub(super) fn count_ready(&self, controller: &Owner) -> usize {
@@ -214,14 +224,17 @@ struct Groups<Group, Member>(HashMap<Group, BTreeSet<Member>>);
 
 impl<Group, Member> Default for Groups<Group, Member> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 }
 
 impl<Group: Clone + Eq + Hash, Member: Clone + Ord> Groups<Group, Member> {
     fn add(&mut self, group: Option<&Group>, member: &Member) {
         if let Some(group) = group {
-            self.0.entry(group.clone()).or_default().insert(member.clone());
+            match self.0.get_mut(group) {
+                Some(members) => _ = members.insert(member.clone()),
+                None => _ = self.0.insert(group.clone(), [member.clone()].into()),
+            }
         }
     }
 
@@ -307,6 +320,7 @@ mod tests {
                         phase,
                         labels,
                         ready: random.bool(),
+                        unschedulable: random.bool(),
                         ..Pod::default()
                     };
                     snapshot.pods.insert(pod.clone());
@@ -324,6 +338,10 @@ mod tests {
                 let mut found: Vec<_> = snapshot.live_pods(owner).collect();
                 found.sort_by_key(|pod| &pod.name);
                 assert_eq!(found, pods.values().filter(is_its).collect::<Vec<_>>());
+                assert_eq!(
+                    snapshot.unschedulable_pods(owner).count(),
+                    found.iter().filter(|pod| pod.unschedulable).count()
+                );
                 assert_eq!(
                     snapshot.ready_pods(owner),
                     found.iter().filter(|pod| pod.ready).count()

@@ -196,6 +196,11 @@ impl Snapshot {
         self.controllers(workload).flat_map(|it| self.pods.of(it)).filter(|pod| pod.is_live())
     }
 
+    /// The live pods of a workload for which the scheduler has found no node.
+    pub fn unschedulable_pods<'a>(&'a self, workload: &'a Owner) -> impl Iterator<Item = &'a Pod> {
+        self.controllers(workload).flat_map(|it| self.pods.unschedulable(it))
+    }
+
     /// Counted from the pods, since a workload's own status lags behind an eviction.
     pub fn ready_pods(&self, workload: &Owner) -> usize {
         self.controllers(workload).map(|it| self.pods.count_ready(it)).sum()

@@ -20,7 +20,7 @@ use order::Order;
 pub(crate) use order::rank;
 
 use crate::contention::Outgoing;
-use crate::host::Distribution;
+use crate::host::{Distribution, Mark};
 use crate::kube::Node;
 use crate::lifecycle::{Control, Direction, NodeLease, NodeOperation, Task};
 use crate::run::{OperationIndex, Run};
@@ -87,8 +87,10 @@ struct Round<'a> {
     outgoing: Option<Outgoing<'a>>,
     /// A node that contends with one that is out is passed over.
     avoids_contention: bool,
-    /// How many more may prepare ahead of their turn.
-    room_ahead: usize,
+    /// How many may prepare ahead of their turn, once that has been asked.
+    room_ahead: Option<usize>,
+    /// Each of these takes from that room. The next pass counts afresh.
+    started: usize,
 }
 
 /// Decides on every queued operation, in a fair order.
@@ -172,7 +174,6 @@ impl<'a> Scheduler<'a> {
                 && !self.claims.contains_key(&op.host)
                 && self.conditions.lacks_retiring_taint(op);
         }
-        let cluster = self.observed.clusters.get(run.meta.cluster()).map(|view| view.spec);
         let mut round = Round {
             run,
             is_halted: run.is_halted() && !run.is_aborted(),
@@ -183,7 +184,8 @@ impl<'a> Scheduler<'a> {
             out,
             outgoing: None,
             avoids_contention: true,
-            room_ahead: work_ahead::room(run, cluster, self.observed.now),
+            room_ahead: None,
+            started: 0,
         };
         // Those that have begun go first. A NotReady node would make a poor canary, but the budget admits it
         // out of order when it holds the last slot.
@@ -199,8 +201,8 @@ impl<'a> Scheduler<'a> {
             round.avoids_contention &= next.is_some();
             let Some((place, op)) = next.or_else(|| passed_over.pop_front()) else { return };
             if op.is_preparing_ahead() {
-                // It keeps its place in the order.
-                round.concurrency.take(1);
+                // It keeps its place in the order, unless it would be passed over.
+                round.concurrency.take(usize::from(!self.observed.is_marked(&op.host, Mark::Held)));
                 continue;
             }
             let decision = self.decide(&mut round, (index, place), op);
@@ -214,7 +216,7 @@ impl<'a> Scheduler<'a> {
                     round.concurrency.take(usize::MAX);
                 }
             }
-            let decision = decision.or_else(|wait| self.prepare_ahead(&round, op).ok_or(wait));
+            let decision = decision.or_else(|wait| self.prepare_ahead(&mut round, op).ok_or(wait));
             match &decision {
                 Ok(admission) => {
                     let stage = Stage::of(admission.wave, admission.lease.as_ref());
@@ -295,10 +297,11 @@ impl<'a> Scheduler<'a> {
         })
     }
 
-    fn prepare_ahead(&self, round: &Round<'_>, op: &NodeOperation) -> Option<Admission> {
-        let meta = &round.run.meta;
-        let may_prepare = round.room_ahead > 0
-            && work_ahead::can_prepare(op)
+    fn prepare_ahead(&self, round: &mut Round<'_>, op: &NodeOperation) -> Option<Admission> {
+        let (run, meta) = (round.run, &round.run.meta);
+        let room = || work_ahead::room(run, self.observed);
+        let may_prepare = work_ahead::can_prepare(op)
+            && round.started < *round.room_ahead.get_or_insert_with(room)
             && !self.claims.contains_key(&op.host)
             && !self.resyncing.contains(&meta.cluster())
             && self.conditions.lease_for(meta, op, None).is_ok();
@@ -487,8 +490,7 @@ impl<'a> Round<'a> {
     }
 
     fn note_start(&mut self, op: &'a NodeOperation, stage: Stage) {
-        // The next pass counts afresh, and sees whether this is the host that proves the preparation.
-        self.room_ahead = self.room_ahead.saturating_sub(1);
+        self.started += 1;
         if stage == Stage::PreparingAhead {
             return;
         }

@@ -1,11 +1,9 @@
 //! How many nodes may prepare before their turn, so that no slot and no maintenance window is spent on downloads.
 
-use jiff::Timestamp;
-
-use crate::HumanDuration;
 use crate::lifecycle::{Control, Direction, NodeOperation, RunMeta, Task};
 use crate::run::Run;
-use crate::spec::{ClusterSpec, Windows};
+use crate::spec::Windows;
+use crate::{HumanDuration, Observed};
 
 /// In each run. More would crowd a mirror, or the link to it.
 const AT_ONCE: usize = 8;
@@ -13,11 +11,11 @@ const AT_ONCE: usize = 8;
 const LONGEST_LEAD: HumanDuration = HumanDuration::minutes(24 * 60);
 
 /// How many more of the run's nodes may begin to prepare.
-pub(super) fn room(run: &Run, cluster: Option<&ClusterSpec>, now: Timestamp) -> usize {
+pub(super) fn room(run: &Run, observed: &Observed<'_>) -> usize {
     let meta = &run.meta;
     if meta.control != Control::Go
         || meta.direction != Direction::Forward
-        || !is_near_a_window(meta, cluster, now)
+        || !is_near_a_window(meta, observed)
         || run.is_halted()
     {
         return 0;
@@ -47,7 +45,8 @@ fn has_prepared(op: &NodeOperation) -> bool {
     is_eligible(op) && (op.task() == Some(Task::AcquireLease) || op.lease.is_some() || op.is_done())
 }
 
-fn is_near_a_window(meta: &RunMeta, cluster: Option<&ClusterSpec>, now: Timestamp) -> bool {
+fn is_near_a_window(meta: &RunMeta, observed: &Observed<'_>) -> bool {
+    let (cluster, now) = (observed.clusters.get(meta.cluster()).map(|it| it.spec), observed.now);
     Windows::of(cluster, &meta.spec).iter().all(|windows| {
         windows.next_opening(now).is_none_or(|opens| opens <= LONGEST_LEAD.after(now))
             && windows.excepted_until(now).is_none()

@@ -9,7 +9,7 @@ use super::SavedPower;
 use crate::host::Distribution;
 use crate::job::Volumes;
 use crate::kube::NodeRef;
-use crate::lifecycle::{Task, Timeline};
+use crate::lifecycle::{Phase, Task, Timeline};
 use crate::node_patch::SavedNodeMetadata;
 use crate::probe::{EtcdId, MemberId};
 use crate::readiness::{Baseline, Sighting};
@@ -284,9 +284,11 @@ impl Status {
         self.outcome().is_none() && self.task() == Some(Task::Release)
     }
 
-    /// When its first phase began.
+    /// When its first phase began. A preparation may be long before the rest, so it counts only if it is all there is.
     pub fn started_at(&self) -> Option<Timestamp> {
-        self.timeline.spans.first().map(|span| span.since)
+        let spans = &self.timeline.spans;
+        let taken = spans.iter().find(|it| !matches!(it.phase, Phase::Prepare | Phase::Queued));
+        taken.or(spans.first().filter(|_| !self.is_queued())).map(|span| span.since)
     }
 
     pub fn finished_at(&self) -> Option<Timestamp> {
