@@ -77,8 +77,7 @@ fn main() -> Result<()> {
 
 /// Its time is the model's, so it is a test of the engine too.
 fn simulate_auto() -> Result<()> {
-    let test =
-        "test --locked --workspace --test simulation scenarios::pace -- --ignored --nocapture";
+    let test = "test --locked --workspace --test simulation scenarios::pace -- --nocapture";
     let status = Command::new(env!("CARGO")).args(test.split(' ')).status()?;
     ensure!(status.success(), "the simulation failed");
     Ok(())

@@ -7,15 +7,17 @@ use super::Scenario;
 const NODES: u64 = 100;
 const REBOOT: u64 = 300;
 const POD_START: u64 = 10;
+/// How many pods a node has room for.
+const ROOM: u64 = 20;
 /// How many Deployments there are, how many replicas each has, and how many of those its budget lets go.
-/// That makes 8 pods for each node, which has room for 20.
+/// That makes 8 pods for each node.
 const WORKLOADS: [(u64, u64, Option<u64>); 5] =
     [(40, 2, Some(1)), (40, 3, Some(1)), (20, 10, Some(1)), (8, 30, Some(3)), (16, 10, None)];
 
 fn cluster(seed: u64) -> Scenario {
     let (mut scenario, mut random) = (Scenario::default(), fastrand::Rng::with_seed(seed));
     scenario.obey(&format!("nodes {NODES}"));
-    scenario.obey("each node has cpu 20");
+    scenario.obey(&format!("each node has cpu {ROOM}"));
     scenario.obey(&format!("step reboot takes {REBOOT}s"));
     let mut free = Vec::new();
     for (count, replicas, allowed) in WORKLOADS {
@@ -57,15 +59,18 @@ fn reboot_all(mut scenario: Scenario, max_unavailable: &str) -> (u64, usize) {
     (scenario.model.seconds - began, most_out)
 }
 
-/// No schedule is shorter: the canary goes alone, and then at most half at once. The last wave cannot begin to
-/// reboot before each budget has let its share go, but this grants even that for nothing.
+/// No schedule is shorter. The canary goes alone and then at most half at once, which makes three waves. Until the
+/// second is back, pods can run only on the third, the canary and the one node that is left over. So the third has most
+/// replicas of some Deployment whose budget lets them go only in turn, and its last node waits for that.
 fn lower_bound() -> u64 {
-    (1 + (NODES - 1).div_ceil(NODES / 2)) * REBOOT
+    let (count, replicas, _) = WORKLOADS[2];
+    let on_third_wave = (count * replicas - 2 * ROOM) / count;
+    // One may be down already, and the next goes at once.
+    (1 + (NODES - 1).div_ceil(NODES / 2)) * REBOOT + (on_third_wave - 2) * POD_START
 }
 
 #[test]
-#[ignore = "takes a minute"]
-fn auto_is_ten_times_as_fast_as_one_at_a_time() {
+fn auto_is_ten_times_as_fast_as_one_at_a_time_and_near_the_shortest_schedule() {
     let [(auto, most_out), (serial, _)] = ["Auto", "1"].map(|pace| reboot_all(cluster(1), pace));
     let cell = |seconds| format!("{seconds}, ×{:.2}", seconds as f64 / auto as f64);
     println!(
@@ -75,5 +80,6 @@ fn auto_is_ten_times_as_fast_as_one_at_a_time() {
         cell(lower_bound()),
         NODES / 2
     );
-    assert!(auto * 10 <= serial && auto >= lower_bound() && most_out as u64 <= NODES / 2);
+    assert!(auto * 10 <= serial && most_out as u64 <= NODES / 2);
+    assert!((lower_bound()..=lower_bound() * 6 / 5).contains(&auto));
 }
