@@ -129,7 +129,7 @@ fn slow_with_docker_run() -> Result<()> {
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn with_the_system_agent() -> Result<()> {
+fn slow_with_the_system_agent() -> Result<()> {
     alone(|lab| {
         let [server, w1, w2] = &lab.boot_all(&[("cp1", 11), ("w1", 21), ("w2", 22)])?[..] else {
             unreachable!()

@@ -7,7 +7,7 @@ use crate::FLEET;
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn kill_9_of_each_program_in_the_middle_of_a_rejoin() -> Result<()> {
+fn slow_kill_9_of_each_program_in_the_middle_of_a_rejoin() -> Result<()> {
     FLEET.test(|_, fleet| {
         let (cluster, coordinator, [w1, w2, w3]) = (&fleet.cluster, &fleet.coordinator, &fleet.workers[..]) else { panic!("three workers") };
         fleet.install_hook("held", UNTIL_RELEASED)?;

@@ -19,7 +19,7 @@ done"#;
 
 #[test]
 #[ignore = "needs root and the lab"]
-fn a_member_that_is_a_host_service_is_swapped_by_hooks() -> Result<()> {
+fn slow_a_member_that_is_a_host_service_is_swapped_by_hooks() -> Result<()> {
     alone(|lab| {
         let mut members =
             lab.boot_all(&[("e1", 31), ("e2", 32), ("e3", 33), ("e4", 34), ("cp1", 11)])?;
