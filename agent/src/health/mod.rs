@@ -4,7 +4,6 @@
 //! deadline, and one that fails leaves its own part empty and no other.
 
 mod firewall;
-mod redact;
 mod runtime;
 mod services;
 mod system;

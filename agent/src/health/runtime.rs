@@ -7,10 +7,10 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::DEADLINE;
-use super::redact::redact;
 use crate::cleanup::containers::{DEFAULT_SOCKETS, DOCKER_SOCKET};
 use crate::cleanup::cri::Runtime;
 use crate::host::files;
+use crate::host::redact::redact;
 
 #[derive(Default)]
 pub struct Errors {

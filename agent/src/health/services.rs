@@ -3,8 +3,8 @@
 use anyhow::Result;
 use noderoll_proto::v1::{Distribution, JournalTail, ServiceState};
 
-use super::redact::redact;
 use crate::host::command::Command;
+use crate::host::redact::redact;
 use crate::host::systemd::systemctl;
 
 const KUBELETS: [&str; 5] = [

@@ -8,6 +8,7 @@ pub mod kernels;
 pub mod network;
 pub mod packages;
 pub mod process;
+pub mod redact;
 pub mod selinux;
 pub mod state;
 pub mod systemd;

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::service::Service;
 use crate::host::command::Command;
 use crate::host::files;
+use crate::host::redact::redact;
 use crate::host::systemd::{self, systemctl};
 use crate::journal::Log;
 
@@ -84,9 +85,7 @@ async fn start(service: &Service, log: &Log) -> Result<()> {
         }
         sleep(STATE_POLL).await;
     }
-    let journal = journal(&name, began_at).await?;
-    let lines: Vec<_> = journal.lines().collect();
-    let end = lines[lines.len().saturating_sub(LINES_SHOWN)..].join("\n");
+    let end = end_of(&journal(&name, began_at).await?);
     log.say(&end);
     let cause = last_failure(&end).or(end.lines().last()).unwrap_or("its journal is empty");
     bail!("{name} did not start: {cause}")
@@ -96,6 +95,12 @@ async fn start(service: &Service, log: &Log) -> Result<()> {
 async fn journal(unit: &str, since: Timestamp) -> Result<String> {
     let since = format!("--since=@{}", since.as_second());
     Command::new("journalctl").args(["--quiet", "--output=cat", "--unit", unit, &since]).run().await
+}
+
+/// Viewers and the webhook get these lines too, and the service may have logged its token or its datastore's URL.
+fn end_of(journal: &str) -> String {
+    let earlier = journal.lines().count().saturating_sub(LINES_SHOWN);
+    journal.lines().skip(earlier).map(redact).collect::<Vec<_>>().join("\n")
 }
 
 /// Prefers the program's own message to systemd's.
@@ -125,6 +130,12 @@ mod tests {
             let is_failing = failures.iter().any(|at| (*at..at + RECENT.as_secs()).contains(now));
             streak.has_lasted_too_long(Duration::from_secs(*now), is_failing)
         })
+    }
+
+    #[test]
+    fn a_failed_start_shows_its_cause_and_no_secret() {
+        let end = end_of("level=fatal msg=\"no route to postgres://k3s:hunter2@db/k3s\"\nexited");
+        assert_eq!(last_failure(&end), Some("level=fatal msg=\"no route to [redacted]\""));
     }
 
     #[test]

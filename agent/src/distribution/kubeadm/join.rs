@@ -16,6 +16,7 @@ use super::{IDENTITY, carry, pins, program, run_with, version};
 use crate::cleanup::kubelets_certificates;
 use crate::distribution::{has_floating_address, minor, with_address};
 use crate::host::command::Command;
+use crate::host::redact::redact;
 use crate::host::systemd::systemctl;
 use crate::host::{disk, files};
 use crate::journal::Log;
@@ -86,7 +87,8 @@ pub async fn run(join: &Join, invitation: &KubeadmInvitation, log: &Log) -> Resu
     if joined.is_err() {
         // kubeadm says only that the kubelet did not come up, and the kubelet's log says why.
         let options = ["--quiet", "--output=cat", "--lines=10", "--unit=kubelet"];
-        log.say(Command::new("journalctl").args(options).run().await.unwrap_or_default());
+        let journal = Command::new("journalctl").args(options).run().await.unwrap_or_default();
+        journal.lines().for_each(|line| log.say(redact(line)));
     }
     joined
 }
