@@ -26,7 +26,8 @@ release() {
   publish "stable:/v${1%.*}"
 }
 release $OLD /opt/noderoll/$OLD; release ${NEW#v} /opt/kubernetes/bin
-subscribe "stable:/v${OLD%.*}"; dpkg -i /srv/stable:/v${OLD%.*}/*.deb; apt-mark hold kubeadm kubelet"#;
+subscribe "stable:/v${OLD%.*}"; dpkg -i /srv/stable:/v${OLD%.*}/*.deb; apt-mark hold kubeadm kubelet
+echo 'APT::Update::Pre-Invoke {"grep -rh stable: /proc/1/root/etc/apt/sources.list* >>/root/sources";};' >/etc/apt/apt.conf.d/watch"#;
 const MIRROR: &str = "mkdir -p mirror/$NEW/bin/linux/amd64; cd mirror/$NEW/bin/linux/amd64
 for name in kubeadm kubelet kubectl; do
   on-host w1 cat /opt/kubernetes/bin/$name >$name; sha256sum $name | cut -c -64 >$name.sha256
@@ -101,6 +102,11 @@ fn slow_the_example_upgrades_the_servers_first_and_skips_no_version() -> Result<
         assert_eq!([0, 1, 2].map(|place| servers[place]["version"].clone()), [NEW; 3]);
         for host in &trio.hosts[..2] {
             assert_eq!(host.sh("apt-mark showhold | xargs")?, "kubeadm kubelet");
+            // The rest of the host saw the old repository while the step downloaded from the new.
+            assert_eq!(
+                host.sh("grep -o 'v1[.][0-9]*' /root/sources | uniq | xargs")?,
+                "v1.33 v1.34"
+            );
             host.sh(
                 "pgrep -f 'kube-api-qps=7[7]' && grep 'maxPods: 77' /var/lib/kubelet/config.yaml",
             )?;

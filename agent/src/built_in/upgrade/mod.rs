@@ -52,13 +52,13 @@ impl Step for v1::Upgrade {
             packages::await_lock(manager).await?;
             manager.check().await?;
             // Until its turn comes, the host's own updates must not find the next minor version.
-            let switched = repositories::switch(&self.running, &release.version)?;
+            let covered = repositories::switch_privately(&self.running, &release.version).await?;
             let fetched = async {
                 manager.refresh().await?;
                 manager.download(&to_version(names, release)).await
             };
             let fetched = fetched.await;
-            if switched.undo()? {
+            if covered.undo().await? {
                 manager.refresh().await?;
             }
             fetched?;

@@ -2,20 +2,59 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, unshare};
 use noderoll_proto::terminal::say;
+use tempfile::NamedTempFile;
 
+use crate::host::command::Command;
 use crate::host::files::{self, entries};
 
 const DIRECTORIES: [&str; 3] = ["/etc/apt/sources.list.d", "/etc/yum.repos.d", "/etc/zypp/repos.d"];
 
-/// The files that were changed, each with its former text.
-pub struct Switched(Vec<(PathBuf, String)>);
+/// The files that [`switch_privately`] has covered, each with the copy that is mounted on it.
+pub struct Covered(Vec<(PathBuf, NamedTempFile)>);
 
 /// Points the host's sources for the minor version of `old` at those for `new`, unless it has those too.
-pub fn switch(old: &str, new: &str) -> Result<Switched> {
+pub fn switch(old: &str, new: &str) -> Result<()> {
+    for (path, text) in edits(old, new)? {
+        say(format!("pointing {} at the repository for {new}", path.display()));
+        files::write(&path, fs::metadata(&path)?.mode() & 0o777, text)?;
+    }
+    Ok(())
+}
+
+/// Does the same for this process and its children alone, so nothing stays even if it is killed.
+pub async fn switch_privately(old: &str, new: &str) -> Result<Covered> {
+    let edits = edits(old, new)?;
+    if !edits.is_empty() {
+        unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
+        Command::new("mount").args(["--make-rslave", "/"]).run().await?;
+    }
+    let mut covered = Vec::new();
+    for (path, text) in edits {
+        let copy = NamedTempFile::new()?;
+        fs::write(&copy, text)?;
+        Command::new("mount").arg("--bind").args([copy.path(), &path]).run().await?;
+        covered.push((path, copy));
+    }
+    Ok(Covered(covered))
+}
+
+impl Covered {
+    /// Returns whether there was anything to undo.
+    pub async fn undo(self) -> Result<bool> {
+        for (path, _) in &self.0 {
+            Command::new("umount").arg(path).run().await?;
+        }
+        Ok(!self.0.is_empty())
+    }
+}
+
+/// Lists the files that must change, each with its new text.
+fn edits(old: &str, new: &str) -> Result<Vec<(PathBuf, String)>> {
     let mut sources = Vec::new();
     let listed = DIRECTORIES.iter().map(entries).collect::<Result<Vec<_>>>()?.into_iter().flatten();
     for path in listed.chain(["/etc/apt/sources.list".into()]) {
@@ -25,23 +64,7 @@ pub fn switch(old: &str, new: &str) -> Result<Switched> {
     }
     let has_new = sources.iter().any(|(_, text)| switched(text, new, old) != *text);
     sources.retain(|(_, text)| !has_new && switched(text, old, new) != *text);
-    for (path, text) in &sources {
-        say(format!("pointing {} at the repository for {new}", path.display()));
-        rewrite(path, &switched(text, old, new))?;
-    }
-    Ok(Switched(sources))
-}
-
-impl Switched {
-    /// Returns whether there was anything to undo.
-    pub fn undo(self) -> Result<bool> {
-        self.0.iter().try_for_each(|(path, text)| rewrite(path, text))?;
-        Ok(!self.0.is_empty())
-    }
-}
-
-fn rewrite(path: &Path, text: &str) -> Result<()> {
-    files::write(path, fs::metadata(path)?.mode() & 0o777, text)
+    Ok(sources.into_iter().map(|(path, text)| (path, switched(&text, old, new))).collect())
 }
 
 fn switched(text: &str, old: &str, new: &str) -> String {
