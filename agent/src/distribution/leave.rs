@@ -272,6 +272,7 @@ pub async fn uninstall(uninstall: &Uninstall, log: &Log) -> Result<()> {
     record.mounts.dedup();
     let Some(owned_paths) = owned_paths else { return state::write(FILE, &record) };
     let distribution = record.distribution()?;
+    distribution.put_back(log).await?;
     if uninstall.entirely {
         distribution.back_up(log).await?;
     }

@@ -80,6 +80,11 @@ pub trait Distribution: Sync {
         Ok(VendorDeletions::default())
     }
 
+    /// Is called once those tools have run, to put back the files that [`Self::stop`] has saved from them.
+    async fn put_back(&self, _: &Log) -> Result<()> {
+        Ok(())
+    }
+
     /// Changes nothing, and fails if this uninstall would remove something that a join cannot restore.
     async fn check_uninstall(&self, _: &Uninstall) -> Result<()> {
         Ok(())

@@ -104,6 +104,7 @@ fn rke_workers_rejoin_join_and_move_to_k3s() -> Result<()> {
                done; touch /etc/kubernetes/own/file")?;
         refused("the mount at /opt/rke/etc/kubernetes/own")?;
         w1.sh("umount /opt/rke/etc/kubernetes/own")?;
+        w1.sh("echo 1 >/opt/rke/etc/kubernetes/own/file; install -D /bin/true /opt/cni/bin/own")?;
 
         // The coordinator dies under the first run, which its successor must not overlap.
         let runs = || anyhow::Ok(fs::read_to_string(config.with_file_name("runs"))?);
@@ -124,7 +125,7 @@ fn rke_workers_rejoin_join_and_move_to_k3s() -> Result<()> {
             (CLUSTER_YML.into(), "begin\nend\n".repeat(2))
         );
         require_own_container_intact(w1)?;
-        assert!(w1.exists("/etc/kubernetes/own/file")?);
+        w1.sh("ls /etc/kubernetes/own/file /opt/rke/etc/kubernetes/own/file; /opt/cni/bin/own")?;
 
         crate::add(&cluster, &coordinator)?;
         coordinator

@@ -1,5 +1,7 @@
 //! RKE, alone or under Rancher: everything is a Docker container, and `rke` or Rancher's agent creates them.
 
+mod own_files;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -74,7 +76,9 @@ impl Distribution for Rke {
     async fn stop(&self, log: &Log) -> Result<()> {
         let docker = docker().await?;
         let all = containers::docker_containers().await?;
-        state::write(PREFIX_RECORD, &prefix(&all)?)?;
+        let prefix = prefix(&all)?;
+        state::write(PREFIX_RECORD, &prefix)?;
+        own_files::save(&prefix).await?;
         let agents = all.iter().filter(|container| label(container, RANCHER_LABEL).is_some());
         let kubelets =
             all.iter().filter(|container| label(container, RKE_LABEL) == Some("kubelet"));
@@ -113,6 +117,10 @@ impl Distribution for Rke {
         let moved = ["etc/kubernetes", "var/lib/cni"].map(|path| prefix.join(path));
         let fixed = ["/etc/cni", "/opt/cni", "/run/calico"].map(PathBuf::from);
         Ok(VendorDeletions { directories: moved.into_iter().chain(fixed).collect(), words: &[] })
+    }
+
+    async fn put_back(&self, log: &Log) -> Result<()> {
+        own_files::put_back(&prefix(&containers::docker_containers().await?)?, log).await
     }
 
     async fn check_join(&self, join: &Join) -> Result<()> {
