@@ -10,20 +10,23 @@ pub(super) struct Order<'a> {
     lowest: [u8; 2],
     /// The replacements of which one half has begun, and the other has not finished.
     open_pairs: usize,
+    /// The first halves of the replacements that have not finished.
+    followed: Vec<&'a HostId>,
     pub capacity: Capacity<'a>,
 }
 
 impl<'a> Order<'a> {
     pub fn of(run: &'a Run) -> Self {
         let upgrades = run.meta.spec.kubernetes_version.is_some();
-        let (mut lowest, mut open_pairs) = ([u8::MAX; 2], 0);
+        let (mut lowest, mut open_pairs, mut followed) = ([u8::MAX; 2], 0, Vec::new());
         for op in run.operations.iter().filter(|op| !op.is_finished() && op.action.is_paced()) {
             lowest[0] = lowest[0].min(rank(op, upgrades, true));
             lowest[1] = lowest[1].min(rank(op, upgrades, false));
+            followed.extend(&op.after);
             let first = op.after.as_ref().and_then(|host| partner(run, host));
             open_pairs += usize::from(first.is_some_and(|first| first.wave.is_some()));
         }
-        Self { run, lowest, open_pairs, capacity: Capacity::of(run) }
+        Self { run, lowest, open_pairs, followed, capacity: Capacity::of(run) }
     }
 
     /// An unhealthy worker may hold the slot that a server waits for, and so it need not wait for the servers.
@@ -53,8 +56,7 @@ impl<'a> Order<'a> {
 
     pub fn note_start(&mut self, op: &NodeOperation) {
         self.capacity.note_start(op);
-        let follows_it = |other: &NodeOperation| other.after.as_ref() == Some(&op.host);
-        if op.wave.is_none() && self.run.operations.iter().any(follows_it) {
+        if op.wave.is_none() && self.followed.contains(&&op.host) {
             self.open_pairs += 1;
         }
     }
