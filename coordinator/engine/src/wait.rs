@@ -147,8 +147,10 @@ impl Wait {
             | Self::OtherServer { failed: stopped_short, .. } => *stopped_short,
             Self::Reinstall { started } | Self::Capacity { coming: started } => !started,
             Self::Cluster(_, error) => !matches!(error, ClusterError::Unreachable(_)),
+            // A limit of 0 ends by itself, once another run's surge node serves.
             Self::Budget { limit, outages } => {
-                outages.iter().filter(|outage| outage.cause.needs_a_person()).count() >= *limit
+                let stuck = outages.iter().filter(|outage| outage.cause.needs_a_person());
+                stuck.count() >= (*limit).max(1)
             }
             _ => false,
         }
@@ -314,4 +316,21 @@ impl fmt::Display for Wait {
 
 pub(crate) fn wave_name(wave: u32) -> String {
     if wave == 0 { "the canary".to_owned() } else { format!("batch {wave}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn budget(limit: usize, causes: &[Cause]) -> Wait {
+        let outage = |cause: &Cause| Outage { node: "w1".into(), cause: cause.clone() };
+        Wait::Budget { limit, outages: causes.iter().map(outage).collect() }
+    }
+
+    #[test]
+    fn a_full_budget_needs_a_person_only_if_no_slot_frees_itself() {
+        assert!(budget(1, &[Cause::Cordoned]).needs_a_person());
+        assert!(!budget(2, &[Cause::Cordoned, Cause::NotReady]).needs_a_person());
+        assert!(!budget(0, &[]).needs_a_person());
+    }
 }
