@@ -159,9 +159,8 @@ async fn converse(
                 continue;
             }
             () = sleep_until(ends_at.into()), if running.is_some() => {
-                let (step, status) = (running.take().unwrap_or_default(), v1::outcome::Status::Succeeded.into());
                 last_outcome = Some(Instant::now());
-                send(Message::Outcome(v1::Outcome { step, status, ..Default::default() }))?;
+                send(success(running.take().unwrap_or_default()))?;
                 continue;
             }
         };
@@ -173,6 +172,11 @@ async fn converse(
                 let answer = Some(v1::answer::Answer::Yes(v1::Nothing {}));
                 send(Message::Answer(v1::Answer { id, answer }))?
             }
+            Some(to_agent::Message::Command(v1::Command {
+                step,
+                action: Some(v1::command::Action::Note(_)),
+                ..
+            })) => send(success(step))?,
             Some(to_agent::Message::Command(command)) => {
                 record.lock().gaps.extend(last_outcome.map(|at| at.elapsed()));
                 running = Some(command.step);
@@ -181,4 +185,9 @@ async fn converse(
             _ => {}
         }
     }
+}
+
+fn success(step: String) -> Message {
+    let status = v1::outcome::Status::Succeeded.into();
+    Message::Outcome(v1::Outcome { step, status, ..Default::default() })
 }
