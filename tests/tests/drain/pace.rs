@@ -81,8 +81,13 @@ fn a_surge_keeps_every_replica_ready_and_gives_way_to_a_quota() -> Result<()> {
         cluster
             .run("kubectl uncordon w1; kubectl create quota pods --hard=count/pods=3")?
             .exited(0)?;
+        // A quota refuses nothing until its controller has counted.
+        cluster
+            .run("kubectl wait quota/pods --for=jsonpath={.status.used.count/pods}=3")?
+            .exited(0)?;
         let node = cluster.nodes_of("shop")?.remove(0);
-        drain(&node)?.mentions("scaled back")?;
+        let said = drain(&node)?.mentions("scaled back")?.mentions("evicting")?.stdout;
+        assert!(said.find("scaled back") < said.find("evicting"), "{said}");
         assert!(is_put_back()?);
         cluster.run(&format!("kubectl uncordon {node}; kubectl delete quota pods"))?.exited(0)?;
         shop.remove(cluster)

@@ -6,6 +6,8 @@ mod policy;
 mod returns;
 pub mod scratch;
 pub mod surge;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +18,7 @@ pub use policy::{KubectlFlags, Policy, Rule, Settings, SingleReplica, Undrainabl
 
 use self::returns::Returns;
 use crate::finding::Check;
-use crate::kube::{ObjectName, Owner, Pod, Snapshot, Surge, Topic};
+use crate::kube::{ObjectName, Owner, Pod, Snapshot, Surge, Topic, Workload};
 use crate::{HumanDuration, NodeName, Uid};
 
 /// On the pods of a `podNetwork` gate, which no drain need care for.
@@ -28,6 +30,8 @@ pub const INSTALL_LABEL: &str = "noderoll/install";
 const RETRY: HumanDuration = HumanDuration::seconds(1);
 /// A budget that shows no room is still asked this often, in case the server sees it otherwise.
 const ASK_ANYWAY: HumanDuration = HumanDuration::seconds(10);
+/// How long a Deployment that was scaled back may take to show that it no longer asks for the extra pods.
+const SCALING_BACK: HumanDuration = HumanDuration::seconds(10);
 
 /// One node's drain. It holds only what spares needless requests, so a new one can take over at any point.
 pub struct Drain {
@@ -39,6 +43,8 @@ pub struct Drain {
     returns: Returns,
     /// The Deployments whose surge is over, or was ruled out.
     not_surged: BTreeSet<Uid>,
+    /// When each surge that was given up was last seen.
+    given_up: BTreeMap<Uid, Timestamp>,
 }
 
 enum Attempt {
@@ -129,6 +135,7 @@ impl Drain {
             spent: BTreeMap::new(),
             returns: Returns::default(),
             not_surged: BTreeSet::new(),
+            given_up: BTreeMap::new(),
         }
     }
 
@@ -254,16 +261,21 @@ impl Drain {
                 by_owner.entry(owner).or_insert((deployment, Vec::new())).1.push(pod);
             }
         }
-        by_owner.retain(|_, (deployment, _)| !self.not_surged.contains(&deployment.uid));
         let mut staying = BTreeMap::new();
         for (owner, (deployment, mut pods)) in by_owner {
-            round.awaits.push(Topic::AnyPod);
             // A pod whose eviction is in flight has had its replacement.
             pods.sort_by_key(|pod| !matches!(self.attempts.get(&pod.uid), Some(Attempt::Sent)));
-            let (may_go, cause) = match surge::next(snapshot, pods[0], pods.len(), &self.policy) {
+            let step = match self.not_surged.contains(&deployment.uid) {
+                true => surge::Step::GiveUp,
+                false => surge::next(snapshot, pods[0], pods.len(), &self.policy),
+            };
+            let (may_go, cause) = match step {
                 surge::Step::GiveUp => {
                     self.not_surged.insert(deployment.uid.clone());
-                    continue;
+                    if !self.is_scaling_back(deployment, round, now) {
+                        continue;
+                    }
+                    (0, "waits for the surge to be undone".into())
                 }
                 surge::Step::AwaitOther(node) => {
                     (0, format!("waits for the surge for {node} to end"))
@@ -285,9 +297,28 @@ impl Drain {
                     }
                 }
             };
+            round.awaits.push(Topic::AnyPod);
             staying.extend(pods.iter().skip(may_go).map(|pod| (&pod.uid, cause.clone())));
         }
         staying
+    }
+
+    /// A ReplicaSet doubles its pause with each pod that is refused, until it has all that it wants. An eviction
+    /// before then would add to that series, and the replacement could take a quarter of an hour.
+    fn is_scaling_back(
+        &mut self,
+        deployment: &Workload,
+        round: &mut Round,
+        now: Timestamp,
+    ) -> bool {
+        if deployment.surged_for() == Some(&self.node) {
+            self.given_up.insert(deployment.uid.clone(), now);
+            return true;
+        }
+        let until = self.given_up.get(&deployment.uid).map(|at| SCALING_BACK.after(*at));
+        let until = until.filter(|until| deployment.cannot_create && now < *until);
+        round.wake_by(until);
+        until.is_some()
     }
 
     /// Ends each surge that has done its work, or cannot.
