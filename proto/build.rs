@@ -85,6 +85,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .field_attribute(".noderoll.v1.Applied.fingerprint", "#[serde(skip)]")
         .field_attribute(".noderoll.v1.Applied.outdated", "#[serde(skip)]")
         .btree_map(".")
+        .codec_path("crate::codec::SmallBuffers")
         .skip_debug(HOLD_SECRETS)
         .compile_fds(descriptors)?;
     Ok(())

@@ -102,7 +102,7 @@ pub fn name_of(host: &HostId, observed: &Observed<'_>) -> String {
     }
 }
 
-/// Lists them only while the run is halted. It must not be called within `observe`, which holds the same lock.
+/// Lists them only while the run is halted.
 pub fn workloads_down(cache: &Cache, run: &Run) -> Vec<String> {
     let is_stopped = run.state() == RunState::Halted || run.is_aborted() && run.has_lease();
     let Some(registered) = cache.infra.clusters.get(run.meta.cluster()).filter(|_| is_stopped)

@@ -1,6 +1,7 @@
 //! The gRPC contracts of noderoll, and the little that its two programs share.
 
 mod address;
+mod codec;
 mod exit;
 pub mod files;
 pub mod hooks;

@@ -1,8 +1,8 @@
 //! Which nodes can be out together: their pods fit on the rest, and they contend for no budget and no workload.
 
-use std::collections::{HashMap, HashSet};
 use std::fmt;
 
+use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
 
 use crate::NodeName;
@@ -68,7 +68,7 @@ impl<'a> Outgoing<'a> {
     /// Adds a node, unless it contends with those that are out.
     pub fn admit(&mut self, node: &'a NodeName) -> Result<(), Contention> {
         let (snapshot, pods) = (self.snapshot, self.leaving(node));
-        let mut evictions: HashMap<_, usize> = HashMap::new();
+        let mut evictions: HashMap<_, usize> = HashMap::default();
         for (name, budget) in
             pods.iter().filter(|pod| pod.ready).flat_map(|pod| budget::guarding(snapshot, pod))
         {

@@ -1,8 +1,10 @@
 //! Whether a pod would fit on a node: the scheduler's hard constraints, and none of its preferences.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+
+use foldhash::{HashMap, HashSet};
 
 use crate::NodeName;
 use crate::kube::{Node, NodeTerm, Owner, Pod, PodTerm, Resources, Snapshot, Spread};
@@ -63,10 +65,10 @@ impl<'a> Room<'a> {
             snapshot,
             berths: nodes.into_iter().map(|node| (node, OnceCell::new())).collect(),
             spare_percent: 0,
-            out: HashSet::new(),
+            out: HashSet::default(),
             out_for_good: false,
             placed: Vec::new(),
-            last_fit: HashMap::new(),
+            last_fit: HashMap::default(),
         }
     }
 
@@ -117,11 +119,6 @@ impl<'a> Room<'a> {
         let before = self.placed.len();
         self.out.insert(node);
         for pod in moving {
-            // The nodes before the last that took a pod are likely to be full.
-            if let Some((owner, (last, _))) = self.snapshot.workload_of(pod).zip(self.placed.last())
-            {
-                self.last_fit.entry(owner).or_insert(*last);
-            }
             if self.place(pod).is_err_and(|misfits| misfits.0.contains_key(&Misfit::Requests)) {
                 self.take_back(before);
                 self.out.remove(node);
@@ -139,22 +136,25 @@ impl<'a> Room<'a> {
 
     /// Gives the pod a node, so that the next finds that much less room.
     pub fn place(&mut self, pod: &'a Pod) -> Result<&'a Node, Misfits> {
+        let neighbors = self.neighbors(pod);
+        let is_open = |place: &usize| !self.out.contains(&self.berths[*place].0.name);
+        let misfit = |place| self.misfit(pod, &neighbors, self.berth(place));
         let owner = self.snapshot.workload_of(pod);
-        let first = owner.and_then(|owner| self.last_fit.get(owner)).copied().unwrap_or(0);
-        let (neighbors, mut misfits) = (self.neighbors(pod), Misfits::default());
-        for place in (first..self.berths.len()).chain(0..first) {
-            if self.out.contains(&self.berths[place].0.name) {
-                continue;
-            }
-            if let Some(misfit) = self.misfit(pod, &neighbors, self.berth(place)) {
+        let siblings = owner.and_then(|owner| self.last_fit.get(owner)).copied();
+        let beside_siblings = siblings.filter(|place| is_open(place) && misfit(*place).is_none());
+        let place = beside_siblings.map(Ok).unwrap_or_else(|| {
+            // The nodes before the last that took a pod are likely to be full.
+            let last = self.placed.last().map_or(0, |(place, _)| *place);
+            let mut misfits = Misfits::default();
+            for place in (last..self.berths.len()).chain(0..last).filter(is_open) {
+                let Some(misfit) = misfit(place) else { return Ok(place) };
                 *misfits.0.entry(misfit).or_default() += 1;
-                continue;
             }
-            self.last_fit.extend(owner.map(|owner| (owner, place)));
-            self.put(place, pod);
-            return Ok(self.berths[place].0);
-        }
-        Err(misfits)
+            Err(misfits)
+        })?;
+        self.last_fit.extend(owner.map(|owner| (owner, place)));
+        self.put(place, pod);
+        Ok(self.berths[place].0)
     }
 
     fn misfit(&self, pod: &Pod, neighbors: &Neighbors<'_>, berth: &Berth<'_>) -> Option<Misfit> {

@@ -1,11 +1,13 @@
 //! A type for each kind of name, so that one cannot be passed for another.
+//!
+//! A short name is kept inline. In a large cluster, following a pointer for each comparison was most of a pass.
 
 use std::borrow::Borrow;
 use std::fmt;
-use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
 macro_rules! names {
     ($($(#[$doc:meta])* $name:ident),* $(,)?) => {$(
@@ -13,7 +15,7 @@ macro_rules! names {
         #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
         #[serde(transparent)]
         #[schemars(inline)]
-        pub struct $name(Arc<str>);
+        pub struct $name(#[schemars(with = "String")] SmolStr);
 
         impl $name {
             pub fn as_str(&self) -> &str {

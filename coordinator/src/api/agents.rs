@@ -54,7 +54,7 @@ impl Agents for Api {
                 .await?;
             let closed = session.closed.clone().cancelled_owned();
             api.spawn(async move {
-                let listening = listen(&coordinator, identity, &session, incoming);
+                let listening = Box::pin(listen(&coordinator, identity, &session, incoming));
                 if let Some(Err(cause)) = session.closed.run_until_cancelled(listening).await {
                     tracing::warn!(%host, "{cause:#}");
                 }
@@ -139,8 +139,9 @@ async fn listen(
                     told = Some(fingerprint);
                 }
             }
+            // This is rare, and its future is larger than all the rest.
             Message::Facts(facts) => {
-                coordinator.update_facts(host, key, wire::facts(facts)).await?
+                Box::pin(coordinator.update_facts(host, key, wire::facts(facts))).await?
             }
             Message::Output(output) => {
                 session.deliver(&output.step.clone(), Progress::Output(output)).await

@@ -74,7 +74,7 @@ impl Executor {
         op: Option<(RunId, NodeOperation)>,
     ) {
         let job = JobContext { executor: self, id, host, op: op.map(Arc::new) };
-        let result = job.executor.store.while_leading(job.perform(work)).await;
+        let result = job.executor.store.while_leading(Box::pin(job.perform(work))).await;
         job.report(result.unwrap_or_else(|cause| Report::failed(format!("{cause:#}"))));
     }
 

@@ -125,6 +125,11 @@ pub async fn send(
 ) -> Result<(), EvictionRefusal> {
     let _permit = cluster.evictions.acquire().await;
     let client = cluster.client().map_err(|cause| EvictionRefusal::Other(cause.to_string()))?;
+    // Thousands may wait for a permit, and need no room for the call until then.
+    Box::pin(call(client, request, dry_run)).await
+}
+
+async fn call(client: Client, request: &Request, dry_run: bool) -> Result<(), EvictionRefusal> {
     let answer = match request {
         Request::Remove { pod, uid, grace, ask_budget } => {
             let mut options = node::delete_by_uid(uid);

@@ -123,8 +123,9 @@ impl WatchedCluster {
 }
 
 impl Cluster {
+    /// It does not queue behind a watch that is waiting for a pass to end, which would stall the thread.
     pub fn view(&self) -> RwLockReadGuard<'_, View> {
-        self.view.read()
+        self.view.read_recursive()
     }
 
     pub fn client(&self) -> Result<Client> {

@@ -90,7 +90,11 @@ impl Reconciler {
         let Cache { infra, runs, unsaved, .. } = cache;
         let shifted = infra.read_clock().map(|jump| jump.shift_runs(runs, infra.now()));
         let began = Instant::now();
-        let mut effects = infra.observe(|observed| reconcile(runs, observed, &reports.lock()));
+        let mut effects = infra.observe(|observed| {
+            // A job that had to wait for the pass to report would hold up every stream on its thread.
+            let reports = reports.lock().clone();
+            reconcile(runs, observed, &reports)
+        });
         let at_least = LONGEST_REST.min(began.elapsed() * 2);
         infra.healthy_since = std::mem::take(&mut effects.healthy_since);
         match shifted {

@@ -8,6 +8,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use smol_str::SmolStr;
 
 use super::{DisruptionBudget, Kind, ObjectName, Owner, Pod, Selector, Volume, Workload};
 use crate::NodeName;
@@ -34,7 +35,7 @@ pub struct Workloads {
 pub struct Budgets {
     all: HashMap<ObjectName, DisruptionBudget>,
     /// The budgets of each namespace, indexed by a label value that their pods must have, or by the empty value if they name none.
-    by_label: HashMap<String, Groups<String, ObjectName>>,
+    by_label: HashMap<SmolStr, Groups<String, ObjectName>>,
 }
 
 /// PersistentVolumes.
@@ -160,9 +161,12 @@ impl Budgets {
     pub fn covering(&self, pod: &Pod) -> Vec<(&ObjectName, &DisruptionBudget)> {
         let Some(groups) = self.by_label.get(&pod.name.namespace) else { return Vec::new() };
         let values = pod.labels.values().chain(&ANY_VALUE);
-        let names: BTreeSet<_> = values.flat_map(|value| groups.of(value)).collect();
-        let budgets = names.into_iter().filter_map(|name| self.all.get_key_value(name));
-        budgets.filter(|(_, budget)| budget.covers(pod)).collect()
+        let names = values.flat_map(|value| groups.of(value));
+        let budgets = names.filter_map(|name| self.all.get_key_value(name));
+        let mut covering: Vec<_> = budgets.filter(|(_, budget)| budget.covers(pod)).collect();
+        covering.sort_by_key(|(name, _)| *name);
+        covering.dedup_by_key(|(name, _)| *name);
+        covering
     }
 }
 

@@ -10,8 +10,10 @@ mod version;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
 pub use indexes::{Budgets, Pods, Volumes, Workloads};
 pub use node::{Assigned, Node, NodeRef, Resources, Taint};
@@ -57,8 +59,8 @@ pub enum Topic {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct ObjectName {
-    pub namespace: String,
-    pub name: String,
+    pub namespace: SmolStr,
+    pub name: SmolStr,
 }
 
 /// The controller of a pod or of a workload.
@@ -177,7 +179,7 @@ impl Snapshot {
 
     /// `None` if the workload makes no more pods. Nothing in one says that its namespace is being deleted.
     pub fn active_workload(&self, owner: &Owner) -> Option<&Workload> {
-        let is_doomed = self.terminating.get(&owner.name.namespace) == Some(&true);
+        let is_doomed = self.terminating.get(owner.name.namespace.as_str()) == Some(&true);
         self.workloads.get(owner).filter(|it| !it.deleting && !is_doomed)
     }
 
@@ -188,7 +190,8 @@ impl Snapshot {
 
     /// Whether a cordon does nothing to keep the pod's replacement off a node.
     pub fn ignores_cordon(&self, pod: &Pod) -> bool {
-        pod.placement.tolerates(&Taint::of_cordon()) || self.pinned_node(pod).is_some()
+        static CORDON: LazyLock<Taint> = LazyLock::new(Taint::of_cordon);
+        pod.placement.tolerates(&CORDON) || self.pinned_node(pod).is_some()
     }
 
     /// The pods of a workload that have neither ended nor been told to.
@@ -252,8 +255,8 @@ impl DisruptionBudget {
 }
 
 impl ObjectName {
-    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+    pub fn new(namespace: impl AsRef<str>, name: impl AsRef<str>) -> Self {
+        Self { namespace: SmolStr::new(namespace), name: SmolStr::new(name) }
     }
 
     pub fn sibling(&self, name: &str) -> Self {

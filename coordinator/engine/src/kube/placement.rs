@@ -77,7 +77,7 @@ impl HostPort {
 
 impl PodTerm {
     pub fn matches(&self, pod: &Pod) -> bool {
-        (self.namespaces.is_empty() || self.namespaces.contains(&pod.name.namespace))
+        (self.namespaces.is_empty() || self.namespaces.iter().any(|it| *it == pod.name.namespace))
             && self.pods.matches(&pod.labels)
     }
 }
