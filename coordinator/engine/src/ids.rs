@@ -1,6 +1,6 @@
 //! A type for each kind of name, so that one cannot be passed for another.
 //!
-//! A short name is kept inline. In a large cluster, following a pointer for each comparison was most of a pass.
+//! A short name is kept inline, so that a comparison follows no pointer.
 
 use std::borrow::Borrow;
 use std::fmt;
