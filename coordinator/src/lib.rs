@@ -11,8 +11,10 @@ mod pki;
 mod process;
 mod proxy;
 mod sealing;
+mod stamp;
 mod trust;
 mod users;
+mod wake;
 mod web;
 mod wire;
 

@@ -43,16 +43,13 @@ impl Notifier {
             target = Some((web::client().build()?, url));
             notifier.webhook = Some(messages);
         }
-        let store = store.clone();
         let failures = Arc::clone(&notifier.failures);
         let posting = async move {
             if let Some((http, url)) = target {
                 post_all(to_post, &http, &url, &failures).await;
             }
         };
-        tokio::spawn(async move {
-            store.while_leading(futures::future::join(record_all(to_record), posting)).await
-        });
+        tokio::spawn(store.while_leading(futures::future::join(record_all(to_record), posting)));
         Ok(notifier)
     }
 

@@ -15,7 +15,7 @@ pub fn operations(
     index: usize,
 ) -> impl Iterator<Item = (&NodeOperation, Option<&Wait>)> {
     let operations = cache.runs[index].operations.iter().enumerate();
-    operations.map(move |(place, op)| (op, cache.waits.get(&(index, place))))
+    operations.map(move |(place, op)| (op, cache.standing.waits.get(&(index, place))))
 }
 
 /// Commands reach only the newest run of a name.
@@ -119,10 +119,10 @@ pub fn workloads_down(cache: &Cache, run: &Run) -> Vec<String> {
 /// The same as [`node_status`], with the times of its wait and the reason for its hold.
 pub fn timed_status(cache: &Cache, index: OperationIndex) -> v1::NodeStatus {
     let run = &cache.runs[index.0];
-    let (op, wait) = (&run.operations[index.1], cache.waits.get(&index));
+    let (op, wait) = (&run.operations[index.1], cache.standing.waits.get(&index));
     let mut status = node_status(run, op, wait);
     if wait.is_some() {
-        let timeout = cache.timeouts.get(&index);
+        let timeout = cache.standing.timeouts.get(&index);
         // Without a timeout, the task's own time may start afresh at each pass.
         let in_phase = op.timeline.spans.last().map_or(run.meta.applied_at, |span| span.since);
         status.waiting_since = Some(time(if timeout.is_some() { op.reached_at } else { in_phase }));

@@ -136,25 +136,28 @@ impl<'a> Room<'a> {
 
     /// Gives the pod a node, so that the next finds that much less room.
     pub fn place(&mut self, pod: &'a Pod) -> Result<&'a Node, Misfits> {
-        let neighbors = self.neighbors(pod);
-        let is_open = |place: &usize| !self.out.contains(&self.berths[*place].0.name);
-        let misfit = |place| self.misfit(pod, &neighbors, self.berth(place));
         let owner = self.snapshot.workload_of(pod);
-        let siblings = owner.and_then(|owner| self.last_fit.get(owner)).copied();
-        let beside_siblings = siblings.filter(|place| is_open(place) && misfit(*place).is_none());
-        let place = beside_siblings.map(Ok).unwrap_or_else(|| {
-            // The nodes before the last that took a pod are likely to be full.
-            let last = self.placed.last().map_or(0, |(place, _)| *place);
-            let mut misfits = Misfits::default();
-            for place in (last..self.berths.len()).chain(0..last).filter(is_open) {
-                let Some(misfit) = misfit(place) else { return Ok(place) };
-                *misfits.0.entry(misfit).or_default() += 1;
-            }
-            Err(misfits)
-        })?;
+        let place = self.search(pod, owner.and_then(|owner| self.last_fit.get(owner)).copied())?;
         self.last_fit.extend(owner.map(|owner| (owner, place)));
         self.put(place, pod);
         Ok(self.berths[place].0)
+    }
+
+    fn search(&self, pod: &'a Pod, likely: Option<usize>) -> Result<usize, Misfits> {
+        let neighbors = self.neighbors(pod);
+        let is_open = |place: &usize| !self.out.contains(&self.berths[*place].0.name);
+        let misfit = |place| self.misfit(pod, &neighbors, self.berth(place));
+        if let Some(place) = likely.filter(|place| is_open(place) && misfit(*place).is_none()) {
+            return Ok(place);
+        }
+        // The nodes before the last that took a pod are likely to be full.
+        let last = self.placed.last().map_or(0, |(place, _)| *place);
+        let mut misfits = Misfits::default();
+        for place in (last..self.berths.len()).chain(0..last).filter(is_open) {
+            let Some(misfit) = misfit(place) else { return Ok(place) };
+            *misfits.0.entry(misfit).or_default() += 1;
+        }
+        Err(misfits)
     }
 
     fn misfit(&self, pod: &Pod, neighbors: &Neighbors<'_>, berth: &Berth<'_>) -> Option<Misfit> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use crate::drain::Policy;
-use crate::host::binding::{Binding, BindingCache, Bindings};
+use crate::host::binding::{Binding, Bindings};
 use crate::host::{Distribution, Host, Installation, Mark, Marks};
 use crate::kube::{Node, Snapshot};
 use crate::power::Switch;
@@ -97,7 +97,7 @@ impl<'a> Observed<'a> {
         probe: &'a ControlPlaneProbe,
         registry: &'a PoolRegistry,
     ) -> Self {
-        let bindings = Self::bind(hosts, &clusters, &mut BindingCache::default());
+        let bindings = Self::bind(hosts, &clusters);
         Self {
             now,
             leader_since,
@@ -116,12 +116,11 @@ impl<'a> Observed<'a> {
     pub fn bind(
         hosts: &BTreeMap<HostId, Host>,
         clusters: &BTreeMap<ClusterName, ClusterView<'_>>,
-        cache: &mut BindingCache,
     ) -> Arc<Bindings> {
         let nodes = clusters
             .iter()
             .flat_map(|(name, view)| view.snapshot.nodes.values().map(move |node| (name, node)));
-        cache.get(hosts.values(), nodes)
+        Arc::new(Bindings::of(hosts.values(), nodes))
     }
 
     /// The same moment, with a registry that is only a draft.

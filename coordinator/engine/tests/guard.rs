@@ -131,11 +131,11 @@ impl Servers {
         op.machine = Some(Box::default());
         *op = op.clone().with_status(half_changed(task));
         let effects = reconcile(&mut runs, &self.observed(), &Reports::new());
-        let is_held_back = matches!(effects.waits.get(&(0, 0)), Some(Wait::Guard(_)));
+        let is_held_back = matches!(effects.standing.waits.get(&(0, 0)), Some(Wait::Guard(_)));
         assert_ne!(
             effects
-                .jobs
-                .iter()
+                .standing
+                .jobs()
                 .any(|job| matches!(job.work, Work::Agent(..) | Work::DeleteMachine { .. })),
             is_held_back,
             "{:?}",

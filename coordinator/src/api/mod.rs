@@ -129,9 +129,7 @@ impl Api {
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<T> {
-        // Each layer of `async` would hold a copy of it, for as long as an agent's stream lasts.
-        let (store, work) = (self.0.store.clone(), Box::pin(work));
-        tokio::spawn(async move { store.while_leading(work).await })
+        tokio::spawn(self.0.store.while_leading(work))
     }
 
     async fn complete<T: Send + 'static>(

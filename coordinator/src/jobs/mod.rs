@@ -74,7 +74,7 @@ impl Executor {
         op: Option<(RunId, NodeOperation)>,
     ) {
         let job = JobContext { executor: self, id, host, op: op.map(Arc::new) };
-        let result = job.executor.store.while_leading(Box::pin(job.perform(work))).await;
+        let result = job.executor.store.while_leading(job.perform(work)).await;
         job.report(result.unwrap_or_else(|cause| Report::failed(format!("{cause:#}"))));
     }
 
@@ -85,7 +85,7 @@ impl Executor {
         if let Some(known) = cache.infra.hosts.get_mut(host) {
             known.connected = self.agents.session(host).is_some();
         }
-        self.state.wake.notify_one();
+        self.state.wake.for_a_pass();
     }
 }
 
@@ -184,14 +184,18 @@ impl JobContext {
     }
 
     fn report(&self, report: Report) {
-        if self.executor.reports.lock().insert(self.id.clone(), report.clone()) != Some(report) {
-            self.executor.state.wake.notify_one();
+        let (wake, has_ended) = (&self.executor.state.wake, !matches!(report, Report::Pending(_)));
+        let earlier = self.executor.reports.lock().insert(self.id.clone(), report.clone());
+        if has_ended {
+            wake.for_host(&self.host);
+        } else if earlier != Some(report) {
+            wake.for_a_pass();
         }
     }
 
     fn clear_wait(&self) {
         if self.executor.reports.lock().remove(&self.id).is_some() {
-            self.executor.state.wake.notify_one();
+            self.executor.state.wake.for_a_pass();
         }
     }
 

@@ -45,7 +45,7 @@ impl Executor {
             let etcd = etcd.into_iter().map(|(host, status)| (host, status.and_then(running)));
             let clusters = clusters.into_iter().collect();
             infra.probe = ControlPlaneProbe { began_at, stopped, etcd: etcd.collect(), clusters };
-            self.state.wake.notify_one();
+            self.state.wake.for_a_pass();
         }
     }
 

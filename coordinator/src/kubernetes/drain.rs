@@ -1,6 +1,7 @@
 //! Carries out the engine's drain: a round of requests after every change to the cluster.
 
 use std::fmt;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,14 +57,14 @@ pub async fn run(
             round
         };
         let (obstacle, wake_in) = match round {
-            Err(trouble) => (format!("the cluster: {trouble}"), None),
+            Err(trouble) => (Obstacle::Other(format!("the cluster: {trouble}")), None),
             Ok(round) if round.refused => {
-                bail!("{node} cannot be drained because of {}", with_remedies(&round.blockers))
+                bail!("{node} cannot be drained because of {}", Obstacle::Blockers(round.blockers))
             }
             Ok(round) if round.blockers.is_empty() => {
                 match confirm_empty(cluster, node, &drain, now()).await {
                     Ok(()) => return Ok(()),
-                    Err(cause) => (format!("{cause:#}"), Some(PAUSE)),
+                    Err(cause) => (Obstacle::Other(format!("{cause:#}")), Some(PAUSE)),
                 }
             }
             Ok(round) => {
@@ -74,26 +75,43 @@ pub async fn run(
                 );
                 on_event(DrainEvent::Waiting(&round.blockers));
                 (
-                    with_remedies(&round.blockers),
+                    Obstacle::Blockers(round.blockers),
                     round.wake_at.map(|at| now().duration_until(at).try_into().unwrap_or_default()),
                 )
             }
         };
-        tokio::select! {
-            () = changed.notified() => {}
-            Some((answer, request)) = in_flight.next() => match answer {
-                Ok(()) => on_event(DrainEvent::Granted(&request)),
-                Err(refusal) => drain.refused(&request, refusal, now()),
-            },
-            () = sleep(wake_in.unwrap_or_default()), if wake_in.is_some() => {}
-            () = sleep_until(deadline) => bail!("{node} was not drained within {}, because of {obstacle}", policy.timeout),
+        let mut pause = pin!(sleep(wake_in.unwrap_or_default()));
+        loop {
+            tokio::select! {
+                () = changed.notified() => break,
+                Some((answer, request)) = in_flight.next() => match answer {
+                    // The watch will show what it has done.
+                    Ok(()) => on_event(DrainEvent::Granted(&request)),
+                    Err(refusal) => break drain.refused(&request, refusal, now()),
+                },
+                () = &mut pause, if wake_in.is_some() => break,
+                () = sleep_until(deadline) => bail!("{node} was not drained within {}, because of {obstacle}", policy.timeout),
+            }
         }
     }
 }
 
-fn with_remedies(blockers: &[Blocker]) -> String {
-    let lazily = blockers.iter().map(|it| fmt::from_fn(move |f| write!(f, "{it} ({})", it.remedy)));
-    some_of(&lazily.collect::<Vec<_>>())
+/// Why the last round did not end the drain.
+enum Obstacle {
+    Blockers(Vec<Blocker>),
+    Other(String),
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Blockers(blockers) => {
+                let with_remedies = blockers.iter().map(|it| format!("{it} ({})", it.remedy));
+                f.write_str(&some_of(&with_remedies.collect::<Vec<_>>()))
+            }
+            Self::Other(cause) => f.write_str(cause),
+        }
+    }
 }
 
 /// The watch may be behind, so the server has the last word.

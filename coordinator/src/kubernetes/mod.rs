@@ -18,10 +18,10 @@ use std::time::Duration;
 
 use anyhow::{Chain, Context, Result, anyhow, bail};
 use kube::Client;
-use noderoll_engine::kube::Snapshot;
+use noderoll_engine::kube::{Snapshot, Topic};
 use noderoll_engine::observed::ClusterError;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -31,6 +31,8 @@ pub use self::connection::{KubeconfigArgs, Terminal};
 pub use self::identity::cluster_uid;
 pub use self::lease::LeaseClaim;
 use self::listeners::{Changed, Listeners};
+use crate::stamp::Stamp;
+use crate::wake::Wake;
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
 /// This allows for the first listing of the largest cluster.
@@ -54,13 +56,15 @@ pub struct Cluster {
     claim: Option<LeaseClaim>,
     changed: watch::Sender<()>,
     listeners: Listeners,
-    wake: Arc<Notify>,
+    wake: Arc<Wake>,
     evictions: Semaphore,
 }
 
 #[derive(Default)]
 pub struct View {
     pub snapshot: Snapshot,
+    /// This changes with anything about the Nodes that binds them to hosts.
+    pub node_evidence: Stamp,
     listed: watch_cache::Listed,
     /// This is `None` until the cluster's Lease has been read.
     ownership: Option<lease::Ownership>,
@@ -90,7 +94,7 @@ impl View {
 
 impl WatchedCluster {
     /// Without a `claim`, the cluster's Lease is not even read.
-    pub fn start(access: KubeconfigArgs, claim: Option<LeaseClaim>, wake: Arc<Notify>) -> Self {
+    pub fn start(access: KubeconfigArgs, claim: Option<LeaseClaim>, wake: Arc<Wake>) -> Self {
         let changed = watch::Sender::new(());
         let cluster = Arc::new(Cluster {
             view: RwLock::default(),
@@ -207,7 +211,13 @@ impl Cluster {
         if !matches!(&changed, Changed::Topics(topics) if topics.is_empty()) {
             self.listeners.notify(&changed);
             self.changed.send_replace(());
-            self.wake.notify_one();
+            self.wake.for_a_pass();
+        }
+        let Changed::Topics(topics) = changed else { return };
+        for topic in &topics {
+            if let Topic::Node(node) = topic {
+                self.wake.for_node(node);
+            }
         }
     }
 }

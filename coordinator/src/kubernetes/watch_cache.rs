@@ -17,11 +17,13 @@ use kube::api::ListParams;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource, ResourceExt};
 use noderoll_engine::NodeName;
-use noderoll_engine::kube::{Kind, Owner, Snapshot, Topic};
+use noderoll_engine::host::binding::evidence;
+use noderoll_engine::kube::{Kind, Owner, Topic};
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
 use super::{Changed, Cluster, Concise, View, convert};
+use crate::stamp::Stamp;
 
 /// How many kinds [`follow`] watches.
 const KINDS: usize = 13;
@@ -97,7 +99,7 @@ async fn watch<K: Cached>(cluster: &Cluster, client: &Client) -> Result<Infallib
 /// While `stale` is set, the old objects are kept until a new listing begins to replace them.
 fn apply<K: Cached>(event: Event<K>, stale: &mut bool, view: &mut View) -> Changed {
     if !matches!(event, Event::Init) && std::mem::take(stale) {
-        K::clear(&mut view.snapshot);
+        K::clear(view);
     }
     match event {
         Event::Init => {
@@ -107,26 +109,53 @@ fn apply<K: Cached>(event: Event<K>, stale: &mut bool, view: &mut View) -> Chang
         }
         // Nothing is decided on half a list.
         Event::InitApply(object) => {
-            object.put(&mut view.snapshot);
+            object.put(view);
             Changed::NOTHING
         }
         Event::InitDone => {
             view.listed.0.insert(K::plural(&()).into_owned());
             Changed::Anything
         }
-        Event::Apply(object) => object.put(&mut view.snapshot),
-        Event::Delete(object) => object.remove(&mut view.snapshot),
+        Event::Apply(object) => object.put(view),
+        Event::Delete(object) => object.remove(view),
     }
 }
 
 trait Cached: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static {
-    fn put(self, snapshot: &mut Snapshot) -> Changed;
-    fn remove(&self, snapshot: &mut Snapshot) -> Changed;
-    fn clear(snapshot: &mut Snapshot);
+    fn put(self, view: &mut View) -> Changed;
+    fn remove(&self, view: &mut View) -> Changed;
+    fn clear(view: &mut View);
+}
+
+impl Cached for Node {
+    fn put(self, view: &mut View) -> Changed {
+        let node = convert::node(self);
+        let (name, old) = (node.name.clone(), view.snapshot.nodes.get(&node.name));
+        if old == Some(&node) {
+            return Changed::NOTHING;
+        }
+        if old.map(evidence) != Some(evidence(&node)) {
+            view.node_evidence = Stamp::default();
+        }
+        view.snapshot.nodes.insert(name.clone(), node);
+        changed(Some(Topic::Node(name)))
+    }
+
+    fn remove(&self, view: &mut View) -> Changed {
+        let name = NodeName::from(self.name_any());
+        view.snapshot.nodes.remove(&name);
+        view.node_evidence = Stamp::default();
+        changed(Some(Topic::Node(name)))
+    }
+
+    fn clear(view: &mut View) {
+        view.snapshot.nodes.clear();
+        view.node_evidence = Stamp::default();
+    }
 }
 
 impl Cached for Pod {
-    fn put(self, snapshot: &mut Snapshot) -> Changed {
+    fn put(self, View { snapshot, .. }: &mut View) -> Changed {
         let pod = convert::pod(self);
         if snapshot.pods.get(&pod.name) == Some(&pod) {
             return Changed::NOTHING;
@@ -136,18 +165,18 @@ impl Cached for Pod {
         changed
     }
 
-    fn remove(&self, snapshot: &mut Snapshot) -> Changed {
+    fn remove(&self, View { snapshot, .. }: &mut View) -> Changed {
         let removed = snapshot.pods.remove(&convert::name(&self.metadata));
         of_a_pod_on(removed.and_then(|pod| pod.node.clone()))
     }
 
-    fn clear(snapshot: &mut Snapshot) {
+    fn clear(View { snapshot, .. }: &mut View) {
         snapshot.pods = Default::default();
     }
 }
 
 fn of_a_pod_on(node: Option<NodeName>) -> Changed {
-    Changed::Topics(node.map(Topic::Node).into_iter().chain([Topic::AnyPod]).collect())
+    Changed::Topics(node.map(Topic::PodsOn).into_iter().chain([Topic::AnyPod]).collect())
 }
 
 fn changed(topic: Option<Topic>) -> Changed {
@@ -159,7 +188,7 @@ fn changed(topic: Option<Topic>) -> Changed {
 macro_rules! cached {
     ($kind:ty, $field:ident, |$object:ident| $key:expr => $value:expr $(, about $topic:expr)? $(; only $is_ours:expr)?) => {
         impl Cached for $kind {
-            fn put(self, snapshot: &mut Snapshot) -> Changed {
+            fn put(self, View { snapshot, .. }: &mut View) -> Changed {
                 let $object = self;
                 let key = $key;
                 let value = $value;
@@ -170,13 +199,13 @@ macro_rules! cached {
                 changed(None $(.or(Some($topic(key))))?)
             }
 
-            fn remove(&self, snapshot: &mut Snapshot) -> Changed {
+            fn remove(&self, View { snapshot, .. }: &mut View) -> Changed {
                 let $object = self;
                 snapshot.$field.remove(&$key);
                 changed(None $(.or(Some($topic($key))))?)
             }
 
-            fn clear(snapshot: &mut Snapshot) {
+            fn clear(View { snapshot, .. }: &mut View) {
                 let ours = snapshot.$field.keys() $(.filter(|key| $is_ours(key)))?;
                 for key in ours.cloned().collect::<Vec<_>>() {
                     snapshot.$field.remove(&key);
@@ -200,7 +229,6 @@ macro_rules! cached_workload {
     };
 }
 
-cached!(Node, nodes, |node| NodeName::from(node.name_any()) => convert::node(node), about Topic::Node);
 cached!(PodDisruptionBudget, budgets, |budget| convert::name(&budget.metadata) => convert::budget(budget), about Topic::Budget);
 cached!(Namespace, terminating, |namespace| namespace.name_any() => namespace.metadata.deletion_timestamp.is_some());
 cached!(PersistentVolume, volumes, |volume| volume.name_any() => convert::volume(volume));
@@ -217,3 +245,37 @@ cached_workload!(ReplicaSet);
 cached_workload!(StatefulSet, |set| convert::stateful_set(set));
 cached_workload!(Job, |job| convert::job(job));
 cached_workload!(CronJob, |schedule| convert::workload(&schedule.metadata, None, None));
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_stamp_of_the_nodes_changes_with_what_binds_them_and_with_nothing_else() {
+        let node = |boot: &str, is_cordoned: bool| -> Node {
+            let status = json!({"nodeInfo": {"bootID": boot}});
+            let spec = json!({"unschedulable": is_cordoned});
+            serde_json::from_value(
+                json!({"metadata": {"name": "w1"}, "spec": spec, "status": status}),
+            )
+            .unwrap()
+        };
+        let (mut view, mut stale) = (View::default(), false);
+        let events = [
+            (Event::Apply(node("first", false)), true),
+            (Event::Apply(node("first", true)), false),
+            (Event::Apply(node("second", true)), true),
+            (Event::Delete(node("second", true)), true),
+            (Event::InitApply(node("second", true)), true),
+            (Event::Init, false),
+            (Event::InitDone, true),
+        ];
+        for (event, binds_anew) in events {
+            let (before, shown) = (view.node_evidence, format!("{event:?}"));
+            apply(event, &mut stale, &mut view);
+            assert_eq!(view.node_evidence != before, binds_anew, "{shown}");
+        }
+    }
+}

@@ -2,25 +2,25 @@
 //! acts.
 
 mod events;
+mod jobs;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
+use noderoll_engine::RolloutName;
 use noderoll_engine::host::Mark;
-use noderoll_engine::job::{Job, Report};
-use noderoll_engine::reconcile::{Effects, reconcile};
+use noderoll_engine::reconcile::{follow_up, reconcile};
 use noderoll_engine::registry::Schedule;
-use noderoll_engine::run::{Run, superseded};
+use noderoll_engine::run::{OperationIndex, Run, superseded};
 use noderoll_engine::scheduled::Notice;
-use noderoll_engine::{RolloutName, StepId};
 use tokio::sync::{Mutex, watch};
-use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::{Instant, timeout_at};
 
 use self::events::EventTracker;
+use self::jobs::RunningJobs;
 use crate::jobs::Executor;
 use crate::notify::Notifier;
 use crate::state::{Cache, Change, Clusters};
@@ -29,9 +29,9 @@ use crate::store::{Event, Write};
 const STORE_RETRY: Duration = Duration::from_secs(2);
 /// Windows go by the wall clock, which may be set while we sleep.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
-/// A large cluster always has an event, so passes with no rest between them would take a whole
-/// core.
-const LONGEST_REST: Duration = Duration::from_millis(10);
+/// A large cluster always has an event, so each pass is followed by a rest this many times as long.
+const REST_PER_PASS: u32 = 10;
+const LONGEST_REST: Duration = Duration::from_millis(250);
 
 /// Starts a job only once the decision that asks for it is in the store.
 pub struct Reconciler {
@@ -45,7 +45,7 @@ pub struct Reconciler {
 
 /// What one pass leaves for the next.
 struct LoopState {
-    running: HashMap<StepId, AbortOnDropHandle<()>>,
+    running: RunningJobs,
     events: EventTracker,
     /// How many runs there were when the old ones were last pruned.
     runs_seen: usize,
@@ -53,7 +53,7 @@ struct LoopState {
 
 /// The time until the next pass.
 struct Delay {
-    /// For this long, events only gather.
+    /// For this long, events are only followed up.
     at_least: Duration,
     at_most: Duration,
 }
@@ -61,24 +61,52 @@ struct Delay {
 impl Reconciler {
     pub fn new(executor: Arc<Executor>, notifier: Notifier, runs: &[Run]) -> Self {
         let events = EventTracker::new(runs);
-        let loop_state = Mutex::new(LoopState { running: HashMap::new(), events, runs_seen: 0 });
+        let loop_state =
+            Mutex::new(LoopState { running: RunningJobs::default(), events, runs_seen: 0 });
         Self { executor, notifier, reconciled: watch::Sender::new(()), loop_state }
     }
 
     /// Events wake the loop, and its timer serves only deadlines.
     pub async fn run(&self) -> Infallible {
-        let state = &self.executor.state;
+        let (state, wake) = (&self.executor.state, &self.executor.state.wake);
         loop {
             let Delay { at_least, at_most } = self.reconcile(&mut *state.lock().await).await;
-            sleep(at_least).await;
-            let _ = timeout(at_most.saturating_sub(at_least), state.wake.notified()).await;
+            let ended = Instant::now();
+            while ended.elapsed() < at_least
+                && timeout_at(ended + at_least, wake.follow_up_is_due()).await.is_ok()
+            {
+                self.follow_up().await;
+            }
+            let _ = timeout_at(ended + at_most, wake.pass_is_due()).await;
+            self.follow_up().await;
+        }
+    }
+
+    /// Starts the next jobs of the hosts that events have touched.
+    async fn follow_up(&self) {
+        let Executor { state, store, reports, .. } = &*self.executor;
+        let (cache, touched) = (&mut *state.lock().await, state.wake.take_touched());
+        if touched.is_empty() || cache.is_outdated || cache.unsaved {
+            return;
+        }
+        let loop_state = &mut *self.loop_state.lock().await;
+        let Cache { infra, runs, standing, .. } = cache;
+        let changed = infra.observe(|observed| {
+            let reports = reports.lock().clone();
+            follow_up(runs, observed, &reports, &touched, standing)
+        });
+        let writes = self.record(cache, &changed, &mut loop_state.events);
+        // The pass that follows then stores everything, or logs the cause.
+        cache.unsaved = store.commit(&writes).await.is_err();
+        if !cache.unsaved {
+            loop_state.running.sync(cache, &self.executor);
         }
     }
 
     /// Runs a pass at once, so that when a command returns every view shows its effect.
     pub async fn reconcile_now(&self, cache: &mut Cache) {
         self.reconcile(cache).await;
-        self.executor.state.wake.notify_one();
+        self.executor.state.wake.for_a_pass();
     }
 
     async fn reconcile(&self, cache: &mut Cache) -> Delay {
@@ -95,7 +123,7 @@ impl Reconciler {
             let reports = reports.lock().clone();
             reconcile(runs, observed, &reports)
         });
-        let at_least = LONGEST_REST.min(began.elapsed() * 2);
+        let at_least = LONGEST_REST.min(began.elapsed() * REST_PER_PASS);
         infra.healthy_since = std::mem::take(&mut effects.healthy_since);
         match shifted {
             Some(Ok(shifted)) => effects.rewritten.extend(shifted),
@@ -107,7 +135,9 @@ impl Reconciler {
             effects.rewritten.extend(0..runs.len());
         }
 
-        let mut writes = self.record(cache, &effects, &mut loop_state.events);
+        let whole = effects.rewritten.iter().filter_map(|index| runs.get(*index));
+        let mut writes: Vec<_> = whole.cloned().map(Write::run).collect();
+        writes.extend(self.record(cache, &effects.changed, &mut loop_state.events));
         for host in effects.returned {
             if cache.infra.marks.remove(&(host.clone(), Mark::WrittenOff)) {
                 writes.push(Write::Unmark(host, Mark::WrittenOff));
@@ -122,8 +152,7 @@ impl Reconciler {
             Ok(more) => store.commit(&writes.into_iter().chain(more).collect::<Vec<_>>()).await,
             Err(cause) => Err(cause),
         };
-        cache.waits = effects.waits;
-        cache.timeouts = effects.timeouts;
+        (cache.standing, cache.is_outdated) = (effects.standing, false);
         cache.unsaved = stored.is_err();
         if let Err(cause) = stored {
             tracing::error!("{cause:#}; nothing new starts until that is fixed");
@@ -134,7 +163,7 @@ impl Reconciler {
             self.notifier.post_to_webhook(message);
         }
         agents.set_leases(effects.leases);
-        self.sync_jobs(effects.jobs, &cache.runs, loop_state);
+        loop_state.running.sync(cache, &self.executor);
         if all_are_back && let Err(cause) = artifacts.clear() {
             tracing::warn!("{cause:#}");
         }
@@ -150,12 +179,15 @@ impl Reconciler {
         Delay { at_least, at_most: effects.wake_at.map_or(LONGEST_SLEEP, until).min(LONGEST_SLEEP) }
     }
 
-    /// Returns the writes for what the engine has changed, and publishes the events among them at
-    /// once.
-    fn record(&self, cache: &Cache, effects: &Effects, events: &mut EventTracker) -> Vec<Write> {
-        let whole = effects.rewritten.iter().filter_map(|index| cache.runs.get(*index));
-        let mut writes: Vec<_> = whole.cloned().map(Write::run).collect();
-        for &(index, place) in &effects.changed {
+    /// Returns the writes for these operations, and publishes the events among them at once.
+    fn record(
+        &self,
+        cache: &Cache,
+        changed: &BTreeSet<OperationIndex>,
+        events: &mut EventTracker,
+    ) -> Vec<Write> {
+        let mut writes = Vec::new();
+        for &(index, place) in changed {
             let Some(run) = cache.runs.get(index) else { continue };
             let Some(op) = run.operations.get(place) else { continue };
             writes.push(Write::Operation(run.meta.id(), place, Box::new(op.clone())));
@@ -198,27 +230,6 @@ impl Reconciler {
             writes.push(Write::schedule(name, schedule)?);
         }
         Ok(writes)
-    }
-
-    /// Starts each job once, and cancels those that the engine no longer names.
-    fn sync_jobs(&self, wanted: Vec<Job>, runs: &[Run], loop_state: &mut LoopState) {
-        let named: HashSet<_> = wanted.iter().map(|job| job.id.clone()).collect();
-        let active = runs.iter().flat_map(|run| run.active_operations().map(|op| (&run.meta, op)));
-        let current: HashMap<_, _> =
-            active.map(|(meta, op)| (meta.step_id(op), (meta, op))).collect();
-        loop_state.running.retain(|id, _| named.contains(id));
-        let mut reports = self.executor.reports.lock();
-        // A task may wait on the cluster after its job has ended, and will read the job's result
-        // again.
-        reports.retain(|id, report| {
-            named.contains(id) || current.contains_key(id) && !matches!(report, Report::Pending(_))
-        });
-        for job in wanted {
-            loop_state.running.entry(job.id.clone()).or_insert_with(|| {
-                let op = current.get(&job.id).map(|&(meta, op)| (meta.id(), op.clone()));
-                AbortOnDropHandle::new(tokio::spawn(Arc::clone(&self.executor).run(job, op)))
-            });
-        }
     }
 }
 

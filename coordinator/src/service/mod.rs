@@ -42,7 +42,6 @@ use noderoll_engine::registry::{PoolRefusal, PoolRegistry};
 use noderoll_engine::spec::ClusterSpec;
 use noderoll_engine::{ClusterName, HumanDuration};
 use noderoll_proto::Exit;
-use tokio::sync::Notify;
 
 use crate::admin_file;
 use crate::agents::{AgentSessions, ArtifactCache, ReleaseCache};
@@ -56,6 +55,7 @@ use crate::sealing::Sealer;
 use crate::state::{Cache, Clusters, Infrastructure, MarkNotes, Registered, State};
 use crate::store::{Contents, Setting, Store, Write};
 use crate::users::Users;
+use crate::wake::Wake;
 
 /// The leader's parts, put together. It exists only in the process that holds the leader lease.
 pub struct Coordinator {
@@ -175,7 +175,7 @@ fn watch(
     spec: ClusterSpec,
     authority: &Authority,
     paths: &Paths,
-    wake: &Arc<Notify>,
+    wake: &Arc<Wake>,
 ) -> Registered {
     let access =
         KubeconfigArgs { kubeconfig: spec.kubeconfig.clone(), context: spec.context.clone() };

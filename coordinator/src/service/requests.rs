@@ -249,7 +249,7 @@ fn change_status(
     else {
         return (None, unknown);
     };
-    let wait = cache.waits.get(&(place, 0));
+    let wait = cache.standing.waits.get(&(place, 0));
     let state = requests::state(run, wait);
     let node = status::node_status(run, op, wait);
     let (detail, next_command) = match state {

@@ -54,7 +54,7 @@ impl Coordinator {
         if !cache.infra.redirect.is_empty() {
             session.send(self.redirection(&cache));
         }
-        self.state.wake.notify_one();
+        self.state.wake.for_a_pass();
         Ok((session, outgoing))
     }
 

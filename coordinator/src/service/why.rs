@@ -111,7 +111,7 @@ fn standing(run: &Run, op: &NodeOperation) -> String {
 
 fn in_rollout(cache: &Cache, index: OperationIndex) -> Vec<Reason> {
     let run = &cache.runs[index.0];
-    let (op, wait) = (&run.operations[index.1], cache.waits.get(&index));
+    let (op, wait) = (&run.operations[index.1], cache.standing.waits.get(&index));
     let status = status::timed_status(cache, index);
     let of_blocker = |blocker: &Blocker| Reason {
         whose: blocker.owner.as_ref().map(ToString::to_string).unwrap_or_default(),

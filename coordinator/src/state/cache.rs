@@ -1,17 +1,15 @@
 //! The cache, and the one way to change both it and the store.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use jiff::Timestamp;
-use noderoll_engine::Wait;
+use noderoll_engine::reconcile::Standing;
 use noderoll_engine::registry::PoolRegistry;
-use noderoll_engine::run::{OperationIndex, Run};
-use tokio::sync::Notify;
+use noderoll_engine::run::Run;
 
 use super::{Clusters, Infrastructure};
 use crate::store::{Setting, Store, Write};
+use crate::wake::Wake;
 
 /// Commands and jobs edit a copy of what they change and pass it to [`Cache::commit`], so they
 /// never act on anything that is not stored. Only the reconciler edits in place, and stores
@@ -20,15 +18,15 @@ pub struct Cache {
     pub infra: Infrastructure,
     /// Every run, the oldest first.
     pub runs: Vec<Run>,
-    /// What each operation waited for at the last reconciliation.
-    pub waits: BTreeMap<OperationIndex, Wait>,
-    /// When those waits time out.
-    pub timeouts: BTreeMap<OperationIndex, Timestamp>,
+    /// What the reconciler has last decided.
+    pub standing: Standing,
+    /// A command has changed the runs since then.
+    pub is_outdated: bool,
     /// The store refused the reconciler's last write, so the cache is ahead of it and no job may
     /// start.
     pub unsaved: bool,
     store: Store,
-    pub(super) wake: Arc<Notify>,
+    pub(super) wake: Arc<Wake>,
 }
 
 /// All that one transaction changes.
@@ -55,12 +53,12 @@ impl From<Vec<Write>> for Change {
 }
 
 impl Cache {
-    pub fn new(infra: Infrastructure, runs: Vec<Run>, store: Store, wake: Arc<Notify>) -> Self {
+    pub fn new(infra: Infrastructure, runs: Vec<Run>, store: Store, wake: Arc<Wake>) -> Self {
         Self {
             infra,
             runs,
-            waits: BTreeMap::new(),
-            timeouts: BTreeMap::new(),
+            standing: Standing::default(),
+            is_outdated: true,
             unsaved: false,
             store,
             wake,
@@ -87,11 +85,12 @@ impl Cache {
             registered.cluster().enable_lease();
             self.infra.clusters.insert(name, registered);
         }
-        self.wake.notify_one();
+        self.wake.for_a_pass();
         Ok(())
     }
 
     fn apply(&mut self, write: Write) {
+        self.is_outdated |= matches!(write, Write::Rollout(_) | Write::DeleteRollout(_));
         let Self { infra, runs, .. } = self;
         match write {
             Write::Host(host, key) => {

@@ -1,12 +1,13 @@
 //! The hosts, clusters and pools, and how they are shown to the engine.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use noderoll_engine::clock::{Clock, Jump};
-use noderoll_engine::host::binding::BindingCache;
+use noderoll_engine::host::binding::Bindings;
 use noderoll_engine::host::{Host, Marks};
 use noderoll_engine::observed::{ClusterView, CoordinatorHooks, HealthySince};
 use noderoll_engine::probe::ControlPlaneProbe;
@@ -19,14 +20,16 @@ use tokio::task::block_in_place;
 use super::open_calls::OpenCalls;
 use super::{Clusters, MarkNotes, Registered};
 use crate::pki::KeyFingerprint;
+use crate::stamp::{Stamp, Stamped};
 
 /// All that the engine's [`Observed`] is made from.
 pub struct Infrastructure {
     started: Instant,
     clock: Clock,
-    bindings: Mutex<BindingCache>,
+    /// These are kept for as long as the stamps of the hosts and of the Nodes stay the same.
+    bindings: Mutex<(Vec<Stamp>, Arc<Bindings>)>,
     pub leader_since: Timestamp,
-    pub hosts: BTreeMap<HostId, Host>,
+    pub hosts: Stamped<BTreeMap<HostId, Host>>,
     /// Each host's current key. A certificate for any other key has been revoked.
     pub keys: BTreeMap<HostId, KeyFingerprint>,
     pub marks: Marks,
@@ -56,7 +59,9 @@ impl Infrastructure {
             bindings: Mutex::default(),
             leader_since: now,
             keys: hosts.iter().map(|(host, key)| (host.id.clone(), key.clone())).collect(),
-            hosts: hosts.into_iter().map(|(host, _)| (host.id.clone(), host)).collect(),
+            hosts: Stamped::new(
+                hosts.into_iter().map(|(host, _)| (host.id.clone(), host)).collect(),
+            ),
             marks,
             mark_notes: MarkNotes::default(),
             clusters,
@@ -102,6 +107,8 @@ impl Infrastructure {
         decide: impl FnOnce(&Observed<'_>) -> T,
     ) -> T {
         let views: Vec<_> = clusters.values().map(|it| it.cluster().view()).collect();
+        let stamps =
+            views.iter().map(|view| view.node_evidence).chain([self.hosts.stamp()]).collect();
         let views = clusters.iter().zip(&views).map(|((name, registered), view)| {
             let spec = &*registered.spec;
             (name.clone(), ClusterView { spec, snapshot: &view.snapshot, error: view.error() })
@@ -112,7 +119,7 @@ impl Infrastructure {
             healthy_since: self.healthy_since.clone(),
             callers: self.open_calls.callers(),
             coordinator_hooks: self.coordinator_hooks.clone(),
-            bindings: Observed::bind(hosts, &clusters, &mut self.bindings.lock()),
+            bindings: self.bindings(stamps, || Observed::bind(hosts, &clusters)),
             now: self.now(),
             leader_since: *leader_since,
             hosts,
@@ -123,6 +130,14 @@ impl Infrastructure {
         };
         // In a large cluster, a decision takes long enough to hold up the streams on this thread.
         block_in_place(|| decide(&observed))
+    }
+
+    fn bindings(&self, stamps: Vec<Stamp>, bind: impl FnOnce() -> Arc<Bindings>) -> Arc<Bindings> {
+        let mut kept = self.bindings.lock();
+        if kept.0 != stamps {
+            *kept = (stamps, bind());
+        }
+        Arc::clone(&kept.1)
     }
 
     /// Returns the host, unless `key` is no longer its key.

@@ -13,12 +13,13 @@ use anyhow::{Context, Result};
 use futures::future::join_all;
 use noderoll_engine::ClusterName;
 use noderoll_engine::spec::ClusterSpec;
-use tokio::sync::{Mutex, MutexGuard, Notify};
+use tokio::sync::{Mutex, MutexGuard};
 
 pub use self::cache::{Cache, Change};
 pub use self::infrastructure::Infrastructure;
 pub use self::mark_notes::MarkNotes;
 use crate::kubernetes::{Cluster, WatchedCluster};
+use crate::wake::Wake;
 
 pub type Clusters = BTreeMap<ClusterName, Registered>;
 
@@ -53,8 +54,7 @@ impl Registered {
 #[derive(Clone)]
 pub struct State {
     cache: Arc<Mutex<Cache>>,
-    /// A notification on this asks the reconciler to run.
-    pub wake: Arc<Notify>,
+    pub wake: Arc<Wake>,
 }
 
 impl State {

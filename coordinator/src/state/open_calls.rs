@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use noderoll_engine::observed::{Caller, Callers};
 use noderoll_engine::{ChangeName, HostId};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+
+use crate::wake::Wake;
 
 type Key = (HostId, ChangeName);
 
@@ -19,11 +20,11 @@ pub struct OpenCalls(Arc<Mutex<BTreeMap<Key, (usize, Timestamp)>>>);
 pub struct OpenCall {
     open_calls: OpenCalls,
     key: Key,
-    wake: Arc<Notify>,
+    wake: Arc<Wake>,
 }
 
 impl OpenCalls {
-    pub fn enter(&self, key: Key, wake: &Arc<Notify>) -> OpenCall {
+    pub fn enter(&self, key: Key, wake: &Arc<Wake>) -> OpenCall {
         self.0.lock().entry(key.clone()).or_default().0 += 1;
         OpenCall { open_calls: self.clone(), key, wake: Arc::clone(wake) }
     }
@@ -53,6 +54,6 @@ impl Drop for OpenCall {
             *calls = calls.saturating_sub(1);
             *left_at = Timestamp::now();
         }
-        self.wake.notify_one();
+        self.wake.for_a_pass();
     }
 }

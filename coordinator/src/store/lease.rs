@@ -5,7 +5,7 @@
 //! compared.
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -185,12 +185,12 @@ impl Store {
 
     /// Stops polling `work` once the lease has lapsed, since Kubernetes and drivers do not check
     /// epochs.
-    pub async fn while_leading<T>(&self, work: impl Future<Output = T>) -> T {
-        let mut work = pin!(work);
+    pub fn while_leading<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+        // Each layer of `async` would otherwise hold a copy of it, for as long as an agent's stream lasts.
+        let (shared, mut work) = (Arc::clone(&self.shared), Box::pin(work));
         poll_fn(
-            |cx| if self.shared.lease.is_valid() { work.as_mut().poll(cx) } else { Poll::Pending },
+            move |cx| if shared.lease.is_valid() { work.as_mut().poll(cx) } else { Poll::Pending },
         )
-        .await
     }
 
     /// Lets a standby take over at once. Its epoch will be above `floor`.

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
-use parking_lot::Mutex;
 use rusqlite::params_from_iter;
 use rusqlite::types::Value;
+use tokio::sync::Mutex;
 
 use super::sql::{Cell, Connection, NotLeader, Row, Statement};
 
@@ -31,9 +31,9 @@ impl Sqlite {
 #[async_trait]
 impl Connection for Sqlite {
     async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>> {
-        let connection = Arc::clone(&self.0);
+        // If each caller waited on a thread of its own, every thread would keep some memory.
+        let mut connection = Arc::clone(&self.0).lock_owned().await;
         let work = move || {
-            let mut connection = connection.lock();
             let transaction = connection.transaction()?;
             let rows =
                 statements.into_iter().map(|it| run(&transaction, it)).collect::<Result<_>>()?;

@@ -2,17 +2,18 @@
 
 mod amiss;
 mod evictions;
+mod found;
 mod moves;
 mod others;
 mod volumes;
 
-use std::collections::BTreeMap;
-
+use foldhash::HashMap;
 use jiff::Timestamp;
 
 pub use volumes::{LocalVolume, local_volumes};
 pub(crate) use volumes::{is_system_directory, local_volumes_of};
 
+use self::found::Found;
 use crate::NodeName;
 use crate::drain::{self, PodAction, Policy};
 use crate::finding::{Check, Finding, Severity};
@@ -51,16 +52,22 @@ impl<'a> Scope<'a> {
 
 /// One finding for each check and object, blockers first, without those that are waived.
 pub fn findings<'a>(snapshot: &'a Snapshot, scope: &Scope<'a>) -> Vec<Finding> {
-    let (mut found, mut room) = (Found::default(), Room::in_service(snapshot));
-    // Nodes that do not come back all end up out together.
-    let all = [scope.nodes().collect()];
-    for wave in if scope.fate == Fate::Leave { &all } else { &scope.waves[..] } {
-        let mut moving = Vec::new();
-        for node in wave {
-            let pods = snapshot.pods.on(node).filter(|pod| pod.is_live());
-            let going = pods.filter(|pod| check_pod(snapshot, pod, node, scope, &mut found));
-            moving.extend(going.map(|pod| (*node, pod)));
+    let mut found = Found::among(scope.nodes());
+    let mut leaving: HashMap<_, _> = scope.nodes().map(|node| (node, Vec::new())).collect();
+    // In the order of their names, replicas come together, and what they share is still in the processor's cache.
+    for pod in snapshot.pods.all().filter(|pod| pod.is_live()) {
+        if let Some(node) = &pod.node
+            && let Some(of_its_node) = leaving.get_mut(node)
+            && check_pod(snapshot, pod, node, scope, &mut found)
+        {
+            of_its_node.push((node, pod));
         }
+    }
+    // Nodes that do not come back all end up out together.
+    let (all, mut room) = ([scope.nodes().collect()], Room::in_service(snapshot));
+    for wave in if scope.fate == Fate::Leave { &all } else { &scope.waves[..] } {
+        let mut moving: Vec<_> =
+            wave.iter().filter_map(|it| leaving.remove(it)).flatten().collect();
         // A pod that follows others can only be placed after them.
         moving.sort_by_key(|(_, pod)| !pod.placement.pod_affinity.is_empty());
         room.take_out(wave.iter().copied(), scope.fate == Fate::Leave);
@@ -83,14 +90,7 @@ pub fn findings<'a>(snapshot: &'a Snapshot, scope: &Scope<'a>) -> Vec<Finding> {
         amiss::in_rules(snapshot, first, scope, &mut found);
         others::check(snapshot, first, scope, &mut found);
     }
-    let mut findings: Vec<_> = found
-        .0
-        .into_iter()
-        .filter(|(key, _)| !scope.policy.waived.contains(key))
-        .map(|(_, finding)| finding)
-        .collect();
-    findings.sort_by_key(|finding| finding.severity);
-    findings
+    found.without(&scope.policy.waived)
 }
 
 /// Says whether the pod would have to leave its node.
@@ -116,35 +116,4 @@ fn check_pod(
     evictions::lost_work(snapshot, pod, node, found);
     evictions::lost_turn(snapshot, pod, node, found);
     true
-}
-
-#[derive(Default)]
-struct Found(BTreeMap<(Check, String), Finding>);
-
-impl Found {
-    /// `words` gives the message and the remedy. The gravest case of a check and an object speaks for the others.
-    fn add(
-        &mut self,
-        severity: Severity,
-        check: Check,
-        object: &impl ToString,
-        node: &NodeName,
-        words: impl FnOnce() -> (String, String),
-    ) {
-        let finding = self.0.entry((check, object.to_string())).or_insert_with(|| Finding {
-            check: check.to_string(),
-            severity,
-            object: object.to_string(),
-            nodes: Vec::new(),
-            message: String::new(),
-            remedy: String::new(),
-        });
-        if finding.nodes.is_empty() || severity < finding.severity {
-            finding.severity = severity;
-            (finding.message, finding.remedy) = words();
-        }
-        if finding.nodes.last() != Some(node) {
-            finding.nodes.push(node.clone());
-        }
-    }
 }

@@ -19,8 +19,12 @@ pub(super) fn check<'a>(
     let Some(owner) = snapshot.workload_of(pod).filter(|owner| is_made_again(owner)) else {
         return;
     };
-    let (subject, placed) = (snapshot.subject(pod), room.place(pod));
-    if snapshot.ignores_cordon(pod) {
+    let (placed, ignores_cordon) = (room.place(pod), snapshot.ignores_cordon(pod));
+    if placed.is_ok() && !ignores_cordon {
+        return;
+    }
+    let subject = snapshot.subject(pod);
+    if ignores_cordon {
         let how = match snapshot.pinned_node(pod) {
             Some(_) => "has a `nodeName`",
             None if pod.placement.has_toleration_for(&Taint::of_drain()) => {

@@ -14,7 +14,7 @@ use crate::lifecycle::{
     retry,
 };
 use crate::run::{Capacity, Run, RunState};
-use crate::schedule::Concurrency;
+use crate::schedule::{Census, Concurrency};
 use crate::spec::{Irreversible, RolloutSpec};
 use crate::wait::wave_name;
 use crate::{HostId, NodeName, Observed, RolloutName, Wait, text};
@@ -136,7 +136,7 @@ impl Run {
                 op.apply(Event::TaskDone, now)?;
             }
         }
-        match Concurrency::of(self, &Capacity::of(self), now) {
+        match Concurrency::of(self, &Census::of(self), now) {
             _ if !approved.is_empty() => Ok(approved.join(", ")),
             Concurrency::Closed(
                 Wait::Approval { wave } | Wait::Soak { wave, approve: true, .. },

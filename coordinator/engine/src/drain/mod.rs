@@ -150,7 +150,8 @@ impl Drain {
     }
 
     pub fn round(&mut self, snapshot: &Snapshot, now: Timestamp) -> Round {
-        let mut round = Round { awaits: vec![Topic::Node(self.node.clone())], ..Round::default() };
+        let awaits = vec![Topic::Node(self.node.clone()), Topic::PodsOn(self.node.clone())];
+        let mut round = Round { awaits, ..Round::default() };
         let mut going = Vec::new();
         for pod in snapshot.pods.on(&self.node) {
             match pod_action(snapshot, pod, &self.policy, now) {
@@ -359,7 +360,6 @@ impl Drain {
         let guard =
             if ask_budget { budget::guarding(snapshot, pod).first().copied() } else { None };
         if let Some((name, budget)) = guard {
-            round.awaits.push(Topic::Budget(name.clone()));
             let held_since =
                 match self.attempts.entry(pod.uid.clone()).or_insert(Attempt::Withheld(now)) {
                     Attempt::Withheld(at) | Attempt::Refused(at, EvictionRefusal::Budget) => {
@@ -381,6 +381,7 @@ impl Drain {
                                 && budget::never_allows(snapshot, pod, budget, 0))
                 };
                 if *spent >= budget.allowed && !is_worth_a_try() && now < ASK_ANYWAY.after(since) {
+                    round.awaits.push(Topic::Budget(name.clone()));
                     round.wake_by(Some(ASK_ANYWAY.after(since)));
                     return budget::explain(snapshot, pod, (name, budget), &self.policy);
                 }

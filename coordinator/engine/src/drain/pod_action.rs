@@ -84,7 +84,6 @@ pub fn pod_action(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestam
     if pod.phase == PodPhase::Finished {
         return if pod.mirror { PodAction::Stays } else { removal(snapshot, pod, policy) };
     }
-    let subject = snapshot.subject(pod);
     let refuse = |check, cause: &str, remedy: String| {
         PodAction::Refused(Blocker::passing(snapshot, pod, cause).lasting(check, remedy))
     };
@@ -129,6 +128,7 @@ pub fn pod_action(snapshot: &Snapshot, pod: &Pod, policy: &Policy, now: Timestam
         || policy.says(snapshot, pod, |rule| rule.delete_empty_dir_data);
     let data = if may_lose_data { Vec::new() } else { scratch::volumes_with_data(pod) };
     if !data.is_empty() {
+        let subject = snapshot.subject(pod);
         let remedy = format!(
             "accept that with `drain.workloads: [{{name: {subject}, deleteEmptyDirData: true}}]` (--delete-emptydir-data), \
              or annotate its pods `{}: {}`",

@@ -2,10 +2,7 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, Hash, Hasher};
-use std::sync::Arc;
 
-use foldhash::quality::RandomState;
 use foldhash::{HashMap, HashMapExt};
 
 use crate::host::Host;
@@ -18,13 +15,6 @@ pub struct Bindings {
     hosts: BTreeMap<ClusterName, HashMap<NodeName, Binding>>,
 }
 
-/// Keeps the bindings for as long as their evidence stays the same, which is far quicker to see than to bind again.
-#[derive(Default)]
-pub struct BindingCache {
-    hasher: RandomState,
-    last: Option<(u64, Arc<Bindings>)>,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub enum Binding {
     Bound(HostId),
@@ -32,30 +22,13 @@ pub enum Binding {
     Ambiguous(Vec<HostId>),
 }
 
-impl BindingCache {
-    pub fn get<'a>(
-        &mut self,
-        hosts: impl Iterator<Item = &'a Host> + Clone,
-        nodes: impl Iterator<Item = (&'a ClusterName, &'a Node)> + Clone,
-    ) -> Arc<Bindings> {
-        // This must cover every field that `Bindings::of` reads.
-        let mut evidence = self.hasher.build_hasher();
-        for Host { id, facts, connected, .. } in hosts.clone() {
-            let installed = facts.installation.as_ref().map(|it| (&it.node_name, it.running));
-            (id, connected, &facts.machine_id, &facts.boot_id, installed).hash(&mut evidence);
-        }
-        for (cluster, node) in nodes.clone() {
-            (cluster, &node.name, node.ready, &node.machine_id, &node.boot_id).hash(&mut evidence);
-        }
-        let evidence = evidence.finish();
-        self.last.take_if(|(last, _)| *last != evidence);
-        let bind = || (evidence, Arc::new(Bindings::of(hosts, nodes)));
-        Arc::clone(&self.last.get_or_insert_with(bind).1)
-    }
+/// All that a binding goes by of a Node, apart from its name and its cluster.
+pub fn evidence(node: &Node) -> (bool, &str, &str) {
+    (node.ready, &node.machine_id, &node.boot_id)
 }
 
 impl Bindings {
-    fn of<'a>(
+    pub(crate) fn of<'a>(
         hosts: impl IntoIterator<Item = &'a Host>,
         nodes: impl IntoIterator<Item = (&'a ClusterName, &'a Node)>,
     ) -> Self {
@@ -189,29 +162,35 @@ mod tests {
     }
 
     #[test]
-    fn after_any_change_the_cache_answers_as_binding_afresh_would() {
-        let (mut random, mut cache) = (fastrand::Rng::with_seed(5), BindingCache::default());
-        let cluster = ClusterName::from("default");
+    fn a_change_to_a_node_that_leaves_its_evidence_alone_changes_no_binding() {
+        let (mut random, cluster) = (fastrand::Rng::with_seed(5), ClusterName::from("default"));
         let mut hosts = ["a", "b"].map(|id| host(id, "x", None));
         let mut nodes = ["x", "y"].map(|name| Node { name: name.into(), ..Default::default() });
         for _ in 0..5000 {
-            let (host, node) = (&mut hosts[random.usize(..2)], &mut nodes[random.usize(..2)]);
             let (word, flag) = (["x", "y"][random.usize(..2)], random.bool());
-            let installed = host.facts.installation.as_mut().unwrap();
-            match random.u8(..8) {
-                0 => installed.node_name = flag.then(|| word.into()),
-                1 => installed.running = flag,
-                2 => host.facts.machine_id = word.into(),
-                3 => host.facts.boot_id = word.into(),
-                4 => host.connected = flag,
-                5 => node.machine_id = word.into(),
-                6 => node.boot_id = word.into(),
-                _ => node.ready = flag,
+            let host = &mut hosts[random.usize(..2)];
+            match random.u8(..4) {
+                0 => {
+                    host.facts.installation.as_mut().unwrap().node_name = flag.then(|| word.into())
+                }
+                1 => host.facts.machine_id = word.into(),
+                2 => host.facts.boot_id = word.into(),
+                _ => host.connected = flag,
             }
-            let nodes = nodes.iter().map(|node| (&cluster, node));
-            let (kept, fresh) =
-                (cache.get(hosts.iter(), nodes.clone()), Bindings::of(&hosts, nodes));
-            assert_eq!((&kept.nodes, &kept.hosts), (&fresh.nodes, &fresh.hosts));
+            let (before, node) = (nodes.clone(), &mut nodes[random.usize(..2)]);
+            match random.u8(..6) {
+                0 => node.machine_id = word.into(),
+                1 => node.boot_id = word.into(),
+                2 => node.ready = flag,
+                3 => node.unreachable = flag,
+                4 => node.unschedulable = flag,
+                _ => node.uid = word.into(),
+            }
+            if before.iter().map(evidence).eq(nodes.iter().map(evidence)) {
+                let [old, new] = [&before, &nodes]
+                    .map(|nodes| Bindings::of(&hosts, nodes.iter().map(|node| (&cluster, node))));
+                assert_eq!((old.nodes, old.hosts), (new.nodes, new.hosts));
+            }
         }
     }
 

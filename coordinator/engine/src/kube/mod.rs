@@ -50,8 +50,8 @@ const LONGEST_OWNER_CHAIN: usize = 8;
 /// A part of a snapshot, whose change may be waited for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Topic {
-    /// The Node, and the pods on it.
     Node(NodeName),
+    PodsOn(NodeName),
     Budget(ObjectName),
     AnyPod,
 }

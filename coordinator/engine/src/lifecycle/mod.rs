@@ -16,7 +16,7 @@ mod timeline;
 mod workflow;
 
 pub use action::{Action, Change, Removal, Source};
-pub(crate) use advance::advance;
+pub(crate) use advance::{Advance, advance};
 pub use operation::{
     Cursor, EtcdBaseline, Event, Failure, IllegalTransition, NodeIdentity, NodeLease,
     NodeOperation, NodeState, Outcome, OutcomeKind, Provisioning, Saved, SavedPower, Started,

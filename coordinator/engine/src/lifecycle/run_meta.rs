@@ -1,5 +1,7 @@
 //! What all the operations of one run share.
 
+use std::fmt;
+
 use jiff::Timestamp;
 
 use super::{NodeOperation, OutcomeKind};
@@ -77,14 +79,23 @@ pub enum Control {
 impl RunMeta {
     /// The time keeps the id apart from that of a deleted run with the same name and number.
     pub fn id(&self) -> RunId {
-        format!("{}.{}.{:x}", self.name, self.run, self.applied_at.as_microsecond()).into()
+        self.run_part().to_string().into()
+    }
+
+    fn run_part(&self) -> impl fmt::Display {
+        let time = self.applied_at.as_microsecond();
+        fmt::from_fn(move |f| write!(f, "{}.{}.{time:x}", self.name, self.run))
     }
 
     /// Agents' journals hold these ids, so their form is a stored format.
     pub fn lease_id(&self, op: &NodeOperation) -> LeaseId {
+        self.lease_part(op).to_string().into()
+    }
+
+    fn lease_part(&self, op: &NodeOperation) -> impl fmt::Display {
         // A surge node has two operations in one run.
         let second = if op.action.removes_surge() { "-out" } else { "" };
-        format!("{}.{}{second}.{}", self.id(), op.host, op.attempt).into()
+        fmt::from_fn(move |f| write!(f, "{}.{}{second}.{}", self.run_part(), op.host, op.attempt))
     }
 
     /// An edit has put another operation in this one's place, which is left only until its hook ends.
@@ -96,7 +107,7 @@ impl RunMeta {
     }
 
     pub fn step_id(&self, op: &NodeOperation) -> StepId {
-        format!("{}.{}", self.lease_id(op), op.position).into()
+        format!("{}.{}", self.lease_part(op), op.position).into()
     }
 
     pub fn spec_of(&self, op: &NodeOperation) -> &RolloutSpec {

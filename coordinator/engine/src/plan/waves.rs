@@ -6,7 +6,7 @@ use crate::lifecycle::{
     Action, Event, IllegalTransition, NodeLease, NodeOperation, Removal, RunMeta, Task,
 };
 use crate::run::{Capacity, Run};
-use crate::schedule::{Conditions, Holder, NodeBudget, Scheduler};
+use crate::schedule::{Admission, Census, Conditions, Holder, NodeBudget, Scheduler};
 use crate::spec::WavePause;
 use crate::{Cause, ClusterName, HumanDuration, NodeName, Observed, Wait};
 
@@ -35,12 +35,8 @@ impl Conditions for Forecast {
         if must_wait { Err(Wait::Queue) } else { Ok(()) }
     }
 
-    fn budget(&self, _: &ClusterName, runs: &[Run]) -> NodeBudget {
-        let mut budget = self.0.clone();
-        if budget.has_cluster_limit() {
-            runs.iter().for_each(|run| budget.impose(run));
-        }
-        budget
+    fn budget(&self, _: &ClusterName, _: &[Run]) -> NodeBudget {
+        self.0.clone()
     }
 }
 
@@ -63,14 +59,18 @@ pub(super) fn of(
     // The draft takes the place of an earlier run of its name. A limit of 0 lasts only until a surge node serves.
     let is_binding =
         |other: &Run| other.meta.name != run.meta.name && Capacity::of(other).limit() > 0;
-    let mut forecast =
-        Forecast(NodeBudget::limited_by(&run.meta.spec.cluster, runs, is_binding, observed));
-    forecast.0.retain_outages(|_, outage| !matches!(outage.cause, Cause::Taken(_)));
-    let (mut waves, mut limits) = (Vec::new(), Vec::new());
+    let mut budget = NodeBudget::limited_by(&run.meta.spec.cluster, runs, is_binding, observed);
+    budget.retain_outages(|_, outage| !matches!(outage.cause, Cause::Taken(_)));
+    let (mut census, mut waves, mut limits) = (Census::of(&run), Vec::new(), Vec::new());
     loop {
-        let has_outages = forecast.0.outages().next().is_some();
+        let has_outages = budget.outages().next().is_some();
         let (mut admitted, mut held_back) = (Vec::new(), None);
-        let mut scheduler = Scheduler::new(slice::from_ref(&run), observed, &forecast);
+        let (capacity, mut forecast) = (census.capacity(&run), Forecast(budget.clone()));
+        if budget.has_cluster_limit() {
+            forecast.0.impose(&capacity);
+        }
+        let mut scheduler =
+            Scheduler::new(slice::from_ref(&run), slice::from_ref(&census), observed, &forecast);
         scheduler.go_through(0, |((_, place), decision), is_open| {
             // Only a node that is counted already could get past a full budget.
             let is_full = matches!(decision, Err(Wait::Budget { .. })) && !has_outages;
@@ -84,7 +84,7 @@ pub(super) fn of(
             return Ok((waves, limits));
         } else if admitted.is_empty() {
             // The plan warns that the run will wait for these nodes, and shows how it goes on once they are back.
-            forecast.0.retain_outages(|_, _| false);
+            budget.retain_outages(|_, _| false);
             continue;
         }
         if run.meta.spec.paces_itself() {
@@ -96,22 +96,19 @@ pub(super) fn of(
                     format!("{} waits for {wait}", run.operations[place].from.name)
                 }
                 None if admitted.iter().any(|(_, it)| it.wave == Some(0)) => "the canary".into(),
-                None if admitted.len() == Capacity::of(&run).window() => {
-                    "never more than half".into()
-                }
+                None if admitted.len() == capacity.window() => "never more than half".into(),
                 None => String::new(),
             });
         }
         let mut names = Vec::new();
-        for (place, admission) in admitted {
-            let (op, wave, lease) = (&mut run.operations[place], admission.wave, admission.lease);
-            op.apply(Event::Admitted { wave, lease, before: Default::default() }, observed.now)?;
-            op.apply(
-                Event::Finished { keeps_lease: false, after: Default::default() },
-                observed.now,
-            )?;
-            forecast.0.retain_outages(|host, _| *host != op.host);
-            names.push(op.from.name.clone());
+        for (place, Admission { wave, lease, .. }) in admitted {
+            census.update(&mut run, place, |op| {
+                budget.retain_outages(|host, _| *host != op.host);
+                names.push(op.from.name.clone());
+                let (before, after) = Default::default();
+                op.apply(Event::Admitted { wave, lease, before }, observed.now)?;
+                op.apply(Event::Finished { keeps_lease: false, after }, observed.now)
+            })?;
         }
         waves.push(names);
     }

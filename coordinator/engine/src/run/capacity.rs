@@ -7,9 +7,9 @@ use crate::Wait;
 use crate::lifecycle::{Action, Direction, NodeOperation, Removal, Source};
 use crate::spec::Effect;
 
-/// Counts of a run's operations, taken in one pass.
-#[derive(Default)]
-struct Counts {
+/// Counts of a run's operations.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Counts {
     /// The machines that templates provide: all of them, and those that have begun, finished and succeeded.
     additions: usize,
     additions_begun: usize,
@@ -33,29 +33,51 @@ pub struct Capacity<'a> {
     is_going: OnceCell<bool>,
 }
 
+/// Whether an operation is being counted, or taken out of the count before it changes.
+#[derive(Clone, Copy)]
+pub(crate) enum Tally {
+    Add,
+    Remove,
+}
+
+impl Tally {
+    pub fn count(self, count: &mut usize, applies: bool) {
+        match self {
+            Self::Add => *count += usize::from(applies),
+            Self::Remove => *count -= usize::from(applies),
+        }
+    }
+}
+
+impl Counts {
+    pub fn count(&mut self, run: &Run, op: &NodeOperation, tally: Tally) {
+        let is_over = op.is_finished() && !op.has_failed();
+        if op.action.provisions() {
+            tally.count(&mut self.additions, true);
+            tally.count(&mut self.additions_begun, op.wave.is_some() || op.is_finished());
+            tally.count(&mut self.additions_over, is_over);
+            tally.count(&mut self.verified, op.is_done());
+        } else if op.action.removes_surge() {
+            // One that was never verified added no slot, so its removal takes none away.
+            let addition = run.operations.iter().find(|other| other.host == op.host);
+            tally.count(&mut self.gone, is_over && addition.is_some_and(|it| it.is_done()));
+        } else if op.action.is_paced() && op.after.is_none() {
+            tally.count(&mut self.paced, true);
+            tally.count(&mut self.paced_over, is_over);
+            tally.count(&mut self.removals, !op.action.is_selected());
+            tally.count(&mut self.gone, !op.action.is_selected() && is_over);
+        }
+    }
+}
+
 impl<'a> Capacity<'a> {
     pub fn of(run: &'a Run) -> Self {
         let mut counts = Counts::default();
-        for op in &run.operations {
-            let over = usize::from(op.is_finished() && !op.has_failed());
-            if op.action.provisions() {
-                counts.additions += 1;
-                counts.additions_begun += usize::from(op.wave.is_some() || op.is_finished());
-                counts.additions_over += over;
-                counts.verified += usize::from(op.is_done());
-            } else if op.action.removes_surge() {
-                // One that was never verified added no slot, so its removal takes none away.
-                let addition = run.operations.iter().find(|other| other.host == op.host);
-                counts.gone += if addition.is_some_and(|it| it.is_done()) { over } else { 0 };
-            } else if op.action.is_paced() && op.after.is_none() {
-                counts.paced += 1;
-                counts.paced_over += over;
-                if !op.action.is_selected() {
-                    counts.removals += 1;
-                    counts.gone += over;
-                }
-            }
-        }
+        run.operations.iter().for_each(|op| counts.count(run, op, Tally::Add));
+        Self::with(run, counts)
+    }
+
+    pub(crate) fn with(run: &'a Run, counts: Counts) -> Self {
         let (unavailable, surge) = run.meta.spec.margins(counts.paced);
         let surge = if run.meta.blue_green().is_some() { counts.additions } else { surge };
         Self { run, counts, unavailable, surge, is_going: OnceCell::new() }

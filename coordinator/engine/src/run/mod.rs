@@ -10,6 +10,7 @@ use std::fmt;
 use jiff::Timestamp;
 
 pub use capacity::Capacity;
+pub(crate) use capacity::{Counts, Tally};
 pub use history::{RUNS_KEPT, superseded};
 
 use crate::lifecycle::{

@@ -64,15 +64,14 @@ impl NodeBudget {
             Self { outages, listed: OnceCell::new(), cluster_limit, run_limit: usize::MAX };
         for run in runs {
             if run.meta.cluster() == cluster && is_binding(run) && imposes_its_limit(run) {
-                budget.impose(run);
+                budget.impose(&Capacity::of(run));
             }
         }
         budget
     }
 
-    /// Holds everyone to this run's limit, and adds its surge nodes to the cluster's.
-    pub(crate) fn impose(&mut self, run: &Run) {
-        let capacity = Capacity::of(run);
+    /// Holds everyone to a run's limit, and adds its surge nodes to the cluster's.
+    pub(crate) fn impose(&mut self, capacity: &Capacity<'_>) {
         self.run_limit = self.run_limit.min(capacity.limit());
         if let Some(limit) = &mut self.cluster_limit {
             *limit += usize::try_from(capacity.excess()).unwrap_or(0);

@@ -2,9 +2,10 @@
 
 use jiff::Timestamp;
 
+use super::Census;
 use crate::Wait;
 use crate::lifecycle::{Direction, NodeOperation};
-use crate::run::{Capacity, Run};
+use crate::run::Run;
 use crate::spec::WavePause;
 
 #[derive(Debug, PartialEq)]
@@ -18,14 +19,9 @@ pub(crate) enum Concurrency {
 }
 
 impl Concurrency {
-    pub fn of(run: &Run, capacity: &Capacity<'_>, now: Timestamp) -> Self {
-        let (spec, limit) = (&run.meta.spec, capacity.window());
-        let (mut under_way, mut done, mut latest) = (0, 0, 0);
-        for op in paced(run) {
-            under_way += usize::from(op.is_under_way());
-            done += usize::from(op.is_done() || op.is_active() && op.soaking_since.is_some());
-            latest = latest.max(op.wave.unwrap_or(0));
-        }
+    pub fn of(run: &Run, census: &Census, now: Timestamp) -> Self {
+        let (spec, limit) = (&run.meta.spec, census.capacity(run).window());
+        let Census { under_way, done, latest_wave: latest, .. } = *census;
         let open = |wave, wanted: usize| {
             let mut open = Self::Open { wave, room: wanted.min(limit) };
             open.take(under_way);

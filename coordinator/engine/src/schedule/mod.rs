@@ -4,6 +4,7 @@
 //! [`Conditions`], so that `plan` can run the same rules on a cluster in which nothing goes wrong.
 
 mod budget;
+mod census;
 mod concurrency;
 mod conditions;
 mod order;
@@ -14,10 +15,10 @@ use std::collections::{BTreeMap, VecDeque};
 use jiff::Timestamp;
 
 pub use budget::NodeBudget;
+pub(crate) use census::{Census, rank};
 pub(crate) use concurrency::Concurrency;
 pub(crate) use conditions::{Conditions, Holder, check_takeover};
 use order::Order;
-pub(crate) use order::rank;
 
 use crate::contention::Outgoing;
 use crate::host::{Distribution, Mark};
@@ -62,6 +63,8 @@ enum Stage {
 
 pub(crate) struct Scheduler<'a> {
     runs: &'a [Run],
+    /// One for each run.
+    censuses: &'a [Census],
     observed: &'a Observed<'a>,
     conditions: &'a dyn Conditions,
     budgets: BTreeMap<ClusterName, NodeBudget>,
@@ -95,7 +98,8 @@ struct Round<'a> {
 
 /// Decides on every queued operation, in a fair order.
 pub(crate) fn admit(runs: &[Run], observed: &Observed<'_>) -> Vec<Decision> {
-    let (mut scheduler, mut decisions) = (Scheduler::new(runs, observed, observed), Vec::new());
+    let (censuses, mut decisions) = (Vec::from_iter(runs.iter().map(Census::of)), Vec::new());
+    let mut scheduler = Scheduler::new(runs, &censuses, observed, observed);
     for index in in_fair_order(runs) {
         scheduler.go_through(index, |decision, _| {
             decisions.push(decision);
@@ -128,11 +132,13 @@ fn in_fair_order(runs: &[Run]) -> impl Iterator<Item = usize> {
 impl<'a> Scheduler<'a> {
     pub fn new(
         runs: &'a [Run],
+        censuses: &'a [Census],
         observed: &'a Observed<'a>,
         conditions: &'a dyn Conditions,
     ) -> Self {
         let mut scheduler = Self {
             runs,
+            censuses,
             observed,
             conditions,
             budgets: BTreeMap::new(),
@@ -140,8 +146,8 @@ impl<'a> Scheduler<'a> {
             servers_out: Vec::new(),
             resyncing: Vec::new(),
         };
-        for (index, run) in runs.iter().enumerate() {
-            for (place, op) in run.operations.iter().enumerate() {
+        for (index, (run, census)) in runs.iter().zip(censuses).enumerate() {
+            for (place, op) in census.notable(run) {
                 if op.is_active() || op.lease.is_some() {
                     let stage = match op.is_finished() {
                         true => Stage::LeftOut,
@@ -160,10 +166,12 @@ impl<'a> Scheduler<'a> {
     /// Gives `decided` each decision on the queue of one run, and whether the run would start a further paced
     /// operation. It stops when that returns false.
     pub fn go_through(&mut self, index: usize, mut decided: impl FnMut(Decision, bool) -> bool) {
-        let Some(run) = self.runs.get(index) else { return };
-        let order = Order::of(run);
+        let Some((run, census)) = self.runs.get(index).zip(self.censuses.get(index)) else {
+            return;
+        };
+        let order = Order::of(run, census);
         let (mut begun, mut out, mut lacks_taints) = (Vec::new(), Vec::new(), false);
-        for (place, op) in run.operations.iter().enumerate() {
+        for (place, op) in census.notable(run) {
             if op.is_queued() && op.wave.is_some() {
                 begun.push((place, op));
             }
@@ -174,12 +182,13 @@ impl<'a> Scheduler<'a> {
                 && !self.claims.contains_key(&op.host)
                 && self.conditions.lacks_retiring_taint(op);
         }
+        let has_failures = census.notable(run).any(|(_, op)| op.has_failed());
         let mut round = Round {
             run,
-            is_halted: run.is_halted() && !run.is_aborted(),
+            is_halted: has_failures && run.is_halted() && !run.is_aborted(),
             closed_window: self.conditions.closed_window(&run.meta),
             lacks_taints,
-            concurrency: Concurrency::of(run, &order.capacity, self.observed.now),
+            concurrency: Concurrency::of(run, census, self.observed.now),
             order,
             out,
             outgoing: None,
@@ -189,10 +198,7 @@ impl<'a> Scheduler<'a> {
         };
         // Those that have begun go first. A NotReady node would make a poor canary, but the budget admits it
         // out of order when it holds the last slot.
-        let is_fresh =
-            |op: &NodeOperation| op.is_queued() && op.wave.is_none() || op.is_preparing_ahead();
-        let fresh = run.operations.iter().enumerate().filter(|(_, op)| is_fresh(op));
-        let mut queue = begun.into_iter().chain(fresh);
+        let mut queue = begun.into_iter().chain(census.fresh(run));
         // Under a fixed number they get a second look, so that no slot stays empty.
         let (mut passed_over, mut contending) = (VecDeque::new(), 0);
         loop {

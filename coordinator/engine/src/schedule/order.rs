@@ -1,13 +1,13 @@
 //! Which kinds of host go before which: a worker as the canary, the servers, the other workers, and our own host.
 
+use super::census::{Census, rank};
 use crate::lifecycle::{Direction, NodeOperation};
 use crate::run::{Capacity, Run};
 use crate::{HostId, Wait};
 
 pub(super) struct Order<'a> {
     run: &'a Run,
-    /// The lowest rank that has yet to finish: while the canary is wanted, and afterwards.
-    lowest: [u8; 2],
+    census: &'a Census,
     /// The replacements of which one half has begun, and the other has not finished.
     open_pairs: usize,
     /// The first halves of the replacements that have not finished.
@@ -16,17 +16,16 @@ pub(super) struct Order<'a> {
 }
 
 impl<'a> Order<'a> {
-    pub fn of(run: &'a Run) -> Self {
-        let upgrades = run.meta.spec.kubernetes_version.is_some();
-        let (mut lowest, mut open_pairs, mut followed) = ([u8::MAX; 2], 0, Vec::new());
-        for op in run.operations.iter().filter(|op| !op.is_finished() && op.action.is_paced()) {
-            lowest[0] = lowest[0].min(rank(op, upgrades, true));
-            lowest[1] = lowest[1].min(rank(op, upgrades, false));
+    pub fn of(run: &'a Run, census: &'a Census) -> Self {
+        let (mut open_pairs, mut followed) = (0, Vec::new());
+        for (_, op) in
+            census.notable(run).filter(|(_, it)| !it.is_finished() && it.action.is_paced())
+        {
             followed.extend(&op.after);
             let first = op.after.as_ref().and_then(|host| partner(run, host));
             open_pairs += usize::from(first.is_some_and(|first| first.wave.is_some()));
         }
-        Self { run, lowest, open_pairs, followed, capacity: Capacity::of(run) }
+        Self { run, census, open_pairs, followed, capacity: census.capacity(run) }
     }
 
     /// An unhealthy worker may hold the slot that a server waits for, and so it need not wait for the servers.
@@ -43,7 +42,7 @@ impl<'a> Order<'a> {
         let (meta, is_canary) = (&self.run.meta, wave == 0);
         let upgrades = meta.spec.kubernetes_version.is_some();
         let may_jump = is_unhealthy && !op.roles.is_server() && !upgrades;
-        let is_next = rank(op, upgrades, is_canary) == self.lowest[usize::from(!is_canary)];
+        let is_next = Some(rank(op, upgrades, is_canary)) == self.census.lowest_rank(is_canary);
         let most_pairs = if op.roles.is_server() { 1 } else { self.capacity.window() };
         let is_unordered =
             !op.action.is_paced() || op.wave.is_some() || meta.direction != Direction::Forward;
@@ -64,15 +63,4 @@ impl<'a> Order<'a> {
 
 fn partner<'a>(run: &'a Run, host: &HostId) -> Option<&'a NodeOperation> {
     run.operations.iter().find(|op| op.host == *host)
-}
-
-/// Lower ranks go first. With a new version the servers must all go first, even the one that the coordinator runs on.
-pub(crate) fn rank(op: &NodeOperation, upgrades: bool, is_canary: bool) -> u8 {
-    match (op.roles.is_server(), op.hosts_coordinator) {
-        (false, false) if is_canary && !upgrades => 0,
-        (true, false) => 1,
-        (true, true) if upgrades => 2,
-        (false, false) => 3,
-        (_, true) => 4,
-    }
 }

@@ -1,6 +1,6 @@
 //! The coordinator's loop around the real engine, with a store that keeps only what it is told to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use noderoll_engine::draft::{Draft, Intent, PoolCommand};
@@ -8,7 +8,7 @@ use noderoll_engine::host::Mark;
 use noderoll_engine::job::{AgentWork, Job, Reports, Work};
 use noderoll_engine::lifecycle::{OutcomeKind, Status};
 use noderoll_engine::power::PowerAction;
-use noderoll_engine::reconcile::reconcile;
+use noderoll_engine::reconcile::{Standing, Touched, follow_up, reconcile};
 use noderoll_engine::registry::Actor;
 use noderoll_engine::restore::{mark_restored, resync};
 use noderoll_engine::run::{OperationIndex, Run};
@@ -31,7 +31,7 @@ pub struct Coordinator {
     pub reports: Reports,
     pub running: BTreeMap<StepId, Job>,
     pub leases: BTreeMap<HostId, LeaseId>,
-    pub waits: BTreeMap<OperationIndex, Wait>,
+    pub standing: Standing,
     pub wake_at: Option<Timestamp>,
     /// What schedules have announced, until a scenario takes it.
     pub notices: Vec<Notice>,
@@ -118,6 +118,9 @@ impl Coordinator {
     pub fn live_a_second(&mut self, model: &mut Model) {
         self.begin_a_second(model);
         self.work(model);
+        if model.seconds.is_multiple_of(2) {
+            self.follow_up(model);
+        }
     }
 
     /// Up to the end of the pass, before any job has had its effect.
@@ -143,7 +146,7 @@ impl Coordinator {
                 return;
             }
         }
-        let waits = reconcile(&mut self.runs, &model.observed(), &self.reports).waits;
+        let waits = reconcile(&mut self.runs, &model.observed(), &self.reports).standing.waits;
         for (index, run) in self.runs.iter().enumerate() {
             for (place, op) in run
                 .operations
@@ -191,26 +194,43 @@ impl Coordinator {
             let Run { meta, operations } = &self.runs[place];
             self.store[place] = Run { meta: stored(meta), operations: stored(operations) };
         }
-        for (run, op) in effects.changed {
+        (self.leases, self.standing) = (effects.leases, effects.standing);
+        self.store_and_act(effects.changed, model);
+    }
+
+    /// For every host that has a job, unless there has been no pass since the runs were changed.
+    pub fn follow_up(&mut self, model: &mut Model) {
+        let hosts = self.standing.jobs().map(|job| job.host.clone()).collect();
+        let touched = Touched { hosts, ..Touched::default() };
+        if !touched.is_empty() {
+            let Self { runs, reports, standing, .. } = self;
+            let changed = follow_up(runs, &model.observed(), reports, &touched, standing);
+            self.store_and_act(changed, model);
+        }
+    }
+
+    fn store_and_act(&mut self, changed: BTreeSet<OperationIndex>, model: &mut Model) {
+        let waits = &self.standing.waits;
+        for (run, op) in changed {
             self.store[run].operations[op] = stored(&self.runs[run].operations[op]);
         }
         // A hold restarts the task's time at every pass, and by design that alone is not worth a write.
-        for (&(run, place), _) in effects.waits.iter().filter(|(_, wait)| **wait == Wait::Held) {
+        for (&(run, place), _) in waits.iter().filter(|(_, wait)| **wait == Wait::Held) {
             let op = &mut self.store[run].operations[place];
             let reached_at = self.runs[run].operations[place].reached_at;
             *op = op.clone().with_status(Status { reached_at, ..Status::clone(op) });
         }
         assert!(self.store == self.runs, "a change was not stored");
         for (index, run) in self.runs.iter().enumerate() {
-            let silent = run.operations.iter().enumerate().find(|(place, op)| {
-                !op.is_finished() && !effects.waits.contains_key(&(index, *place))
-            });
+            let silent = run
+                .operations
+                .iter()
+                .enumerate()
+                .find(|(place, op)| !op.is_finished() && !waits.contains_key(&(index, *place)));
             assert!(silent.is_none(), "a node does not say what it waits for: {silent:?}");
         }
-        self.leases = effects.leases;
-        self.waits = effects.waits;
         let mut earlier = std::mem::take(&mut self.running);
-        for job in effects.jobs {
+        for job in self.standing.jobs().cloned() {
             let may_stop_a_member = matches!(
                 job.work,
                 Work::Agent(_, AgentWork::Run { .. } | AgentWork::Reboot(_) | AgentWork::Stop(_))
@@ -248,6 +268,7 @@ impl Coordinator {
                     )
                     .unwrap();
                     self.store.clone_from(&self.runs);
+                    self.standing = Standing::default();
                 }
                 _ => {
                     let steps_before = model.journals.len();

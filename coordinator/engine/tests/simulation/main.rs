@@ -19,6 +19,7 @@ use std::ops::{Range, RangeInclusive};
 use noderoll_engine::HumanDuration;
 use noderoll_engine::kube::Node;
 use noderoll_engine::lifecycle::Control;
+use noderoll_engine::reconcile::reconcile;
 use noderoll_engine::run::{Run, RunState};
 
 use self::coordinator::Coordinator;
@@ -116,6 +117,29 @@ fn they_hold_for_ten_thousand_seeds() {
 #[ignore = "takes a minute or two"]
 fn they_hold_for_five_hundred_nodes() {
     for_each_seed(0..20, 500..=500, everything_at_once);
+}
+
+#[test]
+fn a_follow_up_only_does_early_what_the_next_pass_would_do() {
+    for_each_seed(0..40, SMALL, |mut model| {
+        let (mut coordinator, mut moved) = (Coordinator::default(), 0);
+        start_rollouts(&mut coordinator, &mut model);
+        model.faulty = true;
+        for _ in 0..FAULTS_LAST {
+            coordinator.begin_a_second(&mut model);
+            coordinator.work(&mut model);
+            let plain = coordinator.runs.clone();
+            coordinator.follow_up(&mut model);
+            moved += usize::from(plain != coordinator.runs);
+            let [plain, early] = [plain, coordinator.runs.clone()].map(|mut runs| {
+                let standing =
+                    reconcile(&mut runs, &model.observed(), &coordinator.reports).standing;
+                (runs, standing.jobs().cloned().collect::<Vec<_>>(), standing.waits)
+            });
+            assert_eq!(plain, early);
+        }
+        assert!(moved > 0);
+    });
 }
 
 #[test]

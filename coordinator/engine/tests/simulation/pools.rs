@@ -216,7 +216,8 @@ fn a_node_that_is_due_is_spared_by_what_has_changed_since() {
 
         change(&mut model, &nodes);
         model.now = HumanDuration::minutes(22 * 60).after(model.now);
-        let jobs = reconcile(&mut coordinator.runs, &model.observed(), &Default::default()).jobs;
+        let effects = reconcile(&mut coordinator.runs, &model.observed(), &Default::default());
+        let jobs: Vec<_> = effects.standing.jobs().cloned().collect();
         assert_eq!(
             (jobs, coordinator.runs.len(), coordinator.runs[1].state()),
             (vec![], 2, RunState::Succeeded)
@@ -277,7 +278,8 @@ fn a_pool_that_fills_up_tries_a_failing_driver_only_so_often() {
     let (mut reports, mut attempts) = (Reports::new(), 0);
     for _ in 0..200 {
         model.now = HumanDuration::minutes(1).after(model.now);
-        for job in reconcile(&mut coordinator.runs, &model.observed(), &reports).jobs {
+        let effects = reconcile(&mut coordinator.runs, &model.observed(), &reports);
+        for job in effects.standing.jobs().cloned() {
             let is_creation = matches!(job.work, Work::Provision(_));
             attempts += usize::from(is_creation);
             reports.insert(

@@ -11,7 +11,7 @@ impl Scenario {
         for (index, run) in runs.iter().enumerate() {
             let is_newest = Run::latest(runs, &run.meta.name).is_some_and(|(at, _)| at == index);
             for (place, op) in run.operations.iter().enumerate().filter(|_| is_newest) {
-                let advice = match self.coordinator.waits.get(&(index, place)) {
+                let advice = match self.coordinator.standing.waits.get(&(index, place)) {
                     Some(wait) => wait.advice(&run.meta.name, &op.from.cluster, &op.from.name),
                     None => run.advice_after(op),
                 };

@@ -174,7 +174,7 @@ impl Scenario {
         self.say(format!("run {} is {}", run.meta.run, run.state()));
         for (place, op) in run.operations.iter().enumerate() {
             let node = &op.from.name;
-            let line = match (self.coordinator.waits.get(&(index, place)), op.outcome()) {
+            let line = match (self.coordinator.standing.waits.get(&(index, place)), op.outcome()) {
                 (Some(wait), _) if op.is_queued() => {
                     format!("{node} is queued, and waits for {wait}")
                 }

@@ -1,14 +1,22 @@
 //! One pass over all runs: advance and admit until nothing moves. The coordinator and the simulation both call this.
 
+mod context;
+mod follow_up;
+mod standing;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
+pub use follow_up::{Touched, follow_up};
+pub use standing::Standing;
+
+use self::context::for_each_active;
 use crate::host::Mark;
 use crate::job::{Job, Reports, Work};
 use crate::lifecycle::{
-    Event, Failure, IllegalTransition, NodeOperation, OutcomeKind, Provisioning, RunContext,
-    advance, locate,
+    Advance, Event, Failure, IllegalTransition, NodeOperation, OutcomeKind, Provisioning, advance,
+    locate,
 };
 use crate::observed::HealthySince;
 use crate::pools::{self, Need};
@@ -25,7 +33,7 @@ use crate::{
 /// Who a rollback is recorded as applied by, when a failing gate starts it.
 const GATE: &str = "a failing gate";
 
-/// What the caller must do: first store what has changed, and only then run `jobs` and grant `leases`.
+/// What the caller must do: first store what has changed, and only then run the jobs and grant `leases`.
 #[derive(Debug, Default)]
 pub struct Effects {
     pub changed: BTreeSet<OperationIndex>,
@@ -34,12 +42,9 @@ pub struct Effects {
     /// The schedules that have changed. They must be stored in one transaction with the runs.
     pub schedules: BTreeMap<RolloutName, Schedule>,
     pub notices: Vec<Notice>,
-    pub jobs: Vec<Job>,
+    pub standing: Standing,
     /// The hosts whose agents may start a step.
     pub leases: BTreeMap<HostId, LeaseId>,
-    pub waits: BTreeMap<OperationIndex, Wait>,
-    /// When each wait of an active operation times out, if it does.
-    pub timeouts: BTreeMap<OperationIndex, Timestamp>,
     /// Written-off hosts that are back in service, and count again from now on.
     pub returned: Vec<HostId>,
     /// For the next pass to observe.
@@ -67,14 +72,19 @@ pub fn reconcile(runs: &mut Vec<Run>, observed: &Observed<'_>, reports: &Reports
         ..Effects::default()
     };
     let mut pass = Pass { runs, observed, effects };
-    while pass.withdraw_repairs()
-        || pass.advance_all(reports)
-        || pass.start_rollback()
-        || pass.start_repair()
-        || pass.keep_pools()
-        || pass.keep_schedules(reports)
-        || pass.admit()
-    {}
+    loop {
+        if pass.withdraw_repairs()
+            || pass.advance_all(reports)
+            || pass.start_rollback()
+            || pass.start_repair()
+            || pass.keep_pools()
+            || pass.keep_schedules(reports)
+        {
+            pass.effects.standing = Standing::default();
+        } else if !pass.admit() {
+            break;
+        }
+    }
     pass.note_waits();
 
     let (mut effects, mut wants_probe) = (pass.effects, false);
@@ -84,9 +94,10 @@ pub fn reconcile(runs: &mut Vec<Run>, observed: &Observed<'_>, reports: &Reports
             effects.leases.insert(op.host.clone(), run.meta.lease_id(op));
         }
     }
-    effects.jobs.extend(idle_nodes::patches(runs, &effects.waits, observed));
-    if wants_probe || effects.waits.values().any(|it| matches!(it, Wait::Probe | Wait::Guard(_))) {
-        effects.jobs.push(Job { id: "probe".into(), host: HostId::default(), work: Work::Probe });
+    let Standing { waits, other_jobs, .. } = &mut effects.standing;
+    other_jobs.extend(idle_nodes::patches(runs, waits, observed));
+    if wants_probe || waits.values().any(|it| matches!(it, Wait::Probe | Wait::Guard(_))) {
+        other_jobs.push(Job { id: "probe".into(), host: HostId::default(), work: Work::Probe });
     }
     effects
 }
@@ -116,10 +127,9 @@ impl Pass<'_> {
         true
     }
 
+    /// What an earlier round has decided for an operation stands, unless it has been forgotten.
     fn advance_all(&mut self, reports: &Reports) -> bool {
-        self.effects.jobs.clear();
-        self.effects.waits.clear();
-        self.effects.timeouts.clear();
+        self.effects.standing.other_jobs.clear();
         let mut has_soak_changed = false;
         let wrong_entry = repair::wrong_entry(self.runs, self.observed).cloned();
         for index in 0..self.runs.len() {
@@ -132,7 +142,7 @@ impl Pass<'_> {
                 expired => self.effects.errors.extend(expired.err()),
             }
             let soak = self.runs[index].blue_green_wait();
-            self.advance_run(index, soak.as_ref(), wrong_entry.as_ref(), reports);
+            self.advance_run(index, wrong_entry.as_ref(), reports);
             has_soak_changed |= self.runs[index].blue_green_wait() != soak;
             self.cancel_needless_removals(index);
         }
@@ -143,59 +153,30 @@ impl Pass<'_> {
     fn ask_journals(&mut self, index: usize) {
         for (place, op) in self.runs[index].operations.iter().enumerate() {
             if op.is_active() {
-                self.effects.waits.insert((index, place), Wait::Resync);
+                self.effects.standing.waits.insert((index, place), Wait::Resync);
             }
             if op.needs_resync {
                 let (id, host) = (format!("resync.{}", op.host).into(), op.host.clone());
-                self.effects.jobs.push(Job { id, host, work: Work::ReadJournal });
+                self.effects.standing.other_jobs.push(Job { id, host, work: Work::ReadJournal });
             }
         }
     }
 
-    fn advance_run(
-        &mut self,
-        index: usize,
-        soak: Option<&Wait>,
-        wrong_entry: Option<&NodeName>,
-        reports: &Reports,
-    ) {
-        let (Run { meta, operations }, effects) = (&mut self.runs[index], &mut self.effects);
-        let is_quarantined =
-            |op: &NodeOperation| op.outcome_kind() == Some(OutcomeKind::Quarantined);
-        let to_come = operations.iter().filter(|op| op.roles.is_server() && op.is_queued());
-        let servers_to_come = &to_come.map(|op| op.host.clone()).collect::<Vec<_>>();
-        let mut quarantined = operations.iter().filter(|op| is_quarantined(op)).count();
-        for (place, op) in operations.iter_mut().enumerate().filter(|(_, op)| op.is_active()) {
-            quarantined -= usize::from(is_quarantined(op));
-            let observed = self.observed;
-            let run = RunContext {
-                meta,
-                observed,
-                reports,
-                quarantined,
-                servers_to_come,
-                soak,
-                wrong_entry,
-            };
-            let has_changed = match advance(op, &run) {
-                Ok(advanced) => {
-                    effects.jobs.extend(advanced.jobs);
-                    effects.waits.extend(advanced.wait.map(|wait| ((index, place), wait)));
-                    effects.timeouts.extend(advanced.timeout.map(|at| ((index, place), at)));
-                    effects.wake_by(advanced.timeout.or(advanced.wake_at));
-                    advanced.has_changed
-                }
-                Err(error) => {
-                    effects.waits.insert((index, place), Wait::For(format!("a person: {error}")));
-                    effects.errors.push(error);
-                    true
-                }
-            };
-            if has_changed {
-                effects.changed.insert((index, place));
+    fn advance_run(&mut self, index: usize, wrong_entry: Option<&NodeName>, reports: &Reports) {
+        let (run, effects) = (&mut self.runs[index], &mut self.effects);
+        for_each_active(run, self.observed, reports, wrong_entry, |place, op, context| {
+            if effects.standing.jobs_of.contains_key(&(index, place)) {
+                return;
             }
-            quarantined += usize::from(is_quarantined(op));
-        }
+            let advanced = advance(op, context).unwrap_or_else(|error| {
+                let wait = Some(Wait::For(format!("a person: {error}")));
+                effects.errors.push(error);
+                Advance { has_changed: true, wait, ..Advance::default() }
+            });
+            effects.changed.extend(advanced.has_changed.then_some((index, place)));
+            effects.wake_by(advanced.timeout.or(advanced.wake_at));
+            effects.standing.note((index, place), advanced);
+        });
     }
 
     /// A surge node that never came, and will not be tried again, need not be removed.
@@ -313,7 +294,7 @@ impl Pass<'_> {
             match scheduled::need(name, schedule, self.runs, observed, reports) {
                 Ok(scheduled::Need::Nothing) => {}
                 Ok(scheduled::Need::At(time)) => self.effects.wake_by(Some(time)),
-                Ok(scheduled::Need::Job(job)) => self.effects.jobs.push(*job),
+                Ok(scheduled::Need::Job(job)) => self.effects.standing.other_jobs.push(*job),
                 Ok(scheduled::Need::Store(decision)) => {
                     self.effects.schedules.insert(name.clone(), decision.schedule);
                     self.effects.notices.extend(decision.notice);
@@ -334,7 +315,7 @@ impl Pass<'_> {
             }
         }
         if !has_admitted {
-            self.effects.waits.extend(waits);
+            self.effects.standing.waits.extend(waits);
         }
         has_admitted
     }
@@ -343,7 +324,7 @@ impl Pass<'_> {
     fn grant(&mut self, index: OperationIndex, admission: Admission) -> bool {
         let Admission { wave, lease, predecessor } = admission;
         let Some(op) = self.operation(index) else { return false };
-        let before = self.observed.host_snapshot(&op.host);
+        let (before, is_server) = (self.observed.host_snapshot(&op.host), op.roles.is_server());
         if lease.is_some() {
             let located = locate(op, predecessor.and_then(|it| self.operation(it)), self.observed);
             if !predecessor.is_none_or(|it| self.apply(it, Event::LeaseTakenOver)) {
@@ -351,11 +332,15 @@ impl Pass<'_> {
             }
             self.apply(index, located);
         }
+        // Tasks know which servers are still to come, and nothing else of the queue.
+        if is_server {
+            self.effects.standing = Standing::default();
+        }
         self.apply(index, Event::Admitted { wave, lease, before })
     }
 
     fn note_waits(&mut self) {
-        let waits = std::mem::take(&mut self.effects.waits);
+        let waits = std::mem::take(&mut self.effects.standing.waits);
         for (&index, wait) in &waits {
             self.effects.wake_by(wait.until());
             if let Some(summary) = wait.summary()
@@ -364,7 +349,7 @@ impl Pass<'_> {
                 self.apply(index, Event::Waited(summary.into_owned()));
             }
         }
-        self.effects.waits = waits;
+        self.effects.standing.waits = waits;
     }
 }
 
