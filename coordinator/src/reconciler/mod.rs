@@ -164,6 +164,7 @@ impl Reconciler {
         }
         agents.set_leases(effects.leases);
         loop_state.running.sync(cache, &self.executor);
+        loop_state.running.forget_old_reports(cache, &self.executor);
         if all_are_back && let Err(cause) = artifacts.clear() {
             tracing::warn!("{cause:#}");
         }

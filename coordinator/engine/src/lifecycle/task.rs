@@ -1,4 +1,6 @@
 //! Every task, and the one table of what each is.
+//!
+//! To add a task, give it a variant and a row here, a place in `workflow.rs`, and a function under `tasks/`.
 
 use std::fmt;
 

@@ -21,7 +21,14 @@ pub struct Standing {
 
 impl Standing {
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {
-        self.jobs_of.values().flatten().chain(&self.other_jobs)
+        self.jobs_by_asker().map(|(_, job)| job)
+    }
+
+    /// Each with the operation that asks for it, if one does.
+    pub fn jobs_by_asker(&self) -> impl Iterator<Item = (Option<OperationIndex>, &Job)> {
+        let asked = self.jobs_of.iter().map(|(index, jobs)| (Some(*index), jobs));
+        let all = asked.chain([(None, &self.other_jobs)]);
+        all.flat_map(|(asker, jobs)| jobs.iter().map(move |job| (asker, job)))
     }
 
     /// Replaces what was decided for this operation.
