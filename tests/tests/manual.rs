@@ -138,6 +138,35 @@ fn every_command_line_is_accepted() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn every_command_in_a_sentence_or_a_table_is_accepted_as_far_as_it_goes() -> Result<()> {
+    let parse_start = |program, arguments| match parse_arguments(program, arguments) {
+        Err(cause) if format!("{cause:#}").contains("required arguments were not provided") => {
+            Ok(())
+        }
+        parsed => parsed,
+    };
+    for mistaken in ["wy", "why --bogus"] {
+        assert!(parse_start("noderoll", mistaken).is_err(), "{mistaken}");
+    }
+    let (pages, mut parsed) = (pages(), 0);
+    for (path, text) in &pages {
+        let prose = text.split("```").step_by(2);
+        for span in prose.flat_map(|prose| prose.split('`').skip(1).step_by(2)) {
+            let command = span.split(['[', '>']).next().unwrap();
+            if let Some((program @ ("noderoll" | "noderoll-agent"), arguments)) =
+                command.split_once(' ')
+            {
+                parse_start(program, arguments)
+                    .with_context(|| format!("{}: {span}", path.display()))?;
+                parsed += 1;
+            }
+        }
+    }
+    assert!(parsed > 20, "{parsed}");
+    Ok(())
+}
+
 /// `plan` names a mistake in its file before it reads the config.
 fn parse_file(file: &str) -> Result<()> {
     let outcome = Command::new(built_program("noderoll")?)

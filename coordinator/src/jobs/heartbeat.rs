@@ -24,7 +24,7 @@ const HEALTHY: &str = "the host to be healthy";
 
 impl JobContext {
     pub(super) async fn heartbeat(&self, of: &NodeRef) -> Result<()> {
-        let registered = self.executor.state.registered(&of.cluster).await?;
+        let registered = self.executor.state.registered(&of.cluster)?;
         let (heard, api_error) = (CancellationToken::new(), Mutex::new(None));
         let listen = async {
             let next =

@@ -150,7 +150,7 @@ impl<'a> ClusterSide<'a> {
         let log = Box::new(move |line: &str| log_writer(&format!("{line}\n")));
         Ok(Self {
             job,
-            registered: job.executor.state.registered(name).await?,
+            registered: job.executor.state.registered(name)?,
             directory: job.executor.paths.of_cluster(name),
             log,
         })

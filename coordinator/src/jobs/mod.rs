@@ -103,7 +103,7 @@ impl JobContext {
             Work::ReadJournal => self.retry_forever(|| executor.resync(&self.host)).await,
             Work::RefreshFacts => executor.refresh_for_plan().await,
             Work::Probe => loop {
-                executor.probe(&executor.state.clusters().await).await;
+                executor.probe(&executor.state.clusters()).await;
                 sleep(PAUSE).await;
             },
             Work::LocalHook { hook, env, timeout, rerunnable } => {
@@ -117,7 +117,7 @@ impl JobContext {
                 self.call_api(&cluster, |api| node::patch(api, &patch)).await?
             }
             Work::Drain(node_ref, policy) => {
-                let registered = executor.state.registered(&node_ref.cluster).await?;
+                let registered = executor.state.registered(&node_ref.cluster)?;
                 let on_event = |event: DrainEvent<'_>| {
                     if let DrainEvent::Waiting(blockers) = event {
                         self.waiting(Wait::Drain(blockers.into()));
@@ -136,7 +136,7 @@ impl JobContext {
                 self.deregister(&node_ref, distribution).await?
             }
             Work::Gate { gate, cluster, node, env } => {
-                self.gate(&gate, &executor.state.registered(&cluster).await?, &node, &env).await?
+                self.gate(&gate, &executor.state.registered(&cluster)?, &node, &env).await?
             }
             Work::Power(switch, action) => {
                 return Ok(Report::Power(self.power(&switch, action).await));
@@ -161,7 +161,7 @@ impl JobContext {
         cluster: &ClusterName,
         call: impl Fn(kube::Client) -> F,
     ) -> Result<()> {
-        let registered = self.executor.state.registered(cluster).await?;
+        let registered = self.executor.state.registered(cluster)?;
         self.retry_forever(|| async { call(registered.cluster().client()?).await }).await;
         Ok(())
     }

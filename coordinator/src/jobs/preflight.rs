@@ -32,7 +32,7 @@ impl JobContext {
     pub(super) async fn preflight(&self, preflight: &Preflight) -> Result<()> {
         let mut clusters = Clusters::new();
         for (name, _) in clusters_of(preflight) {
-            let registered = self.executor.state.registered(name).await?;
+            let registered = self.executor.state.registered(name)?;
             self.retry_forever(|| async { registered.cluster().client() }).await;
             clusters.insert(name.clone(), registered);
         }

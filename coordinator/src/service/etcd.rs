@@ -10,7 +10,7 @@ use crate::wire;
 impl Coordinator {
     pub async fn etcd(&self) -> Vec<v1::EtcdStatus> {
         self.executor.refresh_facts().await;
-        self.executor.probe(&self.state.clusters().await).await;
+        self.executor.probe(&self.state.clusters()).await;
         self.state.lock().await.infra.observe(|observed| {
             let hostname =
                 |host: Option<HostId>| Some(observed.hosts.get(&host?)?.facts.hostname.clone());

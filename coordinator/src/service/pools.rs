@@ -99,14 +99,14 @@ impl Coordinator {
     /// Returns the cluster whose `power` names this credential.
     async fn powered_with(&self, name: &CredentialName) -> Option<ClusterName> {
         let uses_it = |power: &PowerSpec| power.credential.as_ref() == Some(name);
-        let mut clusters = self.state.clusters().await.into_iter();
+        let mut clusters = self.state.clusters().into_iter();
         clusters.find(|(_, it)| it.spec.power.as_ref().is_some_and(uses_it)).map(|(name, _)| name)
     }
 
     /// Deletes a credential's Secret. A file belongs to the admin who named it, and stays.
     async fn erase(&self, name: &CredentialName, source: Option<CredentialSource>) -> Result<()> {
         let Some(CredentialSource::Secret(cluster)) = source else { return Ok(()) };
-        Secrets::erase(self.state.registered(&cluster).await?.cluster().client()?, name).await
+        Secrets::erase(self.state.registered(&cluster)?.cluster().client()?, name).await
     }
 
     async fn edit_registry(

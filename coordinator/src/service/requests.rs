@@ -90,7 +90,7 @@ impl Coordinator {
                 observed.is_server(host, observed.node_of(host).map(|(_, node)| node))
             };
             if self.state.lock().await.infra.observe(is_server) {
-                self.executor.probe(&self.state.clusters().await).await;
+                self.executor.probe(&self.state.clusters()).await;
             }
         }
         let mut cache = self.state.lock().await;

@@ -6,6 +6,7 @@ use anyhow::Result;
 use noderoll_engine::reconcile::Standing;
 use noderoll_engine::registry::PoolRegistry;
 use noderoll_engine::run::Run;
+use parking_lot::Mutex;
 
 use super::{Clusters, Infrastructure};
 use crate::store::{Setting, Store, Write};
@@ -27,6 +28,8 @@ pub struct Cache {
     pub unsaved: bool,
     store: Store,
     pub(super) wake: Arc<Wake>,
+    /// A copy of `infra.clusters`, so that a job need not wait for a pass to find its cluster.
+    pub(super) clusters: Arc<Mutex<Clusters>>,
 }
 
 /// All that one transaction changes.
@@ -55,6 +58,7 @@ impl From<Vec<Write>> for Change {
 impl Cache {
     pub fn new(infra: Infrastructure, runs: Vec<Run>, store: Store, wake: Arc<Wake>) -> Self {
         Self {
+            clusters: Arc::new(Mutex::new(infra.clusters.clone())),
             infra,
             runs,
             standing: Standing::default(),
@@ -85,6 +89,7 @@ impl Cache {
             registered.cluster().enable_lease();
             self.infra.clusters.insert(name, registered);
         }
+        self.clusters.lock().clone_from(&self.infra.clusters);
         self.wake.for_a_pass();
         Ok(())
     }

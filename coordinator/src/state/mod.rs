@@ -55,30 +55,32 @@ impl Registered {
 pub struct State {
     cache: Arc<Mutex<Cache>>,
     pub wake: Arc<Wake>,
+    clusters: Arc<parking_lot::Mutex<Clusters>>,
 }
 
 impl State {
     pub fn new(cache: Cache) -> Self {
-        Self { wake: Arc::clone(&cache.wake), cache: Arc::new(Mutex::new(cache)) }
+        let (wake, clusters) = (Arc::clone(&cache.wake), Arc::clone(&cache.clusters));
+        Self { wake, clusters, cache: Arc::new(Mutex::new(cache)) }
     }
 
     pub async fn lock(&self) -> MutexGuard<'_, Cache> {
         self.cache.lock().await
     }
 
-    pub async fn clusters(&self) -> Clusters {
-        self.lock().await.infra.clusters.clone()
+    pub fn clusters(&self) -> Clusters {
+        self.clusters.lock().clone()
     }
 
     /// Waits for each cluster's first listing, which may still be under way just after a start.
     pub async fn synced_clusters(&self) -> Clusters {
-        let clusters = self.clusters().await;
+        let clusters = self.clusters();
         join_all(clusters.values().map(|registered| registered.cluster().await_sync())).await;
         clusters
     }
 
-    pub async fn registered(&self, name: &ClusterName) -> Result<Registered> {
-        let found = self.lock().await.infra.clusters.get(name).cloned();
+    pub fn registered(&self, name: &ClusterName) -> Result<Registered> {
+        let found = self.clusters.lock().get(name).cloned();
         found.with_context(|| format!("cluster {name} is not registered"))
     }
 }

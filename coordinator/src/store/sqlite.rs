@@ -3,17 +3,25 @@
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use rusqlite::params_from_iter;
 use rusqlite::types::Value;
-use tokio::sync::Mutex;
+use tokio::sync::oneshot;
 
 use super::sql::{Cell, Connection, NotLeader, Row, Statement};
 
-pub(super) struct Sqlite(Arc<Mutex<rusqlite::Connection>>);
+/// Each connection has a thread, which goes from one transaction to the next however busy its callers are.
+pub(super) struct Sqlite {
+    /// This is `None` once the thread is to end.
+    queue: Option<mpsc::Sender<Transaction>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+type Transaction = (Vec<Statement>, oneshot::Sender<Result<Vec<Vec<Row>>>>);
 
 impl Sqlite {
     pub fn open(path: &Path) -> Result<Self> {
@@ -21,27 +29,46 @@ impl Sqlite {
             // The file is private, since it will hold the CA's key.
             File::options().write(true).create_new(true).mode(0o600).open(path)?;
         }
-        let connection = rusqlite::Connection::open(path)?;
+        let mut connection = rusqlite::Connection::open(path)?;
         connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
         connection.set_prepared_statement_cache_capacity(64);
-        Ok(Self(Arc::new(Mutex::new(connection))))
+        let (queue, queued) = mpsc::channel::<Transaction>();
+        let thread = thread::Builder::new().name("sqlite".into()).spawn(move || {
+            for (statements, caller) in queued {
+                // The caller may have been cancelled.
+                let _ = caller.send(transact(&mut connection, statements));
+            }
+        })?;
+        Ok(Self { queue: Some(queue), thread: Some(thread) })
+    }
+}
+
+/// The file is closed before its lock is given up.
+impl Drop for Sqlite {
+    fn drop(&mut self) {
+        self.queue = None;
+        let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
 #[async_trait]
 impl Connection for Sqlite {
     async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>> {
-        // If each caller waited on a thread of its own, every thread would keep some memory.
-        let mut connection = Arc::clone(&self.0).lock_owned().await;
-        let work = move || {
-            let transaction = connection.transaction()?;
-            let rows =
-                statements.into_iter().map(|it| run(&transaction, it)).collect::<Result<_>>()?;
-            transaction.commit()?;
-            Ok(rows)
-        };
-        tokio::task::spawn_blocking(work).await?
+        let (caller, answer) = oneshot::channel();
+        // If this fails, so does the wait for the answer.
+        let _ = self.queue.as_ref().map(|queue| queue.send((statements, caller)));
+        answer.await.context("its thread has ended; restart the coordinator")?
     }
+}
+
+fn transact(
+    connection: &mut rusqlite::Connection,
+    statements: Vec<Statement>,
+) -> Result<Vec<Vec<Row>>> {
+    let transaction = connection.transaction()?;
+    let rows = statements.into_iter().map(|it| run(&transaction, it)).collect::<Result<_>>()?;
+    transaction.commit()?;
+    Ok(rows)
 }
 
 fn run(

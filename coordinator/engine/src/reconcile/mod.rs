@@ -33,6 +33,9 @@ use crate::{
 /// Who a rollback is recorded as applied by, when a failing gate starts it.
 const GATE: &str = "a failing gate";
 
+/// Hundreds of nodes that started together would flood the API server, and keep all others waiting. The next pass goes on.
+const STARTS_IN_A_PASS: usize = 32;
+
 /// What the caller must do: first store what has changed, and only then run the jobs and grant `leases`.
 #[derive(Debug, Default)]
 pub struct Effects {
@@ -59,6 +62,7 @@ struct Pass<'a> {
     runs: &'a mut Vec<Run>,
     observed: &'a Observed<'a>,
     effects: Effects,
+    starts_left: usize,
 }
 
 pub fn reconcile(runs: &mut Vec<Run>, observed: &Observed<'_>, reports: &Reports) -> Effects {
@@ -71,7 +75,7 @@ pub fn reconcile(runs: &mut Vec<Run>, observed: &Observed<'_>, reports: &Reports
         returned: returned_hosts(observed),
         ..Effects::default()
     };
-    let mut pass = Pass { runs, observed, effects };
+    let mut pass = Pass { runs, observed, effects, starts_left: STARTS_IN_A_PASS };
     loop {
         if pass.withdraw_repairs()
             || pass.advance_all(reports)
@@ -86,6 +90,7 @@ pub fn reconcile(runs: &mut Vec<Run>, observed: &Observed<'_>, reports: &Reports
         }
     }
     pass.note_waits();
+    pass.effects.wake_by((pass.starts_left == 0).then_some(observed.now));
 
     let (mut effects, mut wants_probe) = (pass.effects, false);
     for (run, op) in all_operations(runs).filter(|(_, op)| op.is_active()) {
@@ -308,9 +313,12 @@ impl Pass<'_> {
 
     fn admit(&mut self) -> bool {
         let (mut has_admitted, mut waits) = (false, Vec::new());
-        for (index, decision) in admit(self.runs, self.observed) {
+        for (index, decision) in admit(self.runs, self.observed, self.starts_left) {
             match decision {
-                Ok(admission) => has_admitted |= self.grant(index, admission),
+                Ok(admission) => {
+                    has_admitted |= self.grant(index, admission);
+                    self.starts_left -= 1;
+                }
                 Err(wait) => waits.push((index, wait)),
             }
         }

@@ -73,6 +73,8 @@ pub(crate) struct Scheduler<'a> {
     servers_out: Vec<Claim<'a>>,
     /// The clusters in which a restored run does not know yet which hosts are out.
     resyncing: Vec<&'a ClusterName>,
+    /// Once this many more have been admitted, the rest keep their places.
+    starts_left: usize,
 }
 
 /// What holds for one run while its queue is gone through.
@@ -96,10 +98,11 @@ struct Round<'a> {
     started: usize,
 }
 
-/// Decides on every queued operation, in a fair order.
-pub(crate) fn admit(runs: &[Run], observed: &Observed<'_>) -> Vec<Decision> {
+/// Decides on every queued operation, in a fair order, and admits at most `most`.
+pub(crate) fn admit(runs: &[Run], observed: &Observed<'_>, most: usize) -> Vec<Decision> {
     let (censuses, mut decisions) = (Vec::from_iter(runs.iter().map(Census::of)), Vec::new());
     let mut scheduler = Scheduler::new(runs, &censuses, observed, observed);
+    scheduler.starts_left = most;
     for index in in_fair_order(runs) {
         scheduler.go_through(index, |decision, _| {
             decisions.push(decision);
@@ -145,6 +148,7 @@ impl<'a> Scheduler<'a> {
             claims: BTreeMap::new(),
             servers_out: Vec::new(),
             resyncing: Vec::new(),
+            starts_left: usize::MAX,
         };
         for (index, (run, census)) in runs.iter().zip(censuses).enumerate() {
             for (place, op) in census.notable(run) {
@@ -227,6 +231,7 @@ impl<'a> Scheduler<'a> {
                 Ok(admission) => {
                     let stage = Stage::of(admission.wave, admission.lease.as_ref());
                     round.note_start(op, stage);
+                    self.starts_left -= 1;
                     self.add(Claim { index: (index, place), run, op, stage });
                 }
                 // No later node goes in the place of one whose agent may be about to reconnect.
@@ -258,6 +263,9 @@ impl<'a> Scheduler<'a> {
             return Err(Wait::Resync);
         }
         let wave = round.wave_of(op)?;
+        if self.starts_left == 0 {
+            return Err(Wait::Queue);
+        }
         let claim = self.claims.get(&op.host).copied();
         // What has begun finishes outside the window too, and so does the rollback after a failed gate.
         let has_begun = claim.is_some()
@@ -307,6 +315,7 @@ impl<'a> Scheduler<'a> {
         let (run, meta) = (round.run, &round.run.meta);
         let room = || work_ahead::room(run, self.observed);
         let may_prepare = work_ahead::can_prepare(op)
+            && self.starts_left > 0
             && round.started < *round.room_ahead.get_or_insert_with(room)
             && !self.claims.contains_key(&op.host)
             && !self.resyncing.contains(&meta.cluster())

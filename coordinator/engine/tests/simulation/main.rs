@@ -143,6 +143,23 @@ fn a_follow_up_only_does_early_what_the_next_pass_would_do() {
 }
 
 #[test]
+fn a_large_wave_starts_over_several_passes_that_follow_by_themselves() {
+    for_each_seed(0..2, 100..=100, |mut model| {
+        let mut coordinator = Coordinator::default();
+        let spec = "maxUnavailable: 70, canary: {count: 0}, batches: {}, steps: [{hook: change}]";
+        coordinator.apply("Rollout", "r", spec, &mut model).unwrap();
+        model.limits.insert("r".into(), 70);
+        let started = [(); 4].map(|()| {
+            coordinator.reconcile(&mut model);
+            let in_first_wave =
+                coordinator.runs[0].active_operations().filter(|op| op.wave == Some(1));
+            (in_first_wave.count(), coordinator.wake_at == Some(model.now))
+        });
+        assert_eq!(started, [(32, true), (64, true), (70, false), (70, false)]);
+    });
+}
+
+#[test]
 fn a_member_that_dies_while_the_coordinator_is_down_holds_back_a_step_that_was_passed() {
     for_each_seed(0..40, SMALL, |mut model| {
         let mut coordinator = Coordinator::default();
