@@ -51,9 +51,11 @@ impl<'a> Outgoing<'a> {
         let mut pods = self.leaving(node);
         for (owner, before) in displaced.iter().flat_map(|it| &it.ready) {
             if snapshot.ready_pods(owner) < *before {
-                let unready = snapshot.live_pods(owner).filter(|pod| !pod.ready);
-                pods.extend(unready.filter(|pod| pod.node.is_none()));
-                pods.extend(yet_to_be_made(snapshot, owner, *before, node));
+                if self.room.is_some() {
+                    let unready = snapshot.live_pods(owner).filter(|pod| !pod.ready);
+                    pods.extend(unready.filter(|pod| pod.node.is_none()));
+                    pods.extend(yet_to_be_made(snapshot, owner, *before, node));
+                }
                 let siblings = snapshot.live_pods(owner).take(1);
                 for (name, _) in siblings.flat_map(|pod| snapshot.budgets.covering(pod)) {
                     self.budgets.entry(name).or_insert((node, 0));

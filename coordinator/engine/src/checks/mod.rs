@@ -77,6 +77,7 @@ pub fn findings<'a>(snapshot: &'a Snapshot, scope: &Scope<'a>) -> Vec<Finding> {
     }
     for node in scope.nodes().filter_map(|name| snapshot.nodes.get(name)) {
         amiss::on_node(snapshot, node, scope, &mut found);
+        others::on_node(snapshot, node, scope, &mut found);
         let node = &node.name;
         for volume in local_volumes(snapshot, node).into_iter().filter(|volume| volume.in_use) {
             let message = format!(
@@ -88,7 +89,7 @@ pub fn findings<'a>(snapshot: &'a Snapshot, scope: &Scope<'a>) -> Vec<Finding> {
     }
     if let Some(first) = scope.nodes().next() {
         amiss::in_rules(snapshot, first, scope, &mut found);
-        others::check(snapshot, first, scope, &mut found);
+        others::in_cluster(snapshot, first, &mut found);
     }
     found.without(&scope.policy.waived)
 }

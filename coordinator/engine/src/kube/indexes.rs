@@ -29,6 +29,8 @@ pub struct Workloads {
     by_kind: Groups<Kind, Owner>,
     by_controller: Groups<Owner, Owner>,
     by_surge: Groups<NodeName, Owner>,
+    /// Few have a `node_name`, and every pod is asked for it.
+    pinned: HashMap<Owner, NodeName>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -108,6 +110,7 @@ impl Workloads {
         self.by_kind.add(Some(&name.kind), &name);
         self.by_controller.add(above, &name);
         self.by_surge.add(workload.surged_for(), &name);
+        self.pinned.extend(workload.node_name.clone().map(|node| (name.clone(), node)));
         self.all.insert(name, workload);
     }
 
@@ -116,7 +119,12 @@ impl Workloads {
             self.by_kind.remove(Some(&name.kind), name);
             self.by_controller.remove(workload.controller.as_ref(), name);
             self.by_surge.remove(workload.surged_for(), name);
+            self.pinned.remove(name);
         }
+    }
+
+    pub(super) fn pinned_node(&self, name: &Owner) -> Option<&NodeName> {
+        self.pinned.get(name)
     }
 
     /// In the order of their names.
@@ -309,6 +317,7 @@ mod tests {
                     owner,
                     Workload {
                         controller: above,
+                        node_name: random.bool().then(|| here.clone()),
                         surge: node.map(|node| crate::kube::Surge { node, from: 1, to: 2 }),
                         ..Default::default()
                     },
@@ -338,6 +347,8 @@ mod tests {
             let sets = workloads.into_iter().filter(|(owner, _)| owner.kind == Kind::ReplicaSet);
             assert!(snapshot.workloads.of_kind(&Kind::ReplicaSet).eq(sets));
             for owner in &owners {
+                let pinned = snapshot.workloads.get(owner).and_then(|it| it.node_name.as_ref());
+                assert_eq!(snapshot.workloads.pinned_node(owner), pinned);
                 let is_its = |pod: &&Pod| pod.is_live() && snapshot.workload_of(pod) == Some(owner);
                 let mut found: Vec<_> = snapshot.live_pods(owner).collect();
                 found.sort_by_key(|pod| &pod.name);

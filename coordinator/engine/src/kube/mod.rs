@@ -185,7 +185,7 @@ impl Snapshot {
 
     /// The only node on which the pod's controller will make another.
     pub fn pinned_node<'a>(&'a self, pod: &Pod) -> Option<&'a NodeName> {
-        self.workloads.get(pod.controller.as_ref()?)?.node_name.as_ref()
+        self.workloads.pinned_node(pod.controller.as_ref()?)
     }
 
     /// Whether a cordon does nothing to keep the pod's replacement off a node.
