@@ -51,6 +51,7 @@ impl<'a> Outgoing<'a> {
         let mut pods = self.leaving(node);
         for (owner, before) in displaced.iter().flat_map(|it| &it.ready) {
             if snapshot.ready_pods(owner) < *before {
+                // This takes a look at every replica, which is worth it only to reckon room.
                 if self.room.is_some() {
                     let unready = snapshot.live_pods(owner).filter(|pod| !pod.ready);
                     pods.extend(unready.filter(|pod| pod.node.is_none()));

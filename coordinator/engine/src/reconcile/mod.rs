@@ -84,6 +84,7 @@ pub fn reconcile(runs: &mut Vec<Run>, observed: &Observed<'_>, reports: &Reports
             || pass.keep_pools()
             || pass.keep_schedules(reports)
         {
+            // Any of these may bear on operations that have been advanced already.
             pass.effects.standing = Standing::default();
         } else if !pass.admit() {
             break;
@@ -132,7 +133,7 @@ impl Pass<'_> {
         true
     }
 
-    /// What an earlier round has decided for an operation stands, unless it has been forgotten.
+    /// After an admission, only the new operations are advanced, since the others have a decision that stands.
     fn advance_all(&mut self, reports: &Reports) -> bool {
         self.effects.standing.other_jobs.clear();
         let mut has_soak_changed = false;
@@ -340,11 +341,12 @@ impl Pass<'_> {
             }
             self.apply(index, located);
         }
+        let is_admitted = self.apply(index, Event::Admitted { wave, lease, before });
         // Tasks know which servers are still to come, and nothing else of the queue.
-        if is_server {
+        if is_admitted && is_server {
             self.effects.standing = Standing::default();
         }
-        self.apply(index, Event::Admitted { wave, lease, before })
+        is_admitted
     }
 
     fn note_waits(&mut self) {
