@@ -51,7 +51,15 @@ impl Exit {
 
 impl From<tonic::Status> for Exiting {
     fn from(status: tonic::Status) -> Self {
-        Self { exit: status.code().into(), message: status.message().to_owned() }
+        // Only a status that the connection itself gave rise to has a source.
+        let message = match anyhow::Chain::new(&status).skip(1).last() {
+            Some(cause) => format!(
+                "cannot reach the coordinator any more ({cause}); \
+                 the command may have taken effect, so check that before you repeat it"
+            ),
+            None => status.message().to_owned(),
+        };
+        Self { exit: status.code().into(), message }
     }
 }
 
@@ -72,5 +80,31 @@ impl From<tonic::Code> for Exit {
             }
             _ => Self::Failed,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+    use tokio::net::TcpListener;
+    use tonic::transport::Endpoint;
+
+    use super::*;
+    use crate::v1::Nothing;
+    use crate::v1::operator_client::OperatorClient;
+
+    #[tokio::test]
+    async fn a_call_that_is_cut_off_says_so_and_a_refusal_keeps_its_words() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let endpoint = Endpoint::from_shared(format!("http://{}", listener.local_addr().unwrap()));
+        let mut client = OperatorClient::new(endpoint.unwrap().connect().await.unwrap());
+        let dies = async { listener.accept().await.unwrap().0.read_u8().await.unwrap() };
+        let (called, _) = tokio::join!(client.renew(Nothing {}), dies);
+
+        let cut_off = Exiting::from(called.unwrap_err());
+        assert!(cut_off.message.starts_with("cannot reach the coordinator"), "{cut_off}");
+        assert_eq!(cut_off.exit, Exit::Failed);
+        let refusal = Exiting::from(tonic::Status::failed_precondition("w1 is held"));
+        assert_eq!((refusal.exit, &*refusal.message), (Exit::Refused, "w1 is held"));
     }
 }
