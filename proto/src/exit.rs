@@ -98,7 +98,8 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let endpoint = Endpoint::from_shared(format!("http://{}", listener.local_addr().unwrap()));
         let mut client = OperatorClient::new(endpoint.unwrap().connect().await.unwrap());
-        let dies = async { listener.accept().await.unwrap().0.read_u8().await.unwrap() };
+        // The listener goes too, or the client would connect again and wait.
+        let dies = async move { listener.accept().await.unwrap().0.read_u8().await.unwrap() };
         let (called, _) = tokio::join!(client.renew(Nothing {}), dies);
 
         let cut_off = Exiting::from(called.unwrap_err());
